@@ -1,0 +1,18 @@
+"""Recipes: every choice that changes the trained model."""
+
+from fastimagenet.schedule.load import RecipeError, builtin_recipes, dump_recipe, load_recipe, parse_recipe
+from fastimagenet.schedule.plan import IMAGENET_TRAIN_IMAGES, Epoch, plan_epochs
+from fastimagenet.schedule.recipe import Phase, Recipe
+
+__all__ = [
+    "IMAGENET_TRAIN_IMAGES",
+    "Epoch",
+    "Phase",
+    "Recipe",
+    "RecipeError",
+    "builtin_recipes",
+    "dump_recipe",
+    "load_recipe",
+    "parse_recipe",
+    "plan_epochs",
+]
