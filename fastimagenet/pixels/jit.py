@@ -1,0 +1,30 @@
+"""How kernels are compiled and cached, and how they reach C libraries."""
+
+import ctypes
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import llvmlite.binding
+import numba
+from numba import types
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SOURCE_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` to run without the GIL, and keep the result on disk."""
+    # numba's cache notices edits to the function's own file only. Naming it after this whole package keeps a
+    # caller from running a stale copy of a kernel that changed.
+    function.__qualname__ += f"_{_SOURCE_DIGEST:08x}"
+    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+
+
+def c_function(library: ctypes.CDLL, name: str, signature: Any) -> Any:
+    """A C function for kernels to call. It is linked by name at load time, so its callers can be cached."""
+    symbol = f"fastimagenet_{name}"
+    llvmlite.binding.add_symbol(symbol, ctypes.cast(getattr(library, name), ctypes.c_void_p).value)
+    return types.ExternalFunction(symbol, signature)
