@@ -1,0 +1,131 @@
+"""The files of a store. docs/formats.md describes them for readers in other languages."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from fastimagenet.errors import UserError
+from fastimagenet.files import write_atomically
+
+FORMAT = 1
+MANIFEST_NAME = "store.json"  # written last: only what it lists is whole
+JOURNAL_NAME = "unfinished.json"
+LABELS_NAME = "labels.bin"
+CATALOG = "catalog"
+
+INDEX_RECORD = np.dtype([("offset", "<u8"), ("length", "<u4"), ("height", "<u4"), ("width", "<u4"), ("crc", "<u4")])
+LABEL = np.dtype("<i4")
+
+Size = int | Literal["full"]
+Encoding = Literal["jpeg", "raw"]
+MIN_SIZE, MAX_SIZE = 8, 8192
+
+
+class Codec(BaseModel, frozen=True):
+    encoding: Encoding = "jpeg"
+    quality: int | None = None  # of JPEGs that prep encodes
+
+    def __str__(self) -> str:
+        return "raw" if self.encoding == "raw" else f"JPEG quality {self.quality}"
+
+
+class ColumnInfo(BaseModel):
+    """A column is a `.data` file of one item an image, back to back, and an `.index` file that locates them."""
+
+    data_bytes: int
+    index_crc: int
+    codec: Codec | None = None  # the catalog has none
+
+
+class SplitInfo(BaseModel):
+    images: int
+    fingerprint: str  # of the source's names and bytes and their labels; stored sizes do not change it
+    labels_crc: int
+    columns: dict[str, ColumnInfo]  # the catalog, and one for each size
+
+    @property
+    def sizes(self) -> list[Size]:
+        return sorted_sizes(parse_size(name) for name in self.columns if name != CATALOG)
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    source: str
+    classes: list[str]
+    splits: dict[str, SplitInfo] = {}
+
+
+class UnfinishedColumn(BaseModel):
+    images: int  # known to be on disk
+    codec: Codec | None
+
+
+class Journal(BaseModel):
+    """How far a prep has come with the columns that the manifest does not list yet."""
+
+    format: int = FORMAT
+    splits: dict[str, dict[str, UnfinishedColumn]] = {}
+
+
+class CatalogEntry(NamedTuple):
+    """Where an image came from."""
+
+    name: str
+    class_name: str
+    nbytes: int
+    crc: int
+
+    def encode(self) -> bytes:
+        return json.dumps(self).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> "CatalogEntry":
+        return cls(*json.loads(line))
+
+
+def column_paths(folder: Path, column: str) -> tuple[Path, Path]:
+    return folder / f"{column}.data", folder / f"{column}.index"
+
+
+def parse_size(text: str) -> Size:
+    text = text.strip().lower()
+    if text == "full":
+        return "full"
+    if not text.isdecimal() or not MIN_SIZE <= int(text) <= MAX_SIZE:
+        raise UserError(f"{text!r} is not a size. Give a short side from {MIN_SIZE} to {MAX_SIZE} pixels, or full.")
+    return int(text)
+
+
+def size_rank(size: Size) -> float:
+    return float("inf") if size == "full" else size
+
+
+def sorted_sizes(sizes: Iterable[Size]) -> list[Size]:
+    return sorted(set(sizes), key=size_rank)
+
+
+Document = TypeVar("Document", Manifest, Journal)
+
+
+def read_document(path: Path, kind: type[Document]) -> Document | None:
+    """The manifest or journal at `path`, or None if there is no such file."""
+    if not path.exists():
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise UserError(
+                f"{path.parent} has store format {content['format']}, and this version reads up to {FORMAT}. "
+                "Upgrade fastimagenet."
+            )
+        return kind.model_validate(content)
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Copy the store again, or pack it into a new folder.") from None
+
+
+def write_document(path: Path, document: Manifest | Journal) -> None:
+    write_atomically(path, json.dumps(document.model_dump(exclude_defaults=False), indent=1) + "\n")

@@ -1,0 +1,133 @@
+"""Opening a store. Files are memory-mapped, so all processes on a machine share one copy of them."""
+
+import hashlib
+import json
+import mmap
+import shlex
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.store.format import (
+    CATALOG,
+    INDEX_RECORD,
+    JOURNAL_NAME,
+    LABEL,
+    LABELS_NAME,
+    MANIFEST_NAME,
+    CatalogEntry,
+    Manifest,
+    Size,
+    SplitInfo,
+    column_paths,
+    read_document,
+    size_rank,
+    sorted_sizes,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """One size of one split (or its catalog): item `i` lies in `data` where `index[i]` says."""
+
+    path: Path
+    data: np.ndarray
+    index: np.ndarray
+    raw: bool
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        record = self.index[position]
+        return self.data[record["offset"] : record["offset"] + record["length"]]
+
+
+class Store:
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        manifest = read_document(self.root / MANIFEST_NAME, Manifest) if self.root.is_dir() else None
+        if manifest is None:
+            raise UserError(self._why_not_a_store())
+        self.manifest = manifest
+        self.classes = manifest.classes
+
+    @property
+    def sizes(self) -> list[Size]:
+        return sorted_sizes(size for split in self.manifest.splits.values() for size in split.sizes)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for stores of the same images and labels, whatever sizes they hold."""
+        splits = {name: split.fingerprint for name, split in self.manifest.splits.items()}
+        return hashlib.sha256(json.dumps([self.classes, splits], sort_keys=True).encode()).hexdigest()[:32]
+
+    def split(self, name: str) -> SplitInfo:
+        if name not in self.manifest.splits:
+            raise UserError(
+                f"{self.root} has no {name!r} split, only {some_of(map(repr, self.manifest.splits))}. "
+                "Use a store packed from a source that has one."
+            )
+        return self.manifest.splits[name]
+
+    def size_at_least(self, split: str, wanted: Size, prep_options: str | None = None) -> Size:
+        """The smallest stored size at or above `wanted`. `prep_options` are what the error advises for adding it."""
+        sizes = self.split(split).sizes
+        for size in sizes:
+            if size_rank(size) >= size_rank(wanted):
+                return size
+        raise UserError(
+            f"{self.root} has no {split} images of size {wanted}{'' if wanted == 'full' else ' or above'}, "
+            f"only {some_of(sizes, 10)}. Add them with:\n  {self.prep_command(prep_options or _adding(split, wanted))}"
+        )
+
+    def prep_command(self, options: str) -> str:
+        return f"fastimagenet prep resize-imagenet {shlex.join([self.manifest.source, str(self.root)])} {options}"
+
+    def column(self, split: str, size: Size | str) -> Column:
+        info = self.split(split).columns[str(size)]
+        data_path, index_path = column_paths(self.root / split, str(size))
+        data = self._map(data_path, info.data_bytes, split, size)
+        # Compiled code follows the index without bounds checks, so it has to be the one that prep wrote.
+        index = self._map(index_path, self.split(split).images * INDEX_RECORD.itemsize, split, size, info.index_crc)
+        return Column(data_path, data, index.view(INDEX_RECORD), bool(info.codec and info.codec.encoding == "raw"))
+
+    def labels(self, split: str) -> np.ndarray:
+        info = self.split(split)
+        path = self.root / split / LABELS_NAME
+        return self._map(path, info.images * LABEL.itemsize, split, CATALOG, info.labels_crc).view(LABEL)
+
+    def name_of(self, split: str, position: int) -> str:
+        return CatalogEntry.decode(self.column(split, CATALOG)[position].tobytes()).name
+
+    def repair_advice(self, split: str, size: Size | str) -> str:
+        if size == CATALOG:
+            return "Copy the store again, or pack it into a new folder."
+        command = self.prep_command(_adding(split, size))
+        return f"Copy the store again, or delete that file and rebuild it with:\n  {command}"
+
+    def _map(self, path: Path, nbytes: int, split: str, size: Size | str, crc: int | None = None) -> np.ndarray:
+        if not path.exists():
+            problem = "is missing"
+        elif (found := path.stat().st_size) != nbytes:
+            problem = f"is {'truncated' if found < nbytes else 'too long'}: it has {found:,} bytes, not {nbytes:,}"
+        else:
+            with path.open("rb") as file:
+                content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            if crc is None or zlib.crc32(content.data) == crc:
+                return content
+            problem = "is damaged: its checksum is wrong"
+        raise UserError(f"{path} {problem}. {self.repair_advice(split, size)}")
+
+    def _why_not_a_store(self) -> str:
+        if (self.root / JOURNAL_NAME).exists():
+            return f"{self.root} is a half-made store. Run the same prep command again to finish it."
+        problem = "is not a packed store" if self.root.exists() else "does not exist"
+        return f"{self.root} {problem}. Make a store with `fastimagenet prep resize-imagenet SRC DATA`, and give DATA."
+
+
+def _adding(split: str, size: Size | str) -> str:
+    return f"--val-sizes {size}" if split == "val" else f"--sizes {size}"
