@@ -1,0 +1,139 @@
+"""The loader for other people's training loops."""
+
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self
+
+import torch
+import torch.distributed as dist
+
+from fastimagenet.cpus import cpus_per_rank
+from fastimagenet.errors import UserError
+from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
+from fastimagenet.loading.plans import Plan, StoredImages, TrainingPlanner, ValidationPlanner
+from fastimagenet.loading.prefetch import Batch, Prefetcher
+from fastimagenet.loading.renderers.cpu import CpuRenderer
+from fastimagenet.loading.transfer import transfer_to
+from fastimagenet.store.format import Size, parse_size
+from fastimagenet.store.reader import Store
+
+
+class Loader:
+    """Batches of (images, labels) from a packed store; images are N x 3 x H x W and channels_last.
+
+    `split="train"` shuffles globally, cuts random resized crops, flips, and fills the last batch by wrapping
+    round. Each pass is the next epoch unless `set_epoch` says otherwise. `split="val"` gives the centre crop of
+    each image exactly once, with a short last batch.
+
+    Args:
+        size: The side of the crops.
+        source: The stored size to cut them from, or else the smallest above it. Defaults to `size`.
+        batch: Images in a batch of this rank.
+        workers: Threads. Defaults to this rank's share of the cores.
+        normalize: Whether to give `dtype` floats, less `mean` and over `std`, or uint8.
+        min_scale: The least share of an image's area that a training crop covers.
+        rect: Validate in rectangles that follow the images' aspect ratios.
+        rank, world_size: This process's share of each epoch. They default to torch.distributed's, if it is set up.
+    """
+
+    def __init__(
+        self,
+        data: str | Path,
+        split: str = "train",
+        size: int = 224,
+        source: Size | None = None,
+        batch: int = 256,
+        workers: int | None = None,
+        device: str | torch.device = "cpu",
+        *,
+        normalize: bool = True,
+        dtype: torch.dtype = torch.float32,
+        mean: tuple[float, ...] = IMAGENET_MEAN,
+        std: tuple[float, ...] = IMAGENET_STD,
+        min_scale: float = 0.08,
+        rect: bool = False,
+        seed: int = 0,
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        distributed = dist.is_available() and dist.is_initialized()
+        world_size = (dist.get_world_size() if distributed else 1) if world_size is None else world_size
+        rank = (dist.get_rank() if distributed and world_size > 1 else 0) if rank is None else rank
+        workers = cpus_per_rank() if workers is None else workers
+        for holds, demand in (
+            (size != "full" and parse_size(str(size)) == size, f"size must be a whole number of pixels, not {size!r}"),
+            (batch >= 1, f"batch must be 1 or more, not {batch}"),
+            (workers >= 1, f"workers must be 1 or more, not {workers}"),
+            (0 < min_scale <= 1, f"min_scale must be above 0 and at most 1, not {min_scale}"),
+            (0 <= rank < world_size, f"rank must be from 0 to {world_size - 1}, not {rank}"),
+            (not rect or split != "train", 'rect is for split="val"'),
+            (not normalize or dtype.is_floating_point, "dtype must be a float type; normalize=False gives uint8"),
+            (len(mean) == len(std) == 3 and min(std) > 0, "mean and std must be three numbers each, std above 0"),
+        ):
+            if not holds:
+                raise UserError(f"Loader: {demand}.")
+
+        store = Store(data)
+        images = StoredImages(store, split, store.size_at_least(split, parse_size(str(source or size))))
+        self.classes, self.source, self.num_images = store.classes, images.size, len(images)
+        self._plan: Callable[[int, int], Plan]
+        if split == "train":
+            training = TrainingPlanner(images, size, min_scale, seed)
+            self._steps = math.ceil(len(images) / (batch * world_size))
+            self._plan = lambda epoch, step: training.plan(epoch, (step * world_size + rank) * batch, batch)
+        else:
+            validation = ValidationPlanner(images, size, batch, rect, rank, world_size)
+            self._steps = len(validation.batches)
+            self._plan = lambda _, step: validation.plan(validation.batches[step])
+
+        normalisation = Normalisation(dtype, mean, std) if normalize else None
+        self._prefetcher = Prefetcher(CpuRenderer(transfer_to(device), workers), normalisation)
+        self._stop_threads = weakref.finalize(self, self._prefetcher.close, False)
+        self._epoch = 0
+        self._queued_epoch: int | None = None  # the epoch whose first batches the prefetcher holds
+        self._current_pass = object()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order and crops of the next pass."""
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self._stop_threads.alive:
+            raise UserError("This Loader is closed. Make a new one.")
+        epoch, self._epoch = self._epoch, self._epoch + 1
+        if self._steps and self._queued_epoch != epoch:
+            self._prefetcher.follow(_plans_from(epoch, self._steps, self._plan))
+        self._queued_epoch, self._current_pass = None, object()
+        return self._pass(epoch, self._current_pass)
+
+    def close(self) -> None:
+        """Stop the threads now, rather than when the loader is collected."""
+        self._stop_threads.detach()
+        self._current_pass = object()
+        self._prefetcher.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pass(self, epoch: int, this_pass: object) -> Iterator[Batch]:
+        for step in range(self._steps):
+            if this_pass is not self._current_pass:
+                raise UserError("This pass was ended by closing the Loader or starting another. Use one for each loop.")
+            batch = self._prefetcher.take()
+            if step == self._steps - 1:
+                self._queued_epoch = epoch + 1
+            yield batch
+
+
+def _plans_from(first_epoch: int, steps: int, plan: Callable[[int, int], Plan]) -> Iterator[Plan]:
+    # Not a method: a reference from the prefetcher back to its Loader would keep both, and their threads, alive.
+    return (plan(epoch, step) for epoch in itertools.count(first_epoch) for step in range(steps))

@@ -1,0 +1,66 @@
+"""Keeping the next few batches ready on the device."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from fastimagenet.loading.normalise import Normalisation, Normaliser
+from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.renderers.base import BATCHES_AHEAD, Finish, Renderer
+
+
+class Batch(NamedTuple):
+    images: torch.Tensor  # N x 3 x H x W, channels_last
+    labels: torch.Tensor
+
+
+class Prefetcher:
+    """Renders a stream of plans ahead of the loop. It knows no epochs or phases, so it never pauses between them."""
+
+    def __init__(self, renderer: Renderer, normalisation: Normalisation | None) -> None:
+        self._renderer, self._transfer = renderer, renderer.transfer
+        self._normalise = Normaliser(normalisation, self._transfer) if normalisation else None
+        self._finisher = ThreadPoolExecutor(1, "fastimagenet-prefetch")
+        self._plans: Iterator[Plan] = iter(())
+        self._pending: deque[Future[tuple[Batch, Any]]] = deque()
+
+    def follow(self, plans: Iterable[Plan]) -> None:
+        """Drop what is queued and start on `plans`."""
+        while self._pending:
+            # Waiting keeps a run of early exits from piling up abandoned work and its buffers.
+            self._pending.popleft().exception()
+        self._plans = iter(plans)
+        self._top_up()
+
+    def take(self) -> Batch:
+        """The next plan's batch, or its error. This is no iterator, so no error can pass for the end of the data."""
+        batch, ready = self._pending.popleft().result()
+        self._top_up()
+        self._transfer.hand_over(batch, ready)
+        return batch
+
+    def close(self, wait: bool = True) -> None:
+        self._finisher.shutdown(wait, cancel_futures=True)
+        self._renderer.close(wait)
+        self._pending.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _top_up(self) -> None:
+        for plan in islice(self._plans, BATCHES_AHEAD - len(self._pending)):
+            self._pending.append(self._finisher.submit(self._deliver, plan, self._renderer.start(plan)))
+
+    def _deliver(self, plan: Plan, finish: Finish) -> tuple[Batch, Any]:
+        with self._transfer.side_stream():
+            pixels = finish()
+            images = self._normalise(pixels) if self._normalise else pixels
+            labels = self._transfer.upload(torch.from_numpy(plan.labels.astype("int64")))
+            return Batch(images.permute(0, 3, 1, 2), labels), self._transfer.ready_event()

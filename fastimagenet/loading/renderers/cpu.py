@@ -1,0 +1,22 @@
+"""Decode, crop, resize and flip on the CPU, straight into the buffer that crosses to the device."""
+
+import torch
+
+from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.renderers.base import Finish, Renderer
+from fastimagenet.pixels.crops import render_crops
+
+
+class CpuRenderer(Renderer):
+    def start(self, plan: Plan) -> Finish:
+        pixels = self.transfer.host_buffer((len(plan), *plan.shape, 3))
+        rows, column = pixels.flatten(2).numpy(), plan.images.column
+        wait = self._in_parts(
+            plan, lambda part: render_crops(column.data, plan.records[part], column.raw, plan.crops[part], rows[part])
+        )
+
+        def finish() -> torch.Tensor:
+            wait()
+            return self.transfer.upload(pixels)
+
+        return finish

@@ -1,0 +1,82 @@
+"""Order, crop and flip as pure functions of (seed, epoch, position).
+
+Each number is a hash of its own coordinates, so no generator has state to save, and no library's stream to keep
+stable. Changing anything here changes every run's result.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+from fastimagenet.pixels.jit import kernel
+
+MAX_RATIO = 4 / 3
+CROP_ATTEMPTS = 10
+_FEISTEL_ROUNDS = 6
+_MIN_HALF_BITS = 4  # narrower halves shuffle tiny sets unevenly
+
+
+def derive_key(*coordinates: int | str) -> int:
+    """63 well-mixed bits from a seed and whatever tells this use of it from others."""
+    digest = hashlib.blake2b("/".join(map(str, coordinates)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+@kernel
+def _mix(key: int, counter: int) -> np.uint64:
+    """Output number `counter` of SplitMix64 (Steele, Lea and Flood, 2014) seeded with `key`."""
+    bits = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@kernel
+def _uniform(key: int, counter: int) -> float:
+    return float(_mix(key, counter) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def shuffle(key: int, images: int, start: int, out: np.ndarray) -> None:
+    """The images at positions `start:start + len(out)` of a global shuffle, which repeats after `images`.
+
+    A Feistel network permutes the next power of four, and is applied again to any result that is too large. So a
+    batch costs the same at any size of data set, and no epoch begins with a pause to shuffle.
+    """
+    half = _MIN_HALF_BITS
+    while 1 << (2 * half) < images:
+        half += 1
+    mask = (1 << half) - 1
+    for i in range(len(out)):
+        value = (start + i) % images
+        while True:
+            high, low = value >> half, value & mask
+            for turn in range(_FEISTEL_ROUNDS):
+                high, low = low, high ^ (int(_mix(key, low * _FEISTEL_ROUNDS + turn) >> np.uint64(32)) & mask)
+            value = high << half | low
+            if value < images:
+                break
+        out[i] = value
+
+
+@kernel
+def draw_crops(key: int, start: int, records: np.ndarray, min_scale: float, out: np.ndarray) -> None:
+    """Random resized crops and flips, distributed as torchvision's, for the positions from `start` on."""
+    for i in range(len(out)):
+        own = np.intp(_mix(key, start + i))
+        height, width = np.intp(records[i]["height"]), np.intp(records[i]["width"])
+        for attempt in range(CROP_ATTEMPTS):
+            area = height * width * (min_scale + (1 - min_scale) * _uniform(own, 3 + 2 * attempt))
+            ratio = math.exp(math.log(MAX_RATIO) * (2 * _uniform(own, 4 + 2 * attempt) - 1))
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                top = int(_uniform(own, 0) * (height - rows + 1))
+                left = int(_uniform(own, 1) * (width - columns + 1))
+                break
+        else:
+            rows, columns = min(height, round(width * MAX_RATIO)), min(width, round(height * MAX_RATIO))
+            top, left = (height - rows) // 2, (width - columns) // 2
+        crop = out[i]
+        crop["top"], crop["left"], crop["height"], crop["width"] = top, left, rows, columns
+        crop["flip"], crop["confined"] = _uniform(own, 2) < 0.5, True
