@@ -100,6 +100,11 @@ def parse_size(text: str) -> Size:
     return int(text)
 
 
+def parse_sizes(text: str | None) -> list[Size]:
+    """A list such as `128,160,full`."""
+    return [] if text is None else [parse_size(word) for word in text.replace(",", " ").split() or [text]]
+
+
 def size_rank(size: Size) -> float:
     return float("inf") if size == "full" else size
 

@@ -1,0 +1,1 @@
+"""One thin module a command. Each imports what it needs when it runs, so that `--help` answers at once."""

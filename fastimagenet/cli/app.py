@@ -1,0 +1,47 @@
+"""The `fastimagenet` command."""
+
+from typing import Annotated
+
+import typer
+
+import fastimagenet
+from fastimagenet.cli import demo, evaluate, launch, prep, report, schedule, train
+from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.output import show_messages
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(demo.demo)
+app.add_typer(prep.app, name="prep")
+app.add_typer(schedule.app, name="schedule")
+app.command()(train.train)
+app.add_typer(launch.app, name="launch")
+app.command()(evaluate.evaluate)
+app.command()(report.report)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fastimagenet {fastimagenet.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train an ImageNet classifier fast, with progressive resizing.
+
+    Start with: fastimagenet demo
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    show_messages()
+    with reporting_failures():
+        app(arguments, prog_name="fastimagenet")

@@ -1,0 +1,18 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastimagenet.training.options import DeviceChoice
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A store made by `prep resize-imagenet`.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe: precision=bf16, batch=128, phase.2.lr=0.5."),
+]
+Device = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
+Workers = Annotated[
+    int | None, typer.Option(min=1, help="Loader threads a process.  [default: its share of the cores]")
+]

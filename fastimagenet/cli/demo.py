@@ -1,0 +1,40 @@
+"""`fastimagenet demo`"""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastimagenet.cli.launch import launch_here
+from fastimagenet.cli.report import report
+
+TRAIN_PER_CLASS, VAL_PER_CLASS = 160, 40
+PROCESSES = 2
+
+log = logging.getLogger(__name__)
+
+
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the store and the run here.  [default: keep nothing]")
+    ] = None,
+) -> None:
+    """Run the whole job on synthetic images, in about a minute on two cores: draw, pack, train, report.
+
+    Example: fastimagenet demo --out demo-run
+    """
+    from fastimagenet.schedule import load_recipe
+    from fastimagenet.sources import open_source
+    from fastimagenet.sources.synthetic import CLASSES, draw_image_set
+    from fastimagenet.store.pack import pack
+
+    with tempfile.TemporaryDirectory(prefix="fastimagenet-demo-") as scratch:
+        images, data, run = Path(scratch) / "images", (out or Path(scratch)) / "data", (out or Path(scratch)) / "run"
+        log.info("Drawing a synthetic image set: %d classes of coloured shapes. This is not ImageNet.", len(CLASSES))
+        draw_image_set(images, TRAIN_PER_CLASS, VAL_PER_CLASS)
+        pack(open_source(images), data, load_recipe("demo").stored_sizes())
+        launch_here(["train", "--schedule=demo", f"--out={run}", "--", str(data)], gpus=None, procs=PROCESSES)
+        print(f"\nAccuracy on synthetic images, where chance is {100 // len(CLASSES)}% top-1:")
+        report([run], "top1=80")

@@ -1,0 +1,56 @@
+"""`fastimagenet evaluate`"""
+
+from typing import Annotated, Literal
+
+import typer
+
+from fastimagenet.cli.arguments import Data, Device, Workers
+from fastimagenet.cli.output import Json, is_first_rank, print_json
+
+
+def evaluate(
+    data: Data,
+    weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME", help="What to evaluate.")],
+    size: Annotated[
+        int | None, typer.Option(min=8, max=8192, help="The crop.  [default: the weights' own, or 224]")
+    ] = None,
+    source: Annotated[str | None, typer.Option(help="The stored size.  [default: a run's own, or the largest]")] = None,
+    rect: Annotated[
+        bool | None, typer.Option("--rect/--no-rect", help="Rectangular crops.  [default: as the run validated]")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(help="The network, for a file that does not name it.")] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Images a batch.")] = 128,
+    precision: Annotated[Literal["fp32", "fp16", "bf16"], typer.Option(help="The network's format.")] = "fp32",
+    device: Device = "auto",
+    workers: Workers = None,
+    as_json: Json = False,
+) -> None:
+    """Measure top-1 and top-5 accuracy on a store's validation images, alone or under torchrun.
+
+    Example: fastimagenet evaluate /data/packed --weights runs/first
+    """
+    from fastimagenet.store.format import parse_size
+    from fastimagenet.store.reader import Store
+
+    stored_size = parse_size(source) if source else None
+    Store(data)  # before the seconds that importing torch takes
+    from fastimagenet.training.evaluate import evaluate as run
+
+    score = run(
+        data,
+        weights,
+        size=size,
+        source=stored_size,
+        rect=rect,
+        arch=arch,
+        batch=batch,
+        precision=precision,
+        device=device,
+        workers=workers,
+    )
+    if not is_first_rank():
+        return
+    if as_json:
+        print_json({"images": score.images, "top1": score.top1, "top5": score.top5})
+    else:
+        print(f"{score.images:,} images: {score.top1:.3f}% top-1, {score.top5:.3f}% top-5")

@@ -1,0 +1,48 @@
+"""Results go to stdout, and everything else to stderr."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a file's name cannot command the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = ()) -> None:
+    """Columns are aligned right, except those numbered in `left`."""
+    lines = [[printable(str(cell)).replace("\n", "\\n") for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = (f"{cell:{'<' if n in left else '>'}{widths[n]}}" for n, cell in enumerate(line))
+        print("  ".join(cells).rstrip())
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time: a progress bar swaps it in order to stay below the text.
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def show_messages() -> None:
+    """Print the package's log messages, from the first rank only."""
+    logger = logging.getLogger("fastimagenet")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO if is_first_rank() else logging.CRITICAL)

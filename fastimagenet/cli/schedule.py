@@ -1,0 +1,72 @@
+"""`fastimagenet schedule`"""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from fastimagenet.cli.arguments import Overrides
+from fastimagenet.cli.output import Json, print_json, print_table, printable
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List and inspect recipes.")
+log = logging.getLogger(__name__)
+
+
+@app.command("list")
+def list_builtin(as_json: Json = False) -> None:
+    """List the built-in recipes.
+
+    Example: fastimagenet schedule list
+    """
+    from fastimagenet.schedule import builtin_recipes, load_recipe
+
+    listed = []
+    for name, path in builtin_recipes().items():
+        recipe = load_recipe(name)
+        summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+        listed.append(
+            {"name": name, "arch": recipe.arch, "ranks": recipe.ranks, "epochs": recipe.epochs, "about": summary}
+        )
+    if as_json:
+        print_json(listed)
+    else:
+        print_table(list(listed[0]), [list(each.values()) for each in listed], left=(0, 1, 4))
+
+
+@app.command()
+def show(
+    schedule: Annotated[str, typer.Argument(metavar="SCHEDULE", help="A built-in name or a TOML file.")],
+    images: Annotated[int | None, typer.Option(min=1, help="Training images.  [default: ImageNet's 1281167]")] = None,
+    overrides: Overrides = None,
+    as_toml: Annotated[bool, typer.Option("--toml", help="Print the recipe itself, to save and edit.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a recipe's size, batch and learning rate for every epoch.
+
+    Example: fastimagenet schedule show dawn-8-machines
+    """
+    from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, dump_recipe, load_recipe, plan_epochs
+
+    recipe, images = load_recipe(schedule, overrides or ()), images or IMAGENET_TRAIN_IMAGES
+    for warning in recipe.warnings():
+        log.warning("%s", warning)
+    rows = [
+        {
+            "epoch": epoch.number,
+            "size": epoch.phase.size,
+            "source": epoch.phase.source,
+            "batch": epoch.phase.batch,
+            "steps": epoch.steps,
+            "lr_first": epoch.rate(0),
+            "lr_last": epoch.rate(epoch.steps - 1),
+        }
+        for epoch in plan_epochs(recipe, images)
+    ]
+    if as_json:
+        print_json({"arch": recipe.arch, "ranks": recipe.ranks, "images": images, "epochs": rows})
+    elif as_toml:
+        print(dump_recipe(recipe), end="")
+    else:
+        print(printable(f"{schedule}: {recipe.arch}, {recipe.precision}, {recipe.ranks} ranks, {images:,} images"))
+        cells = [[f"{cell:.6g}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows]
+        print_table(list(rows[0]), cells)

@@ -1,0 +1,60 @@
+"""`fastimagenet train`"""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fastimagenet.cli.arguments import Data, Device, Overrides, Workers
+from fastimagenet.training.options import Options
+
+
+def train(
+    data: Data,
+    schedule: Annotated[str, typer.Option("--schedule", metavar="SCHEDULE", help="A built-in name or a TOML file.")],
+    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. The same command resumes it.")],
+    overrides: Overrides = None,
+    seed: Annotated[int, typer.Option(help="Decides the initial weights, order, crops and dropout.")] = 0,
+    rescale: Annotated[
+        bool, typer.Option("--rescale", help="Keep the batch a process and scale the rate, not the global batch.")
+    ] = False,
+    continue_from: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="CHECKPOINT", exists=True, dir_okay=False, help="Begin where another run's checkpoint is."
+        ),
+    ] = None,
+    device: Device = "auto",
+    workers: Workers = None,
+    half_on_cpu: Annotated[bool, typer.Option("--half-on-cpu", help="Use fp16 or bf16 even on a CPU.")] = False,
+    log_every: Annotated[
+        int | None, typer.Option(min=1, metavar="STEPS", help="Steps between metrics.  [default: 50; 10 on a CPU]")
+    ] = None,
+) -> None:
+    """Train in this process, alone or as one of torchrun's ranks.
+
+    Example: fastimagenet train /data/packed --schedule dawn-1-machine --out runs/first
+    """
+    started = time.monotonic()
+    check_inputs(data, schedule, overrides)
+    from fastimagenet.training.run import train as run
+
+    options = Options(
+        device=device,
+        workers=workers,
+        half_on_cpu=half_on_cpu,
+        rescale=rescale,
+        log_every=log_every,
+        continue_from=continue_from.resolve() if continue_from else None,
+    )
+    run(data, schedule, out, overrides=overrides or (), seed=seed, options=options, started=started)
+
+
+def check_inputs(data: Path, schedule: str, overrides: list[str] | None) -> None:
+    """Catch a mistyped path or recipe before the seconds that importing torch takes."""
+    from fastimagenet.schedule import load_recipe
+    from fastimagenet.store.reader import Store
+
+    load_recipe(schedule, overrides or ())
+    Store(data)

@@ -1,0 +1,162 @@
+"""Checkpoints: safetensors files, so that loading one runs no code, written atomically and behind the loop."""
+
+import json
+import logging
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import safetensors
+import safetensors.torch
+import torch
+from pydantic import BaseModel
+
+from fastimagenet.errors import UserError
+from fastimagenet.files import PARTIAL_SUFFIX, write_atomically
+from fastimagenet.results.table import Row
+
+FORMAT = 1
+KEPT = 2  # so that a damaged newest one is not the end of the run
+METADATA_KEY = "fastimagenet"
+
+log = logging.getLogger(__name__)
+
+
+class Description(BaseModel):
+    """What a set of weights is, which both checkpoints and final weights carry."""
+
+    format: int = FORMAT
+    arch: str
+    classes: list[str]
+    val_size: int
+    val_source: int | str
+    rect_val: bool
+
+
+class Position(BaseModel):
+    """How far a run has come: `step` steps of `epoch` are done."""
+
+    epoch: int = 0
+    step: int = 0
+    hours: float = 0.0
+    rows: list[Row] = []
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    description: Description
+    position: Position
+    tensors: dict[str, torch.Tensor]
+
+
+class DamagedCheckpointError(UserError):
+    pass
+
+
+def snapshot(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """fp32 copies on the CPU, which training can no longer change."""
+    return {
+        name: tensor.to(
+            "cpu",
+            torch.float32 if tensor.is_floating_point() else None,
+            copy=True,
+            memory_format=torch.contiguous_format,
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
+    metadata = {METADATA_KEY: json.dumps(description.model_dump()), **more}
+    # One key, since safetensors writes several in an arbitrary order and equal runs should give equal files.
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Description | None, dict[str, str]]:
+    """Any safetensors file, with its description if it is ours, and its other metadata."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        described = json.loads(metadata[METADATA_KEY]) if METADATA_KEY in metadata else None
+        if described and described["format"] > FORMAT:
+            raise UserError(f"{path} has format {described['format']}, too new for this version. Upgrade fastimagenet.")
+        return tensors, Description.model_validate(described) if described else None, metadata
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise DamagedCheckpointError(f"{path} is damaged, or is not a safetensors file ({error}).") from None
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    tensors, description, metadata = read_tensors(path)
+    if description is None or "position" not in metadata:
+        raise DamagedCheckpointError(f"{path} is not a checkpoint. Those are in a run's checkpoints/ folder.")
+    if metadata.get("crc") != _checksum(tensors, metadata["position"]):
+        raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
+    return Checkpoint(description, Position.model_validate_json(metadata["position"]), tensors)
+
+
+def checkpoint_paths(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob("epoch-*-step-*.safetensors"))
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    paths = checkpoint_paths(folder)
+    for path in reversed(paths):
+        try:
+            return read_checkpoint(path)
+        except DamagedCheckpointError as error:
+            if path is paths[0]:
+                raise UserError(
+                    f"{error} No earlier one is whole. Restore it, or delete {folder} to start over."
+                ) from None
+            log.warning("%s Falling back to the checkpoint before it.", error)
+    return None
+
+
+class CheckpointWriter:
+    """Writes one checkpoint at a time while training goes on. A failed write is raised by the next call."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
+        self._writing: Future[None] | None = None
+
+    def save(self, description: Description, position: Position, live: dict[str, torch.Tensor]) -> None:
+        self.wait()
+        self._writing = self._thread.submit(self._write, Checkpoint(description, position, snapshot(live)))
+
+    def check(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        self._folder.mkdir(exist_ok=True)
+        position = checkpoint.position.model_dump_json()
+        path = self._folder / f"epoch-{checkpoint.position.epoch:05}-step-{checkpoint.position.step:07}.safetensors"
+        crc = _checksum(checkpoint.tensors, position)
+        write_tensors(path, checkpoint.tensors, checkpoint.description, position=position, crc=crc)
+        # Any that sort after this one are damaged, or the run would have resumed from them.
+        kept = [each for each in checkpoint_paths(self._folder) if each <= path][-KEPT:]
+        for stale in {*checkpoint_paths(self._folder), *self._folder.glob(f"*{PARTIAL_SUFFIX}")} - set(kept):
+            stale.unlink()
+
+
+def _checksum(tensors: dict[str, torch.Tensor], position: str) -> str:
+    crc = zlib.crc32(position.encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].numpy().data, zlib.crc32(name.encode(), crc))
+    return f"{crc:08x}"

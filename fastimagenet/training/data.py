@@ -1,0 +1,73 @@
+"""The batches of a whole run, in the order in which its loop takes them."""
+
+import logging
+import shlex
+from collections.abc import Iterator, Sequence
+
+from fastimagenet.errors import UserError
+from fastimagenet.loading.plans import Plan, StoredImages, TrainingPlanner, ValidationPlanner
+from fastimagenet.results.run_folder import Pin
+from fastimagenet.schedule import Epoch, Phase, Recipe
+from fastimagenet.store.format import parse_size, sorted_sizes
+from fastimagenet.store.reader import Store
+from fastimagenet.training.evaluation import VAL_BATCH
+from fastimagenet.training.shards import shards_of
+from fastimagenet.training.world import World
+
+Pins = dict[str, dict[str, Pin]]
+
+log = logging.getLogger(__name__)
+
+
+def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> Pins:
+    """Choose the stored size for each size that `recipe` asks for. A run keeps these, whatever is added later."""
+    pins: Pins = {}
+    for split, wanted_sizes in recipe.stored_sizes().items():
+        pins[split] = {}
+        for wanted in sorted_sizes(wanted_sizes):
+            size = store.size_at_least(split, wanted, shlex.join(["--for", *schedule_arguments]))
+            pins[split][str(wanted)] = Pin(size=size, checksum=store.split(split).columns[str(size)].index_crc)
+    return pins
+
+
+class RunData:
+    def __init__(self, store: Store, pins: Pins, recipe: Recipe, seed: int, world: World) -> None:
+        images = {
+            (split, wanted): _open_pinned(store, split, wanted, pin)
+            for split, by_size in pins.items()
+            for wanted, pin in by_size.items()
+        }
+        self.shards = {phase: shards_of(world.rank, world.size, recipe.ranks, phase.batch) for phase in recipe.phases}
+        self.training = {
+            phase: TrainingPlanner(images["train", str(phase.source)], phase.size, phase.min_scale, seed)
+            for phase in recipe.phases
+        }
+        self.validation = {
+            phase: _validation(images["val", str(phase.val_source)], phase, world) for phase in recipe.phases
+        }
+
+    def plans(self, epochs: Sequence[Epoch], first_step: int) -> Iterator[Plan]:
+        for epoch in epochs:
+            training, validation = self.training[epoch.phase], self.validation[epoch.phase]
+            for step in range(first_step if epoch is epochs[0] else 0, epoch.steps):
+                for shard in self.shards[epoch.phase]:
+                    yield training.plan(epoch.number, step * epoch.global_batch + shard.start, shard.images)
+            yield from map(validation.plan, validation.batches)
+
+
+def _validation(images: StoredImages, phase: Phase, world: World) -> ValidationPlanner:
+    batch = min(phase.batch, VAL_BATCH)
+    return ValidationPlanner(images, phase.val_size, batch, phase.rect_val, world.rank, world.size)
+
+
+def _open_pinned(store: Store, split: str, wanted: str, pin: Pin) -> StoredImages:
+    column = store.split(split).columns.get(str(pin.size))
+    if column is None or column.index_crc != pin.checksum:
+        raise UserError(
+            f"This run reads {split} images of size {pin.size}, and {store.root} "
+            f"{'lacks them' if column is None else 'has them with other pixels'}. "
+            "Use the store that the run began with, on every machine, or choose another --out."
+        )
+    if str(pin.size) != wanted:
+        log.info("The recipe asks for %s images of size %s; reading the next size up, %s.", split, wanted, pin.size)
+    return StoredImages(store, split, parse_size(str(pin.size)))

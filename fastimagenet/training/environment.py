@@ -1,0 +1,33 @@
+"""A record of what a run was started with, and on."""
+
+import datetime
+import platform
+import shlex
+import sys
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import fastimagenet
+from fastimagenet.cpus import available_cpus
+from fastimagenet.training.world import World
+
+
+def describe_start(world: World, **settings: Any) -> dict[str, Any]:
+    on_gpu = world.device.type == "cuda"
+    versions = {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "numba", "pillow")}
+    return {
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "command": shlex.join(["fastimagenet", *sys.argv[1:]]),
+        "versions": {"fastimagenet": fastimagenet.__version__, "python": platform.python_version(), **versions}
+        | ({"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()} if on_gpu else {}),
+        "hardware": {
+            "host": platform.node(),
+            "device": torch.cuda.get_device_name(world.device) if on_gpu else f"{platform.machine()} CPU",
+            "processes": world.size,
+            "cpus": available_cpus(),
+            "threads": torch.get_num_threads(),
+        },
+        **settings,
+    }

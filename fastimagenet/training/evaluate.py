@@ -1,0 +1,101 @@
+"""`evaluate`: the accuracy of trained weights on a store's validation images."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from fastimagenet.cpus import cpus_per_rank
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.loading.plans import StoredImages, ValidationPlanner
+from fastimagenet.loading.prefetch import Batch, Prefetcher
+from fastimagenet.loading.renderers.cpu import CpuRenderer
+from fastimagenet.loading.transfer import transfer_to
+from fastimagenet.progress import CountingProgress
+from fastimagenet.store.format import Size, parse_size
+from fastimagenet.store.reader import Store
+from fastimagenet.training.evaluation import VAL_BATCH, Score, validate
+from fastimagenet.training.failures import explained
+from fastimagenet.training.model import cast_network
+from fastimagenet.training.options import DeviceChoice
+from fastimagenet.training.precision import DTYPES
+from fastimagenet.training.pretrained import Trained, load_trained
+from fastimagenet.training.world import join_world
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    data: str | Path,
+    weights: str,
+    *,
+    size: int | None = None,
+    source: Size | None = None,
+    rect: bool | None = None,
+    arch: str | None = None,
+    batch: int = VAL_BATCH,
+    precision: str = "fp32",
+    device: DeviceChoice = "auto",
+    workers: int | None = None,
+) -> Score:
+    """Alone or under torchrun. For our own weights, `size`, `source` and `rect` default to the run's last ones."""
+    store = Store(data)
+    stored = store.split("val").sizes
+    with join_world(device) as world:
+        trained = load_trained(weights, arch, size)
+        ours = trained.description
+        as_in_the_run = ours is not None and size in (None, ours.val_size)
+        if source is None:
+            source = (
+                parse_size(str(ours.val_source)) if ours and as_in_the_run and ours.val_source in stored else stored[-1]
+            )
+        rect = bool(ours and ours.rect_val) if rect is None else rect
+        images = StoredImages(store, "val", store.size_at_least("val", source))
+        images.labels = _as_outputs(images.labels, store, trained)
+        planner = ValidationPlanner(images, size or trained.size, batch, rect, world.rank, world.size)
+        log.info(
+            "Evaluating %s crops of %d pixels, from the stored size %s.",
+            "rectangular" if rect else "centre",
+            planner.size,
+            images.size,
+        )
+
+        network = cast_network(trained.network, world.device, DTYPES[precision])
+        normalisation = dataclasses.replace(trained.normalisation, dtype=DTYPES[precision])
+        own_images = sum(len(each.samples) for each in planner.batches)
+        with (
+            Prefetcher(CpuRenderer(transfer_to(world.device), workers or cpus_per_rank()), normalisation) as prefetcher,
+            CountingProgress("evaluated", own_images, visible=world.leads) as progress,
+            explained(f"Evaluating at {planner.size} pixels", "Lower --batch.", "Change --size, or leave out --rect."),
+        ):
+
+            def take() -> Batch:
+                taken = prefetcher.take()
+                progress.advance(len(taken.labels))
+                return taken
+
+            prefetcher.follow(map(planner.plan, planner.batches))
+            score = validate(network, planner, take, world)
+    if score.not_finite:
+        log.warning("%d images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
+    return score
+
+
+def _as_outputs(labels: np.ndarray, store: Store, trained: Trained) -> np.ndarray:
+    """The network's output for each label. Names decide where both sides have the same ones."""
+    present = [store.classes[label] for label in np.unique(labels)]
+    output_of = {name: output for output, name in enumerate(trained.classes or ())}
+    unknown = [name for name in present if name not in output_of]
+    if not unknown:
+        if store.classes != trained.classes:
+            log.info("The store's classes are matched to the network's %d outputs by name.", trained.outputs)
+        return np.array([output_of.get(name, -1) for name in store.classes])[labels]
+    if trained.outputs != len(store.classes) or trained.description:
+        raise UserError(
+            f"The network has {trained.outputs} classes, and {store.root} has {len(store.classes)}, among them "
+            f"{some_of(unknown, 3)}, which the weights do not name. Pack the images with --classes FILE, "
+            "listing the network's classes in its order."
+        )
+    log.warning("The weights do not name the store's classes. Taking label order to be the network's output order.")
+    return labels

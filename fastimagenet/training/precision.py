@@ -1,0 +1,59 @@
+"""The network's number format, and the loss scale that keeps fp16 gradients in range."""
+
+import logging
+
+import torch
+
+from fastimagenet.errors import UserError
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+DYNAMIC_START = 2.0**16
+DYNAMIC_GROWTH_STEPS = 2000
+# Each skipped step adds 1 to the strain, and each good one takes RELIEF off. So the limit is reached after 30
+# skips in a row, more than a dynamic scale needs to fall to 1, or when over a fifth of the steps keep skipping.
+STRAIN_LIMIT = 30
+RELIEF = 0.25
+
+log = logging.getLogger(__name__)
+
+
+def choose_dtype(precision: str, device: torch.device, half_on_cpu: bool) -> torch.dtype:
+    if precision != "fp32" and device.type == "cpu" and not half_on_cpu:
+        log.info("Running in fp32: %s is very slow on a CPU. --half-on-cpu insists on it.", precision)
+        return torch.float32
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --set precision=fp16.")
+    return DTYPES[precision]
+
+
+class LossScale:
+    """The scale, and a count of the steps that overflowed. It all stays on the device, so no step waits for it."""
+
+    def __init__(self, setting: float | str, dtype: torch.dtype, device: torch.device) -> None:
+        self.scales = dtype == torch.float16  # the other formats have the range of fp32
+        self.dynamic = self.scales and setting == "dynamic"
+        start = DYNAMIC_START if self.dynamic else float(setting) if self.scales else 1.0
+        self.value = torch.tensor(start, device=device)
+        self.skipped, self.strain, self._good_run = (torch.zeros((), device=device) for _ in range(3))
+
+    def update(self, overflowed: torch.Tensor) -> None:
+        self.skipped += overflowed
+        # Once at the limit it stays there, since it is only read now and then.
+        relieved = (self.strain - RELIEF * (self.strain < STRAIN_LIMIT)).clamp_(min=0)
+        self.strain.copy_(torch.where(overflowed, self.strain + 1, relieved))
+        if self.dynamic:
+            self._good_run.add_(1).masked_fill_(overflowed, 0)
+            grow = self._good_run >= DYNAMIC_GROWTH_STEPS
+            self._good_run.masked_fill_(grow, 0)
+            self.value.mul_(torch.where(overflowed, 0.5, torch.where(grow, 2.0, 1.0))).clamp_(1, 2.0**24)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Live tensors. A static scale is the recipe's, and so is not among them."""
+        counts = {"skipped": self.skipped, "strain": self.strain}
+        return counts | {"value": self.value, "good_run": self._good_run} if self.dynamic else counts
+
+    def advice(self) -> str:
+        if self.scales and not self.dynamic:
+            return "--set loss_scale=dynamic, --set precision=bf16 or a lower lr"
+        return "--set precision=bf16 or a lower lr" if self.scales else "a lower lr or a longer warm-up"

@@ -1,0 +1,145 @@
+"""A training run from start to finish: check, build, rehearse, loop, export."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from fastimagenet.cpus import cpus_per_rank
+from fastimagenet.files import sole_writer
+from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.loading.prefetch import Prefetcher
+from fastimagenet.loading.renderers.cpu import CpuRenderer
+from fastimagenet.loading.sampling import derive_key
+from fastimagenet.loading.transfer import transfer_to
+from fastimagenet.progress import Progress
+from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.schedule import Phase, Recipe, load_recipe, plan_epochs
+from fastimagenet.store.reader import Store
+from fastimagenet.training.checkpoints import CheckpointWriter, Description, snapshot, write_tensors
+from fastimagenet.training.data import RunData
+from fastimagenet.training.environment import describe_start
+from fastimagenet.training.loop import Loop
+from fastimagenet.training.model import build_model, init_bn0
+from fastimagenet.training.monitor import Monitor
+from fastimagenet.training.options import Options
+from fastimagenet.training.precision import choose_dtype
+from fastimagenet.training.rehearsal import rehearse
+from fastimagenet.training.resume import Start, find_start
+from fastimagenet.training.step import Step
+from fastimagenet.training.world import World, join_world
+
+LOG_EVERY = {"cpu": 10, "cuda": 50}
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    data: str | Path,
+    schedule: str | Path,
+    out: str | Path,
+    *,
+    overrides: Sequence[str] = (),
+    seed: int = 0,
+    options: Options | None = None,
+    started: float | None = None,
+) -> None:
+    """Start or resume the run in `out`, alone or as one of torchrun's ranks.
+
+    `started` is the `time.monotonic()` from which to count hours.
+    """
+    started, options = started or time.monotonic(), options or Options()
+    recipe, store, folder = load_recipe(schedule, overrides), Store(data), RunFolder(Path(out))
+    schedule_arguments = [str(schedule), *(word for override in overrides for word in ("--set", override))]
+    with join_world(options.device) as world, ExitStack() as held:
+        recipe = _fit_to_world(recipe, world, options.rescale)
+
+        def claim_folder() -> Start:
+            held.enter_context(sole_writer(folder.root))
+            return find_start(folder, store, recipe, schedule_arguments, seed, options.continue_from)
+
+        start = world.from_leader(claim_folder)
+        if start.finished:
+            log.info("%s is already finished; nothing to do.", folder.root)
+        else:
+            _carry_out(start, recipe, store, folder, world, options, started)
+
+
+def _carry_out(
+    start: Start, recipe: Recipe, store: Store, folder: RunFolder, world: World, options: Options, started: float
+) -> None:
+    position, workers = start.position, options.workers or cpus_per_rank()
+    epochs = plan_epochs(recipe, store.split("train").images)
+    remaining = epochs[position.epoch :]
+    data = RunData(store, start.info.sources, recipe, start.info.seed, world)
+    step = _build_step(recipe, len(store.classes), world, options, start.info.seed)
+    log.info("Training %s for %d epochs on %d %s processes.", recipe.arch, len(epochs), world.size, world.device.type)
+    if start.checkpoint:
+        step.load_state(start.checkpoint.tensors)
+        log.info("Resuming at epoch %d, step %d.", position.epoch, position.step)
+
+    describe = partial(_describe, recipe, store, start)
+    renderer = CpuRenderer(transfer_to(world.device), workers)
+    with (
+        Prefetcher(renderer, Normalisation(step.dtype)) as prefetcher,
+        CheckpointWriter(folder.checkpoints_path) as writer,
+        Progress(visible=world.leads) as progress,
+    ):
+        prefetcher.follow(data.plans(remaining, position.step))
+        built = time.monotonic()
+        rehearse(step, recipe, list(dict.fromkeys(epoch.phase for epoch in remaining)), data, progress.show)
+        # Only now: a recipe that cannot run leaves the folder free for a mended one.
+        if world.leads:
+            start.info.starts.append(describe_start(world, dtype=str(step.dtype), workers=workers))
+            folder.write_info(start.info)
+        monitor = Monitor(
+            folder if world.leads else None, epochs, store.split("val").images, position, started, progress
+        )
+        monitor.begin(position, setup=built - started, rehearsal=time.monotonic() - built)
+        log_every = options.log_every or LOG_EVERY[world.device.type]
+        Loop(step, data, prefetcher, monitor, folder, writer, describe, log_every).run(remaining, position.step)
+    if world.leads:
+        write_tensors(folder.weights_path, snapshot(step.weights.state()), describe(recipe.phases[-1]))
+        log.info("Finished. The weights are in %s.", folder.weights_path)
+
+
+def _fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
+    for warning in recipe.warnings():
+        log.warning("%s", warning)
+    if rescale and world.size != recipe.ranks:
+        log.info("Rescaling from %d ranks to %d: every rate x %g.", recipe.ranks, world.size, world.size / recipe.ranks)
+        return recipe.rescaled(world.size)
+    if recipe.ranks % world.size:
+        log.warning(
+            "%d processes do not divide the recipe's %d ranks. The global batch is kept but cut into smaller "
+            "batches, so BatchNorm sees other batches and the result will differ. --rescale keeps the batch instead.",
+            world.size,
+            recipe.ranks,
+        )
+    elif recipe.ranks > world.size:
+        log.info(
+            "The recipe has %d ranks, so each process adds up %d batches a step.",
+            recipe.ranks,
+            recipe.ranks // world.size,
+        )
+    return recipe
+
+
+def _build_step(recipe: Recipe, classes: int, world: World, options: Options, seed: int) -> Step:
+    dtype = choose_dtype(recipe.precision, world.device, options.half_on_cpu)
+    torch.manual_seed(derive_key("weights", seed))
+    network = build_model(recipe.arch, classes, recipe.phases[-1].val_size)
+    if recipe.init_bn0 and not init_bn0(network):
+        log.info("init_bn0 has no effect: %s has no known residual blocks with BatchNorm.", recipe.arch)
+    return Step(network, recipe, world, dtype, seed)
+
+
+def _describe(recipe: Recipe, store: Store, start: Start, phase: Phase) -> Description:
+    source = start.info.sources["val"][str(phase.val_source)].size
+    return Description(
+        arch=recipe.arch, classes=store.classes, val_size=phase.val_size, val_source=source, rect_val=phase.rect_val
+    )

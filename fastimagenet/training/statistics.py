@@ -1,0 +1,60 @@
+"""BatchNorm's running statistics, the same on every rank and for any number of processes."""
+
+import torch
+from torch import nn
+
+from fastimagenet.training.model import batch_norms
+from fastimagenet.training.world import World
+
+
+class RunningStatistics:
+    """Each batch of a step updates the statistics from the step's starting values, and the results are averaged."""
+
+    def __init__(self, network: nn.Module, world: World) -> None:
+        self._world = world
+        norms = [norm for norm in batch_norms(network) if norm.track_running_stats]
+        moments = [each for norm in norms for each in (norm.running_mean, norm.running_var) if each is not None]
+        counters = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
+        self._moments, self._counters = _Mirror(moments, world.device), _Mirror(counters, world.device)
+        self._sum = self._moments.flat
+
+    def begin_step(self) -> None:
+        self._moments.read()
+        self._counters.read()
+        self._sum = torch.zeros_like(self._moments.flat)
+
+    def end_batch(self, *, last: bool) -> None:
+        self._sum += self._moments.current()
+        if not last:
+            self._moments.write()
+            self._counters.write()
+
+    def average(self, batches: int) -> torch.Tensor:
+        """Agree on the step's result with the other ranks, each of which ran `batches`. Returns its sum."""
+        self._world.sum_(self._sum).div_(batches * self._world.size)
+        return self._sum.sum()
+
+    def end_step(self, skipped: torch.Tensor) -> None:
+        """Keep the average, or for a skipped step the starting values."""
+        self._moments.flat.copy_(torch.where(skipped, self._moments.flat, self._sum))
+        self._counters.flat += ~skipped
+        self._moments.write()
+        self._counters.write()
+
+
+class _Mirror:
+    """A flat copy of many small tensors, which one kernel can then work on."""
+
+    def __init__(self, tensors: list[torch.Tensor], device: torch.device) -> None:
+        self._tensors = [tensor.view(-1) for tensor in tensors] or [torch.zeros(1, device=device)]
+        self.flat = self.current()
+        self._pieces = list(self.flat.split([len(tensor) for tensor in self._tensors]))
+
+    def current(self) -> torch.Tensor:
+        return torch.cat(self._tensors)
+
+    def read(self) -> None:
+        torch._foreach_copy_(self._pieces, self._tensors)
+
+    def write(self) -> None:
+        torch._foreach_copy_(self._tensors, self._pieces)

@@ -1,0 +1,104 @@
+"""One update from one global batch."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from fastimagenet.loading.prefetch import Batch
+from fastimagenet.loading.sampling import derive_key
+from fastimagenet.schedule import Recipe
+from fastimagenet.training.masters import MasterWeights
+from fastimagenet.training.optimizer import Sgd
+from fastimagenet.training.precision import LossScale
+from fastimagenet.training.shards import Shard, shards_per_process
+from fastimagenet.training.statistics import RunningStatistics
+from fastimagenet.training.world import World
+
+
+class Step:
+    """Owns all that training changes. Nothing in a step waits for the device, and every rank ends it the same."""
+
+    def __init__(self, network: nn.Module, recipe: Recipe, world: World, dtype: torch.dtype, seed: int) -> None:
+        self.world, self.dtype, self._seed = world, dtype, seed
+        self.weights = MasterWeights(network, world.device, dtype)
+        self.network = self.weights.network
+        self.optimizer = Sgd(self.weights, recipe)
+        self.scale = LossScale(recipe.loss_scale, dtype, world.device)
+        self._statistics = RunningStatistics(self.network, world)
+        self._shards = shards_per_process(recipe.ranks, world.size)
+        self._ddp = self._distribute() if world.size > 1 else None
+        on_gpu = world.device.type == "cuda"
+        self._generator = torch.cuda.default_generators[world.device.index] if on_gpu else torch.default_generator
+
+    def __call__(
+        self, number: int, rate: float, shards: Sequence[Shard], take: Callable[[], Batch], *, rehearsal: bool = False
+    ) -> torch.Tensor:
+        """Step `number` of the run, on one batch from `take` for each shard. Returns this process's mean loss.
+
+        A rehearsal does all the work, and then skips the update.
+        """
+        self._statistics.begin_step()
+        loss = torch.zeros((), device=self.world.device)
+        for shard in shards:
+            last = shard is shards[-1]
+            self._generator.manual_seed(derive_key("dropout", self._seed, number, shard.number))
+            with self._ddp.no_sync() if self._ddp and not last else nullcontext():
+                images, labels = take()
+                shard_loss = F.cross_entropy((self._ddp or self.network)(images).float(), labels) * shard.weight
+                (shard_loss * self.scale.value).backward()
+            # DDP's last pass brings the mean over all shards and ranks; without DDP their sum builds up here.
+            self.weights.collect_gradients(add=shard is not shards[0] and not (last and self._ddp))
+            self._statistics.end_batch(last=last)
+            loss += shard_loss.detach()
+
+        # Both terms are the same on every rank, so all ranks skip together.
+        overflowed = ~(self.weights.gradient.sum() + self._statistics.average(len(shards))).isfinite()
+        skip = overflowed | rehearsal
+        self.optimizer.rate.fill_(rate)
+        self.optimizer.update(self.scale.value * (1 if self._ddp else len(shards)), skip)
+        self._statistics.end_step(skip)
+        if not rehearsal:
+            self.scale.update(overflowed)
+        return loss / len(shards)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Live tensors: all that a checkpoint has to hold."""
+        parts = {"model": self.weights.state(), "optimizer": self.optimizer.state(), "scale": self.scale.state()}
+        return {f"{part}.{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+    def load_state(self, saved: dict[str, torch.Tensor]) -> None:
+        for name, tensor in self.state().items():
+            # A run that changes device may gain or lose a dynamic loss scale.
+            if name in saved or not name.startswith("scale."):
+                tensor.copy_(saved[name])
+        self.weights.refresh_network()
+
+    def _distribute(self) -> DistributedDataParallel:
+        # DDP would hand rank 0's statistics to the others; ours are averaged. torch 2.13 renamed the switch.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        switch: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        ddp = DistributedDataParallel(self.network, gradient_as_bucket_view=True, **switch)
+        for master in self.weights.masters.values():
+            # Random initial values can differ between kinds of CPU, and DDP has only evened out the network's.
+            master.copy_(_from_rank_zero(master))
+        if self._shards > 1:
+            ddp.register_comm_hook(None, self._reduce_accumulated)
+        return ddp
+
+    def _reduce_accumulated(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        """Earlier shards join each bucket as it fills, so the all-reduce still overlaps the last backward pass."""
+        self.weights.fold_sum_into(bucket.parameters(), self._shards)  # type: ignore[arg-type]
+        return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
+
+
+def _from_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.contiguous()
+    dist.broadcast(tensor, 0)
+    return tensor

@@ -1,0 +1,98 @@
+"""This process among the others that torchrun started, and its device."""
+
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fastimagenet.errors import UserError
+from fastimagenet.training.options import DeviceChoice
+
+Value = TypeVar("Value")
+
+PEER_TIMEOUT = datetime.timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that prints and writes files."""
+        return self.rank == 0
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def from_leader(self, produce: Callable[[], Value]) -> Value:
+        """Run `produce` on the leader alone; every process gets its result, or raises its UserError."""
+        outcome: list[Any] = [None, None]
+        if self.leads:
+            try:
+                outcome[0] = produce()
+            except UserError as error:
+                outcome[1] = str(error)
+        if self.size > 1:
+            dist.broadcast_object_list(outcome)
+        if outcome[1] is not None:
+            raise UserError(outcome[1])
+        return outcome[0]
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def require_gpus(wanted: int) -> None:
+    """Refuse, in words, what would fail later with a CUDA error or a hang."""
+    found = torch.cuda.device_count()
+    if wanted > found:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        hidden = "" if visible is None else f" (CUDA_VISIBLE_DEVICES is {visible!r})"
+        fewer = f"Use --gpus {found}" if found else "Check the driver with nvidia-smi"
+        raise UserError(
+            f"This needs {wanted} GPU{'s' * (wanted > 1)} on this machine, and torch sees {found}{hidden}. "
+            f"{fewer}, or run on the CPU with `launch one-machine --procs N` or `--device cpu`."
+        )
+
+
+@contextmanager
+def join_world(choice: DeviceChoice = "auto") -> Iterator[World]:
+    """Under torchrun, join the other ranks: over NCCL on GPUs, over Gloo on CPUs."""
+    device = _claim_device(choice)
+    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+        yield World(device)
+        return
+    on_gpu = device.type == "cuda"
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=PEER_TIMEOUT, device_id=device if on_gpu else None)
+    yield World(device, dist.get_rank(), dist.get_world_size())
+    # Not after an error: tearing down can wait for ranks that are stuck in a collective.
+    dist.destroy_process_group()
+
+
+def _claim_device(choice: DeviceChoice) -> torch.device:
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", index + 1)))
+    device = torch.device("cuda", index)
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.benchmark = True  # shapes are static within a phase
+    try:
+        torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        raise UserError(
+            f"torch {torch.__version__} cannot run on {torch.cuda.get_device_name(device)}: {str(error).splitlines()[0]}. "
+            f"Free the GPU if it is busy, or install a torch with kernels for it (this has {torch.cuda.get_arch_list()})."
+        ) from None
+    return device
