@@ -8,6 +8,7 @@ import hashlib
 import math
 
 import numpy as np
+from numba import intp
 
 from fastimagenet.pixels.jit import kernel
 
@@ -64,8 +65,8 @@ def shuffle(key: int, images: int, start: int, out: np.ndarray) -> None:
 def draw_crops(key: int, start: int, records: np.ndarray, min_scale: float, out: np.ndarray) -> None:
     """Random resized crops and flips, distributed as torchvision's, for the positions from `start` on."""
     for i in range(len(out)):
-        own = np.intp(_mix(key, start + i))
-        height, width = np.intp(records[i]["height"]), np.intp(records[i]["width"])
+        own = intp(_mix(key, start + i))
+        height, width = intp(records[i]["height"]), intp(records[i]["width"])
         for attempt in range(CROP_ATTEMPTS):
             area = height * width * (min_scale + (1 - min_scale) * _uniform(own, 3 + 2 * attempt))
             ratio = math.exp(math.log(MAX_RATIO) * (2 * _uniform(own, 4 + 2 * attempt) - 1))

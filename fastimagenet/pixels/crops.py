@@ -1,6 +1,7 @@
 """Cutting many crops out of stored images in one call."""
 
 import numpy as np
+from numba import intp
 
 from fastimagenet.pixels.jit import kernel
 from fastimagenet.pixels.jpeg import decode_region
@@ -21,9 +22,9 @@ def render_crops(data: np.ndarray, records: np.ndarray, raw: bool, crops: np.nda
     """
     for i in range(len(records)):
         record = records[i]
-        height, width = np.intp(record["height"]), np.intp(record["width"])
+        height, width = intp(record["height"]), intp(record["width"])
         rows, columns = crop_taps(crops[i], height, width, out.shape[1], out.shape[2] // 3)
-        content = data[np.intp(record["offset"]) :][: np.intp(record["length"])]
+        content = data[intp(record["offset"]) :][: intp(record["length"])]
         if raw:
             resample(content.reshape(height, 3 * width), 0, 0, rows, columns, out[i])
         else:

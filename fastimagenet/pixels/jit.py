@@ -20,7 +20,7 @@ def kernel(function: Function) -> Function:
     # numba's cache notices edits to the function's own file only. Naming it after this whole package keeps a
     # caller from running a stale copy of a kernel that changed.
     function.__qualname__ += f"_{_SOURCE_DIGEST:08x}"
-    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    return numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})(function)
 
 
 def c_function(library: ctypes.CDLL, name: str, signature: Any) -> Any:

@@ -61,13 +61,17 @@ def resample(source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps,
     done = np.empty(3 * width + 1, np.float32)
     for y in range(len(out)):
         _blend_rows(source, rows.first[y] - top, 3 * (columns.start - left), rows.weights, y, tall)
-        # With a constant count of taps the inner loop unrolls; these three cover shrinking by up to a half.
+        # With a constant count of taps the inner loop unrolls; these cover shrinking to a third.
         if taps == 2:
             _blend_columns(tall, offsets, weights, 2, done)
         elif taps == 3:
             _blend_columns(tall, offsets, weights, 3, done)
         elif taps == 4:
             _blend_columns(tall, offsets, weights, 4, done)
+        elif taps == 5:
+            _blend_columns(tall, offsets, weights, 5, done)
+        elif taps == 6:
+            _blend_columns(tall, offsets, weights, 6, done)
         else:
             _blend_columns(tall, offsets, weights, taps, done)
         for x in range(3 * width):
@@ -78,15 +82,22 @@ def resample(source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps,
 def _blend_rows(source: np.ndarray, row: int, column: int, weights: np.ndarray, y: int, tall: np.ndarray) -> None:
     # Unsigned indices spare the test for negative ones, which would keep these loops from being vectorised.
     count, begin, taps = np.uintp(len(tall) - 1), np.uintp(column), weights.shape[1]
-    second = min(1, taps - 1)
-    upper, lower = weights[y, 0], weights[y, second] * np.float32(second)
-    for x in range(count):
-        tall[x] = upper * source[row, begin + x] + lower * source[row + second, begin + x]
-    for tap in range(2, taps):
-        weight = weights[y, tap]
-        if weight != 0:
-            for x in range(count):
-                tall[x] += weight * source[row + tap, begin + x]
+    while taps > 1 and weights[y, taps - 1] == 0:
+        taps -= 1
+    # Two source rows a pass halves the traffic through `tall`. An odd one goes first.
+    done = 2 - taps % 2
+    upper = weights[y, 0]
+    if done == 1:
+        for x in range(count):
+            tall[x] = upper * source[row, begin + x]
+    else:
+        lower = weights[y, 1]
+        for x in range(count):
+            tall[x] = upper * source[row, begin + x] + lower * source[row + 1, begin + x]
+    for tap in range(done, taps, 2):
+        upper, lower = weights[y, tap], weights[y, tap + 1]
+        for x in range(count):
+            tall[x] = tall[x] + upper * source[row + tap, begin + x] + lower * source[row + tap + 1, begin + x]
 
 
 @kernel

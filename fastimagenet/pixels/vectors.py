@@ -59,6 +59,6 @@ def store(_context: Any, array: Any, _index: Any, _value: Any) -> Any:
 @intrinsic
 def add_product(_context: Any, _total: Any, _left: Any, _right: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fadd(arguments[0], builder.fmul(arguments[1], arguments[2]))
+        return builder.fadd(arguments[0], builder.fmul(*arguments[1:], flags=["contract"]), flags=["contract"])
 
     return _pixel(_pixel, _pixel, _pixel), generate

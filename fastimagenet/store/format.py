@@ -133,4 +133,4 @@ def read_document(path: Path, kind: type[Document]) -> Document | None:
 
 
 def write_document(path: Path, document: Manifest | Journal) -> None:
-    write_atomically(path, json.dumps(document.model_dump(exclude_defaults=False), indent=1) + "\n")
+    write_atomically(path, json.dumps(document.model_dump(), indent=1, sort_keys=True) + "\n")

@@ -63,6 +63,8 @@ def pack(
     survey = source.survey()
     found = " and ".join(f"{survey.images(split):,} {split}" for split in survey.counts)
     log.info("Found %s: %s images.", source.form, found)
+    if not root.exists():
+        label_order(survey, classes)  # a source that is refused leaves no empty folder behind
     with sole_writer(root), ExitStack() as files:
         old = read_document(root / MANIFEST_NAME, Manifest)
         manifest = Manifest(
@@ -97,8 +99,9 @@ def _codec(manifest: Manifest, journal: Journal, encoding: Encoding | None, qual
     """The codec of resized images: what was asked for, else what the store uses, else the default."""
     if encoding == "raw" and quality is not None:
         raise UserError("--quality is for JPEG, and --encoding raw loses nothing. Leave one of them out.")
-    splits = [*journal.splits.values(), *(split.columns for split in manifest.splits.values())]
-    used = [each.codec for columns in splits for name, each in columns.items() if name != "full" and each.codec]
+    columns = [(name, each.codec) for split in journal.splits.values() for name, each in split.items()]
+    columns += [(name, each.codec) for split in manifest.splits.values() for name, each in split.columns.items()]
+    used = [codec for name, codec in columns if codec and name != "full"]
     fitting = [codec for codec in used if encoding in (None, codec.encoding) and quality in (None, codec.quality)]
     if fitting:
         return fitting[0]

@@ -70,7 +70,6 @@ def snapshot(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
     metadata = {METADATA_KEY: json.dumps(description.model_dump()), **more}
-    # One key, since safetensors writes several in an arbitrary order and equal runs should give equal files.
     write_atomically(path, safetensors.torch.save(tensors, metadata))
 
 

@@ -63,8 +63,9 @@ class Monitor:
         shown = loss if math.isfinite(loss) else None
         self._record("steps", epoch.number, done, loss=shown, lr=rate, images_per_second=speed, seconds=split, **counts)
         left = self._forecast.seconds_left(epoch, done)
+        place = f"epoch {epoch.number} step {done}/{epoch.steps}"
         self._progress.show(
-            f"epoch {epoch.number} step {done}/{epoch.steps}  {epoch.phase.size}px  loss {loss:.3f}  {speed:,.0f} img/s",
+            f"{place}  {epoch.phase.size}px  loss {loss:.3f}  {speed:,.0f} img/s",
             self.hours / (self.hours + left / 3600),
             left,
         )

@@ -49,4 +49,4 @@ def _memory_advice(recipe: Recipe) -> str:
     if any(phase.batch % 2 for phase in recipe.phases):
         return "Lower its batch or size, and raise ranks to keep the global batch."
     halves = " ".join(f"--set phase.{n}.batch={phase.batch // 2}" for n, phase in enumerate(recipe.phases, 1))
-    return f"This keeps the global batch and the rates, in passes of half the size:\n  --set ranks={2 * recipe.ranks} {halves}"
+    return f"Keep the global batch and rates, in passes of half the size:\n  --set ranks={2 * recipe.ranks} {halves}"

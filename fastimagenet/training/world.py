@@ -91,8 +91,9 @@ def _claim_device(choice: DeviceChoice) -> torch.device:
     try:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
+        cause, built_for = str(error).splitlines()[0], ", ".join(torch.cuda.get_arch_list())
         raise UserError(
-            f"torch {torch.__version__} cannot run on {torch.cuda.get_device_name(device)}: {str(error).splitlines()[0]}. "
-            f"Free the GPU if it is busy, or install a torch with kernels for it (this has {torch.cuda.get_arch_list()})."
+            f"torch {torch.__version__} cannot run on {torch.cuda.get_device_name(device)}: {cause}. "
+            f"Free the GPU if it is busy, or install a torch with kernels for it; this one has {built_for}."
         ) from None
     return device

@@ -1,0 +1,57 @@
+"""Interleaved rounds, medians and spread, and the photographs to run them on."""
+
+import itertools
+import os
+import shutil
+import statistics
+import tarfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from fastimagenet.cpus import available_cpus
+
+CLASSES = 10
+
+
+def link_photographs(photographs: Path, scratch: Path, count: int) -> Path:
+    """Class folders of `count` training images, repeating the JPEGs of a folder or tar as often as it takes."""
+    originals = scratch / "originals"
+    if photographs.is_file():
+        with tarfile.open(photographs) as archive:
+            archive.extractall(originals, filter="data")
+    else:
+        originals.mkdir()
+        for number, path in enumerate(itertools.islice(_jpegs_in(photographs), count)):
+            shutil.copyfile(path, originals / f"{number}.jpg")
+    paths = sorted(_jpegs_in(originals))
+    if not paths:
+        raise SystemExit(f"No JPEGs in {photographs}. Give a folder or tar of unresized photographs.")
+    for number, path in zip(range(count), itertools.cycle(paths)):
+        folder = scratch / "source" / "train" / f"class{number % CLASSES}"
+        folder.mkdir(parents=True, exist_ok=True)
+        os.link(path, folder / f"{number:07}.jpg")
+    return scratch / "source"
+
+
+def compare(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each contender's rates. They take turns, so that a slow minute slows them all."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            rates[name].append(measure())
+    return rates
+
+
+def print_comparison(title: str, rates: Mapping[str, list[float]]) -> None:
+    """A Markdown table, with ratios to the first contender."""
+    baseline = statistics.median(next(iter(rates.values())))
+    print(f"\n{title}, on {available_cpus()} cores\n\n| | images/s | lowest to highest | ratio |\n|---|---|---|---|")
+    for name, each in rates.items():
+        median = statistics.median(each)
+        print(
+            f"| {name} | {median:,.0f} | {min(each):,.0f} to {max(each):,.0f} | {median / baseline:.2f} |", flush=True
+        )
+
+
+def _jpegs_in(folder: Path):
+    return (path for path in folder.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))

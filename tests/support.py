@@ -1,0 +1,75 @@
+"""Helpers that tests share."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).parents[1]
+SHARED = Path(os.environ.get("FASTIMAGENET_TEST_DATA", ROOT.parent / "shared" / "data"))
+FASTIMAGENET = [sys.executable, "-m", "fastimagenet"]
+
+
+class Outcome(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.code == 0, self.err
+        return self
+
+    def json(self):
+        return json.loads(self.ok().out)
+
+    def refused(self, *phrases):
+        """Asserts one clear error that has all of `phrases`."""
+        assert self.code != 0
+        assert "Traceback" not in self.err, self.err
+        assert self.err.count("Error: ") == 1, self.err
+        for phrase in phrases:
+            assert str(phrase) in self.err.partition("Error: ")[2], self.err
+
+
+def run(*command, **options):
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+def start(*command, **options):
+    words = [str(word) for word in command]
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def stored_pixels(column, position):
+    """A stored image as Pillow decodes it."""
+    record = column.index[position]
+    if column.raw:
+        return column[position].reshape(record["height"], record["width"], 3)
+    return np.asarray(Image.open(io.BytesIO(column[position].tobytes())).convert("RGB"))
+
+
+def difference(first, second):
+    """Absolute differences in grey levels."""
+    first, second = np.asarray(first, float), np.asarray(second, float)
+    assert first.shape == second.shape
+    return np.abs(first - second)
+
+
+def files_of(folder):
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
