@@ -66,3 +66,37 @@ def photographs(shared, tmp_path_factory):
     with tarfile.open(shared / "imagenet-originals.tar") as archive:
         archive.extractall(root, filter="data")
     return root / "imagenet-originals"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            import torch
+
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def recipe(tmp_path_factory):
+    """Four ranks through three phases. On `store` the epochs have 4, 4, 4 and 7 steps."""
+    path = tmp_path_factory.mktemp("recipe") / "tiny.toml"
+    path.write_text(
+        'arch = "tiny:troubled"\nranks = 4\nprecision = "fp32"\n'
+        "[[phase]]\nepochs = 2\nsize = 16\nsource = 32\nbatch = 8\nlr = [0.05, 0.2]\nmin_scale = 0.5\n"
+        "[[phase]]\nepochs = 1\nsize = 24\nlr = 0.1\n"
+        '[[phase]]\nepochs = 1\nsize = 32\nsource = "full"\nbatch = 4\nlr = [0.05, 0]\nrect_val = true\n'
+    )
+    return path
+
+
+@pytest.fixture(scope="session")
+def photograph_store(photographs, shared, tmp_path_factory):
+    from fastimagenet.sources.classes import read_class_list
+
+    classes = read_class_list(shared / "labels/LOC_synset_mapping.txt")
+    return pack(open_source(photographs), tmp_path_factory.mktemp("packed"), {"val": ["full"]}, classes=classes).root

@@ -39,8 +39,8 @@ def load_trained(weights: str, arch: str | None, size: int | None) -> Trained:
         # A file that someone sent must not choose which code runs.
         raise UserError(f"{weights} is for the network {description.arch!r}. To import that, name it with --arch.")
     arch = arch or (description.arch if description else "")
-    outputs = len(description.classes) if description else len(tensors[_last_matrix(tensors, weights)])
     built_for = description.val_size if description else size or DEFAULT_SIZE
+    outputs = len(description.classes) if description else _count_outputs(tensors, arch, built_for)
     network = build_model(arch, outputs, built_for)
     expected = network.state_dict()
     if misfits := sorted(
@@ -83,12 +83,10 @@ def _read_torch_file(path: Path) -> dict[str, torch.Tensor]:
     return {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
 
 
-def _last_matrix(tensors: dict[str, torch.Tensor], weights: str) -> str:
-    """The name of the classifier's weight, whose rows are the classes."""
-    heads = [name for name in tensors if name.split(".")[0] in ("fc", "classifier", "head", "heads")]
-    if matrices := [name for name in heads if tensors[name].ndim > 1]:
-        return max(matrices)
-    raise UserError(f"{weights} has no fc, classifier or head layer. Give the weights of a whole classifier.")
+def _count_outputs(tensors: dict[str, torch.Tensor], arch: str, size: int) -> int:
+    """The rows of the classifier's weight, which is whichever tensor grows with the number of classes."""
+    two, three = (build_model(arch, classes, size).state_dict() for classes in (2, 3))
+    return next((len(tensors[name]) for name in two if two[name].shape != three[name].shape and name in tensors), 1)
 
 
 def _from_timm(name: str) -> Trained:

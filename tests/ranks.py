@@ -1,0 +1,48 @@
+"""Runs a command line as several real ranks, forked from a server that has imported torch only once."""
+
+import multiprocessing
+import os
+import socket
+import tempfile
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from support import Outcome
+
+from fastimagenet.cli.app import main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["fastimagenet.training.run", "fastimagenet.training.evaluate"])
+
+
+def on_ranks(count, *arguments, **environment):
+    """As under torchrun, the first failure ends the other ranks. The output is all ranks' together."""
+    with tempfile.TemporaryDirectory() as scratch, socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
+        environment |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+        probe.close()
+        ranks = [
+            _CONTEXT.Process(target=_rank, args=(arguments, environment | {"RANK": n, "LOCAL_RANK": n}, scratch))
+            for n in range(count)
+        ]
+        for rank in ranks:
+            rank.start()
+        code, running = 0, {rank.sentinel: rank for rank in ranks}
+        try:
+            while running and not code:
+                ended = running.pop(wait(running)[0])
+                ended.join()
+                code = ended.exitcode
+        finally:
+            for rank in running.values():
+                rank.kill()
+                rank.join()
+        return Outcome(code, *((Path(scratch) / name).read_text() for name in ("1", "2")))
+
+
+def _rank(arguments, environment, scratch):
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    for descriptor in (1, 2):
+        os.dup2(os.open(f"{scratch}/{descriptor}", os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    main([str(argument) for argument in arguments])

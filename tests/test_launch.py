@@ -1,0 +1,70 @@
+"""The launcher, on real torchrun."""
+
+import json
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from support import FASTIMAGENET, run, start, wait_until
+
+from fastimagenet.results.table import read_table
+
+LAUNCH = ("launch", "one-machine")
+
+
+def test_the_demo_learns(tmp_path):
+    outcome = run(*FASTIMAGENET, "demo", "--out", tmp_path / "my $demo").ok()
+    assert "synthetic" in outcome.err
+    assert "reached 80% top-1" in outcome.out
+    info = json.loads((tmp_path / "my $demo/run/run.json").read_text())
+    assert info["starts"][0]["hardware"]["processes"] == 2
+
+
+def test_mistakes_are_caught_before_any_process_starts(cli, store, recipe, tmp_path):
+    train = (store, "--schedule", recipe, "--out", tmp_path / "run")
+    cli(*LAUNCH, "--gpus", "64", *train).refused("needs 64 GPUs", f"sees {torch.cuda.device_count()}", "--procs")
+    cli(*LAUNCH, "--gpus", "1", "--procs", "1", *train).refused("exclude each other")
+    cli(*LAUNCH, "--procs", "2", *train, "--sed", "3").refused("--sed")
+    cli(*LAUNCH, "--procs", "2", *train, "--set", "ranks=0").refused("ranks cannot be 0")
+    cli(*LAUNCH, "--procs", "2", tmp_path, *train[1:]).refused("not a packed store")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("trouble", "phrase"), [("memory:1:32", "does not fit in memory"), ("kill:1:9", "Process 1 was killed by SIGKILL")]
+)
+def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_path, trouble, phrase):
+    command = (*LAUNCH, "--procs", "2", store, "--schedule", recipe, "--out", tmp_path)
+    outcome = run(*FASTIMAGENET, *command, env=os.environ | {"TROUBLE": trouble})
+    outcome.refused(phrase)
+    assert "gloo" not in outcome.err
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
+    command = (*LAUNCH, "--procs", "1", store, "--schedule", recipe, "--out", tmp_path, "--set", "epochs=3000")
+    with start(*FASTIMAGENET, *command) as launcher:
+        wait_until(lambda: list(tmp_path.glob("checkpoints/*.safetensors")))
+        ranks = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.send_signal(how)
+        _, err = launcher.communicate(timeout=60)
+    assert launcher.returncode != 0
+    assert "Traceback" not in err
+    assert ("Interrupted" in err) == (how == signal.SIGINT)
+    assert ranks
+    wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 10)
+
+
+@pytest.mark.gpu
+def test_nccl_gives_the_model_of_one_plain_process(cli, store, recipe, tmp_path):
+    from safetensors.torch import load_file
+
+    gpus = max(count for count in (1, 2, 4) if count <= torch.cuda.device_count())
+    train = (store, "--schedule", recipe, "--set", "lr=0.02", "--out")
+    run(*FASTIMAGENET, *LAUNCH, "--gpus", gpus, *train, tmp_path / "nccl").ok()
+    cli("train", *train, tmp_path / "alone").ok()
+    assert len(read_table(tmp_path / "nccl/log.tsv")) == 4
+    together, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("nccl", "alone"))
+    torch.testing.assert_close(together, alone, rtol=0, atol=5e-3)

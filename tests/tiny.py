@@ -1,0 +1,51 @@
+"""Networks small enough for tests, reached as `arch = "tiny:resnet"`."""
+
+import os
+import signal
+
+import torch
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+
+
+def resnet(num_classes, dropout=0.2):
+    downsample = nn.Sequential(nn.Conv2d(8, 16, 1, 2, bias=False), nn.BatchNorm2d(16))
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2, 1, bias=False),
+        nn.BatchNorm2d(8),
+        nn.ReLU(),
+        BasicBlock(8, 16, 2, downsample),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Dropout(dropout),
+        nn.Linear(16, num_classes),
+    )
+
+
+def without_dropout(num_classes):
+    return resnet(num_classes, dropout=0.0)
+
+
+def troubled(num_classes):
+    """`resnet`, with the trouble that $TROUBLE names: `what:rank:from which training pass` (or image size)."""
+    network = resnet(num_classes)
+    if "TROUBLE" in os.environ:
+        what, rank, start = os.environ["TROUBLE"].split(":")
+        passes = iter(range(10**9))
+
+        def strike(module, inputs):
+            if not module.training or os.environ.get("RANK", "0") != rank:
+                return None
+            if what == "memory":
+                torch.empty(1 << 60 if inputs[0].shape[-1] >= int(start) else 0)
+            number = next(passes)
+            if what == "kill" and number == int(start):
+                os.kill(os.getpid(), signal.SIGKILL)
+            if what == "bug" and number == int(start):
+                raise KeyError("a bug in the network")
+            if (what == "nan" and number >= int(start)) or (what == "one nan" and number == int(start)):
+                return inputs[0] * float("nan")
+            return None
+
+        network.register_forward_pre_hook(strike)
+    return network
