@@ -1,27 +1,49 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
+# A folder or tar of unresized JPEGs, for the benchmarks.
+PHOTOGRAPHS ?= ../shared/data/imagenet-originals.tar
 
-.PHONY: setup demo test test-slow lint
+.PHONY: setup demo test test-slow lint bench bench-cold gpu-check
 
-setup: $(INSTALLED)
+setup: .venv/.dev
 
-$(INSTALLED): pyproject.toml
+.venv/.package: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.package
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: $(INSTALLED)
+.venv-peers/.installed: benchmarks/install-peers.sh | setup
+	benchmarks/install-peers.sh
+	touch $@
+
+demo: .venv/.package
 	$(BIN)/fastimagenet demo
 
-test: $(INSTALLED)
+test: setup
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
-test-slow: $(INSTALLED)
-	$(BIN)/python -m pytest -m slow
+test-slow: setup
+	$(BIN)/python -m pytest -rP -m slow
 
-lint: $(INSTALLED)
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv-peers/.installed
+	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.step "$(PHOTOGRAPHS)"
+	$(BIN)/python -m benchmarks.prep "$(PHOTOGRAPHS)"
+	$(BIN)/python -m benchmarks.first_batch
+
+bench-cold: setup
+	$(BIN)/python -m benchmarks.cold_cache "$(PHOTOGRAPHS)"
+
+# A GPU machine often has its own torch and no network, so this installs nothing.
+gpu-check:
+	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check

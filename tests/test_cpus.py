@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import run
 
-from fastimagenet import cpus
+from fastimagenet import cgroups, cpus
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,22 @@ def test_cgroup_quotas(tmp_path, membership, files, expected):
     for name, content in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert cpus.cgroup_quota(tmp_path / "membership", tmp_path) == expected
+    assert cgroups.cpu_quota(tmp_path / "membership", tmp_path) == expected
+
+
+def test_the_tightest_memory_limit_counts(tmp_path):
+    (tmp_path / "job/step").mkdir(parents=True)
+    (tmp_path / "membership").write_text("0::/job/step\n")
+    (tmp_path / "job/step/memory.max").write_text("max\n")
+    assert cgroups.memory_limit(tmp_path / "membership", tmp_path) == math.inf
+    (tmp_path / "job/memory.max").write_text("4096\n")
+    assert cgroups.memory_limit(tmp_path / "membership", tmp_path) == 4096
 
 
 @pytest.mark.parametrize(("quota", "ranks", "expected"), [(math.inf, 8, 12), (32, 8, 4), (2, 8, 1), (0.5, 1, 1)])
 def test_cores_are_shared_among_local_ranks(monkeypatch, quota, ranks, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(96)))
-    monkeypatch.setattr(cpus, "cgroup_quota", lambda: quota)
+    monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert cpus.cpus_per_rank() == expected
 

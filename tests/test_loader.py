@@ -13,6 +13,7 @@ from PIL import Image
 from support import difference, stored_pixels, wait_until
 from torchvision.transforms import functional as reference
 
+from benchmarks.first_batch import first_batch, write_store
 from fastimagenet import Loader, UserError
 from fastimagenet.loading.plans import StoredImages, TrainingPlanner, ValidationPlanner
 from fastimagenet.loading.renderers import cpu
@@ -195,6 +196,12 @@ def test_a_damaged_image_is_named(store, tmp_path):
         file.write(bytes(100))
     with pytest.raises(UserError, match=r"32\.data is damaged: val/warm-cross/00002\.jpg"):
         list(small(data, "val"))
+
+
+def test_a_store_as_long_as_imagenet_needs_little_private_memory(tmp_path):
+    _, megabytes = first_batch(write_store(tmp_path / "data"))
+    shutil.rmtree(tmp_path / "data")
+    assert 0 < megabytes < 300
 
 
 def test_misuse_is_explained(store):

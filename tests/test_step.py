@@ -16,7 +16,6 @@ from fastimagenet.schedule import load_recipe
 from fastimagenet.training import precision
 from fastimagenet.training.checkpoints import snapshot
 from fastimagenet.training.model import build_model, init_bn0
-from fastimagenet.training.optimizer import decay_groups
 from fastimagenet.training.precision import DTYPES, LossScale
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step import Step
@@ -31,11 +30,11 @@ def exact_convolutions():
         yield
 
 
-def make_step(device, *overrides, network=None):
+def make_step(device, *overrides, network=None, **options):
     recipe = load_recipe("demo", ["ranks=1", "weight_decay=0.05", *overrides])
     torch.manual_seed(0)
     world = World(torch.device(device, 0) if device == "cuda" else torch.device(device))
-    return Step(network or tiny.without_dropout(10), recipe, world, DTYPES[recipe.precision], seed=0)
+    return Step(network or tiny.without_dropout(10), recipe, world, DTYPES[recipe.precision], seed=0, **options)
 
 
 def batches(device, dtype=torch.float32, size=16):
@@ -92,7 +91,7 @@ def test_half_precision_follows_fp32(device, name, tolerance):
         for parameter in module.parameters(recurse=False):
             master = half.weights.master_of[parameter]
             assert parameter.dtype == (torch.float32 if isinstance(module, nn.BatchNorm2d) else DTYPES[name])
-            assert master.dtype == master.grad.dtype == torch.float32
+            assert master.dtype == torch.float32
             assert torch.equal(parameter, master.to(parameter.dtype))
 
 
@@ -175,13 +174,16 @@ def test_shards_tile_the_global_batch(processes, ranks, batch):
         assert [(shard.number, shard.images) for shard in shards] == [(rank, batch) for rank in range(ranks)]
 
 
-def test_only_batchnorm_is_spared_weight_decay():
-    step = make_step("cpu", network=torchvision.models.resnet18())
-    names = {id(master): name for name, master in step.weights.masters.items()}
-    _, spared = decay_groups(step.weights, load_recipe("demo"))
-    assert {names[id(each)] for each in spared["params"]} == {n for n in names.values() if "bn" in n or "sample.1" in n}
-    assert spared["weight_decay"] == 0
-    assert len(decay_groups(step.weights, load_recipe("demo", ["no_bn_wd=false"]))) == 1
+@pytest.mark.parametrize("no_bn_wd", ["true", "false"])
+def test_only_batchnorm_is_spared_weight_decay(no_bn_wd):
+    network = torchvision.models.resnet18()
+    for parameter in network.parameters():
+        nn.init.ones_(parameter)
+    step = make_step("cpu", f"no_bn_wd={no_bn_wd}", network=network)
+    step.optimizer.update(1.0, torch.tensor(1.0), skip=torch.tensor(False))  # with gradients of zero
+    for name, parameter in network.named_parameters():
+        spared = no_bn_wd == "true" and ("bn" in name or "downsample.1" in name)
+        assert parameter.unique().tolist() == [pytest.approx(1 if spared else 0.95)]
 
 
 @pytest.mark.parametrize("arch", ["resnet18", "resnet50"])

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from fastimagenet.cli.arguments import Data, Device, Overrides, Workers
-from fastimagenet.training.options import Options
+from fastimagenet.loading.renderers import RendererName
+from fastimagenet.training.options import CompileChoice, Options
 
 
 def train(
@@ -27,6 +28,11 @@ def train(
     ] = None,
     device: Device = "auto",
     workers: Workers = None,
+    loader: Annotated[RendererName, typer.Option(help="Where images are decoded and resized. auto is cpu.")] = "auto",
+    compile_choice: Annotated[
+        CompileChoice, typer.Option("--compile", help="torch.compile: auto compiles the phases that repay it.")
+    ] = "off",
+    cuda_graphs: Annotated[bool, typer.Option("--cuda-graphs", help="Replay compiled passes as CUDA graphs.")] = False,
     half_on_cpu: Annotated[bool, typer.Option("--half-on-cpu", help="Use fp16 or bf16 even on a CPU.")] = False,
     log_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Steps between metrics.  [default: 50; 10 on a CPU]")
@@ -43,6 +49,9 @@ def train(
     options = Options(
         device=device,
         workers=workers,
+        loader=loader,
+        compile=compile_choice,
+        cuda_graphs=cuda_graphs,
         half_on_cpu=half_on_cpu,
         rescale=rescale,
         log_every=log_every,

@@ -10,13 +10,12 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
-from fastimagenet.cpus import cpus_per_rank
 from fastimagenet.errors import UserError
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.loading.plans import Plan, StoredImages, TrainingPlanner, ValidationPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
-from fastimagenet.loading.renderers.cpu import CpuRenderer
-from fastimagenet.loading.transfer import transfer_to
+from fastimagenet.loading.renderers import RendererName
+from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
 
@@ -37,6 +36,8 @@ class Loader:
         min_scale: The least share of an image's area that a training crop covers.
         rect: Validate in rectangles that follow the images' aspect ratios.
         rank, world_size: This process's share of each epoch. They default to torch.distributed's, if it is set up.
+        loader: Where the pixels are made: "cpu", "device", "dali" or "resident". All get the same crops.
+        read_ahead: Whether to request images from the disk early. Defaults to yes for a store too large to cache.
     """
 
     def __init__(
@@ -58,15 +59,16 @@ class Loader:
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
+        loader: RendererName = "auto",
+        read_ahead: bool | None = None,
     ) -> None:
         distributed = dist.is_available() and dist.is_initialized()
         world_size = (dist.get_world_size() if distributed else 1) if world_size is None else world_size
         rank = (dist.get_rank() if distributed and world_size > 1 else 0) if rank is None else rank
-        workers = cpus_per_rank() if workers is None else workers
         for holds, demand in (
             (size != "full" and parse_size(str(size)) == size, f"size must be a whole number of pixels, not {size!r}"),
             (batch >= 1, f"batch must be 1 or more, not {batch}"),
-            (workers >= 1, f"workers must be 1 or more, not {workers}"),
+            (workers is None or workers >= 1, f"workers must be 1 or more, not {workers}"),
             (0 < min_scale <= 1, f"min_scale must be above 0 and at most 1, not {min_scale}"),
             (0 <= rank < world_size, f"rank must be from 0 to {world_size - 1}, not {rank}"),
             (not rect or split != "train", 'rect is for split="val"'),
@@ -90,7 +92,7 @@ class Loader:
             self._plan = lambda _, step: validation.plan(validation.batches[step])
 
         normalisation = Normalisation(dtype, mean, std) if normalize else None
-        self._prefetcher = Prefetcher(CpuRenderer(transfer_to(device), workers), normalisation)
+        self._prefetcher = Prefetcher(make_renderer(loader, device, workers, [images]), normalisation, read_ahead)
         self._stop_threads = weakref.finalize(self, self._prefetcher.close, False)
         self._epoch = 0
         self._queued_epoch: int | None = None  # the epoch whose first batches the prefetcher holds

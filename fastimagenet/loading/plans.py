@@ -8,6 +8,7 @@ import numpy as np
 from fastimagenet.errors import UserError
 from fastimagenet.loading.sampling import derive_key, draw_crops, shuffle
 from fastimagenet.pixels.crops import CROP
+from fastimagenet.pixels.regions import find_regions
 from fastimagenet.store.format import Size
 from fastimagenet.store.reader import Store
 
@@ -44,6 +45,9 @@ class Plan:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def regions(self) -> np.ndarray:
+        return find_regions(self.records, self.crops, self.shape)
 
     @property
     def labels(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 
 from fastimagenet.loading.normalise import Normalisation, Normaliser
 from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.readahead import ReadAhead
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD, Finish, Renderer
 
 
@@ -21,9 +22,10 @@ class Batch(NamedTuple):
 class Prefetcher:
     """Renders a stream of plans ahead of the loop. It knows no epochs or phases, so it never pauses between them."""
 
-    def __init__(self, renderer: Renderer, normalisation: Normalisation | None) -> None:
+    def __init__(self, renderer: Renderer, normalisation: Normalisation | None, read_ahead: bool | None = None) -> None:
         self._renderer, self._transfer = renderer, renderer.transfer
         self._normalise = Normaliser(normalisation, self._transfer) if normalisation else None
+        self._read_ahead = ReadAhead(read_ahead)
         self._finisher = ThreadPoolExecutor(1, "fastimagenet-prefetch")
         self._plans: Iterator[Plan] = iter(())
         self._pending: deque[Future[tuple[Batch, Any]]] = deque()
@@ -33,7 +35,7 @@ class Prefetcher:
         while self._pending:
             # Waiting keeps a run of early exits from piling up abandoned work and its buffers.
             self._pending.popleft().exception()
-        self._plans = iter(plans)
+        self._plans = self._read_ahead.over(plans)
         self._top_up()
 
     def take(self) -> Batch:
@@ -46,6 +48,7 @@ class Prefetcher:
     def close(self, wait: bool = True) -> None:
         self._finisher.shutdown(wait, cancel_futures=True)
         self._renderer.close(wait)
+        self._read_ahead.close(wait)
         self._pending.clear()
 
     def __enter__(self) -> Self:

@@ -1,6 +1,8 @@
 """How finished pixels reach the training loop. All that differs between a CPU and a GPU in loading is here."""
 
 import math
+import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -37,6 +39,9 @@ class Transfer:
     def device_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.host_buffer(shape, dtype)
 
+    def free_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
 
@@ -64,12 +69,16 @@ class CudaTransfer(Transfer):
     def device_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True)
 
     def side_stream(self) -> AbstractContextManager[Any]:
         # A new thread starts on GPU 0, and would leave a context of every rank there.
-        torch.cuda.set_device(self.device)
+        if threading.current_thread() is not threading.main_thread():
+            torch.cuda.set_device(self.device)
         return torch.cuda.stream(self._stream)
 
     def ready_event(self) -> Any:

@@ -44,6 +44,7 @@ class Recipe(_Table):
     )
     init_bn0: bool = Field(True, description="true or false")
     no_bn_wd: bool = Field(True, description="true or false")
+    optimizer: Literal["sgd", "apex-sgd"] = Field("sgd", description='"sgd" or "apex-sgd"')
     momentum: float = Field(0.9, ge=0, lt=1, description="a number that is 0 or more and below 1")
     weight_decay: float = Field(1e-4, ge=0, lt=1, description="a number that is 0 or more and below 1")
     phases: tuple[Phase, ...]

@@ -3,6 +3,7 @@
 import json
 import logging
 import zlib
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,17 +56,25 @@ class DamagedCheckpointError(UserError):
     pass
 
 
-def snapshot(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """fp32 copies on the CPU, which training can no longer change."""
-    return {
-        name: tensor.to(
-            "cpu",
-            torch.float32 if tensor.is_floating_point() else None,
-            copy=True,
-            memory_format=torch.contiguous_format,
-        )
-        for name, tensor in tensors.items()
-    }
+def begin_snapshot(live: dict[str, torch.Tensor]) -> Callable[[], dict[str, torch.Tensor]]:
+    """Queue fp32 copies to the CPU behind the device's work. The function returned waits for them, in any thread."""
+    on_gpu = any(tensor.is_cuda for tensor in live.values())
+    copies = {}
+    for name, tensor in live.items():
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        copies[name] = torch.empty(tensor.shape, dtype=dtype, pin_memory=on_gpu).copy_(tensor, non_blocking=True)
+    copied = torch.cuda.current_stream().record_event() if on_gpu else None
+
+    def finish() -> dict[str, torch.Tensor]:
+        if copied:
+            copied.synchronize()
+        return copies
+
+    return finish
+
+
+def snapshot(live: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return begin_snapshot(live)()
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
@@ -125,7 +134,8 @@ class CheckpointWriter:
 
     def save(self, description: Description, position: Position, live: dict[str, torch.Tensor]) -> None:
         self.wait()
-        self._writing = self._thread.submit(self._write, Checkpoint(description, position, snapshot(live)))
+        copies = begin_snapshot(live)
+        self._writing = self._thread.submit(lambda: self._write(Checkpoint(description, position, copies())))
 
     def check(self) -> None:
         if self._writing and self._writing.done():

@@ -37,6 +37,7 @@ class RunData:
             for split, by_size in pins.items()
             for wanted, pin in by_size.items()
         }
+        self.sources = list(images.values())
         self.shards = {phase: shards_of(world.rank, world.size, recipe.ranks, phase.batch) for phase in recipe.phases}
         self.training = {
             phase: TrainingPlanner(images["train", str(phase.source)], phase.size, phase.min_scale, seed)

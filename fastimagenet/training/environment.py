@@ -11,10 +11,12 @@ import torch
 
 import fastimagenet
 from fastimagenet.cpus import available_cpus
+from fastimagenet.loading.renderers.base import Renderer
+from fastimagenet.training.options import Options
 from fastimagenet.training.world import World
 
 
-def describe_start(world: World, **settings: Any) -> dict[str, Any]:
+def describe_start(world: World, options: Options, dtype: torch.dtype, renderer: Renderer) -> dict[str, Any]:
     on_gpu = world.device.type == "cuda"
     versions = {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "numba", "pillow")}
     return {
@@ -29,5 +31,11 @@ def describe_start(world: World, **settings: Any) -> dict[str, Any]:
             "cpus": available_cpus(),
             "threads": torch.get_num_threads(),
         },
-        **settings,
+        "settings": {
+            "dtype": str(dtype).removeprefix("torch."),
+            "loader": options.loader,
+            "workers": renderer.workers,
+            "compile": options.compile,
+            "cuda_graphs": options.cuda_graphs,
+        },
     }

@@ -6,12 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fastimagenet.cpus import cpus_per_rank
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.loading.plans import StoredImages, ValidationPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
-from fastimagenet.loading.renderers.cpu import CpuRenderer
-from fastimagenet.loading.transfer import transfer_to
+from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.progress import CountingProgress
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
@@ -65,7 +63,7 @@ def evaluate(
         normalisation = dataclasses.replace(trained.normalisation, dtype=DTYPES[precision])
         own_images = sum(len(each.samples) for each in planner.batches)
         with (
-            Prefetcher(CpuRenderer(transfer_to(world.device), workers or cpus_per_rank()), normalisation) as prefetcher,
+            Prefetcher(make_renderer("cpu", world.device, workers, [images]), normalisation) as prefetcher,
             CountingProgress("evaluated", own_images, visible=world.leads) as progress,
             explained(f"Evaluating at {planner.size} pixels", "Lower --batch.", "Change --size, or leave out --rect."),
         ):

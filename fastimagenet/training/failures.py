@@ -18,6 +18,8 @@ def explained(what: str, memory_advice: str, shape_advice: str) -> Iterator[None
         if is_lost_peer(error):
             raise
         cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            shape_advice = "torch.compile needs a C++ compiler and a network that it can trace. Use --compile off."
         raise UserError(f"{what} fails: {cause}\n{shape_advice}") from None
 
 

@@ -1,16 +1,42 @@
 """fp32 master weights behind a network of any precision."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.training.model import cast_network
+from fastimagenet.training.model import batch_norms, cast_network
 
-# Elements. Fused kernels vectorise only over aligned tensors.
-_ALIGNMENT = 8
+# Elements. Fast kernels want their tensors aligned.
+_ALIGNMENT = 64
+
+
+class Block:
+    """Parameters that share a dtype, laid end to end so that one kernel can update them all.
+
+    The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout.
+    """
+
+    def __init__(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, *, batch_norm: bool) -> None:
+        self.parameters, self.batch_norm = parameters, batch_norm
+        lengths = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in parameters.values())
+        *self._offsets, length = 0, *itertools.accumulate(lengths)
+        self.master = torch.zeros(length, device=next(iter(parameters.values())).device)
+        self.gradient = self.master.grad = torch.zeros_like(self.master)
+        for name, view in self.views(self.master).items():
+            view.copy_(parameters[name].detach())
+        self.weights = self.master.to(dtype, copy=True)
+        for name, view in self.views(self.weights).items():
+            parameters[name].data = view
+
+    def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Each parameter's part of a flat tensor with this block's layout."""
+        return {
+            name: flat.as_strided(each.shape, each.stride(), offset)
+            for (name, each), offset in zip(self.parameters.items(), self._offsets, strict=True)
+        }
 
 
 class MasterWeights:
@@ -21,39 +47,43 @@ class MasterWeights:
 
     def __init__(self, network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.network = cast_network(network, device, torch.float32)
-        self.trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
-        self.masters = {name: each.detach().clone() for name, each in self.trained.items()}
-        cast_network(network, device, dtype)
-
-        lengths = (-(-master.numel() // _ALIGNMENT) * _ALIGNMENT for master in self.masters.values())
-        offsets = [0, *itertools.accumulate(lengths)]
-        self.gradient = torch.zeros(offsets[-1], device=device)
-        for master, offset in zip(self.masters.values(), offsets, strict=False):
-            master.grad = self.gradient.as_strided(master.shape, master.stride(), offset)
-        self.master_of = {parameter: self.masters[name] for name, parameter in self.trained.items()}
-        # torch has one kernel for a whole list of tensors only if they share a dtype.
-        dtypes = dict.fromkeys(parameter.dtype for parameter in self.master_of)
-        self._groups = [[parameter for parameter in self.master_of if parameter.dtype == each] for each in dtypes]
+        norms = {each for norm in batch_norms(network) for each in norm.parameters(recurse=False)}
+        trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
+        self.blocks = [
+            Block(parameters, torch.float32 if batch_norm else dtype, batch_norm=batch_norm)
+            for batch_norm in (False, True)
+            if (parameters := {name: each for name, each in trained.items() if (each in norms) == batch_norm})
+        ]
+        cast_network(network, device, dtype)  # buffers and frozen weights
+        self._names = {each: name for name, each in trained.items()}
+        self.master_of: dict[nn.Parameter, torch.Tensor] = {}
+        self._gradient_of: dict[nn.Parameter, torch.Tensor] = {}
+        for block in self.blocks:
+            self.master_of.update(zip(block.parameters.values(), block.views(block.master).values(), strict=True))
+            self._gradient_of.update(zip(block.parameters.values(), block.views(block.gradient).values(), strict=True))
 
     def collect_gradients(self, *, add: bool) -> None:
         """Move the network's gradients into the fp32 ones, over them or adding to them."""
-        for group in self._groups:
-            move = torch._foreach_add_ if add else torch._foreach_copy_
-            move(self._master_gradients(group), self._gradients(group))
-            for parameter in group:
+        move = torch._foreach_add_ if add else torch._foreach_copy_
+        for block in self.blocks:
+            move(*self._gradients(list(block.parameters.values())))
+            for parameter in block.parameters.values():
                 parameter.grad = None
 
     def fold_sum_into(self, parameters: Sequence[nn.Parameter], batches: int) -> None:
         """Turn the last batch's gradients of `parameters` into the mean over all `batches`, computed in fp32."""
-        sums, last = self._master_gradients(parameters), self._gradients(parameters)
+        sums, last = self._gradients(parameters)
         torch._foreach_add_(sums, last)
         torch._foreach_div_(sums, batches)
         torch._foreach_copy_(last, sums)
 
-    @torch.no_grad()
+    def gradient_sum(self) -> torch.Tensor:
+        """Finite exactly when every gradient is."""
+        return torch.stack([block.gradient.sum() for block in self.blocks]).sum()
+
     def refresh_network(self) -> None:
-        for group in self._groups:
-            torch._foreach_copy_(list(group), [self.master_of[parameter] for parameter in group])
+        for block in self.blocks:
+            block.weights.copy_(block.master)
 
     def state(self) -> dict[str, torch.Tensor]:
         """The stock model's state dict, as live tensors, with the masters in the trained weights' places."""
@@ -62,12 +92,10 @@ class MasterWeights:
             for name, tensor in self.network.state_dict(keep_vars=True).items()
         }
 
-    def _master_gradients(self, parameters: Iterable[nn.Parameter]) -> list[torch.Tensor]:
-        return [gradient for parameter in parameters if (gradient := self.master_of[parameter].grad) is not None]
-
-    def _gradients(self, parameters: Sequence[nn.Parameter]) -> list[torch.Tensor]:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    def _gradients(self, parameters: Sequence[nn.Parameter]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """The masters' gradients and the network's."""
+        gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         if len(gradients) < len(parameters):
-            unused = [name for name, parameter in self.trained.items() if parameter.grad is None]
+            unused = [self._names[parameter] for parameter in parameters if parameter.grad is None]
             raise UserError(f"The network's output does not depend on {some_of(unused)}. Freeze or remove them.")
-        return gradients
+        return [self._gradient_of[parameter] for parameter in parameters], gradients

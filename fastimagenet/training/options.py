@@ -4,13 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from fastimagenet.loading.renderers import RendererName
+
 DeviceChoice = Literal["auto", "cpu", "cuda"]
+CompileChoice = Literal["off", "auto", "on"]
 
 
 @dataclass(frozen=True)
 class Options:
     device: DeviceChoice = "auto"
     workers: int | None = None  # loader threads a process
+    loader: RendererName = "auto"
+    compile: CompileChoice = "off"
+    cuda_graphs: bool = False
     half_on_cpu: bool = False
     rescale: bool = False
     log_every: int | None = None  # steps

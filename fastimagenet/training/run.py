@@ -9,13 +9,12 @@ from pathlib import Path
 
 import torch
 
-from fastimagenet.cpus import cpus_per_rank
+from fastimagenet.errors import UserError
 from fastimagenet.files import sole_writer
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.prefetch import Prefetcher
-from fastimagenet.loading.renderers.cpu import CpuRenderer
+from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.loading.sampling import derive_key
-from fastimagenet.loading.transfer import transfer_to
 from fastimagenet.progress import Progress
 from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.schedule import Phase, Recipe, load_recipe, plan_epochs
@@ -28,7 +27,7 @@ from fastimagenet.training.model import build_model, init_bn0
 from fastimagenet.training.monitor import Monitor
 from fastimagenet.training.options import Options
 from fastimagenet.training.precision import choose_dtype
-from fastimagenet.training.rehearsal import rehearse
+from fastimagenet.training.rehearsal import Rehearsal
 from fastimagenet.training.resume import Start, find_start
 from fastimagenet.training.step import Step
 from fastimagenet.training.world import World, join_world
@@ -72,7 +71,7 @@ def train(
 def _carry_out(
     start: Start, recipe: Recipe, store: Store, folder: RunFolder, world: World, options: Options, started: float
 ) -> None:
-    position, workers = start.position, options.workers or cpus_per_rank()
+    position = start.position
     epochs = plan_epochs(recipe, store.split("train").images)
     remaining = epochs[position.epoch :]
     data = RunData(store, start.info.sources, recipe, start.info.seed, world)
@@ -83,23 +82,26 @@ def _carry_out(
         log.info("Resuming at epoch %d, step %d.", position.epoch, position.step)
 
     describe = partial(_describe, recipe, store, start)
-    renderer = CpuRenderer(transfer_to(world.device), workers)
+    renderer = make_renderer(options.loader, world.device, options.workers, data.sources)
     with (
         Prefetcher(renderer, Normalisation(step.dtype)) as prefetcher,
         CheckpointWriter(folder.checkpoints_path) as writer,
         Progress(visible=world.leads) as progress,
     ):
         prefetcher.follow(data.plans(remaining, position.step))
-        built = time.monotonic()
-        rehearse(step, recipe, list(dict.fromkeys(epoch.phase for epoch in remaining)), data, progress.show)
+        built, rehearsal = time.monotonic(), Rehearsal(step, recipe, data, progress.show)
+        rehearsal.run(remaining, options.compile)
         # Only now: a recipe that cannot run leaves the folder free for a mended one.
         if world.leads:
-            start.info.starts.append(describe_start(world, dtype=str(step.dtype), workers=workers))
+            start.info.starts.append(describe_start(world, options, step.dtype, renderer))
             folder.write_info(start.info)
         monitor = Monitor(
             folder if world.leads else None, epochs, store.split("val").images, position, started, progress
         )
-        monitor.begin(position, setup=built - started, rehearsal=time.monotonic() - built)
+        compiling = rehearsal.compile_seconds
+        monitor.begin(
+            position, setup=built - started, rehearsal=time.monotonic() - built - compiling, compile=compiling
+        )
         log_every = options.log_every or LOG_EVERY[world.device.type]
         Loop(step, data, prefetcher, monitor, folder, writer, describe, log_every).run(remaining, position.step)
     if world.leads:
@@ -135,7 +137,10 @@ def _build_step(recipe: Recipe, classes: int, world: World, options: Options, se
     network = build_model(recipe.arch, classes, recipe.phases[-1].val_size)
     if recipe.init_bn0 and not init_bn0(network):
         log.info("init_bn0 has no effect: %s has no known residual blocks with BatchNorm.", recipe.arch)
-    return Step(network, recipe, world, dtype, seed)
+    if options.cuda_graphs and (world.device.type != "cuda" or options.compile == "off"):
+        raise UserError("--cuda-graphs needs a GPU, and --compile on or auto. Add what is lacking, or leave it out.")
+    compiled = options.compile == "on"
+    return Step(network, recipe, world, dtype, seed, compiled_update=compiled, cuda_graphs=options.cuda_graphs)
 
 
 def _describe(recipe: Recipe, store: Store, start: Start, phase: Phase) -> Description:

@@ -14,8 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.schedule import Recipe
+from fastimagenet.training.compilation import Forward
 from fastimagenet.training.masters import MasterWeights
-from fastimagenet.training.optimizer import Sgd
+from fastimagenet.training.optimizer import make_optimizer
 from fastimagenet.training.precision import LossScale
 from fastimagenet.training.shards import Shard, shards_per_process
 from fastimagenet.training.statistics import RunningStatistics
@@ -25,11 +26,22 @@ from fastimagenet.training.world import World
 class Step:
     """Owns all that training changes. Nothing in a step waits for the device, and every rank ends it the same."""
 
-    def __init__(self, network: nn.Module, recipe: Recipe, world: World, dtype: torch.dtype, seed: int) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        recipe: Recipe,
+        world: World,
+        dtype: torch.dtype,
+        seed: int,
+        *,
+        compiled_update: bool = False,
+        cuda_graphs: bool = False,
+    ) -> None:
         self.world, self.dtype, self._seed = world, dtype, seed
         self.weights = MasterWeights(network, world.device, dtype)
         self.network = self.weights.network
-        self.optimizer = Sgd(self.weights, recipe)
+        self.forward = Forward(self.network, cuda_graphs=cuda_graphs)
+        self.optimizer = make_optimizer(self.weights, recipe, compiled=compiled_update)
         self.scale = LossScale(recipe.loss_scale, dtype, world.device)
         self._statistics = RunningStatistics(self.network, world)
         self._shards = shards_per_process(recipe.ranks, world.size)
@@ -51,7 +63,7 @@ class Step:
             self._generator.manual_seed(derive_key("dropout", self._seed, number, shard.number))
             with self._ddp.no_sync() if self._ddp and not last else nullcontext():
                 images, labels = take()
-                shard_loss = F.cross_entropy((self._ddp or self.network)(images).float(), labels) * shard.weight
+                shard_loss = F.cross_entropy((self._ddp or self.forward)(images).float(), labels) * shard.weight
                 (shard_loss * self.scale.value).backward()
             # DDP's last pass brings the mean over all shards and ranks; without DDP their sum builds up here.
             self.weights.collect_gradients(add=shard is not shards[0] and not (last and self._ddp))
@@ -59,10 +71,9 @@ class Step:
             loss += shard_loss.detach()
 
         # Both terms are the same on every rank, so all ranks skip together.
-        overflowed = ~(self.weights.gradient.sum() + self._statistics.average(len(shards))).isfinite()
+        overflowed = ~(self.weights.gradient_sum() + self._statistics.average(len(shards))).isfinite()
         skip = overflowed | rehearsal
-        self.optimizer.rate.fill_(rate)
-        self.optimizer.update(self.scale.value * (1 if self._ddp else len(shards)), skip)
+        self.optimizer.update(rate, self.scale.value * (1 if self._ddp else len(shards)), skip)
         self._statistics.end_step(skip)
         if not rehearsal:
             self.scale.update(overflowed)
@@ -84,10 +95,10 @@ class Step:
         # DDP would hand rank 0's statistics to the others; ours are averaged. torch 2.13 renamed the switch.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         switch: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        ddp = DistributedDataParallel(self.network, gradient_as_bucket_view=True, **switch)
-        for master in self.weights.masters.values():
+        ddp = DistributedDataParallel(self.forward, gradient_as_bucket_view=True, **switch)
+        for block in self.weights.blocks:
             # Random initial values can differ between kinds of CPU, and DDP has only evened out the network's.
-            master.copy_(_from_rank_zero(master))
+            dist.broadcast(block.master, 0)
         if self._shards > 1:
             ddp.register_comm_hook(None, self._reduce_accumulated)
         return ddp
@@ -96,9 +107,3 @@ class Step:
         """Earlier shards join each bucket as it fills, so the all-reduce still overlaps the last backward pass."""
         self.weights.fold_sum_into(bucket.parameters(), self._shards)  # type: ignore[arg-type]
         return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
-
-
-def _from_rank_zero(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.contiguous()
-    dist.broadcast(tensor, 0)
-    return tensor

@@ -1,12 +1,12 @@
 """What the prefetcher needs from a renderer, and the worker threads that renderers share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.plans import Plan, StoredImages
 from fastimagenet.loading.transfer import Transfer
 
 BATCHES_AHEAD = 4
@@ -19,6 +19,9 @@ class Renderer:
     def __init__(self, transfer: Transfer, workers: int) -> None:
         self.transfer, self.workers = transfer, workers
         self._threads = ThreadPoolExecutor(workers, "fastimagenet-worker")
+
+    def prepare(self, sources: Sequence[StoredImages]) -> None:
+        """Get ready for plans over `sources`, or refuse them."""
 
     def start(self, plan: Plan) -> Finish:
         """Set work on `plan` going, and return at once."""

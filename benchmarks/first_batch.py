@@ -1,0 +1,77 @@
+"""Time and private memory to the first batch of a store with as many (tiny) images as ImageNet.
+
+Usage: python -m benchmarks.first_batch
+"""
+
+import io
+import subprocess
+import sys
+import tempfile
+import time
+import zlib
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES
+from fastimagenet.store import format as layout
+
+SIZE, BATCH = 16, 512
+
+
+def write_store(root: Path, images: int = IMAGENET_TRAIN_IMAGES) -> Path:
+    """One JPEG over and over, written directly since only reading is measured."""
+    file = io.BytesIO()
+    Image.effect_noise((SIZE, SIZE), 30).convert("RGB").save(file, "JPEG", optimize=True)
+    jpeg, index = file.getvalue(), np.zeros(images, layout.INDEX_RECORD)
+    index[:] = (0, len(jpeg), SIZE, SIZE, zlib.crc32(jpeg))
+    index["offset"] = np.arange(images) * len(jpeg)
+    labels = (np.arange(images) * 1000 // images).astype(layout.LABEL)
+    (root / "train").mkdir(parents=True)
+    data_path, index_path = layout.column_paths(root / "train", str(SIZE))
+    data_path.write_bytes(jpeg * images)
+    index.tofile(index_path)
+    labels.tofile(root / "train" / layout.LABELS_NAME)
+    column = layout.ColumnInfo(
+        data_bytes=len(jpeg) * images, index_crc=zlib.crc32(index), codec=layout.Codec(quality=75)
+    )
+    split = layout.SplitInfo(images=images, fingerprint="", labels_crc=zlib.crc32(labels), columns={str(SIZE): column})
+    manifest = layout.Manifest(source="", classes=[str(label) for label in range(1000)], splits={"train": split})
+    layout.write_document(root / layout.MANIFEST_NAME, manifest)
+    return root
+
+
+def measure(data: str) -> None:
+    """In a fresh process. Prints the seconds after the imports, and the megabytes beyond torch's."""
+    import torch  # noqa: F401
+
+    def private_bytes() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    with_torch = private_bytes()
+    from fastimagenet import Loader
+
+    started = time.perf_counter()
+    batches = iter(Loader(data, size=SIZE, batch=BATCH))
+    next(batches)
+    seconds = time.perf_counter() - started
+    for _ in range(100):
+        next(batches)
+    print(seconds, (private_bytes() - with_torch) / 10**6)
+
+
+def first_batch(data: Path) -> tuple[float, float]:
+    program = "import sys; from benchmarks.first_batch import measure; measure(sys.argv[1])"
+    seconds, megabytes = map(float, subprocess.check_output([sys.executable, "-c", program, data]).split())
+    return seconds, megabytes
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        store = write_store(Path(scratch))
+        print(f"\nThe first batch of {IMAGENET_TRAIN_IMAGES:,} images, in three fresh processes\n")
+        for _ in range(3):
+            print("{:.2f} s after the imports; {:.0f} MB of private memory beyond torch".format(*first_batch(store)))

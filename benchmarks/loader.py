@@ -1,0 +1,126 @@
+"""Our loader beside torchvision, DALI and FFCV, on the same images, crop, output type and cores.
+
+Usage: python -m benchmarks.loader PHOTOGRAPHS [--peers PYTHON]
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import compare, link_photographs, print_comparison
+from fastimagenet.cpus import available_cpus
+from fastimagenet.sources import open_source
+from fastimagenet.store.pack import DEFAULT_QUALITY, pack
+from fastimagenet.store.reader import Store
+
+CASES = {160: 128, 352: 224}
+GIL_SAMPLES_A_SECOND, GIL_SECONDS = 200, 8
+
+
+class Contender:
+    """One of benchmarks.pipelines, in a process of its own that is idle between its turns."""
+
+    def __init__(self, python: str, name: str, seconds: float, **arguments) -> None:
+        command = [python, "-m", "benchmarks.pipelines", name, json.dumps(arguments, default=str)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._name, self._seconds = name, seconds
+
+    def begin(self, seconds: float) -> None:
+        print(seconds, file=self.process.stdin, flush=True)
+
+    def result(self) -> float:
+        if not (answer := self.process.stdout.readline()):
+            raise SystemExit(f"The {self._name} pipeline failed; its error is above.")
+        return float(answer)
+
+    def __call__(self) -> float:
+        self.begin(self._seconds)
+        return self.result()
+
+    def close(self) -> None:
+        for process in [*psutil.Process(self.process.pid).children(), self.process]:
+            process.kill()
+        self.process.wait()
+
+
+def export_jpegs(store: Store, size: int, folder: Path) -> Path:
+    """The store's own JPEGs as class folders."""
+    column = store.column("train", size)
+    for position, label in enumerate(store.labels("train")):
+        (folder / str(label)).mkdir(parents=True, exist_ok=True)
+        (folder / str(label) / f"{position}.jpg").write_bytes(column[position].tobytes())
+    return folder
+
+
+def gil_share(contender: Contender, py_spy: Path, scratch: Path) -> float:
+    """The share of py-spy's samples, taken from outside, in which any thread held the GIL."""
+    contender.begin(GIL_SECONDS + 2)
+    time.sleep(0.5)
+    options = ["--gil", "--nonblocking", f"--rate={GIL_SAMPLES_A_SECOND}", f"--duration={GIL_SECONDS}", "--format=raw"]
+    command = [py_spy, "record", *options, f"--pid={contender.process.pid}", f"--output={scratch / 'gil.txt'}"]
+    summary = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    contender.result()
+    # A sample that could not be read is counted against us.
+    held = sum(map(int, re.search(r"Samples: (\d+) Errors: (\d+)", summary).groups()))
+    return held / (GIL_SAMPLES_A_SECOND * GIL_SECONDS)
+
+
+def run_case(source: int, size: int, scratch: Path, peers: str | None, rounds: int, seconds: float) -> None:
+    jpeg, raw = (
+        pack(open_source(scratch / "source"), scratch / f"{encoding}-{source}", {"train": [source]}, encoding=encoding)
+        for encoding in ("jpeg", "raw")
+    )
+    folder = export_jpegs(jpeg, source, scratch / f"folder-{source}")
+    entries = {"torchvision DataLoader": (sys.executable, "torchvision_folder", folder)}
+    if peers:
+        entries["DALI, CPU"] = (peers, "dali", folder)
+        for mode, title in (("jpg", "FFCV, JPEG"), ("raw", "FFCV, raw")):
+            entries[title] = (peers, "ffcv", scratch / f"{mode}-{source}.beton")
+            arguments = map(str, (raw.root, source, mode, DEFAULT_QUALITY, entries[title][2]))
+            subprocess.run([peers, "-m", "benchmarks.write_ffcv", *arguments], check=True, capture_output=True)
+    entries["fastimagenet, JPEG"] = (sys.executable, "ours", jpeg.root)
+    entries["fastimagenet, raw"] = (sys.executable, "ours", raw.root)
+    entries["floor: decoding the crops alone"] = (sys.executable, "bare_decoding", jpeg.root)
+
+    with ExitStack() as running:
+        contenders = {}
+        for title, (python, name, data) in entries.items():
+            contenders[title] = Contender(
+                python, name, seconds, data=data, source=source, size=size, workers=available_cpus()
+            )
+            running.callback(contenders[title].close)
+            contenders[title].begin(0.1)  # imports and compilation
+        for contender in contenders.values():
+            contender.result()
+        print_comparison(f"Loading {source} -> {size}", compare(contenders, rounds))
+        if peers:
+            for title in ("fastimagenet, JPEG", "fastimagenet, raw"):
+                share = gil_share(contenders[title], Path(peers).with_name("py-spy"), scratch)
+                print(f"\n{title} holds the GIL for {share:.1%} of the time", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photographs", type=Path, help="a folder or tar of unresized JPEGs")
+    parser.add_argument("--peers", help="the Python of an environment with DALI, FFCV and py-spy")
+    parser.add_argument("--images", type=int, default=3200)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0, help="of each turn")
+    parser.add_argument("--source", type=int, choices=CASES, action="append")
+    arguments = parser.parse_args()
+    for source in arguments.source or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            link_photographs(arguments.photographs, Path(scratch), arguments.images)
+            run_case(source, CASES[source], Path(scratch), arguments.peers, arguments.rounds, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()

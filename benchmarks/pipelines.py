@@ -1,0 +1,114 @@
+"""The contenders of the loader benchmark: each an endless stream of uint8 batches, randomly cropped and flipped.
+
+This file also runs alone, as a process that times one of them whenever it reads a line. Imports are local because
+the peers have their own environment.
+"""
+
+import itertools
+import json
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+BATCH = 128
+# More than any contender keeps ready, so that nothing made during a pause is counted.
+WARM_UP_BATCHES = 6
+
+
+def endless(loader) -> Iterator:
+    for _ in itertools.count():
+        yield from loader
+
+
+def ours(data: Path, source: int, size: int, workers: int, **options) -> Iterator:
+    from fastimagenet import Loader
+
+    return endless(Loader(data, size=size, source=source, batch=BATCH, workers=workers, normalize=False, **options))
+
+
+def bare_decoding(data: Path, source: int, size: int, workers: int) -> Iterator:
+    """The floor: libjpeg-turbo decoding each crop's region, with no resize, flip or batch."""
+    import numba
+    import numpy as np
+
+    from fastimagenet.loading.plans import StoredImages, TrainingPlanner
+    from fastimagenet.pixels.jpeg import decode_region
+    from fastimagenet.store.reader import Store
+
+    @numba.njit(nogil=True)
+    def decode(content, records, regions):
+        for i in range(len(records)):
+            (top, left, rows, columns), record = regions[i], records[i]
+            jpeg = content[np.intp(record["offset"]) :][: record["length"]]
+            height, width = np.intp(record["height"]), np.intp(record["width"])
+            decode_region(jpeg, height, width, top, top + rows, left, left + columns)
+
+    planner = TrainingPlanner(StoredImages(Store(data), "train", source), size, 0.08, seed=0)
+    plans = (planner.plan(0, start, BATCH) for start in itertools.count(0, BATCH))
+    pool = ThreadPoolExecutor(workers)
+    jobs = (pool.submit(decode, plan.images.column.data, plan.records, plan.regions()) for plan in plans)
+    pending = list(itertools.islice(jobs, 4))
+    for job in jobs:
+        yield pending.pop(0).result()
+        pending.append(job)
+
+
+def torchvision_folder(data: Path, source: int, size: int, workers: int) -> Iterator:
+    from torch.utils.data import DataLoader
+    from torchvision import datasets, transforms
+
+    steps = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+    folder = datasets.ImageFolder(data, transforms.Compose(steps))
+    return endless(DataLoader(folder, BATCH, True, num_workers=workers, drop_last=True, persistent_workers=True))
+
+
+def dali(data: Path, source: int, size: int, workers: int) -> Iterator:
+    """The CPU pipeline of DALI's ResNet-50 example: the decoder is given the crop, and decodes only that."""
+    from nvidia.dali import Pipeline, fn, types
+
+    pipeline = Pipeline(BATCH, workers, device_id=None, seed=0)
+    with pipeline:
+        jpegs, labels = fn.readers.file(file_root=str(data), random_shuffle=True)
+        images = fn.decoders.image_random_crop(jpegs, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3])
+        images = fn.resize(images, size=[size, size], interp_type=types.INTERP_TRIANGULAR)
+        pipeline.set_outputs(fn.flip(images, horizontal=fn.random.coin_flip()), labels)
+    while True:
+        yield pipeline.run()
+
+
+def ffcv(data: Path, source: int, size: int, workers: int) -> Iterator:
+    """As in ffcv-imagenet, with the file in the page cache."""
+    from ffcv.fields.decoders import IntDecoder, RandomResizedCropRGBImageDecoder
+    from ffcv.loader import Loader, OrderOption
+    from ffcv.transforms import RandomHorizontalFlip, ToTensor, ToTorchImage
+
+    image = [RandomResizedCropRGBImageDecoder((size, size)), RandomHorizontalFlip(), ToTensor(), ToTorchImage()]
+    pipelines = {"image": image, "label": [IntDecoder(), ToTensor()]}
+    return endless(Loader(str(data), BATCH, workers, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines))
+
+
+def images_per_second(batches: Iterator, seconds: float) -> float:
+    for _ in range(WARM_UP_BATCHES):
+        next(batches)
+    started, count = time.perf_counter(), 0
+    # Workers that make whole batches finish them in bursts, so stop only after an even number.
+    while (elapsed := time.perf_counter() - started) < seconds or count % 2:
+        next(batches)
+        count += 1
+    return count * BATCH / elapsed
+
+
+def serve(name: str, arguments: dict) -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr  # peers print as they please
+    batches = globals()[name](Path(arguments.pop("data")), **arguments)
+    for line in sys.stdin:
+        rate = images_per_second(batches, float(line))
+        # Read-ahead must end before the next contender's turn.
+        time.sleep(WARM_UP_BATCHES * BATCH / rate)
+        print(rate, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], json.loads(sys.argv[2]))

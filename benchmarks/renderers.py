@@ -1,0 +1,61 @@
+"""Each `--loader` path by itself, delivering normalised batches to the GPU, or to the CPU where there is none.
+
+Usage: python -m benchmarks.renderers [PHOTOGRAPHS]
+"""
+
+import argparse
+import importlib.util
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import compare, print_comparison
+from benchmarks.pipelines import WARM_UP_BATCHES, endless
+from benchmarks.step import ON_GPU, source_images
+from fastimagenet import Loader
+from fastimagenet.sources import open_source
+from fastimagenet.store.pack import pack
+
+SOURCE, SIZE, BATCH, SECONDS = 160, 128, 512 if ON_GPU else 32, 0.7
+PATHS = [("cpu", "jpeg"), ("device", "jpeg"), ("dali", "jpeg"), ("cpu", "raw"), ("device", "raw"), ("resident", "raw")]
+
+
+def images_per_second(data: Path, name: str) -> float:
+    device, dtype = ("cuda", torch.float16) if ON_GPU else ("cpu", torch.float32)
+    with Loader(data, size=SIZE, source=SOURCE, batch=BATCH, device=device, dtype=dtype, loader=name) as loader:
+        batches, images = endless(loader), 0
+        for _ in range(WARM_UP_BATCHES):
+            next(batches)
+        started = time.perf_counter()
+        while time.perf_counter() - started < SECONDS:
+            images += len(next(batches).labels)
+            if ON_GPU:
+                torch.cuda.current_stream().synchronize()
+        return images / (time.perf_counter() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photographs", type=Path, nargs="?", help="a folder or tar of unresized JPEGs")
+    arguments = parser.parse_args()
+    has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
+    if not has_dali:
+        print("DALI is not installed, so its path is not run.")
+    with tempfile.TemporaryDirectory() as scratch:
+        source = open_source(source_images(arguments.photographs, Path(scratch), 4000 if ON_GPU else 400))
+        stores = {
+            each: pack(source, Path(scratch) / each, {"train": [SOURCE]}, encoding=each) for each in ("jpeg", "raw")
+        }
+        contenders = {
+            f"--loader {name}, {encoding}": partial(images_per_second, stores[encoding].root, name)
+            for name, encoding in PATHS
+            if name != "dali" or has_dali
+        }
+        print_comparison(f"Loading {SOURCE} -> {SIZE} to the {'GPU' if ON_GPU else 'CPU'}", compare(contenders, 3))
+
+
+if __name__ == "__main__":
+    main()

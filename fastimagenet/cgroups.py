@@ -1,0 +1,40 @@
+"""The CPU and memory limits of this process's control groups, version 1 or 2."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+MEMBERSHIP, MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def cpu_quota(membership: Path = MEMBERSHIP, mount: Path = MOUNT) -> float:
+    """The tightest quota, in cores, on this process's group or any above it; infinite where there is none."""
+    return min((_quota_of(group) for group in _groups("cpu", membership, mount)), default=math.inf)
+
+
+def memory_limit(membership: Path = MEMBERSHIP, mount: Path = MOUNT) -> float:
+    """Likewise, in bytes. The page cache counts towards it."""
+    names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+    paths = (group / name for group in _groups("memory", membership, mount) for name in names)
+    limits = (path.read_text().strip() for path in paths if path.exists())
+    return min((int(limit) for limit in limits if limit != "max"), default=math.inf)
+
+
+def _groups(controller: str, membership: Path, mount: Path) -> Iterator[Path]:
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            # A container sees its own group at the mount point, which the walk upwards reaches last.
+            for level in (group, *group.parents):
+                yield mount / controllers / level
+
+
+def _quota_of(group: Path) -> float:
+    if (group / "cpu.max").exists():
+        quota, period = (group / "cpu.max").read_text().split()
+    elif (group / "cpu.cfs_quota_us").exists():
+        quota, period = ((group / f"cpu.cfs_{part}_us").read_text().strip() for part in ("quota", "period"))
+    else:
+        return math.inf
+    return math.inf if quota in ("max", "-1") else int(quota) / int(period)

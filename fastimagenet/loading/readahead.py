@@ -1,0 +1,47 @@
+"""Reading a store that is larger than memory: the order is known, so the disk can work ahead of the decoders."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from fastimagenet.cgroups import memory_limit
+from fastimagenet.loading.plans import Plan
+from fastimagenet.pixels.paging import request_pages
+from fastimagenet.pixels.regions import HEIGHT, TOP
+
+BATCHES_REQUESTED = 4  # beyond those that are being rendered
+# A smaller file stays in the page cache, and the kernel's own large reads fill that sooner than ours would.
+CACHEABLE_SHARE = 0.5
+
+
+class ReadAhead:
+    def __init__(self, enabled: bool | None = None) -> None:
+        """By default, only for files that are too large to stay in memory."""
+        memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit())
+        self._from_bytes = {None: CACHEABLE_SHARE * memory, True: 0, False: float("inf")}[enabled]
+        self._thread = ThreadPoolExecutor(1, "fastimagenet-readahead")
+
+    def over(self, plans: Iterable[Plan]) -> Iterator[Plan]:
+        """The same plans, each given some batches after its bytes were requested."""
+        held: deque[Plan] = deque()
+        for plan in plans:
+            held.append(plan)
+            if len(plan.images.column.data) >= self._from_bytes:
+                self._thread.submit(_request, plan)
+            if len(held) > BATCHES_REQUESTED:
+                yield held.popleft()
+        yield from held
+
+    def close(self, wait: bool) -> None:
+        self._thread.shutdown(wait, cancel_futures=True)
+
+
+def _request(plan: Plan) -> None:
+    starts, lengths = plan.records["offset"].astype(np.int64), plan.records["length"].astype(np.int64)
+    if plan.images.column.raw:
+        regions, row_bytes = plan.regions(), 3 * plan.records["width"].astype(np.int64)
+        starts, lengths = starts + regions[:, TOP] * row_bytes, regions[:, HEIGHT] * row_bytes
+    request_pages(plan.images.column.data, starts, starts + lengths)

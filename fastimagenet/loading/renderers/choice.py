@@ -1,0 +1,33 @@
+"""Choosing a renderer by name."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import torch
+
+from fastimagenet.cpus import cpus_per_rank
+from fastimagenet.errors import UserError
+from fastimagenet.loading.plans import StoredImages
+from fastimagenet.loading.renderers import RendererName
+from fastimagenet.loading.renderers.base import Renderer
+from fastimagenet.loading.renderers.cpu import CpuRenderer
+from fastimagenet.loading.renderers.device import DeviceRenderer
+from fastimagenet.loading.renderers.resident import ResidentRenderer
+from fastimagenet.loading.transfer import transfer_to
+
+
+def make_renderer(
+    name: RendererName, device: str | torch.device, workers: int | None, sources: Sequence[StoredImages]
+) -> Renderer:
+    """A renderer that is ready for plans over `sources`."""
+    # `cpu` is the fastest without a GPU, and with one it asks the least of it: a copy and one operation.
+    kinds = {"auto": CpuRenderer, "cpu": CpuRenderer, "device": DeviceRenderer, "resident": ResidentRenderer}
+    if name == "dali":
+        from fastimagenet.loading.renderers.dali import DaliRenderer
+
+        kinds[name] = DaliRenderer
+    if name not in kinds:
+        raise UserError(f"There is no loader {name!r}. Choose from {', '.join(get_args(RendererName))}.")
+    renderer = kinds[name](transfer_to(device), workers or cpus_per_rank())
+    renderer.prepare(sources)
+    return renderer

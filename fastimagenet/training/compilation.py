@@ -1,0 +1,56 @@
+"""torch.compile, with static shapes and a cache that outlives the process and a reboot."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+# Each phase brings a shape or two, and at torch's own limit of 8 it would go back to eager without failing.
+RECOMPILE_LIMIT = 256
+
+
+def compile_static(function: Any, *, cuda_graphs: bool = False) -> Callable[..., Any]:
+    _keep_cache()
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
+    # fallback_random: dropout draws the numbers that it would draw in eager mode.
+    options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": cuda_graphs}
+    # With dynamic shapes, which the second size would bring, convolutions lose their layout optimisation.
+    return torch.compile(function, dynamic=False, options=options)
+
+
+class Forward(nn.Module):
+    """The network as training calls it: compiled for the (batch, size) in `compiled_shapes`, else eager.
+
+    Validation calls the network itself, so its many shapes compile nothing.
+    """
+
+    def __init__(self, network: nn.Module, *, cuda_graphs: bool) -> None:
+        super().__init__()
+        self.network, self._cuda_graphs = network, cuda_graphs
+        self.compiled_shapes: set[tuple[int, int]] = set()
+        self._compiled: Callable[..., Any] | None = None
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if (len(images), images.shape[-1]) not in self.compiled_shapes:
+            return self.network(images)
+        if self._compiled is None:
+            self._compiled = compile_static(self._eager, cuda_graphs=self._cuda_graphs)
+        if self._cuda_graphs:
+            # A replay overwrites the last one's outputs and gradients, which the step has copied out by now.
+            torch.compiler.cudagraph_mark_step_begin()
+        return self._compiled(images)
+
+    def _eager(self, images: torch.Tensor) -> torch.Tensor:
+        return self.network(images)
+
+
+def _keep_cache() -> None:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # torch writes its default, in /tmp, into this variable when it is imported; any other value is the user's.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "fastimagenet" / "inductor")

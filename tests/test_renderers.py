@@ -1,0 +1,174 @@
+"""Every `--loader` path against the CPU path, which test_loader.py holds against Pillow."""
+
+import ctypes
+import mmap
+import os
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import difference, run, wait_until
+
+from fastimagenet import Loader, UserError
+from fastimagenet.loading import readahead
+from fastimagenet.loading.plans import StoredImages, TrainingPlanner
+from fastimagenet.loading.renderers import device as device_renderer
+from fastimagenet.loading.transfer import Transfer
+from fastimagenet.sources import open_source
+from fastimagenet.store.pack import pack
+from fastimagenet.store.reader import Store
+
+
+@pytest.fixture(scope="module")
+def stores(shapes, store, tmp_path_factory):
+    sizes = {"train": [32], "val": [32, "full"]}
+    return {"jpeg": store, "raw": pack(open_source(shapes), tmp_path_factory.mktemp("raw"), sizes, encoding="raw").root}
+
+
+def errors_of(name, data, device="cpu", **options):
+    """Grey levels between a path's pixels and the CPU path's, over an epoch."""
+    options = {"source": 32, "batch": 24, "normalize": False, "workers": 2, **options}
+    errors = []
+    with Loader(data, **options) as expected, Loader(data, device=device, loader=name, **options) as actual:
+        for (images, labels), (other_images, other_labels) in zip(expected, actual, strict=True):
+            assert other_images.device.type == device
+            assert other_images.is_contiguous(memory_format=torch.channels_last)
+            assert torch.equal(labels, other_labels.cpu())
+            errors.append(difference(images.numpy(), other_images.cpu().numpy()).ravel())
+    return np.concatenate(errors)
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("device", "jpeg"), ("device", "raw"), ("resident", "raw")])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": 10},
+        {"size": 40},
+        {"split": "val", "size": 17},
+        {"split": "val", "size": 32, "source": "full", "rect": True},
+    ],
+    ids=["shrink", "enlarge", "centre", "rect"],
+)
+def test_resizing_on_the_device_agrees_to_rounding(stores, device, name, encoding, options):
+    errors = errors_of(name, stores[encoding], device, **options)
+    assert errors.max() <= 1
+    assert errors.mean() < 0.02
+
+
+@given(st.integers(8, 48), st.floats(0.01, 1), st.integers(0, 1000))
+def test_it_agrees_at_any_size_and_scale(stores, size, min_scale, seed):
+    options = {"size": size, "min_scale": min_scale, "seed": seed, "batch": 4, "rank": 0, "world_size": 25}
+    assert errors_of("resident", stores["raw"], **options).max() <= 1
+
+
+def test_it_agrees_on_photographs_with_black_bars(photograph_store, device):
+    options = {"split": "val", "size": 96, "source": "full", "rect": True, "batch": 8, "rank": 1, "world_size": 8}
+    assert errors_of("device", photograph_store, device, **options).max() <= 1
+
+
+def test_a_resident_store_leaves_the_cpu_no_pixels(stores, monkeypatch):
+    monkeypatch.setattr(device_renderer, "copy_regions", None)
+    assert sum(len(labels) for _, labels in Loader(stores["raw"], size=16, batch=10, loader="resident")) == 100
+
+
+IN_TRITONS_INTERPRETER = """
+import sys
+import test_renderers
+from fastimagenet.loading.renderers import windows, windows_triton
+windows.resize_windows, windows_triton.BLOCK = windows_triton.resize_windows, 512
+for options in ({"size": 10}, {"size": 40}, {"split": "val", "size": 24, "rect": True}):
+    print(test_renderers.errors_of("resident", sys.argv[1], batch=8, rank=0, world_size=13, **options).max())
+"""
+
+
+def test_the_triton_kernel_agrees_in_tritons_interpreter(stores):
+    pytest.importorskip("triton")
+    outcome = run(
+        sys.executable, "-c", IN_TRITONS_INTERPRETER, stores["raw"], env=os.environ | {"TRITON_INTERPRET": "1"}
+    )
+    assert [float(line) <= 1 for line in outcome.ok().out.split()] == [True] * 3
+
+
+def test_the_triton_kernel_compiles_for_an_h100():
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from fastimagenet.loading.renderers.windows_triton import BLOCK, resize_kernel
+
+    signature = {"pixels": "*u8", "table": "*fp64", "out": "*u8", "height": "i32", "width": "i32", "BLOCK": "constexpr"}
+    source = triton.compiler.ASTSource(resize_kernel, signature, {"BLOCK": BLOCK})
+    assert triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"].startswith(b"\x7fELF")
+
+
+def test_dali_agrees_on_photographs(photographs, tmp_path, device):
+    pytest.importorskip("nvidia.dali")
+    for folder in sorted(photographs.glob("val/*"))[:48]:
+        shutil.copytree(folder, tmp_path / "source/train" / folder.name)
+    pack(open_source(tmp_path / "source"), tmp_path / "data", {"train": [160, "full"]})
+    for source in (160, "full"):
+        errors = errors_of("dali", tmp_path / "data", device, source=source, size=128)
+        assert errors.mean() < (0.5 if device == "cpu" else 1.5)  # a crop that is off by one pixel gives about 8
+
+
+def test_dali_trains_through_a_change_of_size_and_batch(cli, store, recipe, tmp_path, device):
+    pytest.importorskip("nvidia.dali")
+    command = ("train", store, "--schedule", recipe, "--out", tmp_path, "--set", "phase.3.batch=12")
+    assert len(cli(*command, "--loader", "dali", "--device", device).ok().out.splitlines()) == 5
+
+
+@pytest.mark.parametrize("name", ["device", "dali"])
+def test_every_decoder_names_a_damaged_image(store, tmp_path, name):
+    if name == "dali":
+        pytest.importorskip("nvidia.dali")
+    data = shutil.copytree(store, tmp_path / "data")
+    with (data / "train/32.data").open("r+b") as file:
+        file.write(bytes(100))
+    with pytest.raises(UserError, match=r"train/cool-bar/00000\.jpg"):
+        list(Loader(data, size=24, batch=50, loader=name))
+
+
+def test_a_path_that_cannot_serve_says_which_can(stores, monkeypatch):
+    with pytest.raises(UserError, match="--encoding raw"):
+        Loader(stores["jpeg"], size=24, loader="resident")
+    with pytest.raises(UserError, match="Choose from auto, cpu"):
+        Loader(stores["jpeg"], size=24, loader="gpu")
+    monkeypatch.setattr(Transfer, "free_bytes", lambda _: 1000)
+    with pytest.raises(UserError, match="Use the device or cpu loader"):
+        Loader(stores["raw"], size=24, loader="resident")
+    monkeypatch.delitem(sys.modules, "fastimagenet.loading.renderers.dali", raising=False)
+    monkeypatch.setitem(sys.modules, "nvidia.dali", None)
+    with pytest.raises(UserError, match="nvidia-dali-cuda130"):
+        Loader(stores["jpeg"], size=24, loader="dali")
+
+
+def cached_pages(path):
+    """Which of a file's pages are in memory."""
+    with path.open("rb") as file:
+        mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    pages = np.zeros(-(-len(mapped) // mmap.PAGESIZE), np.uint8)
+    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (mapped, pages))
+    assert ctypes.CDLL(None).mincore(next(pointers), ctypes.c_size_t(len(mapped)), next(pointers)) == 0
+    return set(np.flatnonzero(pages & 1).tolist())
+
+
+@pytest.mark.parametrize("memory", [10**4, 10**9])
+def test_a_store_too_large_to_cache_is_read_ahead_and_nothing_more(store, tmp_path, monkeypatch, memory):
+    path = shutil.copytree(store, tmp_path / "data") / "train/full.data"
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if cached_pages(path):
+        pytest.skip("this file system keeps its files in memory")
+    monkeypatch.setattr(readahead, "memory_limit", lambda: memory)
+    planner = TrainingPlanner(StoredImages(Store(tmp_path / "data"), "train", "full"), 16, 0.08, seed=0)
+    plans, reader = [planner.plan(0, start, 2) for start in range(0, 100, 2)], readahead.ReadAhead()
+    assert next(reader.over(plans)) is plans[0]
+    spans = (each for plan in plans[:5] for each in plan.records[["offset", "length"]].tolist())
+    pages = {byte // mmap.PAGESIZE for start, length in spans for byte in range(start, start + length)}
+    wait_until(lambda: cached_pages(path) >= (pages if memory == 10**4 else set()), 30)
+    reader.close(wait=True)
+    assert cached_pages(path) == (pages if memory == 10**4 else set())
