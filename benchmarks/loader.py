@@ -9,8 +9,8 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -22,7 +22,8 @@ from fastimagenet.store.pack import DEFAULT_QUALITY, pack
 from fastimagenet.store.reader import Store
 
 CASES = {160: 128, 352: 224}
-GIL_SAMPLES_A_SECOND, GIL_SECONDS = 200, 8
+RECIPE_BATCH = {128: 512, 224: 256}
+GIL_RATE, GIL_SECONDS = 500, 5
 
 
 class Contender:
@@ -60,17 +61,24 @@ def export_jpegs(store: Store, size: int, folder: Path) -> Path:
     return folder
 
 
-def gil_share(contender: Contender, py_spy: Path, scratch: Path) -> float:
-    """The share of py-spy's samples, taken from outside, in which any thread held the GIL."""
-    contender.begin(GIL_SECONDS + 2)
-    time.sleep(0.5)
-    options = ["--gil", "--nonblocking", f"--rate={GIL_SAMPLES_A_SECOND}", f"--duration={GIL_SECONDS}", "--format=raw"]
-    command = [py_spy, "record", *options, f"--pid={contender.process.pid}", f"--output={scratch / 'gil.txt'}"]
-    summary = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    contender.result()
+def print_gil_share(py_spy: Path, scratch: Path, title: str, name: str, **arguments) -> float:
+    """The share of py-spy's samples, taken from outside, in which any thread held the GIL. Returns the rate."""
+    arguments["batch"] = RECIPE_BATCH[arguments["size"]]
+    with closing(Contender(sys.executable, name, 0.1, **arguments)) as contender:
+        contender()
+        contender.begin(GIL_SECONDS + 0.5)
+        options = ["--gil", "--nonblocking", f"--rate={GIL_RATE}", f"--duration={GIL_SECONDS}", "--format=raw"]
+        command = [py_spy, "record", *options, f"--pid={contender.process.pid}", f"--output={scratch / 'gil.txt'}"]
+        summary = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        rate = contender.result()
     # A sample that could not be read is counted against us.
-    held = sum(map(int, re.search(r"Samples: (\d+) Errors: (\d+)", summary).groups()))
-    return held / (GIL_SAMPLES_A_SECOND * GIL_SECONDS)
+    share = sum(map(int, re.search(r"Samples: (\d+) Errors: (\d+)", summary).groups())) / (GIL_RATE * GIL_SECONDS)
+    print(
+        f"\n{title}, batch {arguments['batch']}, {arguments['workers']} threads: the GIL is held {share:.1%} of the "
+        f"time at {rate:,.0f} images/s",
+        flush=True,
+    )
+    return rate
 
 
 def run_case(source: int, size: int, scratch: Path, peers: str | None, rounds: int, seconds: float) -> None:
@@ -101,10 +109,13 @@ def run_case(source: int, size: int, scratch: Path, peers: str | None, rounds: i
         for contender in contenders.values():
             contender.result()
         print_comparison(f"Loading {source} -> {size}", compare(contenders, rounds))
-        if peers:
-            for title in ("fastimagenet, JPEG", "fastimagenet, raw"):
-                share = gil_share(contenders[title], Path(peers).with_name("py-spy"), scratch)
-                print(f"\n{title} holds the GIL for {share:.1%} of the time", flush=True)
+    if peers:
+        measure = partial(print_gil_share, Path(peers).with_name("py-spy"), scratch, source=source, size=size)
+        cores = available_cpus()
+        rate = measure("JPEG", "ours", data=jpeg.root, workers=cores)
+        measure("raw", "ours", data=raw.root, workers=cores)
+        title = "JPEG on simulated cores"
+        measure(title, "ours_on_simulated_cores", data=jpeg.root, workers=16, seconds_an_image=cores / rate)
 
 
 def main() -> None:

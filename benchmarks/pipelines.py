@@ -22,10 +22,24 @@ def endless(loader) -> Iterator:
         yield from loader
 
 
-def ours(data: Path, source: int, size: int, workers: int, **options) -> Iterator:
+def ours(data: Path, source: int, size: int, workers: int, batch: int = BATCH) -> Iterator:
     from fastimagenet import Loader
 
-    return endless(Loader(data, size=size, source=source, batch=BATCH, workers=workers, normalize=False, **options))
+    return endless(Loader(data, size=size, source=source, batch=batch, workers=workers, normalize=False))
+
+
+def ours_on_simulated_cores(data: Path, seconds_an_image: float, **settings) -> Iterator:
+    """All of our Python, with the GIL-free kernel replaced by a sleep as long, so threads need no cores."""
+    from fastimagenet.loading.renderers import cpu
+
+    render = cpu.render_crops
+
+    def sleep_instead(content, records, raw, crops, out):
+        time.sleep(len(records) * seconds_an_image)
+        return render(content, records[:0], raw, crops, out)
+
+    cpu.render_crops = sleep_instead
+    return ours(data, **settings)
 
 
 def bare_decoding(data: Path, source: int, size: int, workers: int) -> Iterator:
@@ -34,14 +48,14 @@ def bare_decoding(data: Path, source: int, size: int, workers: int) -> Iterator:
     import numpy as np
 
     from fastimagenet.loading.plans import StoredImages, TrainingPlanner
-    from fastimagenet.pixels.jpeg import decode_region
+    from fastimagenet.pixels.jpeg import SLACK_BYTES, decode_region
     from fastimagenet.store.reader import Store
 
     @numba.njit(nogil=True)
     def decode(content, records, regions):
         for i in range(len(records)):
             (top, left, rows, columns), record = regions[i], records[i]
-            jpeg = content[np.intp(record["offset"]) :][: record["length"]]
+            jpeg = content[np.intp(record["offset"]) :][: record["length"] + SLACK_BYTES]
             height, width = np.intp(record["height"]), np.intp(record["width"])
             decode_region(jpeg, height, width, top, top + rows, left, left + columns)
 
@@ -89,7 +103,7 @@ def ffcv(data: Path, source: int, size: int, workers: int) -> Iterator:
     return endless(Loader(str(data), BATCH, workers, os_cache=True, order=OrderOption.RANDOM, pipelines=pipelines))
 
 
-def images_per_second(batches: Iterator, seconds: float) -> float:
+def images_per_second(batches: Iterator, seconds: float, batch: int = BATCH) -> float:
     for _ in range(WARM_UP_BATCHES):
         next(batches)
     started, count = time.perf_counter(), 0
@@ -97,16 +111,17 @@ def images_per_second(batches: Iterator, seconds: float) -> float:
     while (elapsed := time.perf_counter() - started) < seconds or count % 2:
         next(batches)
         count += 1
-    return count * BATCH / elapsed
+    return count * batch / elapsed
 
 
 def serve(name: str, arguments: dict) -> None:
     answers, sys.stdout = sys.stdout, sys.stderr  # peers print as they please
     batches = globals()[name](Path(arguments.pop("data")), **arguments)
     for line in sys.stdin:
-        rate = images_per_second(batches, float(line))
+        batch = arguments.get("batch", BATCH)
+        rate = images_per_second(batches, float(line), batch)
         # Read-ahead must end before the next contender's turn.
-        time.sleep(WARM_UP_BATCHES * BATCH / rate)
+        time.sleep(WARM_UP_BATCHES * batch / rate)
         print(rate, file=answers, flush=True)
 
 

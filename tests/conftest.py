@@ -13,6 +13,7 @@ from fastimagenet.store.pack import pack
 
 # Tests run two at a time and start processes of their own; idle OpenMP threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "inductor")
 # For those processes: the checkout itself, and the tiny networks beside this file.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), str(Path(__file__).parent), os.environ.get("PYTHONPATH")])

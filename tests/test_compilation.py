@@ -13,7 +13,6 @@ from torch._dynamo.utils import counters
 
 from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.training import compilation, rehearsal
-from fastimagenet.training.step import Step
 
 
 @pytest.fixture
@@ -82,10 +81,10 @@ def test_the_compiled_update_skips_and_rounds_as_the_eager_one(device):
 
 
 @pytest.mark.parametrize(
-    ("eager", "compiled", "shapes", "phrase"),
+    ("eager", "compiled", "kept", "phrase"),
     [(1, 0.5, set(), "Not compiling"), (100, 50, {(8, 16), (4, 32)}, "saves 50%"), (100, 120, set(), "no faster")],
 )
-def test_auto_compiles_where_it_pays(cli, command, monkeypatch, eager, compiled, shapes, phrase):
+def test_auto_compiles_where_it_pays(cli, command, monkeypatch, eager, compiled, kept, phrase):
     """On a staged clock, since a tiny network never repays compiling."""
     steps = []
 
@@ -96,7 +95,7 @@ def test_auto_compiles_where_it_pays(cli, command, monkeypatch, eager, compiled,
     monkeypatch.setattr(rehearsal.Rehearsal, "_train", staged_seconds)
     monkeypatch.setattr(compilation, "compile_static", lambda function, **_: function)
     assert phrase in cli(*command("run", "--device", "cpu", "--compile", "auto")).ok().err
-    assert isinstance(steps[0], Step) and steps[0].forward.compiled_shapes == shapes
+    assert steps[0].forward.compiled_shapes == kept
 
 
 def test_the_cache_is_in_the_users_cache_folder_unless_they_chose_one(monkeypatch, tmp_path):

@@ -51,6 +51,17 @@ def test_what_cannot_be_decoded_is_reported_in_silence(capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_slack_after_an_image_changes_nothing_and_hides_no_truncation():
+    whole = encode(40, 50)
+    following = np.resize(encode(90, 90), jpeg.SLACK_BYTES)
+    alone, with_slack, cut = (
+        jpeg.decode_region(content, 40, 50, 0, 40, 0, 50)
+        for content in (whole, np.concatenate([whole, following]), np.concatenate([whole[:900], following]))
+    )
+    assert np.array_equal(alone[0], with_slack[0])
+    assert (with_slack[1], cut[1]) == (0, -1)
+
+
 def test_damaged_bytes_never_crash_the_decoder():
     whole, chance, starts = encode(40, 50), np.random.default_rng(0), set()
     for _ in range(3000):

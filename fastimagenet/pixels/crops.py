@@ -4,7 +4,7 @@ import numpy as np
 from numba import intp
 
 from fastimagenet.pixels.jit import kernel
-from fastimagenet.pixels.jpeg import decode_region
+from fastimagenet.pixels.jpeg import SLACK_BYTES, decode_region
 from fastimagenet.pixels.resample import Taps, resample, triangle_taps
 
 # A window of a stored image, in its pixels. The filter reads beyond the window's edge unless it is `confined`:
@@ -24,7 +24,7 @@ def render_crops(data: np.ndarray, records: np.ndarray, raw: bool, crops: np.nda
         record = records[i]
         height, width = intp(record["height"]), intp(record["width"])
         rows, columns = crop_taps(crops[i], height, width, out.shape[1], out.shape[2] // 3)
-        content = data[intp(record["offset"]) :][: intp(record["length"])]
+        content = data[intp(record["offset"]) :][: intp(record["length"]) + (0 if raw else SLACK_BYTES)]
         if raw:
             resample(content.reshape(height, 3 * width), 0, 0, rows, columns, out[i])
         else:

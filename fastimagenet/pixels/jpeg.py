@@ -71,6 +71,9 @@ _CLIENT_DATA_WORD = DECOMPRESS_FIELDS["client_data"] // 8
 # Chroma is interpolated from its neighbours, so a region's edge is exact only with this many columns beside it.
 _CHROMA_MARGIN = 2
 _WIDEST_BLOCK = 32
+# libjpeg-turbo leaves its fast Huffman path this far from the end of its input: a quarter of a small JPEG. Callers
+# that can should pass that many more bytes, of anything; decoding stops at the image's own end marker.
+SLACK_BYTES = 4096
 
 
 @intrinsic

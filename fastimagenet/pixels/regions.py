@@ -6,7 +6,7 @@ import numpy as np
 from numba import intp
 
 from fastimagenet.pixels.jit import kernel
-from fastimagenet.pixels.jpeg import decode_region
+from fastimagenet.pixels.jpeg import SLACK_BYTES, decode_region
 
 # Columns of the table of regions, in whole pixels of the stored image.
 TOP, LEFT, HEIGHT, WIDTH = range(4)
@@ -37,7 +37,7 @@ def copy_regions(
     for i in range(len(records)):
         height, width = intp(records[i]["height"]), intp(records[i]["width"])
         top, left, rows, columns = regions[i]
-        content = data[intp(records[i]["offset"]) :][: intp(records[i]["length"])]
+        content = data[intp(records[i]["offset"]) :][: intp(records[i]["length"]) + (0 if raw else SLACK_BYTES)]
         if raw:
             _copy(content.reshape(height, 3 * width)[top : top + rows], 3 * left, 3 * columns, out[starts[i] :])
         else:

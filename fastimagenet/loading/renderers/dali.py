@@ -47,7 +47,7 @@ class DaliRenderer(CpuRenderer):
             [data[start : start + length] for start, length in plan.records[["offset", "length"]].tolist()],
             regions[:, [TOP, LEFT]].copy(),
             regions[:, [HEIGHT, WIDTH]].copy(),
-            np.tile(np.float32(plan.shape), (len(plan), 1)),
+            np.full((len(plan), 2), plan.shape, np.float32),
             plan.crops["flip"].astype(np.int32),
         )
         for name, batch in zip(_INPUTS, inputs, strict=True):
