@@ -17,6 +17,7 @@ from support import FASTIMAGENET, difference, files_of, run, start, stored_pixel
 from fastimagenet import UserError
 from fastimagenet.files import sole_writer
 from fastimagenet.sources.synthetic import CLASSES
+from fastimagenet.store import decoding
 from fastimagenet.store import images as store_images
 from fastimagenet.store.images import stored_shape
 from fastimagenet.store.reader import Store
@@ -90,8 +91,8 @@ def test_shrinking_is_antialiased(cli, tmp_path, data):
 
 
 def test_each_image_is_decoded_once_for_all_sizes(shapes, monkeypatch):
-    calls, decode = [], store_images.decode_region
-    monkeypatch.setattr(store_images, "decode_region", lambda *given: calls.append(1) or decode(*given))
+    calls, decode = [], decoding.decode_region
+    monkeypatch.setattr(decoding, "decode_region", lambda *given: calls.append(1) or decode(*given))
     codecs = dict.fromkeys([8, 16, 32], store_images.Codec(quality=90))
     assert len(store_images.render_sizes(next(shapes.rglob("*.jpg")).read_bytes(), codecs)) == 3
     assert len(calls) == 1
@@ -211,8 +212,8 @@ def test_a_write_that_fails_is_explained_and_continued(cli, shapes, store, data)
 KILLED_AT_NTH_SYNC = """
 import os, signal, sys
 from fastimagenet.cli.app import main
-from fastimagenet.store import pack
-pack.COMMIT_SECONDS, calls, sync = 0.0, iter(range(int(sys.argv[1]), -1, -1)), os.fsync
+from fastimagenet.store import job
+job.COMMIT_SECONDS, calls, sync = 0.0, iter(range(int(sys.argv[1]), -1, -1)), os.fsync
 os.fsync = lambda file: sync(file) if next(calls) else os.kill(os.getpid(), signal.SIGKILL)
 main(sys.argv[2:])
 """

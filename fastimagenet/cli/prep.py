@@ -14,7 +14,7 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Pack an ima
 
 @app.command("resize-imagenet")
 def resize_imagenet(
-    src: Annotated[str, typer.Argument(metavar="SRC", help="A folder with train/<class>/ and val/<class>/.")],
+    src: Annotated[str, typer.Argument(metavar="SRC", help="A folder, an archive or an s3:// address.")],
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The store to make, continue or add sizes to.")],
     sizes: Annotated[
         str | None,
@@ -28,6 +28,19 @@ def resize_imagenet(
     classes: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The label order: the first word of each line.")
     ] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", exists=True, dir_okay=False, help="Each image's class: CSV, TSV or `name label`."),
+    ] = None,
+    val_fraction: Annotated[
+        float | None, typer.Option(min=0, max=1, metavar="SHARE", help="Hold out this share of each class, as 0.1.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Decides which images are held out.  [default: 0]")] = None,
+    exif: Annotated[
+        Literal["apply", "ignore"] | None,
+        typer.Option(help="EXIF orientation.  [default: ignore for ImageNet, apply for other sets]"),
+    ] = None,
+    skip_bad: Annotated[int, typer.Option(min=0, metavar="N", help="Leave out up to N unreadable images.")] = 0,
     encoding: Annotated[
         Literal["jpeg", "raw"] | None,
         typer.Option(help="raw loads faster and is about 7 times larger.  [default: jpeg]"),
@@ -36,6 +49,9 @@ def resize_imagenet(
     workers: Annotated[int | None, typer.Option(min=1, help="Processes.  [default: one a core]")] = None,
 ) -> None:
     """Resize and pack an image set. If it is stopped, the same command continues.
+
+    SRC is read as it is: class folders (loose, or in a tar or zip), the official ImageNet tars with the devkit,
+    Kaggle's download, Hugging Face parquet, WebDataset shards, LMDBs, Tiny ImageNet, or images with --labels.
 
     Example: fastimagenet prep resize-imagenet ~/imagenet /data/packed --for dawn-1-machine
     """
@@ -52,14 +68,20 @@ def resize_imagenet(
     for schedule in schedules or ():
         for split, read in load_recipe(schedule, overrides or ()).stored_sizes().items():
             wanted[split] += read
+    listed = read_class_list(classes) if classes else {}
     pack(
-        open_source(src),
+        open_source(src, labels),
         data,
         wanted if wanted["val"] else DEFAULT_SIZES,
-        classes=read_class_list(classes) if classes else None,
+        classes=list(listed) or None,
+        titles=listed,
         encoding=encoding,
         quality=quality,
         workers=workers,
+        exif=exif,
+        val_fraction=val_fraction,
+        seed=seed,
+        skip_bad=skip_bad,
     )
     info(data)
 
@@ -79,6 +101,11 @@ def info(data: Data, as_json: Json = False) -> None:
     for name, split in splits.items():
         for column in split.columns:
             store.column(name, column)  # a truncated store must not be described as whole
+    skipped = [
+        {"split": name, **each.model_dump(include={"name", "archive", "reason"})}
+        for name, split in splits.items()
+        for each in split.skipped
+    ]
     if as_json:
         print_json(
             {
@@ -87,6 +114,9 @@ def info(data: Data, as_json: Json = False) -> None:
                 "sizes": store.sizes,
                 "sizes_by_split": {name: split.sizes for name, split in splits.items()},
                 "fingerprint": store.fingerprint,
+                "form": store.manifest.form,
+                **store.manifest.reading.model_dump(),
+                "skipped": skipped,
             }
         )
         return
@@ -106,6 +136,51 @@ def info(data: Data, as_json: Json = False) -> None:
         ],
         left=(0, 4),
     )
+    print(f"Packed from {store.manifest.form}, with --exif {store.manifest.reading.exif}.")
+    if skipped:
+        names = some_of(each["name"] for each in skipped)
+        print(printable(f"Skipped as unreadable: {names}. `prep info --json` lists each with its reason."))
+
+
+@app.command()
+def preview(
+    data: Data,
+    schedule: Annotated[
+        str | None, typer.Option("--schedule", metavar="SCHEDULE", help="Crop as this recipe does.")
+    ] = None,
+    phase: Annotated[int | None, typer.Option(min=1, help="The recipe's phase, from 1.  [default: 1]")] = None,
+    overrides: Overrides = None,
+    split: Annotated[Literal["train", "val"] | None, typer.Option(help="[default: train, if there is one]")] = None,
+    count: Annotated[int, typer.Option(min=1, max=400, help="Images on the sheet.")] = 48,
+    seed: Annotated[int, typer.Option(help="As for train.")] = 0,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png or .jpg file.")] = Path("preview.png"),
+    as_json: Json = False,
+) -> None:
+    """Write a contact sheet of the crops that the network will see, with their classes.
+
+    Example: fastimagenet prep preview /data/packed --schedule dawn-1-machine --phase 1
+    """
+    from fastimagenet.loading.preview import draw_sheet, preview_tiles, view_of_phase, view_of_store
+    from fastimagenet.schedule import load_recipe
+    from fastimagenet.store.reader import Store
+
+    if out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UserError(f"Cannot write a picture as {out}. Give --out a name that ends in .png or .jpg.")
+    if not schedule and (phase or overrides):
+        raise UserError("--phase and --set are about a recipe. Add --schedule SCHEDULE.")
+    store = Store(data)
+    chosen = split or min(store.manifest.splits)
+    if schedule:
+        view = view_of_phase(store, chosen, load_recipe(schedule, overrides or ()), phase or 1)
+    else:
+        view = view_of_store(store, chosen)
+    tiles = preview_tiles(store, view, count, seed)
+    draw_sheet(tiles).save(out)
+    if as_json:
+        images = [{"name": tile.name, "class": tile.class_name} for tile in tiles]
+        print_json({"file": str(out), "split": chosen, "size": view.size, "source": view.source, "images": images})
+    else:
+        print(printable(f"Wrote {out}: {len(tiles)} {chosen} crops of size {view.size}, cut from size {view.source}."))
 
 
 @app.command()

@@ -1,12 +1,6 @@
 """Image sets as users keep them, turned into one stream of (name, image bytes, class)."""
 
-from pathlib import Path
+from fastimagenet.sources.base import Source, SourceImage, SplitSurvey, Survey
+from fastimagenet.sources.detect import open_source
 
-from fastimagenet.sources.base import Source, SourceImage, Survey
-from fastimagenet.sources.folders import ClassFolders
-
-__all__ = ["Source", "SourceImage", "Survey", "open_source"]
-
-
-def open_source(location: str | Path) -> Source:
-    return ClassFolders(Path(location))
+__all__ = ["Source", "SourceImage", "SplitSurvey", "Survey", "open_source"]

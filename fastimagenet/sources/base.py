@@ -1,40 +1,83 @@
 """What prep needs from any form of image set."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
+
+from fastimagenet.sources.containers.base import Content, read_content
+
+SAMPLES_PER_SPLIT = 48
+SAMPLE_BYTES = 32 << 20
 
 
-@dataclass(frozen=True, slots=True)
-class SourceImage:
+class SourceImage(NamedTuple):
     split: str  # "train" or "val"
-    name: str  # within the source
+    name: str  # within the set, or within its archive
     class_name: str
     nbytes: int
-    content: Path | bytes  # a path leaves the reading to a worker, and to none if the image is already packed
+    content: Content  # anything but bytes leaves the reading to a worker, and to none if the image is already packed
+    archive: str | None = None  # where the source has several
 
     def read(self) -> bytes:
-        return self.content.read_bytes() if isinstance(self.content, Path) else self.content
+        return read_content(self.content)
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What a source holds, learnt without decoding it."""
+class SplitSurvey:
+    """What is known of a split before the one pass over its images."""
 
-    counts: dict[str, dict[str, int]]  # images by split, then class
-    samples: dict[str, list[SourceImage]]  # a few from all over each split, for estimating the store's size
+    images: int
+    samples: list[SourceImage]  # for estimating the store's size
+    counts: dict[str, int] | None = None  # by class, where a listing tells
+    exact: bool = True  # otherwise `images` is a guess, and the split may turn out not to exist
 
-    def images(self, split: str) -> int:
-        return sum(self.counts[split].values())
+
+Survey = dict[str, SplitSurvey]
 
 
-class Source(Protocol):
-    location: str
+@dataclass
+class Classes:
+    """What a source itself says about its classes."""
+
+    numbered: bool = False  # class names that are all numbers are the labels themselves
+    names: list[str] | None = None  # in label order, present or not
+    titles: dict[str, str] = field(default_factory=dict)  # words for names such as n01440764
+
+
+class Source(ABC):
+    """Each form of image set is one subclass, in a module of `forms` with a `find` function that recognises it."""
+
     form: str  # in words, for the user
+    location = ""  # as `open_source` would take it again
+    label_file: Path | None = None
+    imagenet = False  # known from more than its images' names
 
+    def __init__(self, form: str, classes: Classes | None = None) -> None:
+        self.form, self.classes = form, classes or Classes()
+
+    @abstractmethod
     def survey(self) -> Survey: ...
 
+    @abstractmethod
     def images(self) -> Iterator[SourceImage]:
         """Every image, in the same order on every call: a killed prep relies on that to continue."""
-        ...
+
+
+def first_few(images: Iterable[SourceImage]) -> list[SourceImage]:
+    few: list[SourceImage] = []
+    for image in images:
+        few.append(image)
+        if len(few) == SAMPLES_PER_SPLIT or sum(each.nbytes for each in few) > SAMPLE_BYTES:
+            break
+    return few
+
+
+def survey_stream(images: Iterable[SourceImage], nbytes: int) -> SplitSurvey:
+    """A guess from the start of archives of `nbytes`, whose images cannot be counted without reading them all."""
+    samples = first_few(images)
+    block = 512  # a tar's header for each
+    return SplitSurvey(
+        nbytes * len(samples) // (sum(each.nbytes + block for each in samples) or 1), samples, exact=False
+    )

@@ -18,7 +18,9 @@ SAFETY_FACTOR = 1.15
 
 def estimate_bytes(samples: list[SourceImage], codecs: dict[Size, Codec], images_left: Mapping[Size, int]) -> int:
     # An unreadable image is reported when its turn comes, so that the work before it is kept.
-    rendered = [result for image in samples if codecs and isinstance(result := render(image, codecs), Rendered)]
+    rendered = [
+        result for image in samples if codecs and isinstance(result := render(image, codecs, "ignore"), Rendered)
+    ]
     if not rendered:
         return 0
     return round(

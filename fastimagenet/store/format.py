@@ -1,4 +1,4 @@
-"""The files of a store. docs/formats.md describes them for readers in other languages."""
+"""The files of a store. docs/store-format.md describes them for readers in other languages."""
 
 import json
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ LABEL = np.dtype("<i4")
 
 Size = int | Literal["full"]
 Encoding = Literal["jpeg", "raw"]
+Exif = Literal["apply", "ignore"]
 MIN_SIZE, MAX_SIZE = 8, 8192
 
 
@@ -41,11 +42,31 @@ class ColumnInfo(BaseModel):
     codec: Codec | None = None  # the catalog has none
 
 
+class Skipped(BaseModel, frozen=True):
+    """An unreadable image that --skip-bad left out."""
+
+    name: str
+    archive: str | None
+    nbytes: int
+    reason: str
+    position: int  # of the image that came after it
+
+
+class Reading(BaseModel):
+    """How the source was read. Every size has to be made the same way."""
+
+    exif: Exif = "ignore"
+    val_fraction: float = 0.0
+    seed: int = 0
+    labels: str | None = None
+
+
 class SplitInfo(BaseModel):
     images: int
     fingerprint: str  # of the source's names and bytes and their labels; stored sizes do not change it
     labels_crc: int
     columns: dict[str, ColumnInfo]  # the catalog, and one for each size
+    skipped: list[Skipped] = []
 
     @property
     def sizes(self) -> list[Size]:
@@ -55,7 +76,10 @@ class SplitInfo(BaseModel):
 class Manifest(BaseModel):
     format: int = FORMAT
     source: str
+    form: str = ""
+    reading: Reading = Reading()
     classes: list[str]
+    titles: dict[str, str] = {}  # words for classes whose names are codes
     splits: dict[str, SplitInfo] = {}
 
 
@@ -68,7 +92,9 @@ class Journal(BaseModel):
     """How far a prep has come with the columns that the manifest does not list yet."""
 
     format: int = FORMAT
+    reading: Reading | None = None
     splits: dict[str, dict[str, UnfinishedColumn]] = {}
+    skipped: dict[str, list[Skipped]] = {}
 
 
 class CatalogEntry(NamedTuple):

@@ -1,17 +1,15 @@
 """One source image to its stored forms: decoded once, then shrunk and encoded for each size."""
 
-import io
-import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import Image
 
-from fastimagenet.pixels.jpeg import decode_region
 from fastimagenet.pixels.resample import resize
-from fastimagenet.store.format import Codec, Size
+from fastimagenet.sources.containers.base import UnreadableImageError
+from fastimagenet.store.decoding import decode
+from fastimagenet.store.format import Codec, Exif, Size
 
 MAX_JPEG_SIDE = 65_500
 
@@ -22,10 +20,6 @@ class StoredImage(NamedTuple):
     width: int
 
 
-class UnreadableImageError(Exception):
-    pass
-
-
 def stored_shape(height: int, width: int, size: Size) -> tuple[int, int]:
     """The shape with short side `size` and the same aspect ratio, unless that would enlarge the image."""
     short = min(height, width)
@@ -34,8 +28,8 @@ def stored_shape(height: int, width: int, size: Size) -> tuple[int, int]:
     return round(height * size / short), round(width * size / short)
 
 
-def render_sizes(content: bytes, codecs: Mapping[Size, Codec]) -> dict[Size, StoredImage]:
-    pixels, ordinary = _decode(content)
+def render_sizes(content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore") -> dict[Size, StoredImage]:
+    pixels, ordinary = decode(content, exif)
     height, width = len(pixels), pixels.shape[1] // 3
     stored = {}
     for size, codec in codecs.items():
@@ -49,30 +43,6 @@ def render_sizes(content: bytes, codecs: Mapping[Size, Codec]) -> dict[Size, Sto
                 raise UnreadableImageError(f"it is {width} x {height}, and a JPEG's side is at most {MAX_JPEG_SIDE}")
             stored[size] = StoredImage(_encode(rows, codec, keep_chroma=size == "full"), *shape)
     return stored
-
-
-def _decode(content: bytes) -> tuple[np.ndarray, bool]:
-    """Rows of RGB bytes, and whether this is an ordinary JPEG: one that the loader can read as it is."""
-    try:
-        # Pillow warns of broken EXIF and the like, none of which touches the pixels.
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as image:
-            width, height = image.size
-            if image.format in ("JPEG", "MPO"):
-                pixels, start = decode_region(np.frombuffer(content, np.uint8), height, width, 0, height, 0, width)
-                if start == 0:
-                    return pixels, True
-            return _as_rgb(image).reshape(height, 3 * width), False
-    except Image.UnidentifiedImageError:
-        raise UnreadableImageError("it is empty" if not content else "it is in no known image format") from None
-    except Exception as error:  # Pillow's plugins raise many types for damaged files.
-        raise UnreadableImageError(str(error)) from None
-
-
-def _as_rgb(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I"):
-        # Pillow clips 16-bit grey to white instead of scaling it.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    return np.array(image.convert("RGB"))
 
 
 def _encode(rows: np.ndarray, codec: Codec, *, keep_chroma: bool) -> bytes:

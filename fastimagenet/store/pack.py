@@ -1,44 +1,40 @@
 """`prep resize-imagenet`: bring a store to hold the wanted sizes of a source, whatever state it is in now."""
 
 import logging
-import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from rich.filesize import decimal
+import numpy as np
 
 from fastimagenet.cpus import available_cpus
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.files import is_unused, sole_writer
-from fastimagenet.progress import CountingProgress
-from fastimagenet.sources import Source, Survey
-from fastimagenet.sources.classes import label_order
-from fastimagenet.store.estimate import check_free_space, estimate_bytes
+from fastimagenet.sources import Source, Survey, imagenet
+from fastimagenet.sources.classes import LabelOrder, label_order, warn_of_surprises
+from fastimagenet.sources.holdout import HeldOut
 from fastimagenet.store.format import (
     CATALOG,
     JOURNAL_NAME,
     MANIFEST_NAME,
-    CatalogEntry,
     Codec,
     Encoding,
+    Exif,
     Journal,
     Manifest,
+    Reading,
     Size,
-    column_paths,
     read_document,
     sorted_sizes,
-    write_document,
 )
+from fastimagenet.store.job import Job, no_size_asked
 from fastimagenet.store.reader import Store
-from fastimagenet.store.split_writer import SplitWriter, different_source
-from fastimagenet.store.workers import Task, Unreadable, Workers
+from fastimagenet.store.split_writer import different_source, read_catalog
 
 DEFAULT_SIZES: Mapping[str, Collection[Size]] = {"train": (128, 160, 224), "val": (128, 160, 224, "full")}
 DEFAULT_QUALITY = 90
 # Raw originals would take ten times the space. Only images that are not ordinary JPEGs are encoded at this quality.
 FULL_CODEC = Codec(encoding="jpeg", quality=98)
-COMMIT_SECONDS = 3.0
 
 log = logging.getLogger(__name__)
 
@@ -49,50 +45,111 @@ def pack(
     sizes: Mapping[str, Collection[Size]] = DEFAULT_SIZES,
     *,
     classes: list[str] | None = None,
+    titles: Mapping[str, str] | None = None,
     encoding: Encoding | None = None,
     quality: int | None = None,
     workers: int | None = None,
+    exif: Exif | None = None,
+    val_fraction: float | None = None,
+    seed: int | None = None,
+    skip_bad: int = 0,
 ) -> Store:
     """Make, continue, extend or repair the store at `root`. `sizes` are by split.
 
-    `classes`, `encoding` and `quality` default to what the store already uses.
+    Options that are None default to what the store already uses. `titles` are words for the classes.
     """
     root = Path(root)
     if not (is_unused(root) or (root / MANIFEST_NAME).exists() or (root / JOURNAL_NAME).exists()):
         raise UserError(f"{root} holds other files and is not a store. Give a new or empty folder as DATA.")
+    reading = _reading(root, source, {"exif": exif, "val_fraction": val_fraction, "seed": seed})
+    if reading.val_fraction:
+        source = HeldOut(source, reading.val_fraction, reading.seed)
     survey = source.survey()
-    found = " and ".join(f"{survey.images(split):,} {split}" for split in survey.counts)
-    log.info("Found %s: %s images.", source.form, found)
-    if not root.exists():
-        label_order(survey, classes)  # a source that is refused leaves no empty folder behind
+    from_imagenet = imagenet.is_from_imagenet(source, survey, classes)
+    if "exif" not in reading.model_fields_set:
+        reading.exif = "ignore" if from_imagenet else "apply"
+    _announce(source, survey, reading)
+    # Where a listing tells the classes, a source that is refused costs no time and leaves no folder behind.
+    _label_order(root, source, {split: each.counts for split, each in survey.items() if each.counts}, classes)
     with sole_writer(root), ExitStack() as files:
         old = read_document(root / MANIFEST_NAME, Manifest)
-        manifest = Manifest(
-            source=source.location, classes=_classes(root, survey, classes, old), splits=old.splits if old else {}
-        )
+        manifest = Manifest(source=source.location, form=source.form, reading=reading, classes=[])
+        if old:
+            manifest.classes, manifest.titles, manifest.splits = old.classes, old.titles, old.splits
         journal = read_document(root / JOURNAL_NAME, Journal) or Journal()
+        if journal.reading and journal.reading.exif != reading.exif:
+            log.info("Starting again, since --exif has changed.")
+            for column in (column for split in journal.splits.values() for column in split.values()):
+                column.images = 0
         codec = _codec(manifest, journal, encoding, quality)
         insisted = encoding is not None or quality is not None
         codecs = {}
-        for split in survey.counts:
+        for split in survey:
             wanted = {size: FULL_CODEC if size == "full" else codec for size in sorted_sizes(sizes.get(split, ()))}
             if wanted or split in manifest.splits:
                 codecs[split] = _still_to_make(root, manifest, split, wanted, insisted)
         if not codecs:
-            raise UserError(f"No size is asked for the split that {source.location} has. Give --sizes.")
-        job = _Job(root, source, manifest, journal, codecs, files)
+            raise no_size_asked(source)
+        job = Job(root, source, manifest, journal, codecs, skip_bad, files)
         job.run(survey, workers or available_cpus())
-    return Store(root)
+        order = _label_order(root, source, job.classes_found, classes)
+        warn_of_surprises(order, job.classes_found, classes or manifest.classes or None)
+        words = {**source.classes.titles, **manifest.titles, **{k: v for k, v in (titles or {}).items() if v}}
+        manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
+        job.finish(order)
+    store = Store(root)
+    if not reading.val_fraction and imagenet.has_imagenet_classes(store.classes, from_imagenet):
+        _warn_if_not_all_of_imagenet(store)
+    return store
 
 
-def _classes(root: Path, survey: Survey, listed: list[str] | None, old: Manifest | None) -> list[str]:
+def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Reading:
+    """The options that are given, over those that the store was begun with. A whole store's cannot change."""
+    finished = read_document(root / MANIFEST_NAME, Manifest)
+    earlier = finished or read_document(root / JOURNAL_NAME, Journal)
+    before = earlier.reading.model_dump() if earlier and earlier.reading else {}
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if finished and value != before[name]:
+            option = "--" + name.replace("_", "-")
+            raise UserError(f"{root} was packed with {option} {before[name]}. For {value}, pack into a new folder.")
+    return Reading.model_validate(before | given | {"labels": source.label_file and str(source.label_file)})
+
+
+def _announce(source: Source, survey: Survey, reading: Reading) -> None:
+    if all(split.exact for split in survey.values()):
+        found = " and ".join(f"{each.images:,} {split}" for split, each in survey.items())
+    else:
+        found = f"roughly {sum(split.images for split in survey.values()):,}"
+    log.info("Found %s: %s images.", source.form, found)
+    log.info("EXIF orientation is %s; --exif changes that.", "ignored" if reading.exif == "ignore" else "applied")
+    if "val" not in survey:
+        log.warning(
+            "This source has no validation images, and training needs some. To hold out a share of each class, "
+            "give --val-fraction 0.1; to make it all validation images, --val-fraction 1."
+        )
+
+
+def _label_order(
+    root: Path, source: Source, found: Mapping[str, Collection[str]], listed: list[str] | None
+) -> LabelOrder:
+    old, held_out = read_document(root / MANIFEST_NAME, Manifest), isinstance(source, HeldOut)
     if old is None:
-        return label_order(survey, listed)
-    if new := {name for counts in survey.counts.values() for name in counts} - set(old.classes):
-        raise different_source(root, f"it has no class {some_of(sorted(new))}")
+        return label_order(found, source.classes, listed, gaps_in_val=held_out)
     if listed is not None and listed != old.classes:
         raise UserError(f"{root} has another label order than --classes gives. Pack into a new folder to change it.")
-    return label_order(survey, old.classes)
+    names = {name for split in found.values() for name in split}
+    if new := {name for name in names - set(old.classes) if not (source.classes.numbered and name.isdecimal())}:
+        raise different_source(root, f"it has no class {some_of(sorted(new))}")
+    return label_order(found, source.classes, old.classes, gaps_in_val=held_out)
+
+
+def _warn_if_not_all_of_imagenet(store: Store) -> None:
+    for split, info in store.manifest.splits.items():
+        counts = np.bincount(store.labels(split), minlength=len(store.classes)).tolist()
+        names = (entry.name for entry in read_catalog(store.root / split, info.images))
+        if text := imagenet.differences(split, dict(zip(store.classes, counts, strict=True)), names):
+            log.warning("%s", text)
 
 
 def _codec(manifest: Manifest, journal: Journal, encoding: Encoding | None, quality: int | None) -> Codec:
@@ -130,113 +187,3 @@ def _still_to_make(
                 log.warning("Rebuilding the damaged %s images of size %s.", split, size)
                 to_make[size] = stored
     return to_make
-
-
-class _Job:
-    """One pass over the source. Whenever it is killed, the journal tells the next pass what is safely on disk."""
-
-    def __init__(
-        self,
-        root: Path,
-        source: Source,
-        manifest: Manifest,
-        journal: Journal,
-        codecs: dict[str, dict[Size, Codec]],
-        files: ExitStack,
-    ) -> None:
-        self._root, self._source, self._manifest, self._codecs = root, source, manifest, codecs
-        self._drop_abandoned(journal)
-        self._unlist_damaged()
-        # The journal marks the folder as ours before any other file appears in it.
-        write_document(root / JOURNAL_NAME, journal)
-        self._writers = {
-            split: SplitWriter(root / split, manifest.splits.get(split), sizes, journal.splits.get(split, {}), files)
-            for split, sizes in codecs.items()
-        }
-        self._commit()
-
-    def run(self, survey: Survey, workers: int) -> None:
-        total, done = self._announce(survey)
-        try:
-            with Workers(workers) as pool, CountingProgress("packed", total, done) as progress:
-                for task, result in pool.render(self._tasks()):
-                    image = task.image
-                    if isinstance(result, Unreadable):
-                        raise UserError(
-                            f"Cannot read the image {image.name} in {self._source.location}: {result.reason}. "
-                            "Replace or remove it and run the same command again; finished work is kept."
-                        )
-                    if task.expected_crc not in (None, result.crc):
-                        raise different_source(self._root, f"{image.name} has changed")
-                    entry = CatalogEntry(image.name, image.class_name, image.nbytes, result.crc)
-                    self._writers[image.split].append(task.position, entry, result.stored)
-                    progress.advance(1)
-                    if time.monotonic() - self._committed > COMMIT_SECONDS:
-                        self._commit()
-        except UserError:
-            self._commit()
-            raise
-        self._commit()
-        for split, writer in self._writers.items():
-            self._manifest.splits[split] = writer.finish(self._manifest.classes)
-        write_document(self._root / MANIFEST_NAME, self._manifest)
-        (self._root / JOURNAL_NAME).unlink()
-
-    def _announce(self, survey: Survey) -> tuple[int, int]:
-        """Check that the work fits the disk. Returns how many images it covers, and how many of those are done."""
-        total = done = estimate = 0
-        for split, codecs in self._codecs.items():
-            if codecs:
-                written = {size: self._writers[split].columns[str(size)].images for size in codecs}
-                left = {size: max(survey.images(split) - count, 0) for size, count in written.items()}
-                estimate += estimate_bytes(survey.samples[split], codecs, left)
-                total += survey.images(split)
-                done += min(written.values())
-                log.info("Packing %s at %s.", split, some_of(codecs, 20))
-        free = check_free_space(self._root, estimate)
-        if done:
-            log.info("Continuing after the %s images that are done.", f"{done:,}")
-        if total:
-            log.info("About %s to write; %s free.", decimal(estimate), decimal(free))
-        else:
-            log.info("The store already holds these sizes. Checking that the source is the same.")
-        return total, done
-
-    def _tasks(self) -> Iterator[Task]:
-        for image in self._source.images():
-            if writer := self._writers.get(image.split):
-                position, codecs, crc = writer.lacking(image)
-                if writer.rewound:
-                    # The journal must not vouch for positions that are about to hold other images.
-                    writer.rewound = False
-                    self._commit()
-                if codecs:
-                    yield Task(image, position, codecs, crc)
-        for writer in self._writers.values():
-            writer.end_of_source()
-
-    def _commit(self) -> None:
-        journal = Journal(splits={split: writer.commit() for split, writer in self._writers.items()})
-        write_document(self._root / JOURNAL_NAME, journal)
-        self._committed = time.monotonic()
-
-    def _drop_abandoned(self, journal: Journal) -> None:
-        """Delete half-made sizes that an earlier command asked for and this one does not."""
-        for split, columns in journal.splits.items():
-            finished = self._manifest.splits[split].columns if split in self._manifest.splits else {}
-            needed = {CATALOG, *map(str, self._codecs[split])} if split in self._codecs else set()
-            for name in columns.keys() - needed - finished.keys():
-                log.info("Dropping the half-made %s/%s, which is no longer asked for.", split, name)
-                for path in column_paths(self._root / split, name):
-                    path.unlink(missing_ok=True)
-
-    def _unlist_damaged(self) -> None:
-        """Take the sizes that are to be rebuilt out of the manifest, so that nobody reads them meanwhile."""
-        damaged = [
-            info.columns.pop(str(size))
-            for split, info in self._manifest.splits.items()
-            for size in self._codecs.get(split, ())
-            if str(size) in info.columns
-        ]
-        if damaged:
-            write_document(self._root / MANIFEST_NAME, self._manifest)

@@ -85,7 +85,9 @@ class Store:
         )
 
     def prep_command(self, options: str) -> str:
-        return f"fastimagenet prep resize-imagenet {shlex.join([self.manifest.source, str(self.root)])} {options}"
+        labels = self.manifest.reading.labels
+        arguments = [self.manifest.source, str(self.root), *(("--labels", labels) if labels else ())]
+        return f"fastimagenet prep resize-imagenet {shlex.join(arguments)} {options}"
 
     def column(self, split: str, size: Size | str) -> Column:
         info = self.split(split).columns[str(size)]

@@ -19,7 +19,9 @@ from fastimagenet.store.format import (
     LABELS_NAME,
     CatalogEntry,
     Codec,
+    Exif,
     Size,
+    Skipped,
     SplitInfo,
     UnfinishedColumn,
     column_paths,
@@ -28,14 +30,15 @@ from fastimagenet.store.images import StoredImage
 
 
 class SplitWriter:
-    """Call `lacking` for each source image in order, and later `append` with the same images in the same order."""
+    """Call `lacking` for each source image in order, and later `append` or `skip` in the same order."""
 
     def __init__(
         self,
         folder: Path,
         finished: SplitInfo | None,
-        codecs: Mapping[Size, Codec],
+        codecs: dict[Size, Codec],
         unfinished: Mapping[str, UnfinishedColumn],
+        skipped: list[Skipped],
         files: ExitStack,
     ) -> None:
         self._folder, self._finished, self._codecs = folder, finished, codecs
@@ -48,54 +51,76 @@ class SplitWriter:
             files.callback(self.columns[name].close)
         self._catalogued = finished.images if finished else self.columns[CATALOG].images
         self._cut_to(self._catalogued)
-        self._earlier = self._read_catalog(self._catalogued)
+        self._earlier = read_catalog(folder, self._catalogued)
+        # Those after the last packed image are simply tried again.
+        before = finished.skipped if finished else [each for each in skipped if each.position < self._catalogued]
+        self._skipped_before = {(each.position, each.name, each.nbytes): each for each in before}
+        self.skipped: list[Skipped] = []
         self._seen = 0
         self.rewound = False
 
-    def lacking(self, image: SourceImage) -> tuple[int, dict[Size, Codec], int | None]:
-        """This image's position, the sizes still to make of it, and the checksum its bytes had if it was packed."""
-        position, crc = self._seen, None
-        self._seen += 1
+    @property
+    def is_new(self) -> bool:
+        return self._finished is None
+
+    def lacking(self, image: SourceImage) -> tuple[dict[Size, Codec], int | None]:
+        """The sizes still to make of this image, and the checksum that its bytes had if it was packed."""
+        position = self._seen
+        if skipped := self._skipped_before.pop((position, image.name, image.nbytes), None):
+            self.skipped.append(skipped)
+            return {}, None
         if position < self._catalogued:
             entry = next(self._earlier)
             if (entry.name, entry.class_name, entry.nbytes) == (image.name, image.class_name, image.nbytes):
-                crc = entry.crc
-            else:
-                self._source_changed(position, f"{image.name} is new or changed, or {entry.name} is gone")
+                self._seen += 1
+                sizes = self._codecs.items()
+                return {size: codec for size, codec in sizes if self.columns[str(size)].images <= position}, entry.crc
+            self._source_changed(position, f"{image.name} is new or changed, or {entry.name} is gone")
         elif self._finished:
             self._source_changed(position, f"{image.name} is new")
-        sizes = {size: codec for size, codec in self._codecs.items() if self.columns[str(size)].images <= position}
-        return position, sizes, crc
+        return self._codecs, None
 
-    def append(self, position: int, entry: CatalogEntry, stored: Mapping[Size, StoredImage]) -> None:
-        if CATALOG in self.columns and self.columns[CATALOG].images == position:
-            self.columns[CATALOG].append(entry.encode())
+    def append(self, new: CatalogEntry | None, stored: Mapping[Size, StoredImage]) -> None:
+        if new:
+            self.columns[CATALOG].append(new.encode())
         for size, image in stored.items():
             self.columns[str(size)].append(*image)
 
-    def commit(self) -> dict[str, UnfinishedColumn]:
-        """Make all that was appended durable, and say how much that is."""
+    def skip(self, image: SourceImage, reason: str) -> None:
+        position = self.columns[CATALOG].images
+        self.skipped.append(
+            Skipped(name=image.name, archive=image.archive, nbytes=image.nbytes, reason=reason, position=position)
+        )
+
+    def commit(self) -> tuple[dict[str, UnfinishedColumn], list[Skipped]]:
+        """Make all that was appended durable, and say how much that is and what it leaves out."""
         for column in self.columns.values():
             column.flush(durably=True)
-        return {name: UnfinishedColumn(images=each.images, codec=each.codec) for name, each in self.columns.items()}
+        columns = {name: UnfinishedColumn(images=each.images, codec=each.codec) for name, each in self.columns.items()}
+        return columns, [*self.skipped, *self._skipped_before.values()]
 
     def end_of_source(self) -> None:
         if self._seen < self._catalogued:
             self._source_changed(self._seen, f"{next(self._earlier).name} is gone")
 
-    def finish(self, classes: list[str]) -> SplitInfo:
+    def finish(self, label_of: Mapping[str, int], exif: Exif) -> SplitInfo:
         columns = {name: column.info() for name, column in self.columns.items()}
         if self._finished:
             return self._finished.model_copy(update={"columns": self._finished.columns | columns})
-        label_of = {name: label for label, name in enumerate(classes)}
-        labels = np.empty(self._seen, LABEL)
-        fingerprint = hashlib.sha256()
-        for position, entry in enumerate(self._read_catalog(self._seen)):
+        labels = np.empty(self.columns[CATALOG].images, LABEL)
+        if not len(labels):
+            raise UserError(f"None of the {self._folder.name} images can be read. Give a source that has sound ones.")
+        fingerprint = hashlib.sha256(f"{exif}\n".encode())
+        for position, entry in enumerate(read_catalog(self._folder, len(labels))):
             labels[position] = label = label_of[entry.class_name]
             fingerprint.update(f"{label} {entry.nbytes} {entry.crc}\n".encode())
         write_atomically(self._folder / LABELS_NAME, labels.tobytes())
         return SplitInfo(
-            images=self._seen, fingerprint=fingerprint.hexdigest(), labels_crc=zlib.crc32(labels.data), columns=columns
+            images=len(labels),
+            fingerprint=fingerprint.hexdigest(),
+            labels_crc=zlib.crc32(labels.data),
+            columns=columns,
+            skipped=self.skipped,
         )
 
     def _source_changed(self, position: int, how: str) -> None:
@@ -104,15 +129,17 @@ class SplitWriter:
         # Typically the user has mended what stopped the last attempt. All before this image still holds.
         self._catalogued = position
         self._cut_to(position)
+        self._skipped_before.clear()
         self.rewound = True
 
     def _cut_to(self, images: int) -> None:
         for column in self.columns.values():
             column.cut_to(min(column.images, images))
 
-    def _read_catalog(self, images: int) -> Iterator[CatalogEntry]:
-        with column_paths(self._folder, CATALOG)[0].open("rb") as lines:
-            yield from map(CatalogEntry.decode, itertools.islice(lines, images))
+
+def read_catalog(folder: Path, images: int) -> Iterator[CatalogEntry]:
+    with column_paths(folder, CATALOG)[0].open("rb") as lines:
+        yield from map(CatalogEntry.decode, itertools.islice(lines, images))
 
 
 def different_source(root: Path, how: str) -> UserError:

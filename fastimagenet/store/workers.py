@@ -1,31 +1,34 @@
 """Rendering images on every core, in order, with a bounded number of bytes in flight."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple, Self
 
 from fastimagenet.errors import UserError
 from fastimagenet.processes import exit_with
 from fastimagenet.sources import SourceImage
-from fastimagenet.store.format import Codec, Size
-from fastimagenet.store.images import StoredImage, UnreadableImageError, render_sizes
+from fastimagenet.sources.containers.base import Absent, UnreadableImageError
+from fastimagenet.sources.containers.s3 import CONNECTIONS
+from fastimagenet.store.format import Codec, Exif, Size
+from fastimagenet.store.images import StoredImage, render_sizes
 
 CHUNK_IMAGES = 32
 CHUNK_BYTES = 2 << 20
 CHUNKS_PER_WORKER = 3
+BYTES_IN_FLIGHT = 256 << 20
 
 
 class Task(NamedTuple):
     image: SourceImage
-    position: int
     codecs: dict[Size, Codec]
-    expected_crc: int | None
+    expected_crc: int | None  # if the image is in the catalog already
 
 
 class Rendered(NamedTuple):
@@ -37,17 +40,17 @@ class Unreadable(NamedTuple):
     reason: str
 
 
-def render(image: SourceImage, codecs: dict[Size, Codec]) -> Rendered | Unreadable:
+def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif) -> Rendered | Unreadable:
     try:
         content = image.read()
-        return Rendered(zlib.crc32(content), render_sizes(content, codecs))
-    except (UnreadableImageError, OSError) as error:
+        return Rendered(zlib.crc32(content), render_sizes(content, codecs, exif))
+    except UnreadableImageError as error:
         return Unreadable(str(error))
 
 
 class Workers:
-    def __init__(self, count: int) -> None:
-        self._limit = count * CHUNKS_PER_WORKER
+    def __init__(self, count: int, exif: Exif) -> None:
+        self._limit, self._exif = count * CHUNKS_PER_WORKER, exif
         # Forked workers inherit the compiled kernels and start at once. They all fork on the first task, which
         # is given here, before the progress bar has a thread.
         self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
@@ -61,11 +64,14 @@ class Workers:
 
     def render(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Rendered | Unreadable]]:
         pending: deque[tuple[list[Task], Future[list[Rendered | Unreadable]]]] = deque()
+        in_flight = 0
         try:
             for chunk in _chunks(tasks):
-                pending.append((chunk, self._pool.submit(_render_chunk, chunk)))
-                if len(pending) >= self._limit:
+                pending.append((chunk, self._pool.submit(_render_chunk, chunk, self._exif)))
+                in_flight += _bytes_of(chunk)
+                while len(pending) >= self._limit or in_flight > BYTES_IN_FLIGHT:
                     chunk, results = pending.popleft()
+                    in_flight -= _bytes_of(chunk)
                     yield from zip(chunk, results.result(), strict=True)
             for chunk, results in pending:
                 yield from zip(chunk, results.result(), strict=True)
@@ -78,11 +84,28 @@ class Workers:
 
 def _start_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
+    gc.freeze()  # a collection would touch, and so copy, all that the parent held
     exit_with(parent)
 
 
-def _render_chunk(chunk: list[Task]) -> list[Rendered | Unreadable]:
-    return [render(task.image, task.codecs) for task in chunk]
+def _render_chunk(chunk: list[Task], exif: Exif) -> list[Rendered | Unreadable]:
+    images = [task.image for task in chunk]
+    if any(not isinstance(image.content, bytes) and image.content.remote for image in images):
+        # A request takes ten times as long as rendering what it brings.
+        with ThreadPoolExecutor(CONNECTIONS) as threads:
+            images = [_fetched(images[0]), *threads.map(_fetched, images[1:])]  # the first makes the shared client
+    return [render(image, task.codecs, exif) for image, task in zip(images, chunk, strict=True)]
+
+
+def _fetched(image: SourceImage) -> SourceImage:
+    try:
+        return image._replace(content=image.read())
+    except UnreadableImageError as error:
+        return image._replace(content=Absent(str(error)))
+
+
+def _bytes_of(chunk: list[Task]) -> int:
+    return sum(task.image.nbytes for task in chunk)
 
 
 def _chunks(tasks: Iterable[Task]) -> Iterator[list[Task]]:

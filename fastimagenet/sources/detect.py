@@ -1,0 +1,95 @@
+"""Which form a source has."""
+
+import os
+from pathlib import Path
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.sources.base import Source
+from fastimagenet.sources.containers import s3
+from fastimagenet.sources.containers.base import File, Folder, Listing
+from fastimagenet.sources.containers.local import LocalFile, LocalFolder
+from fastimagenet.sources.containers.zips import open_zip
+from fastimagenet.sources.forms import devkit, folders, kaggle, lmdbs, official, parquet, tarred, tiny, webdataset
+from fastimagenet.sources.label_lists import LabelList, read_label_list
+from fastimagenet.sources.names import is_image, is_tar, is_zip, split_named
+
+# Unpacked images come before archives, which people leave beside them; split folders say more than any stray file.
+SELF_LABELLED_FORMS = (kaggle, tiny, folders, lmdbs, parquet, official, webdataset)
+
+
+def open_source(location: str | Path, labels: Path | None = None) -> Source:
+    """The image set at a path or an s3:// address. `labels` is a list that gives each image its class."""
+    location = str(location)
+    if location.startswith("s3://"):
+        folder, file = s3.locate(location)
+    else:
+        folder, file = _locate(location)
+        location = os.path.abspath(location)
+    label_list = read_label_list(LocalFile(labels.name, str(labels))) if labels else None
+    source = _find(_alone(file, folder) if file else folder.listing(), label_list)
+    source.location, source.label_file = location, labels.absolute() if labels else None
+    return source
+
+
+def _locate(location: str) -> tuple[Folder, File | None]:
+    if "://" in location:
+        raise UserError(f"{location} is neither a path nor an s3:// address. Download it first, and give its path.")
+    if not os.path.exists(location):
+        raise UserError(f"{location} does not exist. Give a folder or an archive of images.")
+    path = Path(os.path.abspath(location))
+    if path.is_dir():
+        return LocalFolder(path.name, str(path)), None
+    return LocalFolder(path.parent.name, str(path.parent)), LocalFile(path.name, str(path))
+
+
+def _alone(file: File, folder: Folder) -> Listing:
+    """As if `file` had a folder to itself, but for the devkit that an official tar needs."""
+    if not official.is_official(file):
+        return Listing("", file.location, [], [file])
+    beside = folder.listing()
+    kit_folders = [each for each in beside.folders if devkit.is_devkit(each.name)]
+    return Listing("", beside.location, kit_folders, [file, *(f for f in beside.files if devkit.is_devkit(f.name))])
+
+
+def _find(here: Listing, labels: LabelList | None) -> Source:
+    if labels is None:
+        for form in SELF_LABELLED_FORMS:
+            if source := form.find(here):
+                return source
+    elif source := folders.find(here, labels):
+        return source
+    if inner := _wrapped(here, labels):
+        return _find(inner, labels)
+    if here.has_images():
+        return folders.without_splits(here, labels)
+    if source := _archives(here, labels):
+        return source
+    held = some_of([*(f"{each.name}/" for each in here.folders), *(each.name for each in here.files)]) or "nothing"
+    raise UserError(
+        f"Found no image set in {here.location}, which holds {held}. Give class folders (loose, or in a tar or zip), "
+        "the official ImageNet tars, Kaggle's download, parquet or WebDataset shards, LMDBs, or images with --labels."
+    )
+
+
+def _wrapped(here: Listing, labels: LabelList | None) -> Listing | None:
+    """The one folder that `here` only wraps, perhaps beside a banner or the archive that it came from."""
+    if len(here.folders) != 1 or split_named(here.folders[0].name):
+        return None
+    inner = here.folders[0].listing()
+    if not inner.has_images():
+        return None if any(is_image(f.name) or is_tar(f.name) or is_zip(f.name) for f in here.files) else inner
+    if folders.split_folders(inner):
+        return inner
+    return inner if labels is None and not here.images and inner.folders else None
+
+
+def _archives(here: Listing, labels: LabelList | None) -> Source | None:
+    zips = [file for file in here.files if is_zip(file.name)]
+    if not zips:
+        return tarred.find(here, labels)
+    inside = [open_zip(file) for file in zips]
+    if len(inside) == 1:
+        return _find(inside[0].listing(), labels)
+    if all(split_named(folder.name) for folder in inside):
+        return _find(Listing(here.name, here.location, inside, []), labels)
+    raise UserError(f"{here.location} holds several zips ({some_of(file.name for file in zips)}). Give one as SRC.")

@@ -1,0 +1,80 @@
+"""A validation split for a set that has none: the same share of every class, chosen by a seed."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+
+from fastimagenet.errors import UserError
+from fastimagenet.sources.base import Source, SourceImage, SplitSurvey, Survey
+
+
+class HeldOut(Source):
+    def __init__(self, whole: Source, fraction: float, seed: int) -> None:
+        if not 0 < fraction <= 1:
+            raise UserError(f"--val-fraction {fraction} is not a share. Give one from 0 to 1, such as 0.1.")
+        super().__init__(whole.form, whole.classes)
+        self.location, self.label_file, self.imagenet = whole.location, whole.label_file, whole.imagenet
+        self._whole, self._fraction, self._seed = whole, Fraction(str(fraction)), seed
+        self._counts: dict[str, int] | None = None
+
+    def survey(self) -> Survey:
+        survey = self._whole.survey()
+        if "val" in survey and survey["val"].images:
+            raise self._has_its_own()
+        whole = survey["train"]
+        self._counts = whole.counts
+        if self._fraction == 1:
+            return {"val": whole}
+        if whole.counts is None:
+            val = round(whole.images * self._fraction)
+            return {
+                "train": replace(whole, images=whole.images - val, exact=False),
+                "val": replace(whole, images=val, exact=False),
+            }
+        held = {name: self._quota(count) for name, count in whole.counts.items() if self._quota(count)}
+        if not held:
+            raise UserError("Every class has one image, so none can be held out. Add images, or omit --val-fraction.")
+        kept = {name: count - held.get(name, 0) for name, count in whole.counts.items()}
+        return {
+            split: SplitSurvey(sum(counts.values()), whole.samples, counts)
+            for split, counts in (("train", kept), ("val", held))
+        }
+
+    def images(self) -> Iterator[SourceImage]:
+        seen: Counter[str] = Counter()
+        chosen = {name: self._choose(name, count) for name, count in (self._counts or {}).items()}
+        for image in self._whole.images():
+            if image.split != "train":
+                raise self._has_its_own()
+            name, number = image.class_name, seen[image.class_name]
+            seen[name] += 1
+            held = self._fraction == 1 or (number in chosen[name] if name in chosen else self._is_held(name, number))
+            yield image._replace(split="val") if held else image
+
+    def _quota(self, images: int) -> int:
+        """A class of two images or more has some in each split."""
+        return min(max(round(images * self._fraction), 1), images - 1)
+
+    def _choose(self, name: str, images: int) -> set[int]:
+        # Only `random()` is promised to give the same numbers in every version of Python.
+        chance = self._chance(name)
+        return set(sorted(range(images), key=lambda _: chance.random())[: self._quota(images)])
+
+    def _is_held(self, name: str, number: int) -> bool:
+        """Without knowing the size of the class: the smaller split gets one image from each run of 1 / its share."""
+        share = min(self._fraction, 1 - self._fraction)
+        run = math.floor(number * share)
+        start, stop = math.ceil(run / share), math.ceil((run + 1) / share)
+        val_is_smaller = share == self._fraction
+        if run == 0:  # the first image trains, so that every class does
+            start, stop = (1, stop) if val_is_smaller else (0, 1)
+        return (number == start + int(self._chance(f"{name}/{run}").random() * (stop - start))) == val_is_smaller
+
+    def _chance(self, purpose: str) -> random.Random:
+        return random.Random(f"{self._seed}/{purpose}".encode(errors="surrogateescape"))
+
+    def _has_its_own(self) -> UserError:
+        return UserError(f"{self.location} has its own validation split. Give --val-fraction 0, or leave it out.")

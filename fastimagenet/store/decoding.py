@@ -1,0 +1,112 @@
+"""Any image file to the RGB picture that it shows."""
+
+import io
+import warnings
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image
+
+from fastimagenet.pixels.jpeg import decode_region
+from fastimagenet.sources.containers.base import UnreadableImageError
+from fastimagenet.store.format import Exif
+
+MAX_PIXELS = 70_000_000
+# Not all that Pillow opens: some of its other plugins start outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_JPEG_START, _EXIF_START = b"\xff\xd8", b"Exif\0\0"
+# By EXIF orientation: whether to swap rows and columns, and then the step through the rows and through the columns.
+_TURNS = {
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+def decode(content: bytes, exif: Exif) -> tuple[np.ndarray, bool]:
+    """Rows of RGB bytes, and whether this is an ordinary JPEG: one from which the loader gets just those."""
+    pixels = _decode_ordinary(content)
+    ordinary, orientation = pixels is not None, None
+    if pixels is None:
+        pixels, orientation = _decode_with_pillow(content)
+    elif exif == "apply" and _EXIF_START in content:
+        orientation = _jpeg_orientation(content)
+    if exif == "apply" and orientation in _TURNS:
+        swap, down, across = _TURNS[orientation]
+        pixels = pixels.reshape(len(pixels), -1, 3)
+        pixels, ordinary = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]), False
+    return pixels.reshape(len(pixels), -1), ordinary
+
+
+def _decode_ordinary(content: bytes) -> np.ndarray | None:
+    """With the loader's own decoder, which reads no metadata and so is not upset by any."""
+    if not content.startswith(_JPEG_START):
+        return None
+    try:
+        height, width, *_ = simplejpeg.decode_jpeg_header(content)
+    except (ValueError, KeyError):  # also for a rare chroma sampling, which Pillow reads
+        return None
+    _check_pixels(width, height)
+    pixels, start = decode_region(np.frombuffer(content, np.uint8), height, width, 0, height, 0, width)
+    return pixels if start == 0 else None
+
+
+def _decode_with_pillow(content: bytes) -> tuple[np.ndarray, int | None]:
+    try:
+        # Pillow warns of broken EXIF and the like, none of which touches the pixels.
+        with warnings.catch_warnings(action="ignore"), _open(content) as image:
+            _check_pixels(*image.size)
+            return _as_rgb(image), _orientation(image)
+    except Image.UnidentifiedImageError:
+        problem = "it is not a JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF or PPM image" if content else "it is empty"
+        raise UnreadableImageError(problem) from None
+    except Image.DecompressionBombError:
+        raise UnreadableImageError(f"it is far over the limit of {MAX_PIXELS:,} pixels") from None
+    except MemoryError:
+        raise UnreadableImageError("there is not enough memory to decode it") from None
+    except Exception as error:  # Pillow's plugins raise many types for damaged files.
+        raise UnreadableImageError(str(error)) from None
+
+
+def _open(content: bytes) -> Image.Image:
+    Image.init()
+    return Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def _check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UnreadableImageError(f"it is {width:,} x {height:,}, over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _as_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode == "F":
+        raise UnreadableImageError("its pixels are floats, of no fixed range")
+    if image.mode.startswith("I"):
+        # Pillow clips 16-bit grey to white instead of scaling it.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    # Alpha is dropped, as torchvision drops it, unless the picture is drawn in alpha alone.
+    pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    if image.has_transparency_data and (pixels == pixels[0, 0]).all():
+        paper = Image.new("RGB", image.size, "white" if pixels[0, 0].mean() < 128 else "black")
+        paper.paste(tuple(pixels[0, 0].tolist()), mask=image.convert("RGBA").getchannel("A"))
+        return np.array(paper)
+    return pixels
+
+
+def _jpeg_orientation(content: bytes) -> int | None:
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(content) as image:
+            return _orientation(image)
+    except Exception:  # the pixels are sound, so only the metadata is broken
+        return None
+
+
+def _orientation(image: Image.Image) -> int | None:
+    try:
+        return int(image.getexif()[ExifTags.Base.Orientation])
+    except Exception:  # absent, or broken in any of many ways
+        return None

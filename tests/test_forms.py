@@ -1,0 +1,298 @@
+"""Every form of the same images gives each the same label, and each form's own traps."""
+
+import logging
+import os
+import pickle
+import random
+import re
+import shlex
+import sys
+import tarfile
+import zlib
+from collections import Counter
+from fractions import Fraction
+
+import lmdb
+import msgpack
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from support import FASTIMAGENET, files_of, run
+
+from benchmarks import forms
+from benchmarks.forms import WRITERS, Item, class_files, write_files, write_tar, write_zip
+from fastimagenet.sources import imagenet, open_source
+from fastimagenet.store.reader import Store
+
+PREP = ("prep", "resize-imagenet")
+FOUND = {
+    "tar": "class folders in a tar",
+    "tgz": "class folders in a tar",
+    "zip": "class folders",
+    "Kaggle folder": "Kaggle",
+    "Kaggle zip": "Kaggle",
+    "flat": "list of labels",
+}
+
+
+@pytest.fixture(scope="module")
+def items(shapes):
+    """Twelve classes, so that labels sorted as text would differ from labels sorted as numbers."""
+    paths = sorted(shapes.rglob("*.jpg"))[:72]
+    made = [Item("train", f"n{n % 12:08}", f"n{n % 12:08}_{n}.JPEG", path) for n, path in enumerate(paths[:48])]
+    made += [Item("val", f"n{n % 12:08}", f"ILSVRC2012_val_{n + 1:08}.JPEG", path) for n, path in enumerate(paths[48:])]
+    random.Random(0).shuffle(made)
+    return made
+
+
+@pytest.fixture
+def prep(cli, tmp_path):
+    return lambda src, *options: cli(*PREP, src, tmp_path / "data", "--sizes", "full", "--workers", "1", *options)
+
+
+def labelled(data):
+    """Images are told by their bytes, since not every form keeps names."""
+    store = Store(data)
+    return Counter(
+        (split, zlib.crc32(store.column(split, "full")[position]), label)
+        for split in store.manifest.splits
+        for position, label in enumerate(store.labels(split).tolist())
+    )
+
+
+def expected(items):
+    return Counter((item.split, zlib.crc32(item.path.read_bytes()), int(item.wnid[1:])) for item in items)
+
+
+@pytest.mark.parametrize("form", WRITERS)
+def test_every_form_gives_each_image_its_label(prep, cli, items, tmp_path, form):
+    src = WRITERS[form](items, tmp_path / "src")
+    outcome = prep(src, *(("--labels", src / "labels.csv") if form == "flat" else ())).ok()
+    assert re.search(f"Found .*{FOUND.get(form, form)}.*: .*\\d.* images", outcome.err)
+    assert "Warning" not in outcome.err
+    assert labelled(tmp_path / "data") == expected(items)
+    cli(*shlex.split(Store(tmp_path / "data").prep_command("--sizes 16"))[1:]).ok()
+    assert cli("prep", "info", tmp_path / "data", "--json").json()["sizes"] == [16, "full"]
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    from fastimagenet.sources.containers import s3
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        settings = {"ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x", "EC2_METADATA_DISABLED": "true"}
+        settings |= {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull, "DEFAULT_REGION": "us-east-1"}
+        for name, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
+            patch.setenv(f"AWS_{name}", value)
+        patch.setenv("no_proxy", "127.0.0.1")
+        patch.setattr(s3, "BLOCK_BYTES", 50_000)
+        yield boto3.Session().resource("s3").create_bucket(Bucket="sets")
+        s3._client.cache_clear()
+    server.stop()
+
+
+@pytest.mark.parametrize("form", ["class folders", "tgz", "Kaggle zip", "official", "parquet", "WebDataset", "LMDB"])
+def test_forms_on_s3(prep, items, bucket, tmp_path, form):
+    src = WRITERS[form](items, tmp_path / form)
+    for name, content in files_of(tmp_path).items():
+        bucket.put_object(Key=name, Body=content)
+    outcome = prep(f"s3://sets/{src.relative_to(tmp_path)}")
+    if form == "LMDB":
+        outcome.refused("only be read from a disk", "s3://sets/LMDB/train.lmdb")
+    else:
+        outcome.ok()
+        assert labelled(tmp_path / "data") == expected(items)
+
+
+def test_wrong_addresses(prep, bucket):
+    prep("s3://sets/nothing").refused("s3://sets/nothing does not exist")
+    prep("s3://no-such-bucket/x").refused("NoSuchBucket", "credentials")
+    prep("ftp://127.0.0.1/x.tar").refused("Download it first")
+
+
+@pytest.mark.parametrize("route", ["devkit", "Kaggle"])
+def test_all_real_validation_names_get_their_true_class(shared, tmp_path, route):
+    labels, names = shared / "labels", [f"ILSVRC2012_val_{number:08}.JPEG" for number in range(1, 50_001)]
+    random.Random(0).shuffle(names)
+    if route == "devkit":
+        real = (labels / name for name in ("meta.mat", "ILSVRC2012_validation_ground_truth.txt"))
+        forms.write_devkit(*(path.read_bytes() for path in real), tmp_path)
+        src = write_tar([(name, b"") for name in names], tmp_path / "ILSVRC2012_img_val.tar")
+    else:
+        lists = [(name, labels / name) for name in ("LOC_val_solution.csv", "LOC_synset_mapping.txt")]
+        src = write_zip([*lists, *((f"ILSVRC/Data/CLS-LOC/val/{name}", b"") for name in names)], tmp_path / "k.zip")
+    source = open_source(src)
+    found = [wnid for _, wnid in sorted((image.name, image.class_name) for image in source.images())]
+    assert found == (labels / "imagenet_2012_validation_synset_labels.txt").read_text().split()
+    assert [source.classes.names.index(wnid) for wnid in found[:3]] == [65, 970, 230]
+    assert source.classes.titles["n01440764"] == "tench, Tinca tinca"
+    assert imagenet.differences("val", Counter(found), names) is None
+
+
+def test_an_incomplete_imagenet_is_named(prep, shared, items, tmp_path):
+    labels = shared / "labels"
+    src = write_files([(f"val/ILSVRC2012_val_{n:08}.JPEG", items[0].path) for n in (1, 2, 4)], tmp_path / "src")
+    prep(src).refused("outside any class folder", "devkit")
+    options = ("--labels", labels / "LOC_val_solution.csv", "--classes", labels / "LOC_synset_mapping.txt")
+    err = prep(src, *options).ok().err
+    for phrase in ("3 val images", "49,997 are missing", "n01440764 (0)", "Missing: ILSVRC2012_val_00000003"):
+        assert phrase in err
+    assert Store(tmp_path / "data").labels("val")[:2].tolist() == [65, 970]
+    assert not imagenet.has_imagenet_classes([f"n{number:08}" for number in range(1000)], from_imagenet=True)
+
+
+def test_official_tars_need_the_devkit_and_also_serve_unpacked(prep, items, tmp_path):
+    src = forms.official(items, tmp_path / "src")
+    unpacked = [(f"val/{item.name}", item.path) for item in items if item.split == "val"]
+    write_files([*unpacked, *class_files([item for item in items if item.split == "train"])], tmp_path / "unpacked")
+    (src / "ILSVRC2012_devkit_t12.tar.gz").rename(tmp_path / "unpacked/ILSVRC2012_devkit_t12.tar.gz")
+    prep(src).refused("ILSVRC2012_devkit_t12.tar.gz", "not beside it")
+    prep(tmp_path / "unpacked").ok()
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+def test_an_unreadable_image_is_named_with_its_archive(prep, items, tmp_path):
+    (tmp_path / "bad").write_bytes(b"<html>")
+    src = forms.official([*items, Item("train", "n00000003", "bad.JPEG", tmp_path / "bad")], tmp_path / "src")
+    prep(src).refused("bad.JPEG in n00000003.tar in", "ILSVRC2012_img_train.tar", "--skip-bad")
+    assert "Continuing after" in prep(src, "--skip-bad", "1").ok().err
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+@pytest.mark.parametrize("form", ["tar", "tgz", "zip", "official", "parquet", "WebDataset", "LMDB"])
+def test_a_download_that_is_cut_short_is_refused_and_continued(prep, items, tmp_path, form):
+    src = WRITERS[form](items, tmp_path / "src")
+    victim = max((path for path in (tmp_path / "src").rglob("*") if path.is_file()), key=os.path.getsize)
+    content = victim.read_bytes()
+    victim.write_bytes(content[: len(content) * 2 // 3])
+    prep(src).refused(victim.name, "cut short")
+    victim.write_bytes(content)
+    prep(src).ok()
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+@pytest.mark.parametrize("damage", ["cut", "garbled"])
+def test_a_tar_that_fails_between_members_is_not_taken_for_whole(prep, items, tmp_path, damage):
+    src = WRITERS["tar"](items, tmp_path)
+    with tarfile.open(src) as archive:
+        offset, content = archive.getmembers()[-1].offset, src.read_bytes()
+    src.write_bytes(content[:offset] + (b"" if damage == "cut" else b"x" * 9 + content[offset + 9 :]))
+    prep(src).refused("cut short or damaged")
+
+
+def test_a_flipped_bit_in_a_zip_is_noticed(prep, items, tmp_path):
+    src = WRITERS["zip"](items, tmp_path)
+    content = bytearray(src.read_bytes())
+    content[700] ^= 1
+    src.write_bytes(content)
+    prep(src).refused(items[0].name, "set.zip", "damaged")
+
+
+@pytest.mark.parametrize("write", [write_tar, write_zip])
+def test_members_never_write_outside_the_store(prep, items, tmp_path, write):
+    climbing = [(f"../../train/{wnid}/a.jpg", items[0].path) for wnid in "ab"] + [("/train/b/c.jpg", items[1].path)]
+    src = write(climbing, tmp_path / f"one/two/set.{write.__name__[-3:]}")
+    prep(src).ok()
+    assert Store(tmp_path / "data").labels("train").tolist() == [0, 1, 1]
+    assert [name for name in files_of(tmp_path) if not name.startswith("data/")] == [str(src.relative_to(tmp_path))]
+    assert not (tmp_path / "data/val").exists()
+
+
+def test_a_tar_for_each_split(prep, items, tmp_path):
+    for split in ("train", "val"):
+        files = [(f"{item.wnid}/{item.name}", item.path) for item in items if item.split == split]
+        write_tar(files, tmp_path / f"src/my_{split}.tar.gz")
+    prep(tmp_path / "src").ok()
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+def test_missing_shards_are_named_and_classes_name_the_numbers(prep, items, tmp_path):
+    src = forms.parquet(items, tmp_path / "src")
+    (src / "data/validation-00001-of-00002.parquet").unlink()
+    (tmp_path / "classes.txt").write_text("\n".join(reversed(forms.wnids_of(items))))
+    assert "val shards numbered 1 are missing" in prep(src, "--classes", tmp_path / "classes.txt").ok().err
+    reordered = {(split, crc, 11 - label) for split, crc, label in labelled(tmp_path / "data")}
+    assert len(reordered) == 60
+    assert reordered < set(expected(items))
+
+
+def test_numbers_stay_the_labels_where_classes_are_absent(prep, items, tmp_path):
+    members = [
+        (f"{n}.{suffix}", each) for n in (10, 2) for suffix, each in (("cls", b"%d" % n), ("png", items[n].path))
+    ]
+    prep(write_tar(members, tmp_path / "set-validation-00.tar")).ok()
+    assert Store(tmp_path / "data").labels("val").tolist() == [10, 2]
+
+
+def test_rows_and_samples_without_labels(prep, items, tmp_path):
+    image = {"bytes": items[0].path.read_bytes(), "path": "a.jpg"}
+    pyarrow.parquet.write_table(pyarrow.table({"image": [image], "label": [-1]}), tmp_path / "train.parquet")
+    prep(tmp_path / "train.parquet").refused("a.jpg", "no label")
+    pyarrow.parquet.write_table(pyarrow.table({"image": [image], "text": ["a"]}), tmp_path / "train.parquet")
+    prep(tmp_path / "train.parquet").refused("image, text", "`label`")
+    members = [("a.jpg", items[0].path), ("a.cls", b"0"), ("b.jpg", items[0].path)]
+    prep(write_tar(members, tmp_path / "train-0.tar")).refused("b.jpg", "no label")
+
+
+@pytest.mark.parametrize(
+    ("dumps", "record"),
+    [
+        (msgpack.packb, lambda *pair: pair),
+        (lambda value: msgpack.packb(value, use_bin_type=False), lambda *pair: pair),
+        (lambda value: pickle.dumps(value, 2), lambda image, label: ((image,), np.array([label]))),
+        (pickle.dumps, lambda image, label: (image, np.int64(label))),
+        (lambda value: pickle.dumps(value, 5), lambda image, label: (np.frombuffer(image, "u1"), np.array([label]))),
+    ],
+)
+def test_lmdb_encodings(prep, items, tmp_path, dumps, record):
+    prep(forms.lmdbs(items, tmp_path / "src", dumps, record)).ok()
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_no_pickle_runs_code(prep, items, tmp_path):
+    src = forms.lmdbs(items, tmp_path / "src", record=lambda image, _: (image, MakesFolder(tmp_path / "ran")))
+    prep(src).refused("would run posix.mkdir")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_advised_conversion_of_an_lmdb_works(prep, items, tmp_path):
+    outcome = prep(forms.lmdbs(items, tmp_path / "src", record=lambda image, label: (image, Fraction(label))))
+    outcome.refused("fractions.Fraction", "pyarrow==11.0.0")
+    command = next(shlex.split(line) for line in outcome.err.splitlines() if line.startswith("  old/bin/python"))
+    run(sys.executable, *command[1:], cwd=tmp_path).ok()
+    prep(tmp_path / "shards").ok()
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+def test_an_lmdb_from_old_pyarrow_is_recognised(prep, tmp_path):
+    with lmdb.open(str(tmp_path / "train.lmdb")) as database, database.begin(write=True) as records:
+        records.put(b"__keys__", bytes(16) + b"\xff\xff\xff\xff")  # how pyarrow.serialize begins
+    prep(tmp_path / "train.lmdb").refused("pyarrow.serialize", "lmdb_to_shards.py")
+
+
+def test_a_missing_library_is_named(prep, items, tmp_path, monkeypatch):
+    src = forms.parquet(items, tmp_path / "src")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    prep(src).refused("pip install 'fastimagenet[parquet]'")
+
+
+def test_what_is_no_image_set(tmp_path):
+    write_files([("notes.txt", b"")], tmp_path / "src")
+    run(*FASTIMAGENET, *PREP, tmp_path / "src", tmp_path / "data").refused("no image set", "notes.txt")
