@@ -7,6 +7,23 @@ from collections.abc import Iterable
 class UserError(Exception):
     """A problem with input or environment. Its text gives the cause, then the remedy; no traceback is shown."""
 
+    status = 1  # of the process
+
+
+class LostPeerError(UserError):
+    """Another machine or the link to it failed. Starting again may work."""
+
+    status = 70
+
+
+class StoppedError(UserError):
+    """The run was asked to stop, and did."""
+
+    status = 75
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message or "Stopped on request. The same command resumes the run.")
+
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:
     """A list short enough for a message: `a, b, c and 12 more`."""
@@ -19,3 +36,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     matches = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelt out, so that a file's name cannot command the terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)

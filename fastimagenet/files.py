@@ -32,6 +32,14 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         os.close(folder)
 
 
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fastimagenet"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastimagenet"
+
+
 def is_unused(folder: Path) -> bool:
     """Whether `folder` is absent or holds nothing that writing into it could harm."""
     return not folder.exists() or all(

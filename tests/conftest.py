@@ -1,9 +1,12 @@
 import os
 import tarfile
+import urllib.request
 from pathlib import Path
 
+import aws
 import pytest
 from hypothesis import HealthCheck, settings
+from ranks import on_ranks
 from support import SHARED, Outcome
 
 from fastimagenet.cli.app import main
@@ -101,3 +104,40 @@ def photograph_store(photographs, shared, tmp_path_factory):
 
     classes = read_class_list(shared / "labels/LOC_synset_mapping.txt")
     return pack(open_source(photographs), tmp_path_factory.mktemp("packed"), {"val": ["full"]}, classes=classes).root
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with aws.moto_server() as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def cloud(moto, monkeypatch, tmp_path):
+    """A boto3 session on an empty moto, which is also all that the product can reach."""
+    session = aws.use(monkeypatch, moto)
+    urllib.request.urlopen(urllib.request.Request(f"{moto}/moto-api/reset", method="POST")).close()
+    monkeypatch.setenv("FASTIMAGENET_SCRATCH", str(tmp_path / "scratch"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return session
+
+
+@pytest.fixture
+def bucket(cloud):
+    return cloud.resource("s3").create_bucket(Bucket="mine")
+
+
+@pytest.fixture(scope="session")
+def long_recipe(recipe):
+    """For tests that step in: 63 steps on `store`, slow ones for as long as the file $GATE exists."""
+    path = recipe.with_name("long.toml")
+    path.write_text(recipe.read_text().replace("troubled", "unhurried").replace("epochs = 1", "epochs = 5"))
+    return path
+
+
+@pytest.fixture(scope="session")
+def unbroken(store, long_recipe, tmp_path_factory):
+    """The run folder of `long_recipe` on two local processes."""
+    run = tmp_path_factory.mktemp("unbroken")
+    on_ranks(2, "train", store, "--schedule", long_recipe, "--out", run, "--device", "cpu").ok()
+    return run

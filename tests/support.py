@@ -48,11 +48,11 @@ def start(*command, **options):
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def stored_pixels(column, position):
@@ -73,3 +73,17 @@ def difference(first, second):
 def files_of(folder):
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path.name != ".lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def assert_same_run(run, expected):
+    """The same weights bit for bit, and the same table with each epoch once."""
+
+    def table(folder):
+        return [line.split("\t")[:1] + line.split("\t")[2:] for line in (folder / "log.tsv").read_text().splitlines()]
+
+    assert (run / "model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
+    assert table(run) == table(expected)
+
+
+def checkpoints_in(run):
+    return sorted(path.name for path in run.glob("checkpoints/*.safetensors"))

@@ -33,13 +33,15 @@ def test_mistakes_are_caught_before_any_process_starts(cli, store, recipe, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("trouble", "phrase"), [("memory:1:32", "does not fit in memory"), ("kill:1:9", "Process 1 was killed by SIGKILL")]
+    ("trouble", "phrase"), [("memory:1:32", "does not fit in memory"), ("kill:1:2", "was killed by SIGKILL")]
 )
 def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_path, trouble, phrase):
-    command = (*LAUNCH, "--procs", "2", store, "--schedule", recipe, "--out", tmp_path)
+    restarts = "3" if "memory" in trouble else "1"
+    command = (*LAUNCH, "--procs", "2", "--max-restarts", restarts, store, "--schedule", recipe, "--out", tmp_path)
     outcome = run(*FASTIMAGENET, *command, env=os.environ | {"TROUBLE": trouble})
     outcome.refused(phrase)
     assert "gloo" not in outcome.err
+    assert outcome.err.count("Restarting") == ("kill" in trouble)  # and never for what the user has to mend
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
@@ -52,7 +54,7 @@ def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
         _, err = launcher.communicate(timeout=60)
     assert launcher.returncode != 0
     assert "Traceback" not in err
-    assert ("Interrupted" in err) == (how == signal.SIGINT)
+    assert ("Saved after step" in err and "Stopped on request" in err) == (how == signal.SIGINT)
     assert ranks
     wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 10)
 

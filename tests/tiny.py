@@ -1,7 +1,9 @@
 """Networks small enough for tests, reached as `arch = "tiny:resnet"`."""
 
+import itertools
 import os
 import signal
+import time
 
 import torch
 from torch import nn
@@ -26,12 +28,24 @@ def without_dropout(num_classes):
     return resnet(num_classes, dropout=0.0)
 
 
+def unhurried(num_classes):
+    """`resnet`, which after its first 20 training passes crawls for as long as the file $GATE exists."""
+    network, passes = resnet(num_classes), itertools.count()
+
+    def dawdle(module, _):
+        if module.training and next(passes) > 20 and os.path.exists(os.environ.get("GATE", "")):
+            time.sleep(0.3)
+
+    network.register_forward_pre_hook(dawdle)
+    return network
+
+
 def troubled(num_classes):
     """`resnet`, with the trouble that $TROUBLE names: `what:rank:from which training pass` (or image size)."""
     network = resnet(num_classes)
     if "TROUBLE" in os.environ:
         what, rank, start = os.environ["TROUBLE"].split(":")
-        passes = iter(range(10**9))
+        passes = itertools.count()
 
         def strike(module, inputs):
             if not module.training or os.environ.get("RANK", "0") != rank:
@@ -41,8 +55,10 @@ def troubled(num_classes):
             number = next(passes)
             if what == "kill" and number == int(start):
                 os.kill(os.getpid(), signal.SIGKILL)
-            if what == "bug" and number == int(start):
-                raise KeyError("a bug in the network")
+            if what in ("SIGTERM", "SIGUSR1") and number == int(start):
+                os.kill(os.getpid(), signal.Signals[what])
+            if what == "hang" and number == int(start):
+                time.sleep(600)
             if (what == "nan" and number >= int(start)) or (what == "one nan" and number == int(start)):
                 return inputs[0] * float("nan")
             return None

@@ -8,6 +8,8 @@ import typer
 from fastimagenet.training.options import DeviceChoice
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A store made by `prep resize-imagenet`.")]
+DataAnywhere = Annotated[str, typer.Argument(metavar="DATA", help="A packed store: a folder, or an s3:// address.")]
+ClusterFile = Annotated[Path, typer.Argument(metavar="CLUSTER.toml", help="The machines; see the files in launch/.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe: precision=bf16, batch=128, phase.2.lr=0.5."),

@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 import typer
 
-from fastimagenet.cli.arguments import Data, Device, Workers
+from fastimagenet.cli.arguments import DataAnywhere, Device, Workers
 from fastimagenet.cli.output import Json, is_first_rank, print_json
 
 
 def evaluate(
-    data: Data,
+    data: DataAnywhere,
     weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME", help="What to evaluate.")],
     size: Annotated[
         int | None, typer.Option(min=8, max=8192, help="The crop.  [default: the weights' own, or 224]")
@@ -29,11 +29,11 @@ def evaluate(
 
     Example: fastimagenet evaluate /data/packed --weights runs/first
     """
+    from fastimagenet.remote.locate import find_store
     from fastimagenet.store.format import parse_size
-    from fastimagenet.store.reader import Store
 
     stored_size = parse_size(source) if source else None
-    Store(data)  # before the seconds that importing torch takes
+    find_store(data)  # before the seconds that importing torch takes
     from fastimagenet.training.evaluate import evaluate as run
 
     score = run(

@@ -8,9 +8,9 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from fastimagenet.cli.output import printable
-from fastimagenet.errors import UserError
+from fastimagenet.errors import LostPeerError, StoppedError, UserError, printable
 from fastimagenet.launchers.workers import WorkerFailure, launching_agent
 from fastimagenet.processes import exit_with
 
@@ -31,22 +31,30 @@ def reporting_failures() -> Iterator[None]:
             print("Interrupted. Finished work is kept, and the same command continues it.", file=sys.stderr)
         raise
     except Exception as error:
-        message = _explain(error)
+        message, stopped = explain(error), isinstance(error, StoppedError)
         if agent:
-            from fastimagenet.training.failures import is_lost_peer
-
-            where = f"Rank {os.environ['RANK']} on {platform.node()} failed:\n"
-            WorkerFailure(message or where + traceback.format_exc(), echo=is_lost_peer(error)).report()
+            _report(error, message)
         elif message is None:
             raise
         else:
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(3)  # if the first rank has the same error, torchrun ends this one before it repeats it
-            print(f"Error: {printable(message)}", file=sys.stderr)
-        sys.exit(1)
+            print(printable(message if stopped else f"Error: {message}"), file=sys.stderr)
+        sys.exit(error.status if isinstance(error, UserError) else 1)
 
 
-def _explain(error: Exception) -> str | None:
+def _report(error: Exception, message: str | None) -> None:
+    """Tell our launcher, which shows the first real failure among its ranks."""
+    if message:
+        kinds: dict[type, Any] = {StoppedError: "stopped", LostPeerError: "echo"}
+        failure = WorkerFailure(message, kinds.get(type(error), "error"))
+    else:
+        rank = f"Rank {os.environ['RANK']} on {platform.node()}"
+        failure = WorkerFailure(f"{rank} failed:\n{traceback.format_exc().rstrip()}", "crash")
+    failure.report()
+
+
+def explain(error: Exception) -> str | None:
     from fastimagenet.schedule import RecipeError
 
     if isinstance(error, UserError | RecipeError):

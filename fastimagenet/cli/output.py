@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fastimagenet.errors import printable
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
 
 
@@ -18,11 +20,6 @@ def is_first_rank() -> bool:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value))
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a file's name cannot command the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: Sequence[int] = ()) -> None:
@@ -37,7 +34,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: S
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time: a progress bar swaps it in order to stay below the text.
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        prefix = "Error: " if record.levelno >= logging.ERROR else "Warning: " * (record.levelno >= logging.WARNING)
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 

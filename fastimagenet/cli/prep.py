@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from fastimagenet.cli.arguments import Data, Overrides
-from fastimagenet.cli.output import Json, print_json, print_table, printable
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.cli.output import Json, print_json, print_table
+from fastimagenet.errors import UserError, printable, some_of
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Pack an image set, and inspect the result.")
 

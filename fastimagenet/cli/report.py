@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from fastimagenet.cli.output import Json, print_json, print_table, printable
+from fastimagenet.cli.output import Json, print_json, print_table
+from fastimagenet.errors import printable
 from fastimagenet.results.report import Result, Target
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN|TSV|LOG...", help="Run folders, tables or console logs.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN|TSV|LOG...", help="Run folders, tables or console logs.")],
     target: Annotated[str, typer.Option(help="The accuracy to time, as top5=93 or top1=75.9.")] = "top5=93",
     as_json: Json = False,
 ) -> None:
@@ -19,7 +20,7 @@ def report(
     Example: fastimagenet report runs/first --target top5=93
     """
     goal = Target.parse(target)
-    results = [Result.read(path) for path in runs]
+    results = [_read(run) for run in runs]
     summaries = [result.summary(goal) for result in results]
     if as_json:
         print_json(summaries)
@@ -34,6 +35,15 @@ def report(
             ],
             left=(0,),
         )
+
+
+def _read(run: str) -> Result:
+    if not run.startswith("s3://"):
+        return Result.read(Path(run))
+    from fastimagenet.remote.locate import local_copy
+
+    with local_copy(run, only=["log.tsv"]) as path:
+        return Result.read(path)
 
 
 def _print_run(result: Result, goal: Target) -> None:

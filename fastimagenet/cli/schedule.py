@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from fastimagenet.cli.arguments import Overrides
-from fastimagenet.cli.output import Json, print_json, print_table, printable
+from fastimagenet.cli.output import Json, print_json, print_table
+from fastimagenet.errors import printable
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List and inspect recipes.")
 log = logging.getLogger(__name__)

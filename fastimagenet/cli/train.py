@@ -1,30 +1,32 @@
 """`fastimagenet train`"""
 
 import time
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fastimagenet.cli.arguments import Data, Device, Overrides, Workers
+from fastimagenet.cli.arguments import DataAnywhere, Device, Overrides, Workers
 from fastimagenet.loading.renderers import RendererName
 from fastimagenet.training.options import CompileChoice, Options
 
+if TYPE_CHECKING:
+    from fastimagenet.schedule import Recipe
+
 
 def train(
-    data: Data,
+    data: DataAnywhere,
     schedule: Annotated[str, typer.Option("--schedule", metavar="SCHEDULE", help="A built-in name or a TOML file.")],
-    out: Annotated[Path, typer.Option(metavar="RUN", help="The run folder. The same command resumes it.")],
+    out: Annotated[
+        str, typer.Option(metavar="RUN", help="The run folder, or an s3:// address. The same command resumes it.")
+    ],
     overrides: Overrides = None,
     seed: Annotated[int, typer.Option(help="Decides the initial weights, order, crops and dropout.")] = 0,
     rescale: Annotated[
         bool, typer.Option("--rescale", help="Keep the batch a process and scale the rate, not the global batch.")
     ] = False,
     continue_from: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="CHECKPOINT", exists=True, dir_okay=False, help="Begin where another run's checkpoint is."
-        ),
+        str | None,
+        typer.Option(metavar="CHECKPOINT", help="Begin where another run's checkpoint is."),
     ] = None,
     device: Device = "auto",
     workers: Workers = None,
@@ -37,6 +39,12 @@ def train(
     log_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Steps between metrics.  [default: 50; 10 on a CPU]")
     ] = None,
+    checkpoint_minutes: Annotated[
+        float, typer.Option(min=0, help="Save this often, as well as after each epoch.")
+    ] = Options.checkpoint_minutes,
+    timeout: Annotated[
+        int, typer.Option(min=1, metavar="SECONDS", help="How long to wait for a silent rank or machine.")
+    ] = Options.timeout,
 ) -> None:
     """Train in this process, alone or as one of torchrun's ranks.
 
@@ -55,15 +63,18 @@ def train(
         half_on_cpu=half_on_cpu,
         rescale=rescale,
         log_every=log_every,
-        continue_from=continue_from.resolve() if continue_from else None,
+        checkpoint_minutes=checkpoint_minutes,
+        timeout=timeout,
+        continue_from=continue_from,
     )
     run(data, schedule, out, overrides=overrides or (), seed=seed, options=options, started=started)
 
 
-def check_inputs(data: Path, schedule: str, overrides: list[str] | None) -> None:
+def check_inputs(data: str, schedule: str, overrides: list[str] | None) -> "Recipe":
     """Catch a mistyped path or recipe before the seconds that importing torch takes."""
+    from fastimagenet.remote.locate import find_store
     from fastimagenet.schedule import load_recipe
-    from fastimagenet.store.reader import Store
 
-    load_recipe(schedule, overrides or ())
-    Store(data)
+    recipe = load_recipe(schedule, overrides or ())
+    find_store(data)
+    return recipe

@@ -1,13 +1,40 @@
-"""What passes between our launcher and the processes that torchrun starts for it."""
+"""What passes between our launcher and the processes that torchrun's agent starts for it."""
 
 import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from fastimagenet.cpus import available_cpus
 
 AGENT_VARIABLE = "FASTIMAGENET_AGENT_PID"
+DEFAULT_RESTARTS = 3
+DEFAULT_TIMEOUT = 300
+
+
+@dataclass(frozen=True)
+class Group:
+    """One machine's ranks, and how they meet those of the others. The defaults are for a machine by itself."""
+
+    command: Sequence[str]  # each rank's arguments to `fastimagenet`
+    processes: int
+    on_gpus: bool
+    max_restarts: int = DEFAULT_RESTARTS
+    timeout: int = DEFAULT_TIMEOUT
+    machines: int = 1
+    # Loopback, since a machine's own name often fails to resolve.
+    address: str = "127.0.0.1"
+    port: int = 0
+    own_address: str = "127.0.0.1"
+    hosts_rendezvous: bool = True
+
+    def environment(self) -> dict[str, str]:
+        """Defaults for the ranks; the user's own settings win."""
+        # Beside a GPU the cores belong to the loader; torch's own threads would only spin on them.
+        return {"OMP_NUM_THREADS": str(1 if self.on_gpus else max(1, available_cpus() // self.processes))}
 
 
 def launching_agent() -> int | None:
@@ -17,10 +44,13 @@ def launching_agent() -> int | None:
 
 @dataclass(frozen=True)
 class WorkerFailure:
-    """A worker's error. The launcher shows one of these, where each worker would otherwise print its own."""
+    """How a rank ended. The launcher shows one of these, where each rank would otherwise print its own.
+
+    An `error` is the user's to mend. A restart may mend a `crash`, or the `echo` of one in another rank.
+    """
 
     message: str
-    echo: bool = False  # of another worker's failure
+    kind: Literal["error", "stopped", "crash", "echo"]
     time: float = field(default_factory=time.time)
 
     def report(self) -> None:

@@ -1,6 +1,7 @@
 """The files of a run folder, other than its weights and checkpoints."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,17 @@ from pydantic import BaseModel
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.files import write_atomically
 from fastimagenet.results.table import Row, format_tsv
+from fastimagenet.schedule import Recipe, parse_recipe
 
 FORMAT = 1
+# In the order in which to copy them: run.json marks a run folder, and the weights a finished one.
+_PLAIN_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv")
+_WEIGHTS = "model.safetensors"
+_CHECKPOINT = re.compile(r"checkpoints/epoch-(\d+)-step-(\d+)\.safetensors")
+
+
+def is_run_file(name: str) -> bool:
+    return name in (*_PLAIN_FILES, _WEIGHTS) or bool(_CHECKPOINT.fullmatch(name))
 
 
 class Pin(BaseModel):
@@ -32,15 +42,36 @@ class RunInfo(BaseModel):
     continued_from: str | None = None
     starts: list[dict[str, Any]] = []  # command, versions and hardware
 
+    def require_same(self, folder: str, recipe: Recipe, seed: int, data_fingerprint: str | None = None) -> None:
+        if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):
+            other = f"a different recipe ({some_of(changes, 3)})"
+        elif data_fingerprint not in (None, self.data_fingerprint):
+            other = "a different data set"
+        elif self.seed != seed:
+            other = f"a different seed ({self.seed}, not {seed})"
+        else:
+            return
+        raise UserError(f"{folder} holds a run with {other}. Repeat its command to resume it, or choose another --out.")
+
+
+def parse_info(text: bytes, origin: str | Path) -> RunInfo:
+    try:
+        content = json.loads(text)
+        if content["format"] > FORMAT:
+            raise UserError(f"{origin} has run format {content['format']}, too new. Upgrade fastimagenet.")
+        return RunInfo.model_validate(content)
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{origin} is damaged or not ours. Restore it, or choose another --out.") from None
+
 
 class RunFolder:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, shown_as: str | None = None) -> None:
+        self.root, self.name = root, shown_as or str(root)
         self.info_path = root / "run.json"
         self.recipe_path = root / "schedule.toml"
         self.table_path = root / "log.tsv"
         self.metrics_path = root / "metrics.jsonl"
-        self.weights_path = root / "model.safetensors"
+        self.weights_path = root / _WEIGHTS
         self.checkpoints_path = root / "checkpoints"
 
     def read_info(self) -> RunInfo | None:
@@ -48,15 +79,19 @@ class RunFolder:
         if not self.info_path.exists():
             ours = (self.recipe_path, self.table_path, self.metrics_path, self.weights_path, self.checkpoints_path)
             if taken := [path.name for path in ours if path.exists()]:
-                raise UserError(f"{self.root} is not a run folder but has {some_of(taken)}. Choose another --out.")
+                raise UserError(f"{self.name} is not a run folder but has {some_of(taken)}. Choose another --out.")
             return None
-        try:
-            content = json.loads(self.info_path.read_bytes())
-            if content["format"] > FORMAT:
-                raise UserError(f"{self.root} has run format {content['format']}, too new. Upgrade fastimagenet.")
-            return RunInfo.model_validate(content)
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self.info_path} is damaged or not ours. Restore it, or choose another --out.") from None
+        return parse_info(self.info_path.read_bytes(), f"{self.name}/run.json")
+
+    def file_names(self) -> list[str]:
+        checkpoints = sorted(f"checkpoints/{path.name}" for path in self.checkpoints_path.glob("*"))
+        names = (*_PLAIN_FILES, *checkpoints, _WEIGHTS)
+        return [name for name in names if is_run_file(name) and (self.root / name).exists()]
+
+    def progress(self) -> list[int]:
+        """Greater for a copy that has come further: whether it is finished, then its newest checkpoint."""
+        places = [[*map(int, match.groups())] for name in self.file_names() if (match := _CHECKPOINT.fullmatch(name))]
+        return [self.weights_path.exists(), *max(places, default=[0, 0])]
 
     def write_info(self, info: RunInfo) -> None:
         write_atomically(self.info_path, json.dumps(info.model_dump(), indent=1) + "\n")
@@ -78,8 +113,5 @@ class RunFolder:
                 continue  # cut off by a kill, or still being written
         return records
 
-    def rewind(self, rows: Sequence[Row], epoch: int, step: int) -> None:
-        """Forget what was logged after the checkpoint at (`epoch`, `step`), which is about to be done again."""
-        kept = [record for record in self.read_metrics() if (record["epoch"], record["step"]) <= (epoch, step)]
-        write_atomically(self.metrics_path, "".join(json.dumps(record) + "\n" for record in kept))
-        self.write_table(rows)
+    def write_metrics(self, records: Sequence[dict[str, Any]]) -> None:
+        write_atomically(self.metrics_path, "".join(json.dumps(record) + "\n" for record in records))

@@ -144,18 +144,20 @@ Document = TypeVar("Document", Manifest, Journal)
 
 def read_document(path: Path, kind: type[Document]) -> Document | None:
     """The manifest or journal at `path`, or None if there is no such file."""
-    if not path.exists():
-        return None
+    return parse_document(path.read_bytes(), path, kind) if path.exists() else None
+
+
+def parse_document(text: bytes, origin: str | Path, kind: type[Document]) -> Document:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
         if content["format"] > FORMAT:
             raise UserError(
-                f"{path.parent} has store format {content['format']}, and this version reads up to {FORMAT}. "
+                f"{origin} has store format {content['format']}, and this version reads up to {FORMAT}. "
                 "Upgrade fastimagenet."
             )
         return kind.model_validate(content)
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Copy the store again, or pack it into a new folder.") from None
+        raise UserError(f"{origin} is damaged. Copy the store again, or pack it into a new folder.") from None
 
 
 def write_document(path: Path, document: Manifest | Journal) -> None:

@@ -47,9 +47,11 @@ class Column:
 
 
 class Store:
-    def __init__(self, root: str | Path) -> None:
-        self.root = Path(root)
-        manifest = read_document(self.root / MANIFEST_NAME, Manifest) if self.root.is_dir() else None
+    def __init__(self, root: str | Path, manifest: Manifest | None = None) -> None:
+        """With a `manifest`, the files may be elsewhere, and `root` only names the store in messages."""
+        self.root, self._shown_as = Path(root), str(root)
+        if manifest is None and self.root.is_dir():
+            manifest = read_document(self.root / MANIFEST_NAME, Manifest)
         if manifest is None:
             raise UserError(self._why_not_a_store())
         self.manifest = manifest
@@ -68,7 +70,7 @@ class Store:
     def split(self, name: str) -> SplitInfo:
         if name not in self.manifest.splits:
             raise UserError(
-                f"{self.root} has no {name!r} split, only {some_of(map(repr, self.manifest.splits))}. "
+                f"{self._shown_as} has no {name!r} split, only {some_of(map(repr, self.manifest.splits))}. "
                 "Use a store packed from a source that has one."
             )
         return self.manifest.splits[name]
@@ -80,7 +82,7 @@ class Store:
             if size_rank(size) >= size_rank(wanted):
                 return size
         raise UserError(
-            f"{self.root} has no {split} images of size {wanted}{'' if wanted == 'full' else ' or above'}, "
+            f"{self._shown_as} has no {split} images of size {wanted}{'' if wanted == 'full' else ' or above'}, "
             f"only {some_of(sizes, 10)}. Add them with:\n  {self.prep_command(prep_options or _adding(split, wanted))}"
         )
 

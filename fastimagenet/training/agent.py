@@ -1,49 +1,117 @@
-"""torchrun, run in this process so that a failure comes out as the first real error and not as a stack of echoes."""
+"""torchrun's elastic agent, run in this process so that it restarts only what a restart can mend, and so that a
+failure comes out as the first real error and not as a stack of echoes."""
 
 import logging
 import os
+import platform
 import signal
+import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
+from typing import Any
 
-from torch.distributed import run as torchrun
+from torch.distributed import DistError
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from fastimagenet.errors import UserError
-from fastimagenet.launchers.workers import AGENT_VARIABLE, WorkerFailure
+from fastimagenet.errors import LostPeerError, StoppedError, UserError
+from fastimagenet.launchers.workers import AGENT_VARIABLE, Group, WorkerFailure
+
+log = logging.getLogger(__name__)
 
 
-def run_torchrun(arguments: Sequence[str], environment: Mapping[str, str]) -> None:
-    """Run to the end. `environment` gives defaults for the workers; the user's own settings win."""
-    for name, value in environment.items():
+class _Agent(LocalElasticAgent):
+    failure: WorkerFailure | None = None
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        result = super()._monitor_workers(worker_group)
+        if result.is_failed():
+            self.failure = first_real_failure(result.failures.values())
+            if self.failure.kind in ("error", "stopped"):
+                self._remaining_restarts = 0
+            elif self._remaining_restarts:
+                log.warning("%s\nRestarting, at most %d more times.", self.failure.message, self._remaining_restarts)
+        return result
+
+
+def run_group(group: Group) -> None:
+    """Run this machine's ranks to the end of their command."""
+    _set_environment(group)
+    agent = None
+    with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
+        try:
+            agent = _Agent(_worker_spec(group), DefaultLogsSpecs(scratch), exit_barrier_timeout=group.timeout)
+            result = agent.run()
+        except SignalException:
+            raise StoppedError from None
+        except (RendezvousError, DistError) as error:
+            earlier = f"{agent.failure.message}\n" if agent and agent.failure else ""
+            raise LostPeerError(
+                f"{earlier}{platform.node()} lost or never met the other machines at {group.address}:{group.port}, "
+                f"within {group.timeout} s ({type(error).__name__})."
+            ) from None
+    if result is None or result.is_failed():
+        failure = agent.failure or WorkerFailure("The other machines closed the rendezvous.", "echo")
+        raise {"stopped": StoppedError, "echo": LostPeerError}.get(failure.kind, UserError)(failure.message)
+
+
+def first_real_failure(failures: Iterable[ProcessFailure]) -> WorkerFailure:
+    reports = [WorkerFailure.from_torchrun(each.error_file_data) or _unreported(each) for each in failures]
+    return min(reports, key=lambda report: (("error", "stopped", "crash", "echo").index(report.kind), report.time))
+
+
+def _unreported(failure: ProcessFailure) -> WorkerFailure:
+    how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with status {failure.exitcode}"
+    if failure.exitcode == -signal.SIGKILL:
+        how += ", which often means that the machine ran out of memory"
+    # The agent sends SIGTERM to the survivors of a failure, and NCCL aborts a rank whose peers time out.
+    kind: Any = "echo" if -failure.exitcode in (signal.SIGTERM, signal.SIGABRT) else "crash"
+    return WorkerFailure(f"Process {failure.local_rank} on {platform.node()} {how}.", kind, failure.timestamp)
+
+
+def _worker_spec(group: Group) -> WorkerSpec:
+    rendezvous = RendezvousParameters(
+        "c10d",
+        f"[{group.address}]:{group.port}" if ":" in group.address else f"{group.address}:{group.port}",
+        "fastimagenet",
+        group.machines,
+        group.machines,
+        local_addr=group.own_address,
+        is_host=group.hosts_rendezvous,
+        join_timeout=group.timeout,
+        read_timeout=group.timeout,
+    )
+    return WorkerSpec(
+        "rank",
+        group.processes,
+        get_rendezvous_handler(rendezvous),
+        entrypoint=sys.executable,
+        args=("-u", "-m", "fastimagenet", *group.command),
+        max_restarts=group.max_restarts,
+        local_addr=group.own_address,
+    )
+
+
+def _set_environment(group: Group) -> None:
+    for name, value in group.environment().items():
         os.environ.setdefault(name, value)
     os.environ[AGENT_VARIABLE] = str(os.getpid())
+    # Ranks that restart on the agent's store would find the last round's addresses in it.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+    # The agent passes these on to its ranks, and gives them 30 s.
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(each.name for each in signals)
+    for each in signals:
+        signal.signal(each, _stop_before_any_rank)
     for name, logger in logging.root.manager.loggerDict.items():
         if name.startswith("torch.distributed") and isinstance(logger, logging.Logger):
             logger.setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
-        try:
-            torchrun.run(torchrun.parse_args([f"--log-dir={scratch}", *arguments]))
-        except ChildFailedError as error:
-            raise UserError(first_real_failure(error.failures.values())) from None
-        except SignalException:
-            raise KeyboardInterrupt from None
 
 
-def first_real_failure(failures: Iterable[ProcessFailure]) -> str:
-    reported, unreported = [], []
-    for failure in failures:
-        if report := WorkerFailure.from_torchrun(failure.error_file_data):
-            reported.append(report)
-        elif failure.exitcode != -signal.SIGTERM:  # which torchrun sends to the survivors
-            unreported.append(failure)
-    reported.sort(key=lambda report: (report.echo, report.time))
-    if reported and not (reported[0].echo and unreported):
-        return reported[0].message
-    if not unreported:
-        return "A process was terminated from outside. Run the same command again to resume."
-    failure = unreported[0]
-    how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with status {failure.exitcode}"
-    cause = ", which often means that the machine ran out of memory" if failure.exitcode == -signal.SIGKILL else ""
-    return f"Process {failure.local_rank} {how}{cause}. Run the same command again to resume."
+def _stop_before_any_rank(number: int, _: object) -> None:
+    raise SignalException("stopped", signal.Signals(number))

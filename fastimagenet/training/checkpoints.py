@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from fastimagenet.errors import UserError
 from fastimagenet.files import PARTIAL_SUFFIX, write_atomically
 from fastimagenet.results.table import Row
+from fastimagenet.training.keeper import Keeper
 
 FORMAT = 1
 KEPT = 2  # so that a damaged newest one is not the end of the run
@@ -125,17 +126,27 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 class CheckpointWriter:
-    """Writes one checkpoint at a time while training goes on. A failed write is raised by the next call."""
+    """Writes one checkpoint at a time while training goes on. A failed write is raised by the next call.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    On a rank that is no `keeper` it does nothing.
+    """
+
+    def __init__(self, keeper: Keeper | None) -> None:
+        self._keeper = keeper
         self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
         self._writing: Future[None] | None = None
 
     def save(self, description: Description, position: Position, live: dict[str, torch.Tensor]) -> None:
+        if keeper := self._keeper:
+            self.wait()
+            copies = begin_snapshot(live)
+            self._writing = self._thread.submit(lambda: _write(keeper, Checkpoint(description, position, copies())))
+
+    def newest(self) -> str | None:
+        """Where the user will find the last checkpoint."""
         self.wait()
-        copies = begin_snapshot(live)
-        self._writing = self._thread.submit(lambda: self._write(Checkpoint(description, position, copies())))
+        paths = checkpoint_paths(self._keeper.folder.checkpoints_path) if self._keeper else []
+        return f"{self._keeper.folder.name}/checkpoints/{paths[-1].name}" if self._keeper and paths else None
 
     def check(self) -> None:
         if self._writing and self._writing.done():
@@ -152,16 +163,18 @@ class CheckpointWriter:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown()
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        self._folder.mkdir(exist_ok=True)
-        position = checkpoint.position.model_dump_json()
-        path = self._folder / f"epoch-{checkpoint.position.epoch:05}-step-{checkpoint.position.step:07}.safetensors"
-        crc = _checksum(checkpoint.tensors, position)
-        write_tensors(path, checkpoint.tensors, checkpoint.description, position=position, crc=crc)
-        # Any that sort after this one are damaged, or the run would have resumed from them.
-        kept = [each for each in checkpoint_paths(self._folder) if each <= path][-KEPT:]
-        for stale in {*checkpoint_paths(self._folder), *self._folder.glob(f"*{PARTIAL_SUFFIX}")} - set(kept):
-            stale.unlink()
+
+def _write(keeper: Keeper, checkpoint: Checkpoint) -> None:
+    folder, position = keeper.folder.checkpoints_path, checkpoint.position.model_dump_json()
+    folder.mkdir(exist_ok=True)
+    path = folder / f"epoch-{checkpoint.position.epoch:05}-step-{checkpoint.position.step:07}.safetensors"
+    crc = _checksum(checkpoint.tensors, position)
+    write_tensors(path, checkpoint.tensors, checkpoint.description, position=position, crc=crc)
+    # Any that sort after this one are damaged, or the run would have resumed from them.
+    kept = [each for each in checkpoint_paths(folder) if each <= path][-KEPT:]
+    for stale in {*checkpoint_paths(folder), *folder.glob(f"*{PARTIAL_SUFFIX}")} - set(kept):
+        stale.unlink()
+    keeper.publish()
 
 
 def _checksum(tensors: dict[str, torch.Tensor], position: str) -> str:

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+
+from fastimagenet.files import cache_folder
 
 # Each phase brings a shape or two, and at torch's own limit of 8 it would go back to eager without failing.
 RECOMPILE_LIMIT = 256
@@ -52,5 +53,4 @@ def _keep_cache() -> None:
 
     # torch writes its default, in /tmp, into this variable when it is imported; any other value is the user's.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "fastimagenet" / "inductor")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")

@@ -11,6 +11,9 @@ from fastimagenet.loading.plans import StoredImages, ValidationPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.progress import CountingProgress
+from fastimagenet.remote.locate import find_store
+from fastimagenet.remote.s3 import is_s3
+from fastimagenet.remote.staging import stage
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
 from fastimagenet.training.evaluation import VAL_BATCH, Score, validate
@@ -38,7 +41,7 @@ def evaluate(
     workers: int | None = None,
 ) -> Score:
     """Alone or under torchrun. For our own weights, `size`, `source` and `rect` default to the run's last ones."""
-    store = Store(data)
+    store = find_store(data)
     stored = store.split("val").sizes
     with join_world(device) as world:
         trained = load_trained(weights, arch, size)
@@ -49,7 +52,10 @@ def evaluate(
                 parse_size(str(ours.val_source)) if ours and as_in_the_run and ours.val_source in stored else stored[-1]
             )
         rect = bool(ours and ours.rect_val) if rect is None else rect
-        images = StoredImages(store, "val", store.size_at_least("val", source))
+        source = store.size_at_least("val", source)
+        if is_s3(data):
+            store = Store(stage(str(data), store.manifest, {"val": [source]}))
+        images = StoredImages(store, "val", source)
         images.labels = _as_outputs(images.labels, store, trained)
         planner = ValidationPlanner(images, size or trained.size, batch, rect, world.rank, world.size)
         log.info(
@@ -75,6 +81,7 @@ def evaluate(
 
             prefetcher.follow(map(planner.plan, planner.batches))
             score = validate(network, planner, take, world)
+    assert score  # nothing asks it to stop
     if score.not_finite:
         log.warning("%d images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
     return score

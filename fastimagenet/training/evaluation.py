@@ -35,17 +35,30 @@ def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]
         torch.backends.cudnn.benchmark = tuning
 
 
-def validate(network: nn.Module, planner: ValidationPlanner, take: Callable[[], Batch], world: World) -> Score:
-    """Score this rank's batches of `planner`, which `take` gives in order, and add up over all ranks."""
+def validate(
+    network: nn.Module,
+    planner: ValidationPlanner,
+    take: Callable[[], Batch],
+    world: World,
+    stop_asked: Callable[[], bool] = lambda: False,
+) -> Score | None:
+    """Score this rank's batches of `planner`, which `take` gives in order, and add up over all ranks.
+
+    None, on every rank, if any of them was asked to stop.
+    """
     counts = torch.zeros(4, dtype=torch.int64, device=world.device)
     with evaluating(network, planner):
         for _ in planner.batches:
+            if stop_asked():
+                break
             images, labels = take()
             logits = network(images).float()
             finite = logits.isfinite().all(1)
             hits = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]) & finite[:, None]
             counts += torch.stack([torch.ones_like(finite), hits[:, 0], hits.any(1), ~finite]).sum(1)
-    seen, top1, top5, not_finite = world.sum_(counts).tolist()
+    seen, top1, top5, not_finite, stopping = world.sum_(torch.cat([counts, counts.new_tensor([stop_asked()])])).tolist()
+    if stopping:
+        return None
     if seen != len(planner.images):
         raise RuntimeError(f"Validation saw {seen} images of {len(planner.images)}.")
     return Score(seen, 100 * top1 / seen, 100 * top5 / seen, not_finite)

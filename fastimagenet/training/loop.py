@@ -1,22 +1,33 @@
 """The training loop."""
 
+import logging
 import shlex
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from fastimagenet.errors import UserError
-from fastimagenet.loading.prefetch import Prefetcher
-from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.errors import StoppedError, UserError
+from fastimagenet.loading.prefetch import Batch, Prefetcher
 from fastimagenet.schedule import Epoch, Phase
-from fastimagenet.training.checkpoints import CheckpointWriter, Description, Position, checkpoint_paths
+from fastimagenet.training.checkpoints import CheckpointWriter, Description, Position
 from fastimagenet.training.data import RunData
 from fastimagenet.training.evaluation import validate
 from fastimagenet.training.monitor import Monitor
 from fastimagenet.training.precision import STRAIN_LIMIT
 from fastimagenet.training.step import Step
+from fastimagenet.training.stopping import StopRequest, Watchdog
 from fastimagenet.training.timing import WaitTimer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pace:
+    log_every: int  # steps
+    poll_every: int  # steps between asking all ranks whether to save or stop, for which the host waits for the device
+    checkpoint_seconds: float
 
 
 @dataclass
@@ -25,41 +36,56 @@ class Loop:
     data: RunData
     prefetcher: Prefetcher
     monitor: Monitor
-    folder: RunFolder
     writer: CheckpointWriter
     describe: Callable[[Phase], Description]
-    log_every: int
+    pace: Pace
+    stop: StopRequest
+    watchdog: Watchdog
+    _last_saved: float = field(default_factory=time.monotonic)
 
     def run(self, epochs: Sequence[Epoch], first_step: int) -> None:
         for epoch in epochs:
-            skipped = self._train(epoch, first_step if epoch is epochs[0] else 0)
-            score = validate(
-                self.step.network, self.data.validation[epoch.phase], self.prefetcher.take, self.step.world
-            )
+            self._train(epoch, first_step if epoch is epochs[0] else 0)
+            planner = self.data.validation[epoch.phase]
+            score = validate(self.step.network, planner, self._take, self.step.world, lambda: self.stop.asked)
+            if score is None:
+                self._save(epoch, epoch.number, epoch.steps)
+                raise self._stopped(epoch, epoch.steps)
             self.monitor.validated(epoch, score)
-            self._save(epoch.phase, epoch.number + 1, 0)
+            skipped = self.step.scale.end_epoch()
+            self._save(epoch, epoch.number + 1, 0)
             self.monitor.end_epoch(epoch, skipped)
         self.writer.wait()
 
-    def _train(self, epoch: Epoch, first_step: int) -> int:
-        """Returns how many steps were skipped."""
+    def _train(self, epoch: Epoch, first_step: int) -> None:
         scale, shards = self.step.scale, self.data.shards[epoch.phase]
-        timer = WaitTimer(self.prefetcher.take, self.step.world.device)
-        skipped_before = int(scale.skipped)
+        timer = WaitTimer(self._take, self.step.world.device)
         losses = []
-        for index in range(first_step, epoch.steps):
-            losses.append(self.step(epoch.steps_before + index, epoch.rate(index), shards, timer.take))
-            if (index + 1) % self.log_every == 0 or index + 1 == epoch.steps:
-                self._log(epoch, index + 1, losses, timer)
+        for done in range(first_step + 1, epoch.steps + 1):
+            losses.append(self.step(epoch.steps_before + done - 1, epoch.rate(done - 1), shards, timer.take))
+            stop, save = self._poll() if done % self.pace.poll_every == 0 else (False, False)
+            if stop or save or done % self.pace.log_every == 0 or done == epoch.steps:
+                self._log(epoch, done, losses, timer)
                 losses = []
-        skipped = int(scale.skipped) - skipped_before
+            if stop or save:
+                self._save(epoch, epoch.number, done)
+            if stop:
+                raise self._stopped(epoch, done)
         # A short run could end before the strain builds up. A dynamic scale may still be finding its level.
-        if skipped == epoch.steps and not (scale.dynamic and scale.value > 1):
+        if scale.skipped - scale.skipped_before == epoch.steps and not (scale.dynamic and scale.value > 1):
             raise self._overflow(epoch)
-        return skipped
+
+    def _take(self) -> Batch:
+        self.watchdog.beat()
+        return self.prefetcher.take()
+
+    def _poll(self) -> tuple[bool, bool]:
+        """Whether any rank was told to stop, and whether any finds a checkpoint due."""
+        world, due = self.step.world, time.monotonic() - self._last_saved >= self.pace.checkpoint_seconds
+        stop, save = world.sum_(torch.tensor([self.stop.asked, due], dtype=torch.int32, device=world.device)).tolist()
+        return stop > 0, save > 0
 
     def _log(self, epoch: Epoch, done: int, losses: list[torch.Tensor], timer: WaitTimer) -> None:
-        """The only place in an epoch where the host waits for the device."""
         world, scale = self.step.world, self.step.scale
         mean = world.sum_(torch.stack(losses).mean()) / world.size
         loss, skipped, strain, value = torch.stack([mean, scale.skipped, scale.strain, scale.value]).tolist()
@@ -68,18 +94,23 @@ class Loop:
         if strain >= STRAIN_LIMIT:
             raise self._overflow(epoch)
 
-    def _save(self, phase: Phase, epoch: int, step: int) -> None:
-        if self.step.world.leads:
-            position = Position(epoch=epoch, step=step, hours=self.monitor.hours, rows=self.monitor.rows)
-            self.writer.save(self.describe(phase), position, self.step.state())
+    def _save(self, epoch: Epoch, epochs_done: int, steps_done: int) -> None:
+        position = Position(epoch=epochs_done, step=steps_done, hours=self.monitor.hours, rows=self.monitor.rows)
+        self.writer.save(self.describe(epoch.phase), position, self.step.state())
+        self._last_saved = time.monotonic()
         self.monitor.saved()
 
+    def _stopped(self, epoch: Epoch, done: int) -> StoppedError:
+        # torchrun ends a machine's ranks when the first of them exits, so none may before all have saved.
+        self.step.world.from_each(self.writer.wait)
+        log.info("Saved after step %d of epoch %d.", done, epoch.number)
+        return StoppedError()
+
     def _overflow(self, epoch: Epoch) -> UserError:
-        self.writer.wait()
-        saved = self.step.world.from_leader(lambda: checkpoint_paths(self.folder.checkpoints_path))
+        newest = self.step.world.from_each(self.writer.newest)[0]
         remedy = f"Run again with another --out and {self.step.scale.advice()}"
-        if saved:
-            remedy += f". To go on from the last good checkpoint, add:\n  --continue-from {shlex.quote(str(saved[-1]))}"
+        if newest:
+            remedy += f". To go on from the last good checkpoint, add:\n  --continue-from {shlex.quote(newest)}"
         else:
             remedy += ". There is no checkpoint yet."
         return UserError(

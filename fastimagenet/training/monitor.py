@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Monitor:
-    """Every rank keeps one, but only the one that has the `folder` prints and writes."""
+    """Every rank keeps one, but only those that have a `folder` write, and only one `prints`."""
 
     def __init__(
         self,
@@ -29,8 +29,10 @@ class Monitor:
         position: Position,
         started: float,
         progress: Progress,
+        prints: bool,
     ) -> None:
         self._folder, self._epochs, self._progress = folder, epochs, progress
+        self._prints = prints
         self._forecast = Forecast(epochs, val_images)
         self._origin = started - 3600 * position.hours
         self._lap_started = time.monotonic()
@@ -42,10 +44,17 @@ class Monitor:
     def hours(self) -> float:
         return (time.monotonic() - self._origin) / 3600
 
-    def begin(self, position: Position, **seconds: float) -> None:
+    def begin(self, position: Position, earlier: Sequence[dict[str, Any]], **seconds: float) -> None:
         self._lap()
         if self._folder:
-            self._folder.rewind(self.rows, position.epoch, position.step)
+            self._folder.write_metrics(earlier)
+            self._folder.write_table(self.rows)
+        done = 0
+        for record in earlier:  # an epoch that is resumed midway still gets figures for the whole of it
+            if (record["kind"], record["epoch"]) == ("steps", position.epoch):
+                self._count(self._epochs[position.epoch], record["step"] - done, record["loss"], record["seconds"])
+                done = record["step"]
+        if self._prints:
             print(CONSOLE_HEADER, *(f"~~{row}" for row in self.rows), sep="\n", flush=True)
         self._record("start", position.epoch, position.step, seconds=seconds)
 
@@ -54,13 +63,10 @@ class Monitor:
         seconds = self._lap()
         split = {"data": waited, "compute": max(seconds - waited, 0.0)}
         speed = steps * epoch.global_batch / seconds
-        self._seconds.update(split)
-        self._images += steps * epoch.global_batch
-        if math.isfinite(loss):
-            self._loss_sum, self._losses = self._loss_sum + loss * steps, self._losses + steps
+        shown = loss if math.isfinite(loss) else None
+        self._count(epoch, steps, shown, split)
         self._forecast.trained(epoch, steps, seconds)
         rate = epoch.rate(done - 1)
-        shown = loss if math.isfinite(loss) else None
         self._record("steps", epoch.number, done, loss=shown, lr=rate, images_per_second=speed, seconds=split, **counts)
         left = self._forecast.seconds_left(epoch, done)
         place = f"epoch {epoch.number} step {done}/{epoch.steps}"
@@ -79,6 +85,7 @@ class Monitor:
             log.warning("%d validation images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
         if self._folder:
             self._folder.write_table(self.rows)
+        if self._prints:
             print(f"~~{self.rows[-1]}", flush=True)
 
     def saved(self) -> None:
@@ -104,6 +111,12 @@ class Monitor:
         )
         self._seconds.clear()
         self._images, self._loss_sum, self._losses = 0, 0.0, 0
+
+    def _count(self, epoch: Epoch, steps: int, loss: float | None, seconds: dict[str, float]) -> None:
+        self._seconds.update(seconds)
+        self._images += steps * epoch.global_batch
+        if loss is not None:
+            self._loss_sum, self._losses = self._loss_sum + loss * steps, self._losses + steps
 
     def _lap(self) -> float:
         before, self._lap_started = self._lap_started, time.monotonic()

@@ -1,9 +1,9 @@
 """How to carry a run out. Unlike the recipe, these may change between one start of a run and the next."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
+from fastimagenet.launchers.workers import DEFAULT_TIMEOUT
 from fastimagenet.loading.renderers import RendererName
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
@@ -20,4 +20,6 @@ class Options:
     half_on_cpu: bool = False
     rescale: bool = False
     log_every: int | None = None  # steps
-    continue_from: Path | None = None
+    checkpoint_minutes: float = 10.0
+    timeout: int = DEFAULT_TIMEOUT  # seconds
+    continue_from: str | None = None

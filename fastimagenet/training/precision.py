@@ -35,7 +35,9 @@ class LossScale:
         self.dynamic = self.scales and setting == "dynamic"
         start = DYNAMIC_START if self.dynamic else float(setting) if self.scales else 1.0
         self.value = torch.tensor(start, device=device)
-        self.skipped, self.strain, self._good_run = (torch.zeros((), device=device) for _ in range(3))
+        self.skipped, self.skipped_before, self.strain, self._good_run = (
+            torch.zeros((), device=device) for _ in range(4)
+        )
 
     def update(self, overflowed: torch.Tensor) -> None:
         self.skipped += overflowed
@@ -48,9 +50,15 @@ class LossScale:
             self._good_run.masked_fill_(grow, 0)
             self.value.mul_(torch.where(overflowed, 0.5, torch.where(grow, 2.0, 1.0))).clamp_(1, 2.0**24)
 
+    def end_epoch(self) -> int:
+        """How many steps were skipped since the last call."""
+        skipped = int(self.skipped - self.skipped_before)
+        self.skipped_before.copy_(self.skipped)
+        return skipped
+
     def state(self) -> dict[str, torch.Tensor]:
         """Live tensors. A static scale is the recipe's, and so is not among them."""
-        counts = {"skipped": self.skipped, "strain": self.strain}
+        counts = {"skipped": self.skipped, "skipped_before": self.skipped_before, "strain": self.strain}
         return counts | {"value": self.value, "good_run": self._good_run} if self.dynamic else counts
 
     def advice(self) -> str:

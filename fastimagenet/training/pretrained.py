@@ -10,6 +10,7 @@ from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, some_of
 from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.remote.locate import local_copy
 from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.training.checkpoints import Description, newest_checkpoint, read_tensors
 from fastimagenet.training.model import build_model
@@ -32,7 +33,8 @@ class Trained:
 def load_trained(weights: str, arch: str | None, size: int | None) -> Trained:
     if weights.startswith("timm:"):
         return _from_timm(weights.removeprefix("timm:"))
-    tensors, description = _read(Path(weights))
+    with local_copy(weights) as path:
+        tensors, description = _read(path)
     if not arch and description is None:
         raise UserError(f"{weights} does not say which network it is for. Name it with --arch, such as resnet50.")
     if not arch and description and ":" in description.arch:

@@ -67,7 +67,7 @@ class Rehearsal:
             return
         before = set(self._step.forward.compiled_shapes)
         spent = self._compile(phase)
-        self._cost = self._step.world.from_leader(lambda: spent)
+        self._cost = self._step.world.from_rank(0, spent)
         self._saving = 1 - self._seconds_a_step(phase) / eager
         if self._saving > 0:
             log.info(
@@ -80,7 +80,7 @@ class Rehearsal:
     def _seconds_a_step(self, phase: Phase) -> float:
         """The leader's figure, so that all ranks decide alike."""
         seconds = min(self._train(phase) for _ in range(3)) * max(len(self._data.shards[phase]) / 2, 1)
-        return self._step.world.from_leader(lambda: seconds)
+        return self._step.world.from_rank(0, seconds)
 
     def _train(self, phase: Phase) -> float:
         # The smallest and the largest shard take every path and shape that all would.

@@ -1,14 +1,31 @@
 """Whether a command starts a run, resumes it, finds it finished, or asks for another run than the folder holds."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import UserError
+from fastimagenet.remote.locate import local_copy
+from fastimagenet.remote.s3 import is_s3
 from fastimagenet.results.run_folder import RunFolder, RunInfo
-from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
+from fastimagenet.schedule import Recipe, dump_recipe
 from fastimagenet.store.reader import Store
 from fastimagenet.training.checkpoints import Checkpoint, Position, newest_checkpoint, read_checkpoint
 from fastimagenet.training.data import pin_sources
+from fastimagenet.training.keeper import Keeper
+from fastimagenet.training.world import World
+
+
+@dataclass(frozen=True)
+class Request:
+    """The run that the command asks for."""
+
+    store: Store
+    recipe: Recipe
+    schedule_arguments: Sequence[str]  # as typed, for advice
+    seed: int
+    continue_from: str | None
 
 
 @dataclass(frozen=True)
@@ -16,60 +33,68 @@ class Start:
     info: RunInfo
     position: Position
     checkpoint: Checkpoint | None = None
+    metrics: list[dict[str, Any]] = field(default_factory=list)  # up to `position`
     finished: bool = False
 
 
-def find_start(
-    folder: RunFolder,
-    store: Store,
-    recipe: Recipe,
-    schedule_arguments: list[str],
-    seed: int,
-    continue_from: Path | None,
-) -> Start:
-    info = folder.read_info()
-    if info is None:
+def agree_on_start(keeper: Keeper | None, request: Request, world: World) -> Start:
+    """Every rank begins from whichever machine's copy of the run has come furthest."""
+    own: Start | None = None
+
+    def look() -> tuple[int, ...]:
+        nonlocal own
+        if keeper is None:
+            return ()
+        own = _find_start(keeper.folder, request)
+        return own.finished, own.position.epoch, own.position.step, len(own.info.starts)
+
+    found = world.from_each(look)
+    start = world.from_rank(found.index(max(found)), own)
+    assert start
+    # A machine that missed the end gets its copy by resuming from the last checkpoint.
+    return replace(start, finished=all(each[0] for each in found if each))
+
+
+def _find_start(folder: RunFolder, request: Request) -> Start:
+    store, recipe = request.store, request.recipe
+    if info := folder.read_info():
+        info.require_same(folder.name, recipe, request.seed, store.fingerprint)
+    else:
+        borrowed = request.continue_from
         info = RunInfo(
             recipe=dump_recipe(recipe),
-            seed=seed,
+            seed=request.seed,
             data_fingerprint=store.fingerprint,
-            sources=pin_sources(store, recipe, schedule_arguments),
-            continued_from=str(continue_from) if continue_from else None,
+            sources=pin_sources(store, recipe, request.schedule_arguments),
+            continued_from=str(Path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed,
         )
-    else:
-        _require_same_run(folder, info, store, recipe, seed)
-        if folder.weights_path.exists():
-            return Start(info, Position(), finished=True)
-
+    finished = folder.weights_path.exists()
     checkpoint = newest_checkpoint(folder.checkpoints_path)
-    if checkpoint is None and info.continued_from:
-        checkpoint = _borrowed_checkpoint(Path(info.continued_from), store, recipe)
-    position = checkpoint.position if checkpoint else Position()
+    if checkpoint is None and info.continued_from and not finished:
+        checkpoint = _borrowed_checkpoint(info.continued_from, store, recipe)
+    position, metrics = checkpoint.position if checkpoint else Position(), folder.read_metrics()
     # Time spent on work that a crash threw away was still spent.
-    hours = max([position.hours, *(record["hours"] for record in folder.read_metrics())])
-    return Start(info, position.model_copy(update={"hours": hours}), checkpoint)
+    hours = max([position.hours, *(record["hours"] for record in metrics)])
+    kept = [record for record in metrics if _comes_before(record, position)]
+    return Start(info, position.model_copy(update={"hours": hours}), checkpoint, kept, finished)
 
 
-def _require_same_run(folder: RunFolder, info: RunInfo, store: Store, recipe: Recipe, seed: int) -> None:
-    if changes := parse_recipe(info.recipe, str(folder.info_path)).differences(recipe):
-        other = f"a different recipe ({some_of(changes, 3)})"
-    elif info.data_fingerprint != store.fingerprint:
-        other = f"a different data set than {store.root}"
-    elif info.seed != seed:
-        other = f"a different seed ({info.seed}, not {seed})"
-    else:
-        return
-    raise UserError(
-        f"{folder.root} holds a run with {other}. Repeat its command to resume it, or choose another --out."
-    )
+def _comes_before(record: dict[str, Any], position: Position) -> bool:
+    """Whether the checkpoint at `position` holds the work of `record`, so that it will not be done again."""
+    if record["kind"] == "epoch":
+        return record["epoch"] < position.epoch
+    return (record["epoch"], record["step"]) <= (position.epoch, position.step)
 
 
-def _borrowed_checkpoint(path: Path, store: Store, recipe: Recipe) -> Checkpoint:
-    checkpoint = read_checkpoint(path)
+def _borrowed_checkpoint(location: str, store: Store, recipe: Recipe) -> Checkpoint:
+    with local_copy(location) as path:
+        if not path.is_file():
+            raise UserError(f"There is no checkpoint file {location}. Give one from a run's checkpoints/ folder.")
+        checkpoint = read_checkpoint(path)
     if (checkpoint.description.arch, checkpoint.description.classes) != (recipe.arch, store.classes):
-        raise UserError(f"{path} has another arch or other classes than this run. Continue from one that matches.")
+        raise UserError(f"{location} has another arch or other classes than this run. Continue from one that matches.")
     if checkpoint.position.epoch >= recipe.epochs:
-        raise UserError(f"{path} has done {checkpoint.position.epoch} epochs. Continue it with a longer recipe.")
-    # Whatever went wrong with the loss scale is left behind.
+        raise UserError(f"{location} has done {checkpoint.position.epoch} epochs. Continue it with a longer recipe.")
+    # The loss scale's trouble is left behind. So is a place within the epoch, which may have other steps now.
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("scale.")}
-    return Checkpoint(checkpoint.description, checkpoint.position, tensors)
+    return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update={"step": 0}), tensors)

@@ -10,29 +10,33 @@ from pathlib import Path
 import torch
 
 from fastimagenet.errors import UserError
-from fastimagenet.files import sole_writer
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.progress import Progress
-from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.remote.locate import local_store
 from fastimagenet.schedule import Phase, Recipe, load_recipe, plan_epochs
 from fastimagenet.store.reader import Store
 from fastimagenet.training.checkpoints import CheckpointWriter, Description, snapshot, write_tensors
 from fastimagenet.training.data import RunData
 from fastimagenet.training.environment import describe_start
-from fastimagenet.training.loop import Loop
+from fastimagenet.training.keeper import Keeper, appoint_keeper
+from fastimagenet.training.loop import Loop, Pace
 from fastimagenet.training.model import build_model, init_bn0
 from fastimagenet.training.monitor import Monitor
 from fastimagenet.training.options import Options
 from fastimagenet.training.precision import choose_dtype
 from fastimagenet.training.rehearsal import Rehearsal
-from fastimagenet.training.resume import Start, find_start
+from fastimagenet.training.resume import Request, Start, agree_on_start
+from fastimagenet.training.shards import shards_per_process
 from fastimagenet.training.step import Step
+from fastimagenet.training.stopping import StopRequest, Watchdog
 from fastimagenet.training.world import World, join_world
 
-LOG_EVERY = {"cpu": 10, "cuda": 50}
+CPU_LOG_STEPS = 10
+# Rarely enough that waiting for the device costs nothing, and often enough to stop within seconds.
+GPU_LOG_PASSES = 50
 
 log = logging.getLogger(__name__)
 
@@ -52,26 +56,26 @@ def train(
     `started` is the `time.monotonic()` from which to count hours.
     """
     started, options = started or time.monotonic(), options or Options()
-    recipe, store, folder = load_recipe(schedule, overrides), Store(data), RunFolder(Path(out))
+    recipe = load_recipe(schedule, overrides)
+    store = local_store(data, recipe, out)
     schedule_arguments = [str(schedule), *(word for override in overrides for word in ("--set", override))]
-    with join_world(options.device) as world, ExitStack() as held:
+    with join_world(options.device, options.timeout) as world, ExitStack() as held:
         recipe = _fit_to_world(recipe, world, options.rescale)
-
-        def claim_folder() -> Start:
-            held.enter_context(sole_writer(folder.root))
-            return find_start(folder, store, recipe, schedule_arguments, seed, options.continue_from)
-
-        start = world.from_leader(claim_folder)
+        keeper = appoint_keeper(out, world, held)
+        start = agree_on_start(keeper, Request(store, recipe, schedule_arguments, seed, options.continue_from), world)
         if start.finished:
-            log.info("%s is already finished; nothing to do.", folder.root)
+            log.info("%s is already finished; nothing to do.", out)
         else:
-            _carry_out(start, recipe, store, folder, world, options, started)
+            _carry_out(start, recipe, store, keeper, world, options, started)
+            log.info("Finished. The weights are in %s/model.safetensors.", out)
 
 
 def _carry_out(
-    start: Start, recipe: Recipe, store: Store, folder: RunFolder, world: World, options: Options, started: float
+    start: Start, recipe: Recipe, store: Store, keeper: Keeper | None, world: World, options: Options, started: float
 ) -> None:
-    position = start.position
+    position, folder = start.position, keeper.folder if keeper else None
+    # Only keepers have held their store against the run, and a machine may have a store of its own.
+    start.info.require_same("--out", recipe, start.info.seed, store.fingerprint)
     epochs = plan_epochs(recipe, store.split("train").images)
     remaining = epochs[position.epoch :]
     data = RunData(store, start.info.sources, recipe, start.info.seed, world)
@@ -85,28 +89,35 @@ def _carry_out(
     renderer = make_renderer(options.loader, world.device, options.workers, data.sources)
     with (
         Prefetcher(renderer, Normalisation(step.dtype)) as prefetcher,
-        CheckpointWriter(folder.checkpoints_path) as writer,
+        CheckpointWriter(keeper) as writer,
         Progress(visible=world.leads) as progress,
     ):
         prefetcher.follow(data.plans(remaining, position.step))
         built, rehearsal = time.monotonic(), Rehearsal(step, recipe, data, progress.show)
         rehearsal.run(remaining, options.compile)
         # Only now: a recipe that cannot run leaves the folder free for a mended one.
-        if world.leads:
+        if folder:
             start.info.starts.append(describe_start(world, options, step.dtype, renderer))
             folder.write_info(start.info)
-        monitor = Monitor(
-            folder if world.leads else None, epochs, store.split("val").images, position, started, progress
-        )
-        compiling = rehearsal.compile_seconds
-        monitor.begin(
-            position, setup=built - started, rehearsal=time.monotonic() - built - compiling, compile=compiling
-        )
-        log_every = options.log_every or LOG_EVERY[world.device.type]
-        Loop(step, data, prefetcher, monitor, folder, writer, describe, log_every).run(remaining, position.step)
-    if world.leads:
-        write_tensors(folder.weights_path, snapshot(step.weights.state()), describe(recipe.phases[-1]))
-        log.info("Finished. The weights are in %s.", folder.weights_path)
+        monitor = Monitor(folder, epochs, store.split("val").images, position, started, progress, world.leads)
+        seconds = {"setup": built - started, "compile": rehearsal.compile_seconds}
+        # The watchdog waits longer than the collectives, whose own error says more.
+        with StopRequest() as stop, Watchdog(1.5 * options.timeout) as watchdog:
+            monitor.begin(position, start.metrics, **seconds, rehearsal=time.monotonic() - built - seconds["compile"])
+            loop = Loop(
+                step, data, prefetcher, monitor, writer, describe, _pace(recipe, world, options), stop, watchdog
+            )
+            loop.run(remaining, position.step)
+    if keeper:
+        write_tensors(keeper.folder.weights_path, snapshot(step.weights.state()), describe(recipe.phases[-1]))
+        keeper.publish()
+
+
+def _pace(recipe: Recipe, world: World, options: Options) -> Pace:
+    if world.device.type == "cpu":
+        return Pace(options.log_every or CPU_LOG_STEPS, 1, 60 * options.checkpoint_minutes)
+    steps = max(GPU_LOG_PASSES // shards_per_process(recipe.ranks, world.size), 1)
+    return Pace(options.log_every or steps, min(options.log_every or steps, steps), 60 * options.checkpoint_minutes)
 
 
 def _fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:

@@ -2,6 +2,8 @@
 
 import datetime
 import os
+import platform
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +12,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fastimagenet.errors import UserError
+from fastimagenet.errors import LostPeerError, UserError
+from fastimagenet.launchers.workers import DEFAULT_TIMEOUT
+from fastimagenet.training.failures import is_lost_peer
 from fastimagenet.training.options import DeviceChoice
 
 Value = TypeVar("Value")
-
-PEER_TIMEOUT = datetime.timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class World:
 
     @property
     def leads(self) -> bool:
-        """Whether this is the one process that prints and writes files."""
+        """Whether this is the one process that prints."""
         return self.rank == 0
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -34,19 +36,27 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def from_leader(self, produce: Callable[[], Value]) -> Value:
-        """Run `produce` on the leader alone; every process gets its result, or raises its UserError."""
-        outcome: list[Any] = [None, None]
-        if self.leads:
-            try:
-                outcome[0] = produce()
-            except UserError as error:
-                outcome[1] = str(error)
+    def from_rank(self, rank: int, value: Value) -> Value:
+        """The `value` that `rank` gave."""
+        carried = [value]
         if self.size > 1:
-            dist.broadcast_object_list(outcome)
-        if outcome[1] is not None:
-            raise UserError(outcome[1])
-        return outcome[0]
+            dist.broadcast_object_list(carried, rank)
+        return carried[0]
+
+    def from_each(self, produce: Callable[[], Value]) -> list[Value]:
+        """Run `produce` on every rank. All get all the results, or all raise the first UserError among them."""
+        own: Any
+        try:
+            own = produce()
+        except UserError as error:
+            own = UserError(f"{error} (on {platform.node()})" if self.rank else str(error))
+        results = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(results, own)
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -67,15 +77,25 @@ def require_gpus(wanted: int) -> None:
 
 
 @contextmanager
-def join_world(choice: DeviceChoice = "auto") -> Iterator[World]:
+def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) -> Iterator[World]:
     """Under torchrun, join the other ranks: over NCCL on GPUs, over Gloo on CPUs."""
     device = _claim_device(choice)
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         yield World(device)
         return
     on_gpu = device.type == "cuda"
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=PEER_TIMEOUT, device_id=device if on_gpu else None)
-    yield World(device, dist.get_rank(), dist.get_world_size())
+    backend, patience = "nccl" if on_gpu else "gloo", datetime.timedelta(seconds=timeout)
+    try:
+        dist.init_process_group(backend, timeout=patience, device_id=device if on_gpu else None)
+        yield World(device, dist.get_rank(), dist.get_world_size())
+    except RuntimeError as error:
+        if not is_lost_peer(error):
+            raise
+        cause = re.sub(r"^\[\S+\] ", "", str(error).strip().partition("\n")[0]).partition(". ")[0]
+        raise LostPeerError(
+            f"Rank {os.environ['RANK']} on {platform.node()} lost the other ranks: {cause}. Look for an earlier "
+            "error on another machine, or raise --timeout if they are only slow. The same command resumes the run."
+        ) from None
     # Not after an error: tearing down can wait for ranks that are stuck in a collective.
     dist.destroy_process_group()
 

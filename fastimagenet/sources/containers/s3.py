@@ -24,11 +24,15 @@ def _client(process: int) -> Any:
     return boto3.Session().client("s3", config=settings)
 
 
+def s3_client() -> Any:
+    return _client(os.getpid())
+
+
 @contextmanager
 def _asking(location: str) -> Iterator[Any]:
     errors = require("botocore.exceptions", "aws", "s3://")
     try:
-        yield _client(os.getpid())
+        yield s3_client()
     except (errors.BotoCoreError, errors.ClientError) as error:
         raise UserError(
             f"Cannot read {location}: {str(error).rstrip('.')}. Check the address, your AWS credentials and the "

@@ -1,0 +1,99 @@
+"""`fastimagenet launch node VERB`: what launchers run on each machine. Not for typing."""
+
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fastimagenet.cli.failures import explain
+from fastimagenet.cli.ranks import run_ranks
+from fastimagenet.errors import LostPeerError, StoppedError, printable
+
+if TYPE_CHECKING:
+    from fastimagenet.launchers.job import Job, Outcome, Seat
+
+
+def node(verb: str) -> None:
+    from fastimagenet.launchers.node import serve
+
+    {"run": _run_for_ssh, "slurm-run": _run_for_slurm, "slurm-stage": _stage_for_slurm}.get(verb, lambda: serve(verb))()
+
+
+def _run_for_ssh() -> None:
+    from fastimagenet.launchers.daemon import Daemon
+    from fastimagenet.launchers.job import Job, Seat
+    from fastimagenet.launchers.node import read_request
+
+    request = read_request()
+    job = Job.model_validate(request["job"])
+    outcome = _run(job, Seat.model_validate(request["seat"]))
+    Daemon(job.run, request["host"]).record(outcome)
+    if outcome.kind != "finished":
+        print(outcome.message)
+    if job.mark_when_over:
+        Path(job.mark_when_over).touch()
+
+
+def _run_for_slurm() -> None:
+    from fastimagenet.launchers.job import Job
+    from fastimagenet.launchers.slurm import ERROR_STATUS, seat_in_allocation
+
+    outcome = _run(Job.model_validate_json(sys.stdin.read()), seat_in_allocation())
+    if outcome.kind != "finished":
+        print(printable(outcome.message), file=sys.stderr)
+    statuses = {"finished": 0, "lost": LostPeerError.status, "stopped": StoppedError.status, "error": ERROR_STATUS}
+    sys.exit(statuses[outcome.kind])
+
+
+def _stage_for_slurm() -> None:
+    from fastimagenet.launchers.job import Job
+    from fastimagenet.remote.locate import local_store
+    from fastimagenet.schedule import parse_recipe
+
+    job = Job.model_validate_json(sys.stdin.read())
+    os.environ.update(job.env)
+    local_store(job.data, parse_recipe(job.recipe), job.run)
+
+
+def _run(job: "Job", seat: "Seat") -> "Outcome":
+    from fastimagenet.launchers.job import Outcome
+    from fastimagenet.launchers.network import choose_interface
+
+    os.environ.update(job.env)
+    # Until the agent takes these over, seconds from now.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.default_int_handler)
+    if job.seconds_allowed:
+        signal.signal(signal.SIGALRM, _out_of_time)
+        signal.alarm(job.seconds_allowed)
+    try:
+        with tempfile.NamedTemporaryFile("w", prefix="fastimagenet-", suffix=".toml", encoding="utf-8") as recipe:
+            recipe.write(job.recipe)
+            recipe.flush()
+            run_ranks(
+                [f"--schedule={recipe.name}", f"--out={job.run}", *job.options, "--", job.data],
+                job.gpus,
+                job.procs,
+                max_restarts=job.max_restarts,
+                timeout=job.timeout,
+                machines=seat.machines,
+                address=seat.address,
+                port=job.port,
+                own_address=choose_interface(seat, job.port),
+                hosts_rendezvous=seat.first,
+            )
+    except (StoppedError, KeyboardInterrupt):
+        return Outcome(kind="stopped", message=str(StoppedError()), time=time.time())
+    except Exception as error:
+        message = explain(error) or traceback.format_exc()
+        return Outcome(kind="lost" if isinstance(error, LostPeerError) else "error", message=message, time=time.time())
+    return Outcome(kind="finished", time=time.time())
+
+
+def _out_of_time(*_: object) -> None:
+    print("The machines' time is nearly up. Saving and stopping.")
+    os.kill(os.getpid(), signal.SIGTERM)

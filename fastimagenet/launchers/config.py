@@ -1,0 +1,169 @@
+"""Cluster files: which machines, and how to reach them."""
+
+import ipaddress
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from fastimagenet.errors import UserError, did_you_mean
+from fastimagenet.launchers.workers import DEFAULT_RESTARTS, DEFAULT_TIMEOUT
+
+MAX_FILE_BYTES = 1 << 20
+# The launching shell's settings for these reach every node.
+FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "FI_")
+_SECRET = re.compile("SECRET|TOKEN|PASSWORD|CREDENTIAL|(ACCESS|API|PRIVATE)_?KEY", re.IGNORECASE)
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"{text!r} is not {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+# ssh hands a host's name to a shell where the user's config has a ProxyCommand, so quoting it would not be enough.
+Host = Annotated[str, _matching(r"[\w\[][\w.@:%\[\]-]*", "a host: write name, user@name, an address or an ssh alias")]
+Word = Annotated[str, _matching(r"\w[\w.,:+-]*", "one plain word")]
+
+
+class Cluster(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    gpus: int | None = Field(None, ge=1)  # a machine; with neither this nor procs, all that it has
+    procs: int | None = Field(None, ge=1, le=1024)  # CPU processes a machine
+    port: int = Field(29400, ge=1024, le=65535)
+    max_restarts: int = Field(DEFAULT_RESTARTS, ge=0, le=1000)
+    env: dict[str, str] = {}
+
+    @field_validator("env", mode="before")
+    @classmethod
+    def _plain_settings(cls, settings: Any) -> Any:
+        for name in settings if isinstance(settings, dict) else ():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name):
+                raise ValueError(f"{name!r} is not the name of a variable")
+            if _SECRET.search(name):
+                raise ValueError(
+                    f"{name} looks like a credential, and these are written to scripts. Set it on the nodes"
+                )
+        return {name: str(each) for name, each in settings.items()} if isinstance(settings, dict) else settings
+
+    @model_validator(mode="after")
+    def _one_kind_of_process(self) -> Self:
+        if self.gpus and self.procs:
+            raise ValueError("gpus and procs exclude each other, since procs trains on the CPU. Keep one")
+        return self
+
+    def environment(self) -> dict[str, str]:
+        names = [name for name in os.environ if name.startswith(FORWARDED_PREFIXES) and not _SECRET.search(name)]
+        return {name: os.environ[name] for name in names} | self.env
+
+
+class OneMachine(Cluster):
+    kind: Literal["one-machine"]
+
+
+class OverSsh(Cluster):
+    ssh_options: list[str] = []
+    wait_seconds: int = Field(DEFAULT_TIMEOUT, ge=1)  # for a machine that does not answer
+
+
+class Ssh(OverSsh):
+    kind: Literal["ssh"]
+    hosts: list[Host] = Field(min_length=1, max_length=1024)
+    command: list[str] = Field(["fastimagenet"], min_length=1)
+    address: Host | None = None
+
+    @field_validator("hosts")
+    @classmethod
+    def _each_once(cls, hosts: list[str]) -> list[str]:
+        if len(set(hosts)) < len(hosts):
+            raise ValueError("a host is listed twice. List each once")
+        return hosts
+
+
+class Slurm(Cluster):
+    kind: Literal["slurm"]
+    nodes: int = Field(ge=1)
+    cpus: int = Field(ge=1)  # a node
+    time: Annotated[str, _matching(r"(\d+-)?\d+(:\d+){0,2}", 'a time limit, such as "2:00:00"')]
+    partition: Word | None = None
+    account: Word | None = None
+    signal_seconds: int = Field(120, ge=1, le=65535)
+    sbatch_options: list[Annotated[str, _matching(r"--[a-z-]+(=[^\s'\"\\#]+)?", "an option such as --mem=0")]] = []
+    setup: list[str] = []  # the user's own shell lines
+    command: list[str] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _processes_are_given(self) -> Self:
+        if not (self.gpus or self.procs):
+            raise ValueError("Slurm has to be told how many GPUs to allocate. Add gpus, or procs for CPUs")
+        return self
+
+
+class Ec2(OverSsh):
+    kind: Literal["ec2"]
+    region: Word
+    instance_type: Word
+    nodes: int = Field(ge=1, le=1024)
+    key_name: str
+    ssh_from: str
+    instance_profile: str
+    max_hours: float = Field(ge=0.5, le=24 * 30)
+    spot: bool = False
+    price_per_hour: float | None = Field(None, gt=0)
+    subnet: Word | None = None
+    public_ip: bool = True
+    disk_gb: int = Field(500, ge=8)
+    ami: Word | None = None
+    user: Word = "ubuntu"
+    python: str | None = None
+
+    @field_validator("ssh_from")
+    @classmethod
+    def _a_range(cls, text: str) -> str:
+        return str(ipaddress.IPv4Network(text, strict=False))
+
+
+KINDS: dict[str, type[OneMachine | Ssh | Slurm | Ec2]] = {
+    "one-machine": OneMachine,
+    "ssh": Ssh,
+    "slurm": Slurm,
+    "ec2": Ec2,
+}
+
+
+def load_cluster(path: Path) -> OneMachine | Ssh | Slurm | Ec2:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over 1 MiB, too large for a cluster file. Start from one in launch/.")
+    try:
+        keys = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}. Start from a file in launch/.") from None
+    kind = KINDS.get(str(keys.get("kind")))
+    if kind is None:
+        raise UserError(f'{path} needs a line such as kind = "ssh". The kinds are {", ".join(KINDS)}.')
+    if isinstance(keys.get("command"), str):
+        keys["command"] = [keys["command"]]
+    if misplaced := [key for key in kind.model_fields if isinstance(keys.get("env"), dict) and key in keys["env"]]:
+        raise UserError(f"{path}: {misplaced[0]} stands below [env], which makes it a variable. Move it above.")
+    try:
+        return kind.model_validate(keys)
+    except ValidationError as error:
+        raise UserError("\n".join(f"{path}: {_explain(each, kind)}" for each in error.errors())) from None
+
+
+def _explain(problem: Any, kind: type[Cluster]) -> str:
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key!r}.{did_you_mean(key, kind.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{key} is missing. Add it; the files in launch/ explain every key."
+    return f"{key}{': ' * bool(key)}{problem['msg'].removeprefix('Value error, ')}."

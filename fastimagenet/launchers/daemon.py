@@ -1,0 +1,107 @@
+"""A job on one node. It runs apart from the ssh connection that started it, so it outlives the launcher."""
+
+import contextlib
+import fcntl
+import hashlib
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import IO
+
+import psutil
+
+from fastimagenet.errors import UserError
+from fastimagenet.files import state_folder, write_atomically
+from fastimagenet.launchers.job import Outcome, job_name
+
+# torchrun gives its ranks 30 s to save.
+STOP_SECONDS = 40
+
+
+class Daemon:
+    def __init__(self, run: str, host: str) -> None:
+        """`host` is this node's name to the launcher, which tells apart nodes that share a home folder."""
+        self.folder = state_folder() / job_name(run) / hashlib.sha256(host.encode()).hexdigest()[:12]
+        self._log, self._outcome, self._pid = (self.folder / name for name in ("log", "outcome.json", "pid"))
+
+    def start(self, arguments: list[str], request: str) -> int:
+        """Run `fastimagenet ARGUMENTS` with `request` on its stdin. Returns where in the log its output begins."""
+        with self._lock() as lock:
+            if lock is None:
+                raise UserError("This run is already going here. See `launch status`, or end it with `launch stop`.")
+            self._outcome.unlink(missing_ok=True)
+            with self._log.open("ab") as log:
+                offset = log.tell()
+                process = subprocess.Popen(
+                    [sys.executable, "-u", "-m", "fastimagenet", *arguments],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],  # it holds the lock for as long as it lives
+                    start_new_session=True,
+                )
+            write_atomically(self._pid, str(process.pid))
+        assert process.stdin
+        with process.stdin:
+            process.stdin.write(request.encode())
+        return offset
+
+    def running(self) -> bool:
+        with self._lock(fcntl.LOCK_SH) as lock:
+            return lock is None
+
+    def record(self, outcome: Outcome) -> None:
+        write_atomically(self._outcome, outcome.model_dump_json())
+
+    def outcome(self) -> Outcome | None:
+        """How the job ended; None while it runs, or if it never has."""
+        if self.running() or not self._pid.exists():
+            return None
+        if self._outcome.exists():
+            return Outcome.model_validate_json(self._outcome.read_bytes())
+        return Outcome(kind="lost", message="Its job vanished: the machine restarted, or the job was killed.")
+
+    def lines(self, offset: int) -> Iterator[tuple[int, str]]:
+        """The log's whole lines from `offset` on, each with the offset after it."""
+        if self._log.exists():
+            with self._log.open("rb") as log:
+                log.seek(offset)
+                while (line := log.readline()).endswith(b"\n"):
+                    yield log.tell(), line[:-1].decode(errors="replace")
+
+    def stop(self) -> None:
+        """Ask the job to save and stop, and see that nothing of it is left."""
+        if not self.running():
+            return
+        with contextlib.suppress(psutil.NoSuchProcess):
+            agent = psutil.Process(int(self._pid.read_text()))
+            family = [agent, *agent.children(recursive=True)]
+            agent.send_signal(signal.SIGTERM)
+            deadline = time.monotonic() + STOP_SECONDS
+            while self.running() and time.monotonic() < deadline:
+                time.sleep(0.1)
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        while self.running():
+            time.sleep(0.1)
+        if not self._outcome.exists():  # it was still starting, or had to be killed
+            self.record(Outcome(kind="stopped", time=time.time()))
+
+    @contextlib.contextmanager
+    def _lock(self, mode: int = fcntl.LOCK_EX) -> Iterator[IO[bytes] | None]:
+        """The lock file, or None if a job holds it."""
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with (self.folder / "lock").open("a+b") as lock:
+            # Those who only look hold it for an instant, and must not keep a job from starting.
+            for _ in range(10 if mode == fcntl.LOCK_EX else 1):
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, mode | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+            else:
+                yield None
+                return
+            yield lock

@@ -1,0 +1,46 @@
+"""Requests to AWS. In a dry run each is printed, and only those that change nothing are sent."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from fastimagenet.errors import UserError
+from fastimagenet.sources.optional import require
+
+
+class CloudError(UserError):
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Cloud:
+    def __init__(self, region: str, *, dry_run: bool = False) -> None:
+        self.dry_run = dry_run
+        session = require("boto3", "aws", "EC2").Session(region_name=region)
+        # Made here, since clients can be shared among threads and sessions cannot.
+        self._clients = {service: session.client(service) for service in ("ec2", "iam", "ssm")}
+
+    def look(self, service: str, operation: str, **parameters: Any) -> dict[str, Any]:
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        self._show(service, operation, parameters)
+        try:
+            return getattr(self._clients[service], operation)(**parameters)
+        except ClientError as error:
+            problem = error.response["Error"]
+            raise CloudError(
+                f"AWS refused {operation}: {problem.get('Message')} ({problem['Code']})", problem["Code"]
+            ) from None
+        except BotoCoreError as error:
+            raise CloudError(f"Cannot ask AWS: {error}. Check your credentials and the network.") from None
+
+    def change(self, operation: str, **parameters: Any) -> dict[str, Any]:
+        if not self.dry_run:
+            return self.look("ec2", operation, **parameters)
+        self._show("ec2", operation, parameters)
+        return defaultdict(lambda: "<new>", Instances=[])
+
+    def _show(self, service: str, operation: str, parameters: dict[str, Any]) -> None:
+        if self.dry_run:
+            print(f"aws {service} {operation.replace('_', '-')} {json.dumps(parameters)}")

@@ -1,0 +1,172 @@
+"""What a run rents. All of it carries the run's tag, by which it is found again from any machine."""
+
+import datetime
+import logging
+import time
+import uuid
+from typing import Any
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.launchers.config import Ec2
+from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
+from fastimagenet.launchers.ec2.survey import Site
+
+TAG = "fastimagenet-run"
+ALIVE = ["pending", "running", "stopping", "stopped"]
+# A detached job creates this when it is over, and the machine then ends itself.
+OVER_MARK = "/var/tmp/fastimagenet-over"
+POLL_SECONDS, RELEASE_SECONDS = 5.0, 900
+
+log = logging.getLogger(__name__)
+
+
+class Resources:
+    def __init__(self, cloud: Cloud, cluster: Ec2, name: str | None) -> None:
+        """Without a `name`, those of every run."""
+        self._cloud, self._cluster, self._name = cloud, cluster, name
+        self._tagged = [{"Name": f"tag:{TAG}", "Values": [name]} if name else {"Name": "tag-key", "Values": [TAG]}]
+        self._group = ""
+        # Each instance that has been seen alive, with when it was launched and when last seen.
+        self._lives: dict[str, tuple[datetime.datetime, datetime.datetime]] = {}
+
+    def instances(self, states: list[str] = ALIVE) -> list[dict[str, Any]]:
+        """Oldest first."""
+        filters = [*self._tagged, {"Name": "instance-state-name", "Values": states}]
+        reservations = self._cloud.look("ec2", "describe_instances", Filters=filters)["Reservations"]
+        found = [each for reservation in reservations for each in reservation["Instances"]]
+        self._seen(found)
+        return sorted(found, key=lambda each: (each["LaunchTime"], each["InstanceId"]))
+
+    def claim(self, site: Site) -> None:
+        """Make the security group. Its name is unique, so of two launches of one run only one gets past this."""
+        self._group = self._cloud.change(
+            "create_security_group",
+            GroupName=self._name,
+            Description="fastimagenet: open within itself, and for ssh",
+            VpcId=site.subnet["VpcId"],
+            TagSpecifications=self._tags("security-group"),
+        )["GroupId"]
+
+    def open_ports_and_place(self, site: Site) -> None:
+        within = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": self._group}]}
+        ssh = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": self._cluster.ssh_from}]}
+        self._cloud.change("authorize_security_group_ingress", GroupId=self._group, IpPermissions=[within, ssh])
+        # EFA's traffic is not IP, so the default rule for going out does not cover it.
+        self._cloud.change("authorize_security_group_egress", GroupId=self._group, IpPermissions=[within])
+        if site.can_cluster:
+            tags = self._tags("placement-group")
+            self._cloud.change(
+                "create_placement_group", GroupName=self._name, Strategy="cluster", TagSpecifications=tags
+            )
+
+    def rent(self, site: Site, count: int, minutes: int) -> list[str]:
+        """Start `count` instances, all or none, that end themselves after `minutes`. Returns their ids."""
+        cluster = self._cluster
+        request: dict[str, Any] = {
+            "ImageId": site.image["ImageId"],
+            "InstanceType": cluster.instance_type,
+            "MinCount": count,
+            "MaxCount": count,
+            "KeyName": cluster.key_name,
+            "IamInstanceProfile": {"Name": cluster.instance_profile},
+            "NetworkInterfaces": self._interfaces(site),
+            "BlockDeviceMappings": [
+                {
+                    "DeviceName": site.image["RootDeviceName"],
+                    "Ebs": {"VolumeSize": cluster.disk_gb, "VolumeType": "gp3", "DeleteOnTermination": True}
+                    | {"Iops": 6000, "Throughput": 1000},
+                }
+            ],
+            "MetadataOptions": {"HttpTokens": "required"},
+            "InstanceInitiatedShutdownBehavior": "terminate",
+            "UserData": user_data(minutes),
+            "ClientToken": uuid.uuid4().hex,  # so that a request which boto3 repeats rents nothing twice
+            "TagSpecifications": self._tags(
+                "instance", "volume", "network-interface", *["spot-instances-request"] * cluster.spot
+            ),
+        }
+        if site.can_cluster:
+            request["Placement"] = {"GroupName": self._name}
+        if cluster.spot:
+            request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
+        rented = self._cloud.change("run_instances", **request)["Instances"]
+        self._seen(rented)
+        return [each["InstanceId"] for each in rented]
+
+    def terminate(self, instances: list[str]) -> None:
+        self._cloud.change("terminate_instances", InstanceIds=instances)
+        log.info("Terminating %s.", some_of(instances))
+
+    def describe_release(self) -> None:
+        """The requests that end a dry run."""
+        self._cloud.change("terminate_instances", InstanceIds=["<new>"])
+        self._cloud.change("delete_security_group", GroupId=self._group)
+        self._cloud.change("delete_placement_group", GroupName=self._name)
+
+    def release(self) -> None:
+        """End the instances, wait until they have let go of the groups, and delete those."""
+        # Those that we know of too: a new instance can take a while to show up under its tag.
+        known = {each["InstanceId"] for each in self.instances()} | self._recently_rented()
+        if known:
+            self.terminate(sorted(known))
+        self.report_use()
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while not self._delete_groups():
+            if time.monotonic() > deadline:
+                raise UserError("The instances are ending, but their free groups remain. Run `launch stop` later.")
+            time.sleep(POLL_SECONDS)
+
+    def report_use(self) -> None:
+        if self._lives:
+            hours = sum((last - first).total_seconds() for first, last in self._lives.values()) / 3600
+            price = self._cluster.price_per_hour
+            log.info(
+                "Used %.2f instance-hours%s.", hours, f", about {hours * price:.2f} at your price" if price else ""
+            )
+
+    def _recently_rented(self) -> set[str]:
+        recent = datetime.datetime.now(datetime.UTC) - datetime.timedelta(minutes=5)
+        return {name for name, (launched, _) in self._lives.items() if launched > recent}
+
+    def _seen(self, instances: list[dict[str, Any]]) -> None:
+        now = datetime.datetime.now(datetime.UTC)
+        self._lives |= {
+            each["InstanceId"]: (each["LaunchTime"], now) for each in instances if each["State"]["Name"] in ALIVE
+        }
+
+    def _delete_groups(self) -> bool:
+        if self.instances([*ALIVE, "shutting-down"]):
+            return False
+        try:
+            for group in self._cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]:
+                self._cloud.change("delete_security_group", GroupId=group["GroupId"])
+            for group in self._cloud.look("ec2", "describe_placement_groups", Filters=self._tagged)["PlacementGroups"]:
+                self._cloud.change("delete_placement_group", GroupName=group["GroupName"])
+        except CloudError as error:
+            if error.code not in ("DependencyViolation", "InvalidPlacementGroup.InUse"):
+                raise
+            return False
+        return True
+
+    def _interfaces(self, site: Site) -> list[dict[str, Any]]:
+        common = {"SubnetId": site.subnet["SubnetId"], "Groups": [self._group], "DeleteOnTermination": True}
+        first = {**common, "DeviceIndex": 0, "InterfaceType": "efa" if site.efa_cards else "interface"}
+        if self._cluster.public_ip:  # EC2 gives none to an instance with several interfaces
+            return [{**first, "AssociatePublicIpAddress": True}]
+        others = range(1, site.efa_cards)
+        return [
+            first,
+            *({**common, "NetworkCardIndex": n, "DeviceIndex": 1, "InterfaceType": "efa-only"} for n in others),
+        ]
+
+    def _tags(self, *kinds: str) -> list[dict[str, Any]]:
+        tags = [{"Key": TAG, "Value": self._name}, {"Key": "Name", "Value": self._name}]
+        return [{"ResourceType": kind, "Tags": tags} for kind in kinds]
+
+
+def user_data(minutes: int) -> str:
+    """Run as root at first boot. Shutting down terminates the instance, whatever has become of the launcher."""
+    return f"""#!/bin/bash
+shutdown -h +{minutes}
+systemd-run sh -c 'until [ -e {OVER_MARK} ]; do sleep 10; done; sleep 60; shutdown -h now'
+"""

@@ -1,0 +1,63 @@
+"""The machines that a job runs on. A list of hosts is the simplest such fleet; EC2 is another."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from fastimagenet.errors import LostPeerError, some_of
+from fastimagenet.launchers.config import Ssh
+from fastimagenet.launchers.ssh import Host, UnreachableError, on_each
+
+log = logging.getLogger(__name__)
+
+
+class Fleet:
+    def __init__(self, hosts: Sequence[Host], wait_seconds: float) -> None:
+        self.hosts, self.wait_seconds = list(hosts), wait_seconds
+
+    @classmethod
+    def listed(cls, cluster: Ssh) -> "Fleet":
+        hosts = [
+            Host(name, name, tuple(cluster.command), tuple(cluster.ssh_options), None if number else cluster.address)
+            for number, name in enumerate(cluster.hosts)
+        ]
+        return cls(hosts, cluster.wait_seconds)
+
+    def is_gone(self, host: Host) -> bool:
+        """Whether `host` is known never to come back, which makes waiting for it pointless."""
+        return False
+
+    def seconds_left(self) -> int | None:
+        """How long a job may still run on these machines."""
+        return None
+
+    def recover(self, ranks: int, processes_each: int) -> None:
+        """After a loss: wait for the silent hosts, and go on without them if that still trains the same model."""
+        if not (silent := self.wait_for(self.hosts)):
+            return
+        names, left = some_of(host.name for host in silent), [host for host in self.hosts if host not in silent]
+        if not left or ranks % (len(left) * processes_each):
+            raise LostPeerError(
+                f"{names} did not come back within {self.wait_seconds} s, and the other hosts' processes do not divide "
+                f"the recipe's {ranks} ranks. Run the same command when it is back, or change the hosts."
+            )
+        log.warning("Going on without %s, which did not come back within %d s.", names, self.wait_seconds)
+        self.hosts = left
+
+    def wait_for(self, hosts: Sequence[Host]) -> list[Host]:
+        """Those that ssh still cannot reach after `wait_seconds`."""
+        silent, deadline, said = list(hosts), time.monotonic() + self.wait_seconds, False
+        while True:
+            results = on_each(silent, _greet)
+            silent = [host for host, each in zip(silent, results, strict=True) if isinstance(each, UnreachableError)]
+            if not silent or time.monotonic() > deadline:
+                return silent
+            if not said:
+                log.info("Waiting up to %d s for %s.", self.wait_seconds, some_of(host.name for host in silent))
+            said = True
+            time.sleep(1)
+
+
+def _greet(host: Host) -> None:
+    with host.run(["true"], seconds=30) as conversation:
+        conversation.finish()

@@ -1,0 +1,48 @@
+"""A run as every node is told of it, and how it ended there."""
+
+import hashlib
+from typing import Literal
+
+from pydantic import BaseModel
+
+from fastimagenet.errors import LostPeerError, StoppedError, UserError
+from fastimagenet.launchers.workers import DEFAULT_RESTARTS, DEFAULT_TIMEOUT
+
+
+class Job(BaseModel):
+    data: str
+    run: str
+    recipe: str  # TOML, since the user's file is not on the nodes
+    options: list[str] = []  # further arguments of `train`
+    gpus: int | None = None
+    procs: int | None = None
+    port: int = 0
+    timeout: int = DEFAULT_TIMEOUT
+    max_restarts: int = DEFAULT_RESTARTS
+    env: dict[str, str] = {}
+    seconds_allowed: int | None = None  # after which it saves and stops
+    mark_when_over: str | None = None  # a file to create
+
+
+class Seat(BaseModel):
+    """One machine's place in a job."""
+
+    machines: int
+    address: str  # of the first machine
+    first: bool
+    peer: str | None = None  # another machine, whose route tells the first one its own interface
+
+
+class Outcome(BaseModel):
+    kind: Literal["finished", "error", "lost", "stopped"]
+    message: str = ""
+    time: float = 0.0
+
+    def raise_unless_finished(self) -> None:
+        if self.kind != "finished":
+            raise {"error": UserError, "lost": LostPeerError, "stopped": StoppedError}[self.kind](self.message)
+
+
+def job_name(run: str) -> str:
+    """A plain word for a run folder, for schedulers, tags and file names."""
+    return "fastimagenet-" + hashlib.sha256(run.rstrip("/").encode(errors="surrogateescape")).hexdigest()[:12]

@@ -1,0 +1,164 @@
+"""What the launcher asks of a node. A request is one line of JSON on stdin, so no shell ever sees a user's text."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from fastimagenet.errors import UserError
+from fastimagenet.launchers.archive import receive_run, send_run
+from fastimagenet.launchers.daemon import Daemon
+from fastimagenet.launchers.job import Job
+from fastimagenet.launchers.package import code_version
+from fastimagenet.remote.locate import find_run_info, find_store, local_store, sizes_to_read
+from fastimagenet.remote.s3 import is_s3
+from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.schedule import parse_recipe
+
+# Starts each reply, since a login script may print to the same stream.
+MARKER = "fastimagenet-reply "
+PROBE_SECONDS = 5
+
+Request = dict[str, Any]
+
+
+def read_request() -> Request:
+    return json.loads(sys.stdin.buffer.readline())
+
+
+def reply(**content: Any) -> None:
+    print(f"\n{MARKER}{json.dumps(content)}", flush=True)
+
+
+def serve(verb: str) -> None:
+    try:
+        VERBS[verb](read_request())
+    except UserError as error:
+        reply(error=str(error))
+
+
+def _job(request: Request) -> Job:
+    job = Job.model_validate(request["job"])
+    os.environ.update(job.env)
+    return job
+
+
+def _daemon(request: Request) -> Daemon:
+    return Daemon(request["run"], request["host"])
+
+
+def _check(request: Request) -> None:
+    """All that the launcher compares among nodes. A problem does not hide the other facts."""
+    facts: dict[str, Any] = {"version": code_version(), "torch": metadata.version("torch"), "problems": []}
+    if facts["version"] != request["version"]:  # it might not understand the rest
+        return reply(**facts)
+    job = _job(request)
+    # The address at which ssh reached this machine.
+    facts["address"] = [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0]
+    if not job.procs:
+        program = "import torch; print(torch.cuda.device_count())"
+        facts["gpus"] = int(subprocess.check_output([sys.executable, "-c", program]))
+    try:
+        store = find_store(job.data)
+        facts["fingerprint"] = store.fingerprint
+        sizes = sizes_to_read(store, parse_recipe(job.recipe), job.run)
+        facts["sizes"] = {
+            f"{split}/{size}": store.split(split).columns[str(size)].index_crc
+            for split in sizes
+            for size in sizes[split]
+        }
+        for split in () if is_s3(job.data) else sizes:
+            for size in sizes[split]:
+                store.column(split, size)
+    except UserError as error:
+        facts["problems"].append(str(error))
+    return reply(**facts)
+
+
+def _listen(request: Request) -> None:
+    """Hold the rendezvous port open for the others' probes, until the launcher hangs up."""
+    both = socket.has_dualstack_ipv6()
+    try:
+        server = socket.create_server(
+            ("", request["port"]), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both, backlog=2048
+        )
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on port {request['port']}: {os.strerror(error.errno or 0)}. Set another port."
+        ) from None
+    with server:
+        reply()
+        sys.stdin.buffer.read()
+
+
+def _probe(request: Request) -> None:
+    try:
+        socket.create_connection((request["address"], request["port"]), PROBE_SECONDS).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot reach the first machine at {request['address']}:{request['port']}: {error.strerror or error}. "
+            "Open the firewall between the machines, or set `address` to the first one's address on their network."
+        ) from None
+    reply()
+
+
+def _stage(request: Request) -> None:
+    job = _job(request)
+    local_store(job.data, parse_recipe(job.recipe), job.run)
+    reply()
+
+
+def _start(request: Request) -> None:
+    reply(offset=_daemon(request).start(["launch", "node", "run"], json.dumps(request)))
+
+
+def _status(request: Request) -> None:
+    daemon, run = _daemon(request), request["run"]
+    outcome = daemon.outcome()
+    reply(
+        running=daemon.running(),
+        outcome=outcome and outcome.model_dump(),
+        progress=None if is_s3(run) or not find_run_info(run) else RunFolder(Path(run).expanduser()).progress(),
+        last_line=[(0, ""), *daemon.lines(0)][-1][1],
+    )
+
+
+def _follow(request: Request) -> None:
+    daemon, offset = _daemon(request), request["offset"]
+    while True:
+        going = request["wait"] and daemon.running()
+        lines = list(daemon.lines(offset))
+        offset = lines[-1][0] if lines else offset
+        # Even when empty: writing is how this process learns that the launcher has gone.
+        reply(lines=[text for _, text in lines], offset=offset)
+        if not going:
+            outcome = daemon.outcome()
+            return reply(ended=True, outcome=outcome and outcome.model_dump())
+        time.sleep(0.5)
+
+
+def _stop(request: Request) -> None:
+    _daemon(request).stop()
+    _status(request)
+
+
+def _send(request: Request) -> None:
+    reply()
+    send_run(Path(request["run"]).expanduser(), sys.stdout.buffer)
+
+
+def _receive(request: Request) -> None:
+    receive_run(Path(request["run"]).expanduser(), sys.stdin.buffer)
+    reply()
+
+
+VERBS: dict[str, Callable[[Request], None]] = {
+    each.__name__.removeprefix("_"): each
+    for each in (_check, _listen, _probe, _stage, _start, _status, _follow, _stop, _send, _receive)
+}

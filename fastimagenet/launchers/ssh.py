@@ -1,0 +1,159 @@
+"""A node, reached through the system's ssh with the user's own config, keys and host-key checking."""
+
+import json
+import shlex
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any, TypeVar
+
+from fastimagenet.errors import UserError
+from fastimagenet.launchers.node import MARKER
+
+Value = TypeVar("Value")
+
+# Never a prompt, and a dead link is noticed in 15 s. The user's ssh_options come first, and so win.
+_OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
+ANSWER_SECONDS = 120
+_SSH_FAILED, _NOT_FOUND = 255, 127
+
+
+class UnreachableError(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str  # in logs
+    target: str  # for ssh
+    command: Sequence[str]  # that runs fastimagenet there
+    ssh_options: Sequence[str] = ()
+    address: str | None = None  # at which the other nodes reach it, if that is known
+
+    def ssh_command(self, remote: Sequence[str]) -> list[str]:
+        options = (word for option in _OPTIONS for word in ("-o", option))
+        return ["ssh", "-T", *self.ssh_options, *options, "--", self.target, shlex.join(remote)]
+
+    def node_command(self, verb: str) -> list[str]:
+        # Quoting would disarm the tilde, and commands start in the home folder anyway.
+        program, *rest = self.command
+        return ["./" + program[2:] if program.startswith("~/") else program, *rest, "launch", "node", verb]
+
+    def ask(self, verb: str, seconds: float | None = ANSWER_SECONDS, **request: Any) -> dict[str, Any]:
+        with self.talk(verb, seconds, **request) as conversation:
+            return conversation.reply()
+
+    @contextmanager
+    def talk(self, verb: str, seconds: float | None = None, **request: Any) -> Iterator["Conversation"]:
+        with self.run(self.node_command(verb), seconds) as conversation:
+            conversation.send(json.dumps({"host": self.name, **request}).encode() + b"\n")
+            yield conversation
+
+    @contextmanager
+    def run(self, remote: Sequence[str], seconds: float | None) -> Iterator["Conversation"]:
+        """`remote` as a command there. It is cut off after `seconds`."""
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with tempfile.TemporaryFile() as errors:
+            # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops the nodes.
+            process = subprocess.Popen(self.ssh_command(remote), stderr=errors, start_new_session=True, **pipes)
+            timer = threading.Timer(seconds or threading.TIMEOUT_MAX, process.kill)
+            timer.daemon = True
+            timer.start()
+            conversation = Conversation(process, errors)
+            try:
+                yield conversation
+            finally:
+                timer.cancel()
+                conversation.close()
+
+
+class Conversation:
+    def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
+        assert process.stdin and process.stdout
+        self._process, self._errors = process, errors
+        self.input = open(process.stdin.fileno(), "wb", closefd=False)  # noqa: SIM115 (closed with the process)
+        self.output = open(process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+
+    def send(self, content: bytes) -> None:
+        try:
+            self.input.write(content)
+            self.input.flush()
+        except BrokenPipeError:
+            raise self.failure() from None
+
+    def end_input(self) -> None:
+        assert self._process.stdin
+        try:
+            self.input.close()
+        except BrokenPipeError:
+            pass  # the command has ended, and reading from it will say why
+        finally:
+            self._process.stdin.close()
+
+    def reply(self) -> dict[str, Any]:
+        for line in self.output:
+            if line.startswith(MARKER.encode()):
+                content = json.loads(line.removeprefix(MARKER.encode()))
+                if "error" in content:
+                    raise UserError(content["error"])
+                return content
+        raise self.failure()
+
+    def finish(self) -> None:
+        """Wait for the command, which must succeed."""
+        self.end_input()
+        self.output.read()
+        if self._process.wait():
+            raise self.failure()
+
+    def failure(self) -> UserError:
+        self.end_input()
+        code = self._process.wait()
+        self._errors.seek(0)
+        said = " ".join(self._errors.read().decode(errors="replace").strip().splitlines()[-3:]).replace("Error: ", "")
+        if code < 0:
+            return UnreachableError("It did not answer in time. Check the machine.")
+        if code == _SSH_FAILED:
+            return UnreachableError(
+                f"ssh failed: {said or 'the connection broke'} Check that plain ssh gets in unprompted."
+            )
+        if code == _NOT_FOUND:
+            return UserError(f"{said}. Install fastimagenet there, and set `command` to its full path.")
+        return UserError(f"The command there ended with status {code}: {said}")
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.end_input()
+        assert self._process.stdout
+        self._process.stdout.close()
+
+
+def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value | UserError]:
+    """`work` on all hosts at once. A host's failure is its result, so that all can be reported together."""
+
+    def attempt(host: Host) -> Value | UserError:
+        try:
+            return work(host)
+        except UserError as error:
+            return error
+
+    pool = ThreadPoolExecutor(256)
+    try:
+        return list(pool.map(attempt, hosts))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long staging
+
+
+def on_all(hosts: Sequence[Host], work: Callable[[Host], Value]) -> list[Value]:
+    """Likewise, where every host has to succeed."""
+    results = on_each(hosts, work)
+    failures = [(host, each) for host, each in zip(hosts, results, strict=True) if isinstance(each, UserError)]
+    if failures:
+        kind = UnreachableError if all(isinstance(each, UnreachableError) for _, each in failures) else UserError
+        raise kind("\n".join(f"{host.name}: {error}" for host, error in failures))
+    return [each for each in results if not isinstance(each, UserError)]

@@ -1,0 +1,71 @@
+"""Being asked to stop, and noticing that nothing moves."""
+
+import logging
+import os
+import platform
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any, Self
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+log = logging.getLogger(__name__)
+
+
+class StopRequest:
+    """While open, a stop signal only sets `asked`, so that the ranks can agree on a step at which to save."""
+
+    def __init__(self) -> None:
+        self.asked = False
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        if self.asked and number == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C means now
+        self.asked = True
+
+
+class Watchdog:
+    """Ends a process that has not called `beat` for `seconds`, and says where it was stuck.
+
+    A collective has its own timeout. This is for the rest: a hung disk, device or network of the user's.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._closed = seconds, threading.Event()
+        self._watched = threading.get_ident()
+        self.beat()
+
+    def beat(self) -> None:
+        self._deadline = time.monotonic() + self._seconds
+
+    def __enter__(self) -> Self:
+        self.beat()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        while not self._closed.wait(self._seconds / 20):
+            if time.monotonic() > self._deadline:
+                where = "".join(traceback.format_stack(sys._current_frames()[self._watched], limit=6))
+                log.critical(
+                    "Rank %s on %s has made no progress for %.0f s, and is ending. If steps really take that long, "
+                    "raise --timeout. It was at:\n%s",
+                    *(os.environ.get("RANK", 0), platform.node(), self._seconds, where),
+                )
+                os._exit(1)  # the stuck thread cannot be made to raise

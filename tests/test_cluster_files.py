@@ -1,0 +1,114 @@
+"""Cluster files, and the commands and scripts that are made from them."""
+
+import json
+import re
+import shlex
+import sys
+import tomllib
+
+import pytest
+import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
+from support import FASTIMAGENET, ROOT, run
+
+from fastimagenet.launchers import package
+from fastimagenet.launchers.config import KINDS, load_cluster
+from fastimagenet.launchers.job import Job
+from fastimagenet.launchers.slurm import SlurmJob
+from fastimagenet.launchers.ssh import Host
+
+awkward = st.text("a -'\"$()`\\;%*~#\n{}é", min_size=1, max_size=12)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_shipped_file_names_every_key_with_a_valid_value(kind, tmp_path):
+    text = (ROOT / f"launch/{kind}.toml").read_text()
+    (tmp_path / "all.toml").write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", text))
+    unused = {"procs", "port"} if kind in ("one-machine", "ec2") else {"procs"}
+    assert load_cluster(tmp_path / "all.toml").model_fields_set == KINDS[kind].model_fields.keys() - unused
+
+
+@pytest.mark.parametrize(
+    ("kind", "phrases"),
+    [
+        ("one-machine", ["8 processes", "fastimagenet train"]),
+        ("ssh", ["-- node4 'fastimagenet launch node start'", '"--seed=4"', '"--rescale"', '"NCCL_ALGO":"Ring"']),
+        ("slurm", ["#SBATCH --gpus-per-node=8", "#SBATCH --signal=USR1@120", "#SBATCH --requeue", "sbatch --parsable"]),
+    ],
+)
+def test_a_dry_run_prints_and_changes_nothing(cli, store, tmp_path, monkeypatch, kind, phrases):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("NCCL_ALGO", "Ring")
+    monkeypatch.setenv("NCCL_PLUGIN_TOKEN", "hunter2")
+    monkeypatch.chdir(tmp_path)
+    arguments = (store, "--schedule", "demo", "--out", "run", "--seed", 4, "--rescale", "--dry-run")
+    out = cli("launch", "cluster", ROOT / f"launch/{kind}.toml", *arguments).ok().out
+    assert all(phrase in out for phrase in phrases), out
+    assert "hunter2" not in out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrases"),
+    [
+        ({"kind": "shh"}, ["one-machine, ssh, slurm, ec2"]),
+        ({"host": ["a"]}, ["Did you mean 'hosts'", "hosts is missing"]),
+        ({"hosts": ["-oProxyCommand=x"]}, ["is not a host"]),
+        ({"hosts": ["a $(b)"]}, ["is not a host"]),
+        ({"hosts": ["a", "a"]}, ["listed twice"]),
+        ({"hosts": "a"}, ["hosts: ", "list"]),
+        ({"hosts": ["a"], "gpus": 8, "procs": 2}, ["exclude each other"]),
+        ({"hosts": ["a"], "env": {"AWS_SECRET_ACCESS_KEY": "hunter2"}}, ["looks like a credential"]),
+        ({"hosts": ["a"], "env": {"gpus": 8}}, ["gpus stands below [env]"]),
+        ({"kind": "slurm", "nodes": 1, "cpus": 1, "gpus": 1, "time": "1\nrm x"}, ["time limit"]),
+        ({"kind": "slurm", "nodes": 1, "cpus": 1, "time": "1"}, ["Add gpus"]),
+        ({"kind": "ec2", "ssh_from": "my laptop"}, ["ssh_from", "region is missing"]),
+    ],
+)
+def test_bad_files(cli, store, tmp_path, keys, phrases):
+    (tmp_path / "mine.toml").write_text(tomli_w.dumps({"kind": "ssh"} | keys))
+    outcome = cli(
+        "launch", "cluster", tmp_path / "mine.toml", store, "--schedule", "demo", "--out", tmp_path, "--dry-run"
+    )
+    outcome.refused("mine.toml", *phrases)
+    assert "hunter2" not in outcome.err
+
+
+def test_a_file_as_windows_saves_it(tmp_path):
+    (tmp_path / "ssh.toml").write_bytes(
+        (ROOT / "launch/ssh.toml").read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    assert load_cluster(tmp_path / "ssh.toml") == load_cluster(ROOT / "launch/ssh.toml")
+
+
+@given(awkward)
+def test_a_remote_shell_gets_each_word_as_it_is(word):
+    remote = Host("a", "a", ["printf", "%s\\0", word]).ssh_command(["printf", "%s\\0", word])[-1]
+    assert run("sh", "-c", remote).ok().out == word + "\0"
+
+
+@given(name=awkward)
+def test_a_batch_script_hands_on_any_path_as_it_is(tmp_path_factory, name):
+    folder = tmp_path_factory.mktemp("script")
+    slurm = SlurmJob(load_cluster(ROOT / "launch/slurm.toml"), str(folder / name))
+    (folder / name).mkdir()
+    script = slurm.script(Job(data=str(folder / name), run=slurm.run, recipe=name, env={"A": name}))
+    run("bash", "-c", f"srun() {{ cat; }}\n{script}", cwd=folder).ok()
+    received = json.loads(slurm.log_path.read_text())
+    assert (received["data"], received["recipe"], received["env"]) == (str(folder / name), name, {"A": name})
+    assert list(folder.iterdir()) == [folder / name]
+
+
+def test_the_package_sent_to_new_machines_is_this_one_whole(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = project["dependencies"] + project["optional-dependencies"]["aws"]
+    assert set(package.REQUIRED) == {re.match(r"[\w-]+", each)[0] for each in needed}
+    (tmp_path / "code.tgz").write_bytes(package.as_tarball())
+    run("tar", "-xzf", "code.tgz", cwd=tmp_path).ok()
+    program = "from fastimagenet.launchers.package import *; print(ROOT, code_version())"
+    assert shlex.split(run(sys.executable, "-c", program, cwd=tmp_path).ok().out) == [
+        str(tmp_path / "fastimagenet"),
+        package.code_version(),
+    ]
+    assert "dawn-8-machines" in run(*FASTIMAGENET, "schedule", "list", cwd=tmp_path).ok().out
