@@ -47,7 +47,7 @@ def label_order(
 ) -> LabelOrder:
     """The order of `listed`, else the source's own, else sorted. `found` are the class names by split."""
     everywhere = set[str]().union(*found.values())
-    numbered = own.numbered and all(name.isascii() and name.isdecimal() for name in everywhere)
+    numbered = own.numbered and all(name.isdecimal() for name in everywhere)
     order = _of_numbers(everywhere, own.names, listed) if numbered else None
     if order is None:
         classes = listed or own.names or sorted(everywhere, key=int if numbered else str)
@@ -96,6 +96,8 @@ def _of_numbers(found: set[str], own: list[str] | None, listed: list[str] | None
 
 
 def warn_of_surprises(order: LabelOrder, found: Mapping[str, Collection[str]], listed: list[str] | None) -> None:
+    if len(order.classes) == 1:
+        log.warning("Every image is of the class %r. If that is no class, give --labels FILE.", order.classes[0])
     if listed is not None or not all(name.isdecimal() for name in order.classes):
         return
     if order.classes != sorted(order.classes, key=int):

@@ -5,6 +5,7 @@ import io
 import logging
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
@@ -20,6 +21,8 @@ NAME_HEADINGS = (
 )
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "wnid", "predictionstring")
 _HEAD_ROWS = 30
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_FLOAT = re.compile(r"\d+\.0+|\d+(\.\d+)?[eE]\+\d\d")
 _NAME_THEN_LABEL = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.*)", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,8 @@ class LabelList:
             key, label = composed("/".join(path_parts(name))), sys.intern(composed(label))
             if self._classes.setdefault(key, label) != label:
                 raise UserError(f"{location} labels {name} both {self._classes[key]} and {label}. Keep one row.")
+        if not self._classes:
+            raise UserError(f"{location} has no rows of labels. Give a row for each image, with its name and class.")
         self._by_ending: dict[str, str | None] | None = None
         self._users: dict[str, int] = {}
 
@@ -42,7 +47,7 @@ class LabelList:
         row = self._row_of(composed(path))
         if row is None:
             raise UserError(
-                f"{self.location} has no label for {path}; it names {some_of(islice(self._classes, 2)) or 'nothing'} "
+                f"{self.location} has no label for {path}; it names {some_of(islice(self._classes, 2))} "
                 "and so on. Add a row for that image, or remove the image."
             )
         if self._users.setdefault(row, hash(path)) != hash(path):
@@ -55,9 +60,13 @@ class LabelList:
         """Call this when every image has been looked up."""
         if unused := [row for row in self._classes if row not in self._users]:
             log.warning("%s has rows that fit no image: %s.", self.location, some_of(unused, 3))
+        names = sorted({self._classes[row] for row in self._users})
+        if 0 < 2 * len(words := [name for name in names if not name.isdecimal()]) < len(names):
+            log.warning("%s has %s among numbers, so all its labels are sorted as text.", self.location, some_of(words))
         spellings: dict[str, str] = {}
-        for name in sorted({self._classes[row] for row in self._users}):
-            if (other := spellings.setdefault(name.casefold(), name)) != name:
+        for name in names:
+            plain = re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+            if (other := spellings.setdefault(plain or name, name)) != name:
                 log.warning("%s has both %r and %r, which become two classes.", self.location, other, name)
 
     def _row_of(self, path: str) -> str | None:
@@ -105,13 +114,17 @@ def _read_rows(file: File) -> Iterator[tuple[str, str]]:
     for number, cells in _cells(file, lines, separator):
         if number <= header:
             continue
-        if len(cells) > width or len(cells) <= max(name, label) or not cells[name] or not cells[label]:
+        if not (max(name, label) < len(cells) <= width and cells[name] and cells[label]) or _CONTROL.search(
+            cells[label]
+        ):
             raise UserError(
                 f"Line {number} of {file.location} is not an image's name and one label: {lines[number - 1][:80]!r}. "
                 "Mend or remove that line."
             )
         class_name = cells[label].split()[0] if has_boxes else cells[label]
-        yield cells[name], re.sub(r"^(\d+)\.0+$", r"\1", class_name)  # as a spreadsheet may write a whole number
+        if _FLOAT.fullmatch(class_name) and float(class_name).is_integer():  # as spreadsheets and numpy write them
+            class_name = str(int(float(class_name)))
+        yield cells[name], class_name
 
 
 def _separator(lines: list[str]) -> str | None:
@@ -123,7 +136,7 @@ def _separator(lines: list[str]) -> str | None:
 def _cells(file: File, lines: list[str], separator: str | None) -> Iterator[tuple[int, list[str]]]:
     rows: Iterable[list[str]]
     if separator:
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        rows = csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True)
     else:
         rows = (
             list(match.groups()) if (match := _NAME_THEN_LABEL.fullmatch(line)) else line.rsplit(None, 1)
@@ -154,7 +167,10 @@ def _columns(file: File, head: list[tuple[int, list[str]]]) -> tuple[int, int, i
             name = names[0] if names else 1 - labels[0]
             return number, name, 1 - name, 2
     if not head or len(head[-1][1]) != 2:
-        found = f"{len(head[-1][1])} columns and no header that tells them apart" if head else "no rows"
+        width = len(head[-1][1]) if head else 0
+        found = (
+            ("no rows", "one column")[width] if width < 2 else f"{width} columns and no header that tells them apart"
+        )
         raise UserError(
             f"{file.location} has {found}. Give two columns, or head the right ones `filename` and `label`."
         )

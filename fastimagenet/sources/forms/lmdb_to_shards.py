@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 
-def load(value: bytes) -> Any:
+def load(value: Any) -> Any:
     if value.startswith(b"\x80"):
         return pickle.loads(value)
     import pyarrow

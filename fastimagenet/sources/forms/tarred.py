@@ -80,9 +80,11 @@ class TarredFolders(Source):
                 continue
             if not self._labels and len(below) < 2:
                 raise unlabelled(archive, [full_path[-1]])
-            class_name = self._labels.class_of("/".join(path)) if self._labels else composed(below[0])
+            # Two tars may each have a 1.jpg.
+            name = "/".join([split, *path] if whole_split and len(self._layouts) > 1 else path)
+            class_name = self._labels.class_of(name) if self._labels else composed(below[0])
             classes.add(class_name)
-            yield SourceImage(split, "/".join(path), class_name, nbytes, content, archive)
+            yield SourceImage(split, name, class_name, nbytes, content, archive)
         if whole_split and not self._labels:
             check_are_classes(tar.location, classes)
         if left_out:

@@ -1,0 +1,184 @@
+"""Folders and label lists as people keep them, and sets without a split."""
+
+import shutil
+import unicodedata
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.forms import write_files, write_tar, write_zip
+from fastimagenet import UserError
+from fastimagenet.sources import Source, SourceImage, SplitSurvey, open_source
+from fastimagenet.sources.holdout import HeldOut
+from fastimagenet.store.reader import Store
+
+PREP = ("prep", "resize-imagenet")
+CONTAINERS = pytest.mark.parametrize("container", ["", ".tar", ".zip"])
+
+
+def kept_as(container, names, tmp_path, content=b""):
+    write = {"": write_files, ".tar": write_tar, ".zip": write_zip}[container]
+    return write([(name, content) for name in names], tmp_path / f"src{container}")
+
+
+def read(src, labels=None):
+    source = open_source(src, labels)
+    source.survey()
+    return sorted(image[:3] for image in source.images())
+
+
+@CONTAINERS
+def test_untidy_folders(tmp_path, container):
+    images = ["Train/crème brûlée/a b.JPG", "Train/猫/deep/er.jpeg", "Validation/猫/train.webp"]
+    decomposed = unicodedata.normalize("NFD", "Validation/crème brûlée/x.PNG")
+    litter = [".DS_Store", "Train/猫/._a.jpg", "Train/猫/Thumbs.db", "Train/.ipynb_checkpoints/a.jpg", "test/a/b.jpg"]
+    names = ["__MACOSX/my set/Train/猫/b.jpg", *(f"my set/{n}" for n in ["banner.png", *litter, *images, decomposed])]
+    assert read(kept_as(container, names, tmp_path)) == [
+        ("train", images[0], "crème brûlée"),
+        ("train", images[1], "猫"),
+        ("val", decomposed, "crème brûlée"),
+        ("val", images[2], "猫"),
+    ]
+
+
+@CONTAINERS
+def test_a_class_may_be_called_train(tmp_path, container):
+    found = read(kept_as(container, ["set/train/1.jpg", "set/bus/1.jpg"], tmp_path))
+    assert found == [("train", "bus/1.jpg", "bus"), ("train", "train/1.jpg", "train")]
+
+
+@CONTAINERS
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train/1.jpg", "val/2.jpg"],
+        ["train/1.jpg", "test/2.jpg"],
+        ["1.jpg"],
+        ["set/1.jpg"],
+        ["train/a/1.jpg", "val/2.jpg"],
+    ],
+)
+def test_images_without_classes_are_never_given_one(tmp_path, container, names):
+    with pytest.raises(UserError, match="--labels"):
+        read(kept_as(container, names, tmp_path))
+
+
+def test_a_tar_whose_layout_changes_is_refused(tmp_path):
+    with pytest.raises(UserError, match="does not fit the layout"):
+        read(kept_as(".tar", [*(f"set/extra/{n}.jpg" for n in range(40)), "set/train/a/1.jpg"], tmp_path))
+
+
+def test_links(tmp_path):
+    write_files([("real/cat/1.jpg", b""), ("real/2.jpg", b""), ("src/val/dog/3.jpg", b"")], tmp_path)
+    (tmp_path / "src/val/cat").symlink_to("../../real/cat")
+    (tmp_path / "src/val/dog/2.jpg").symlink_to(tmp_path / "real/2.jpg")
+    assert [name for _, name, _ in read(tmp_path / "src")] == ["val/cat/1.jpg", "val/dog/2.jpg", "val/dog/3.jpg"]
+    for target, phrase in (("..", "leads back"), ("unmounted", "is gone")):
+        (tmp_path / "src/val/bird").symlink_to(target)
+        with pytest.raises(UserError, match=phrase):
+            read(tmp_path / "src")
+        (tmp_path / "src/val/bird").unlink()
+
+
+@CONTAINERS
+@pytest.mark.parametrize(
+    "text",
+    [
+        "filename,label\na 1.jpg,big cat\né.jpg,dog\n",
+        "\ufeffFileName;LABEL\r\n\r\na 1.jpg;big cat\r\n;\r\né.jpg ; dog\r\n",
+        "My labels\n\nClass\tnote\tImage ID\nbig cat\tx, y\ta 1\ndog\t\te\u0301\n",
+        "a 1.jpg big cat\né.jpg  dog",
+        '"big cat","photos\\a 1.jpg"\n"dog","photos\\é.jpg"\n',
+        "photo,kind\n./a 1.jpg,big cat\n./é.jpg,dog\n",
+    ],
+)
+def test_label_lists_as_people_save_them(tmp_path, container, text):
+    (tmp_path / "labels").write_bytes(text.encode())
+    found = read(kept_as(container, ["a 1.jpg", "é.jpg"], tmp_path), tmp_path / "labels")
+    assert found == [("train", "a 1.jpg", "big cat"), ("train", "é.jpg", "dog")]
+
+
+@pytest.mark.parametrize(
+    ("content", "phrase"),
+    [
+        (b"a/1.jpg,cat\nc/1.jpg,dog\n", "no label for b/1.jpg"),
+        (b"1.jpg,cat\n", "fits b/1.jpg and another"),
+        (b"a/1.jpg,cat\nb/1.jpg,dog\na/1.jpg,dog\n", "both cat and dog"),
+        (b"file,label\na/1.jpg,\nb/1.jpg,dog\n", "Line 2"),
+        (b"a/1.jpg,cat,0\nb/1.jpg,dog,1\n", "3 columns"),
+        ("a/1.jpg,cat".encode("utf-16"), "UTF-8"),
+        (b"", "no rows"),
+        (b"file,label\n", "no rows"),
+        (b'a/1.jpg,"big\ncat"\nb/1.jpg,dog\n', "Line 1"),
+    ],
+)
+def test_doubtful_label_lists_are_refused(cli, tmp_path, content, phrase):
+    (tmp_path / "labels").write_bytes(content)
+    src = kept_as("", ["a/1.jpg", "b/1.jpg"], tmp_path)
+    cli(*PREP, src, tmp_path / "data", "--labels", tmp_path / "labels").refused(phrase)
+
+
+@pytest.mark.parametrize(
+    ("written", "labels", "warning"),
+    [
+        ("10 2.0 1.0E+00", [10, 2, 1], "no image has 0"),
+        ("10 2 -1", [1, 2, 0], "-1 among numbers"),
+        ("Cat cat. dog", [0, 1, 2], "two classes"),
+        ("9000000 10000000 5", [1, 2, 0], "--val-fraction"),
+    ],
+)
+def test_numbers_and_near_misses_in_a_list(cli, shapes, tmp_path, written, labels, warning):
+    src = kept_as("", ["0.jpg", "1.jpg", "2.jpg"], tmp_path, next(shapes.rglob("*.jpg")).read_bytes())
+    (tmp_path / "labels").write_text("".join(f"{n}.jpg {label}\n" for n, label in enumerate(written.split())))
+    assert warning in cli(*PREP, src, tmp_path / "data", "--labels", tmp_path / "labels", "--sizes", "16").ok().err
+    assert Store(tmp_path / "data").labels("train").tolist() == labels
+
+
+@CONTAINERS
+def test_a_held_out_split_is_stratified_seeded_and_remembered(cli, shapes, tmp_path, container):
+    names = [f"set/{name}/{n}.jpg" for name, count in (("a", 20), ("b", 10)) for n in range(count)]
+    src = kept_as(container, names, tmp_path, next(shapes.rglob("*.jpg")).read_bytes())
+    assert "--val-fraction" in cli(*PREP, src, tmp_path / "whole", "--sizes", "16").ok().err
+    held = []
+    for number, seed in enumerate((0, 0, 1)):
+        data = tmp_path / str(number)
+        cli(*PREP, src, data, "--sizes", "16", "--val-fraction", "0.2", "--seed", seed).ok()
+        store = Store(data)
+        assert Counter(store.labels("val").tolist()) == {0: 4, 1: 2}
+        held.append({store.name_of("val", n) for n in range(6)})
+        assert len(held[-1] | {store.name_of("train", n) for n in range(24)}) == 30
+    assert held[0] == held[1] != held[2]
+    cli(*PREP, src, data, "--sizes", "24").ok()
+    assert Store(data).split("val").sizes == [16, 24]
+    cli(*PREP, src, data, "--val-fraction", "0.3").refused("packed with --val-fraction 0.2")
+
+
+def test_a_set_with_its_own_split_is_not_split_again(cli, shapes, tmp_path):
+    cli(*PREP, shapes, tmp_path / "data", "--val-fraction", "0.1").refused("its own validation split")
+    archive = shutil.make_archive(tmp_path / "set", "tar", shapes)
+    cli(*PREP, archive, tmp_path / "data", "--val-fraction", "0.1").refused("its own validation split")
+
+
+class Counted(Source):
+    def __init__(self, counts, listed):
+        super().__init__("counts")
+        self.counts, self.listed = counts, listed
+
+    def survey(self):
+        return {"train": SplitSurvey(sum(self.counts.values()), [], self.counts if self.listed else None)}
+
+    def images(self):
+        return (SourceImage("train", "", name, 0, b"") for name, count in self.counts.items() for _ in range(count))
+
+
+@given(st.lists(st.integers(2, 80), min_size=1, max_size=4), st.integers(1, 99), st.integers(0, 9), st.booleans())
+def test_each_class_gives_its_share_to_within_one_image(sizes, percent, seed, listed):
+    counts = {str(number): size for number, size in enumerate(sizes)}
+    source = HeldOut(Counted(counts, listed), percent / 100, seed)
+    source.survey()
+    held = Counter(image.class_name for image in source.images() if image.split == "val")
+    for name, count in counts.items():
+        assert abs(held[name] - count * percent / 100) <= 1
+        assert listed <= held[name] < count
