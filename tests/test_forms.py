@@ -23,6 +23,7 @@ from support import FASTIMAGENET, files_of, run
 from benchmarks import forms
 from benchmarks.forms import WRITERS, Item, class_files, write_files, write_tar, write_zip
 from fastimagenet.sources import imagenet, open_source
+from fastimagenet.sources.forms import lmdb_to_shards
 from fastimagenet.store.reader import Store
 
 PREP = ("prep", "resize-imagenet")
@@ -215,6 +216,14 @@ def test_a_tar_for_each_split(prep, items, tmp_path):
     assert labelled(tmp_path / "data") == expected(items)
 
 
+def test_shards_in_a_zip_or_a_folder_named_like_a_split(prep, items, tmp_path):
+    shards = files_of(forms.webdataset(items, tmp_path / "src")).items()
+    twice = [(f"{size}/{name}", content) for size in ("160px", "320px") for name, content in shards]
+    prep(write_zip(twice, tmp_path / "twice.zip")).refused("160px", "320px", "one set's folder")
+    prep(write_zip(shards, tmp_path / "training.zip")).ok()
+    assert labelled(tmp_path / "data") == expected(items)
+
+
 def test_missing_shards_are_named_and_classes_name_the_numbers(prep, items, tmp_path):
     src = forms.parquet(items, tmp_path / "src")
     (src / "data/validation-00001-of-00002.parquet").unlink()
@@ -279,6 +288,15 @@ def test_the_advised_conversion_of_an_lmdb_works(prep, items, tmp_path):
     run(sys.executable, *command[1:], cwd=tmp_path).ok()
     prep(tmp_path / "shards").ok()
     assert labelled(tmp_path / "data") == expected(items)
+
+
+@pytest.mark.parametrize(("last", "exif"), [(999, "ignore"), (998, "apply")])
+def test_an_lmdb_counts_as_imagenet_by_its_last_label_even_when_converted(cli, items, tmp_path, last, exif):
+    src = forms.lmdbs(items, tmp_path / "src", record=lambda image, _: (image, last))
+    lmdb_to_shards.convert(src / "val.lmdb", tmp_path)
+    for number, given in enumerate((src / "val.lmdb", *tmp_path.glob("*.tar"))):
+        cli(*PREP, given, tmp_path / str(number), "--sizes", "16").ok()
+    assert [Store(tmp_path / name).manifest.reading.exif for name in "01"] == [exif, exif]
 
 
 def test_an_lmdb_from_old_pyarrow_is_recognised(prep, tmp_path):

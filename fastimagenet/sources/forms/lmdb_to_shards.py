@@ -54,7 +54,9 @@ def convert(database: Path, folder: Path) -> None:
                 header = tarfile.TarInfo(f"{number:08}.{suffix}")
                 header.size = len(content)
                 shard.addfile(header, io.BytesIO(content))
-    print(f"Wrote {partial.replace(partial.with_suffix('.tar'))}")
+    # Prep knows ImageNet's LMDBs by their last label, and its shards by their names.
+    name = f"{'imagenet-' if label == 999 else ''}{database.stem}.tar"
+    print(f"Wrote {partial.replace(folder / name)}")
 
 
 if __name__ == "__main__":

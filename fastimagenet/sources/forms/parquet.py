@@ -8,7 +8,7 @@ from typing import Any
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.sources.base import Classes, Source, SourceImage, SplitSurvey, Survey, first_few
 from fastimagenet.sources.containers.base import Absent, File, Listing
-from fastimagenet.sources.forms.shards import check_shards, find_shards
+from fastimagenet.sources.forms.shards import find_shards
 from fastimagenet.sources.optional import require
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "cls")
@@ -57,14 +57,13 @@ class ParquetShards(Source):
 
 def find(here: Listing) -> Source | None:
     shards = find_shards(here, lambda name: name.lower().endswith(".parquet"))
-    if not shards.keys() - {"unnamed"}:
+    if shards is None:
         return None
-    first = next(iter(shards.values()))[0]
-    with _opened(first) as table:
+    with _opened(shards.first) as table:
         if not _image_columns(table) and here.has_images():
             return None  # a table about the images beside it
-    check_shards(shards)
-    return ParquetShards(shards)
+    shards.check()
+    return ParquetShards(shards.by_split)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from fastimagenet.sources.label_lists import LabelList
 from fastimagenet.sources.names import composed, is_image, is_tar, split_mentioned, split_named
 
 _IMAGES_TO_LOOK_AT = 32
+_MOST_VAL_IMAGES = 50_000  # if a tar starts with validation images, any beyond these are taken to be for training
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +36,12 @@ class TarredFolders(Source):
     def survey(self) -> Survey:
         survey: Survey = {}
         for tar, layout in self._layouts.items():
-            # Most of a tar that has both splits is for training, whichever comes first.
-            split = layout.split or ("val" if split_mentioned(tar.name) == "val" else "train")
-            survey[split] = survey_stream(self._read(tar), tar.nbytes)
+            guess = survey_stream(self._read(tar), tar.nbytes)
+            split = guess.samples[0].split if guess.samples else "train"
+            if split == "val" and not layout.split and guess.images > _MOST_VAL_IMAGES:
+                survey.setdefault("train", replace(guess, images=guess.images - _MOST_VAL_IMAGES))
+                guess = replace(guess, images=_MOST_VAL_IMAGES)
+            survey[split] = guess
         if not all(layout.split for layout in self._layouts.values()):
             survey = dict.fromkeys(("train", "val"), SplitSurvey(0, [], exact=False)) | survey
         return dict(sorted(survey.items()))

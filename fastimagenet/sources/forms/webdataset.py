@@ -8,7 +8,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.sources.base import Classes, Source, SourceImage, Survey, survey_stream
 from fastimagenet.sources.containers.base import File, Listing, UnreadableImageError, read_content
 from fastimagenet.sources.containers.tars import Member, members
-from fastimagenet.sources.forms.shards import check_shards, find_shards
+from fastimagenet.sources.forms.shards import find_shards
 from fastimagenet.sources.names import is_image, is_tar
 
 _MEMBERS_TO_LOOK_AT = 12
@@ -49,13 +49,13 @@ class WebDataset(Source):
 
 def find(here: Listing) -> Source | None:
     shards = find_shards(here, is_tar)
-    if not shards.keys() - {"unnamed"}:
+    if shards is None:
         return None
-    start = _samples(islice(members(next(iter(shards.values()))[0]), _MEMBERS_TO_LOOK_AT))
+    start = _samples(islice(members(shards.first), _MEMBERS_TO_LOOK_AT))
     if not any("cls" in sample or (len(sample) > 1 and _label(sample)) for sample in start):
         return None
-    check_shards(shards)
-    return WebDataset(shards)
+    shards.check()
+    return WebDataset(shards.by_split)
 
 
 def _samples(stream: Iterable[Member]) -> Iterator[dict[str, Member]]:
