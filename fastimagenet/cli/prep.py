@@ -68,13 +68,11 @@ def resize_imagenet(
     for schedule in schedules or ():
         for split, read in load_recipe(schedule, overrides or ()).stored_sizes().items():
             wanted[split] += read
-    listed = read_class_list(classes) if classes else {}
     pack(
         open_source(src, labels),
         data,
         wanted if wanted["val"] else DEFAULT_SIZES,
-        classes=list(listed) or None,
-        titles=listed,
+        classes=read_class_list(classes) if classes else None,
         encoding=encoding,
         quality=quality,
         workers=workers,

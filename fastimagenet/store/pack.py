@@ -1,7 +1,7 @@
 """`prep resize-imagenet`: bring a store to hold the wanted sizes of a source, whatever state it is in now."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -44,8 +44,7 @@ def pack(
     root: str | Path,
     sizes: Mapping[str, Collection[Size]] = DEFAULT_SIZES,
     *,
-    classes: list[str] | None = None,
-    titles: Mapping[str, str] | None = None,
+    classes: Sequence[str] | Mapping[str, str] | None = None,
     encoding: Encoding | None = None,
     quality: int | None = None,
     workers: int | None = None,
@@ -56,21 +55,22 @@ def pack(
 ) -> Store:
     """Make, continue, extend or repair the store at `root`. `sizes` are by split.
 
-    Options that are None default to what the store already uses. `titles` are words for the classes.
+    Options that are None default to what the store already uses. `classes` are in label order, with or without titles.
     """
-    root = Path(root)
+    root, listed = Path(root), list(classes) if classes else None
+    titles = {name: title for name, title in classes.items() if title} if isinstance(classes, Mapping) else {}
     if not (is_unused(root) or (root / MANIFEST_NAME).exists() or (root / JOURNAL_NAME).exists()):
         raise UserError(f"{root} holds other files and is not a store. Give a new or empty folder as DATA.")
     reading = _reading(root, source, {"exif": exif, "val_fraction": val_fraction, "seed": seed})
     if reading.val_fraction:
         source = HeldOut(source, reading.val_fraction, reading.seed)
     survey = source.survey()
-    from_imagenet = imagenet.is_from_imagenet(source, survey, classes)
+    from_imagenet = imagenet.is_from_imagenet(source, survey, listed)
     if "exif" not in reading.model_fields_set:
         reading.exif = "ignore" if from_imagenet else "apply"
     _announce(source, survey, reading)
     # Where a listing tells the classes, a source that is refused costs no time and leaves no folder behind.
-    _label_order(root, source, {split: each.counts for split, each in survey.items() if each.counts}, classes)
+    _label_order(root, source, {split: each.counts for split, each in survey.items() if each.counts}, listed)
     with sole_writer(root), ExitStack() as files:
         old = read_document(root / MANIFEST_NAME, Manifest)
         manifest = Manifest(source=source.location, form=source.form, reading=reading, classes=[])
@@ -92,9 +92,9 @@ def pack(
             raise no_size_asked(source)
         job = Job(root, source, manifest, journal, codecs, skip_bad, files)
         job.run(survey, workers or available_cpus())
-        order = _label_order(root, source, job.classes_found, classes)
-        warn_of_surprises(order, job.classes_found, classes or manifest.classes or None)
-        words = {**source.classes.titles, **manifest.titles, **{k: v for k, v in (titles or {}).items() if v}}
+        order = _label_order(root, source, job.classes_found, listed)
+        warn_of_surprises(order, job.classes_found, listed or manifest.classes or None)
+        words = {**source.classes.titles, **manifest.titles, **titles}
         manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
         job.finish(order)
     store = Store(root)
