@@ -110,7 +110,7 @@ def run_case(world: World, images: StoredImages, size: int, batch: int, rounds: 
     with ExitStack() as running:
         for title, (compiled, graphs) in modes.items():
             if compiled and time.monotonic() > deadline:
-                print(f"\nNot run for want of time: {title} at {size} pixels")
+                print(f"\nNot checked for want of time: {title} at {size} pixels. A second run finds the cache warm.")
                 continue
             renderer = make_renderer("cpu", world.device, None, [images])
             prefetcher = running.enter_context(Prefetcher(renderer, Normalisation(DTYPES[PRECISION])))

@@ -1,6 +1,7 @@
 """The CPU and memory limits of this process's control groups, version 1 or 2."""
 
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +19,10 @@ def memory_limit(membership: Path = MEMBERSHIP, mount: Path = MOUNT) -> float:
     paths = (group / name for group in _groups("memory", membership, mount) for name in names)
     limits = (path.read_text().strip() for path in paths if path.exists())
     return min((int(limit) for limit in limits if limit != "max"), default=math.inf)
+
+
+def usable_memory() -> int:
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit()))
 
 
 def _groups(controller: str, membership: Path, mount: Path) -> Iterator[Path]:

@@ -52,8 +52,11 @@ def test_compiled_updates_are_the_eager_ones_and_compile_once_a_shape(cli, comma
     cli(*command("again", "--device", "cpu", "--compile", "on")).ok()
     assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"]
 
-    on_ranks(2, *command("distributed", "--device", "cpu", "--compile", "on")).ok()
-    assert_same_model("distributed", "eager")
+
+def test_compiled_updates_are_the_eager_ones_under_ddp(command, assert_same_model):
+    for choice in ("off", "on"):
+        on_ranks(2, *command(choice, "--device", "cpu", "--set", "arch=tiny:wide", "--compile", choice)).ok()
+    assert_same_model("on", "off")
 
 
 @pytest.mark.gpu

@@ -63,6 +63,12 @@ def test_nan_outputs_count_as_wrong(cli, store, trained, tmp_path):
     assert "30 images gave NaN" in outcome.err
 
 
+def test_a_network_that_checks_its_state_dicts_version(cli, store, tmp_path):
+    save_file(torchvision.models.mnasnet0_5(num_classes=10).state_dict(), tmp_path / "w.safetensors")
+    options = ("--arch", "mnasnet0_5", "--size", 32, "--json")
+    assert cli("evaluate", store, "--weights", tmp_path / "w.safetensors", *options).json()["images"] == 30
+
+
 class RunsCode:
     def __init__(self, path):
         self.path = path

@@ -1,5 +1,7 @@
 import io
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -86,3 +88,9 @@ def test_struct_layouts_match_libjpegs_headers(tmp_path):
     version, size, *found = map(int, run(tmp_path / "layout").ok().out.split())
     assert size == jpeg.DECOMPRESS_BYTES[version]
     assert found == list(figures.values())
+
+
+def test_kernels_load_where_no_cache_can_be_written():
+    nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator", "NUMBA_CACHE_DIR": ""}
+    outcome = run(sys.executable, "-c", "import fastimagenet.pixels.jpeg", env=os.environ | nowhere)
+    assert "Set NUMBA_CACHE_DIR" in outcome.ok().err

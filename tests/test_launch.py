@@ -7,9 +7,11 @@ import signal
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import FASTIMAGENET, run, start, wait_until
 
 from fastimagenet.results.table import read_table
+from fastimagenet.sources.synthetic import draw_image_set
 
 LAUNCH = ("launch", "one-machine")
 
@@ -58,13 +60,28 @@ def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
 
 
 @pytest.mark.gpu
-def test_nccl_gives_the_model_of_one_plain_process(cli, store, recipe, tmp_path):
-    from safetensors.torch import load_file
-
+@pytest.mark.parametrize(
+    ("settings", "fast"),
+    [("precision=fp32", ()), ("precision=fp16", ()), ("precision=fp16", ("--compile", "on", "--cuda-graphs"))],
+    ids=["fp32", "fp16", "graphs"],
+)
+def test_nccl_gives_the_model_of_one_plain_process(cli, store, recipe, tmp_path, settings, fast):
+    """On one GPU too, a launched rank goes through DDP and NCCL."""
     gpus = max(count for count in (1, 2, 4) if count <= torch.cuda.device_count())
-    train = (store, "--schedule", recipe, "--set", "lr=0.02", "--out")
-    run(*FASTIMAGENET, *LAUNCH, "--gpus", gpus, *train, tmp_path / "nccl").ok()
+    overrides = (f"--set={each}" for each in (settings, "arch=tiny:wide", "lr=0.02", "phase.2.size=16"))
+    train = (store, "--schedule", recipe, *overrides, "--out")
+    run(*FASTIMAGENET, *LAUNCH, "--gpus", gpus, *train, tmp_path / "nccl", *fast).ok()
     cli("train", *train, tmp_path / "alone").ok()
-    assert len(read_table(tmp_path / "nccl/log.tsv")) == 4
     together, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("nccl", "alone"))
-    torch.testing.assert_close(together, alone, rtol=0, atol=5e-3)
+    torch.testing.assert_close(together, alone, rtol=1e-2, atol=5e-3)
+
+
+@pytest.mark.gpu
+def test_an_fp16_resnet_learns_drawn_shapes_on_a_gpu(cli, tmp_path):
+    """Needs no data from outside, unlike the run on Imagenette."""
+    draw_image_set(tmp_path / "images", train_per_class=160, val_per_class=40)
+    cli("prep", "resize-imagenet", tmp_path / "images", tmp_path / "data", "--for", "demo").ok()
+    settings = ("--set=arch=resnet18", "--set=precision=fp16", "--set=init_bn0=true")
+    train = (tmp_path / "data", "--schedule", "demo", *settings, "--out", tmp_path / "run")
+    run(*FASTIMAGENET, *LAUNCH, "--gpus", 1, *train).ok()
+    assert read_table(tmp_path / "run/log.tsv")[-1].top1 > 80

@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import threading
 import time
@@ -204,6 +205,25 @@ def test_a_store_as_long_as_imagenet_needs_little_private_memory(tmp_path):
     assert 0 < megabytes < 300
 
 
+def test_torchruns_ranks_differ_even_before_their_group_is_set_up(store, monkeypatch):
+    expected = everything(small(store, rank=1, world_size=2))[0]
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert torch.equal(everything(small(store))[0], expected)
+    assert len(small(store, "val", world_size=1)) == 2
+
+
+def test_validation_prefers_a_size_that_needs_no_enlarging(store):
+    assert [Loader(store, "val", size).source for size in (14, 16, 32)] == [16, 32, "full"]
+
+
+def test_a_forked_loader_says_so_and_does_not_hang(store, monkeypatch):
+    loader = small(store)
+    monkeypatch.setattr(os, "getpid", lambda: 0)
+    with pytest.raises(UserError, match="fork"):
+        iter(loader)
+
+
 def test_misuse_is_explained(store):
     for options, phrase in [
         ({"split": "test"}, "no 'test' split"),
@@ -211,6 +231,10 @@ def test_misuse_is_explained(store):
         ({"size": 0}, "not a size"),
         ({"rank": 2, "world_size": 2}, "rank must be"),
         ({"device": "cuda:99"}, "no device cuda:99"),
+        ({"device": "gpu"}, "no device gpu"),
+        ({"batch": 512 / 8}, "whole number"),
+        ({"world_size": 4}, "rank has to be given"),
+        ({"mean": (124, 116, 104)}, "divide them by 255"),
     ]:
         with pytest.raises(UserError, match=phrase):
             small(store, **options)

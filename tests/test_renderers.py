@@ -17,6 +17,7 @@ from fastimagenet import Loader, UserError
 from fastimagenet.loading import readahead
 from fastimagenet.loading.plans import StoredImages, TrainingPlanner
 from fastimagenet.loading.renderers import device as device_renderer
+from fastimagenet.loading.renderers import windows
 from fastimagenet.loading.transfer import Transfer
 from fastimagenet.sources import open_source
 from fastimagenet.store.pack import pack
@@ -68,6 +69,19 @@ def test_it_agrees_at_any_size_and_scale(stores, size, min_scale, seed):
 def test_it_agrees_on_photographs_with_black_bars(photograph_store, device):
     options = {"split": "val", "size": 96, "source": "full", "rect": True, "batch": 8, "rank": 1, "world_size": 8}
     assert errors_of("device", photograph_store, device, **options).max() <= 1
+
+
+def test_the_torch_twin_stands_in_where_triton_cannot_launch():
+    """Without a GPU it really cannot, as with no compiler or no Python headers."""
+    if torch.cuda.is_available():
+        pytest.skip("Triton works here")
+    assert device_renderer.resizer_for_gpu(torch.device("cpu")) is windows.resize_windows
+
+
+@pytest.mark.gpu
+def test_triton_really_runs():
+    pytest.importorskip("triton")
+    assert device_renderer.resizer_for_gpu(torch.device("cuda")) is not windows.resize_windows
 
 
 def test_a_resident_store_leaves_the_cpu_no_pixels(stores, monkeypatch):
@@ -163,7 +177,7 @@ def test_a_store_too_large_to_cache_is_read_ahead_and_nothing_more(store, tmp_pa
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cached_pages(path):
         pytest.skip("this file system keeps its files in memory")
-    monkeypatch.setattr(readahead, "memory_limit", lambda: memory)
+    monkeypatch.setattr(readahead, "usable_memory", lambda: memory)
     planner = TrainingPlanner(StoredImages(Store(tmp_path / "data"), "train", "full"), 16, 0.08, seed=0)
     plans, reader = [planner.plan(0, start, 2) for start in range(0, 100, 2)], readahead.ReadAhead()
     assert next(reader.over(plans)) is plans[0]

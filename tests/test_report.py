@@ -38,6 +38,11 @@ def test_real_dawnbench_files(cli, shared):
     assert len(cli("report", *paths).ok().out.splitlines()) == 4
 
 
+def test_a_console_log_that_was_cut_off(cli, tmp_path):
+    (tmp_path / "out.log").write_text("noise\n" + "".join(f"~~{line}\n" for line in TABLE.splitlines())[:-4])
+    assert cli("report", tmp_path / "out.log", "--json").json()[0]["epochs"] == 2
+
+
 def test_bad_input(cli, folder, tmp_path):
     cli("report", tmp_path).refused("log.tsv does not exist")
     cli("report", folder, "--target", "93").refused("top5=93")

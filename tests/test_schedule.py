@@ -135,3 +135,19 @@ def test_a_ramp_is_linear_over_its_whole_phase(epochs, ranks, batch, images, fir
     increments = [after - before for before, after in itertools.pairwise(seen)]
     assert increments == pytest.approx([(last - first) / len(increments)] * len(increments), abs=1e-9)
     assert parse_recipe(dump_recipe(recipe)) == recipe
+
+
+def test_overrides_that_cost_accuracy_get_a_warning(cli):
+    def warnings(*overrides):
+        return cli("schedule", "show", "imagenette-cpu", *(f"--set={each}" for each in overrides)).ok().err
+
+    assert "global batch (ranks x batch) of phase 1, 2, 3 and not" in warnings("batch=32")
+    assert "phase 1, 2, 3, 4" in warnings("ranks=1")
+    assert warnings("ranks=4", "batch=32", "phase.4.batch=16") == warnings("ranks=1", "lr=0.01") == ""
+    assert "8 epochs in all" in warnings("epochs=2")
+    assert "Phase 2 repeats the ramp" in parse_recipe(PHASE + "[[phase]]\n").warnings()[0]
+
+
+def test_a_dumped_recipe_still_validates_at_the_size_that_it_trains_at():
+    dumped = dump_recipe(parse_recipe(PHASE + "[[phase]]\nval_size = 200\n[[phase]]\nval_size = 128\n"))
+    assert [each.val_size for each in parse_recipe(dumped, overrides=["size=96"]).phases] == [96, 200, 128]

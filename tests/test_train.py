@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import pytest
@@ -192,14 +193,15 @@ def test_a_missing_size_stops_the_run_and_a_chosen_one_is_pinned(cli, shapes, re
     assert "size 32; reading the next size up, 40" in cli(*train).ok().err
 
 
-def test_memory_runs_out_before_the_first_step_and_the_advice_works(cli, command, run, monkeypatch):
+@pytest.mark.parametrize(("flags", "steps", "rate"), [((), 4, 0.1), (("--rescale",), 13, 0.025)])
+def test_memory_runs_out_before_the_first_step_and_the_advice_works(cli, command, run, monkeypatch, flags, steps, rate):
     monkeypatch.setenv("TROUBLE", "memory:0:32")
-    outcome = cli(*command(run))
-    outcome.refused("Phase 3", "does not fit in memory", "--set ranks=8")
+    outcome = cli(*command(run, *flags))
+    outcome.refused("Phase 3", "does not fit in memory", *flags)
     assert outcome.out == ""
     monkeypatch.delenv("TROUBLE")
-    cli(*command(run, *outcome.err.splitlines()[-1].split())).ok()
-    assert [each["step"] for each in records(run, "epoch")] == [4, 4, 4, 7]
+    assert "Warning" not in cli(*command(run, *shlex.split(outcome.err.splitlines()[-1]))).ok().err
+    assert [records(run, "epoch")[2][key] for key in ("batch", "step", "lr")] == [4, steps, rate]
 
 
 def test_a_size_that_the_network_cannot_take_is_explained(cli, command, run):

@@ -22,6 +22,13 @@ def resnet(num_classes, dropout=0.2):
     )
 
 
+def wide(num_classes):
+    """Over DDP's first bucket of 1 MB, so that a compiled graph is split as ResNet-50's is."""
+    stem = (nn.Conv2d(3, 64, 3, 4, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.Dropout(0.2))
+    head = (nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, num_classes))
+    return nn.Sequential(*stem, nn.Conv2d(64, 512, 3, 2, 1, bias=False), *head)
+
+
 def without_dropout(num_classes):
     return resnet(num_classes, dropout=0.0)
 

@@ -10,7 +10,9 @@ from fastimagenet.training.options import DeviceChoice
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A store made by `prep resize-imagenet`.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe: precision=bf16, batch=128, phase.2.lr=0.5."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change the recipe: precision=bf16, min_scale=0.2, phase.2.lr=0.5."
+    ),
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
 Workers = Annotated[

@@ -45,10 +45,10 @@ def show(
 
     Example: fastimagenet schedule show dawn-8-machines
     """
-    from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, dump_recipe, load_recipe, plan_epochs
+    from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, dump_recipe, load_recipe, override_warnings, plan_epochs
 
     recipe, images = load_recipe(schedule, overrides or ()), images or IMAGENET_TRAIN_IMAGES
-    for warning in recipe.warnings():
+    for warning in recipe.warnings() + override_warnings(schedule, overrides or ()):
         log.warning("%s", warning)
     rows = [
         {
@@ -59,6 +59,8 @@ def show(
             "steps": epoch.steps,
             "lr_first": epoch.rate(0),
             "lr_last": epoch.rate(epoch.steps - 1),
+            "val_size": epoch.phase.val_size,
+            "val_source": epoch.phase.val_source,
         }
         for epoch in plan_epochs(recipe, images)
     ]

@@ -9,7 +9,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.loading.sampling import derive_key, draw_crops, shuffle
 from fastimagenet.pixels.crops import CROP
 from fastimagenet.pixels.regions import find_regions
-from fastimagenet.store.format import Size
+from fastimagenet.store.format import INDEX_RECORD, Size
 from fastimagenet.store.reader import Store
 
 VAL_RESIZE = 1.14  # the short side, over the crop
@@ -51,7 +51,7 @@ class Plan:
 
     @property
     def labels(self) -> np.ndarray:
-        return self.images.labels[self.samples]
+        return self.images.labels.take(self.samples).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ class TrainingPlanner:
         records = self.images.column.index.take(samples)
         draw_crops(derive_key("crop", self.seed, epoch), start, records, float(self.min_scale), crops)
         return Plan(self.images, samples, records, crops, (self.size, self.size))
+
+
+# Compile the kernels, or load them from their cache, now and not on the way to the first batch.
+shuffle(0, 1, 0, np.empty(0, np.intp))
+draw_crops(0, 0, np.empty(0, INDEX_RECORD), 1.0, np.empty(0, CROP))
 
 
 class ValidationBatch(NamedTuple):

@@ -65,5 +65,5 @@ class Prefetcher:
         with self._transfer.side_stream():
             pixels = finish()
             images = self._normalise(pixels) if self._normalise else pixels
-            labels = self._transfer.upload(torch.from_numpy(plan.labels.astype("int64")))
+            labels = self._transfer.upload(torch.from_numpy(plan.labels))
             return Batch(images.permute(0, 3, 1, 2), labels), self._transfer.ready_event()

@@ -1,13 +1,12 @@
 """Reading a store that is larger than memory: the order is known, so the disk can work ahead of the decoders."""
 
-import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from fastimagenet.cgroups import memory_limit
+from fastimagenet.cgroups import usable_memory
 from fastimagenet.loading.plans import Plan
 from fastimagenet.pixels.paging import request_pages
 from fastimagenet.pixels.regions import HEIGHT, TOP
@@ -20,8 +19,7 @@ CACHEABLE_SHARE = 0.5
 class ReadAhead:
     def __init__(self, enabled: bool | None = None) -> None:
         """By default, only for files that are too large to stay in memory."""
-        memory = min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), memory_limit())
-        self._from_bytes = {None: CACHEABLE_SHARE * memory, True: 0, False: float("inf")}[enabled]
+        self._from_bytes = {None: CACHEABLE_SHARE * usable_memory(), True: 0, False: float("inf")}[enabled]
         self._thread = ThreadPoolExecutor(1, "fastimagenet-readahead")
 
     def over(self, plans: Iterable[Plan]) -> Iterator[Plan]:

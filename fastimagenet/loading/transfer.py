@@ -1,7 +1,6 @@
 """How finished pixels reach the training loop. All that differs between a CPU and a GPU in loading is here."""
 
 import math
-import os
 import threading
 import weakref
 from collections import deque
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastimagenet.cgroups import usable_memory
 from fastimagenet.errors import UserError
 
 
@@ -32,15 +32,15 @@ class Transfer:
             block = None
         if block is None or len(block) < nbytes:
             block = np.empty(nbytes, np.uint8)
-        lease = block[:nbytes]
+        lease = block[:nbytes].reshape(*shape[:-1], -1)
         weakref.finalize(lease, spare.append, block)
-        return torch.from_numpy(lease).view(dtype).view(*shape)
+        return torch.from_numpy(lease) if dtype == torch.uint8 else torch.from_numpy(lease).view(dtype)
 
     def device_buffer(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return self.host_buffer(shape, dtype)
 
     def free_bytes(self) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return usable_memory()
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
@@ -93,9 +93,11 @@ class CudaTransfer(Transfer):
 
 
 def transfer_to(device: str | torch.device) -> Transfer:
+    if str(device).partition(":")[0] not in ("cpu", "cuda"):
+        raise UserError(f'There is no device {device}. Use "cpu", "cuda" or "cuda:N".')
     device = torch.device(device)
     if device.type == "cpu":
         return Transfer(device)
-    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+    if (device.index or 0) >= torch.cuda.device_count():
         raise UserError(f'There is no device {device} here; torch sees {torch.cuda.device_count()} GPUs. Use "cpu".')
     return CudaTransfer(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))

@@ -1,6 +1,7 @@
 """How kernels are compiled and cached, and how they reach C libraries."""
 
 import ctypes
+import logging
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +16,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SOURCE_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
+def _can_cache() -> bool:
+    """Not in a read-only installation without a home folder, as in many containers."""
+    try:
+        numba.njit(cache=True)(_can_cache)
+    except RuntimeError:
+        logging.getLogger(__name__).warning("Kernels are compiled at every start. Set NUMBA_CACHE_DIR to keep them.")
+        return False
+    return True
+
+
+CAN_CACHE = _can_cache()
+
+
 def kernel(function: Function) -> Function:
     """Compile `function` to run without the GIL, and keep the result on disk."""
     # numba's cache notices edits to the function's own file only. Naming it after this whole package keeps a
     # caller from running a stale copy of a kernel that changed.
     function.__qualname__ += f"_{_SOURCE_DIGEST:08x}"
-    return numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract"})(function)
+    return numba.njit(nogil=True, cache=CAN_CACHE, error_model="numpy", fastmath={"contract"})(function)
 
 
 def c_function(library: ctypes.CDLL, name: str, signature: Any) -> Any:

@@ -18,7 +18,7 @@ from numba.types import CPointer, int32, intp, uint32, void
 from PIL import _imaging
 
 from fastimagenet.errors import UserError
-from fastimagenet.pixels.jit import c_function, kernel
+from fastimagenet.pixels.jit import CAN_CACHE, c_function, kernel
 
 # sizeof(struct jpeg_decompress_struct) on 64-bit systems by API version. libjpeg refuses any other figure.
 DECOMPRESS_BYTES = {62: 632, 80: 656}
@@ -87,13 +87,13 @@ def _setjmp(_context: Any, _buffer: Any) -> Any:
     return int32(intp), generate
 
 
-@numba.cfunc(void(CPointer(intp)), cache=True)
+@numba.cfunc(void(CPointer(intp)), cache=CAN_CACHE)
 def _on_error(decoder: Any) -> None:
     # libjpeg's own handler ends the process, and one that returns leaves it running on broken state.
     _longjmp(decoder[_CLIENT_DATA_WORD], 1)
 
 
-@numba.cfunc(void(intp), cache=True)
+@numba.cfunc(void(intp), cache=CAN_CACHE)
 def _on_message(decoder: int) -> None:
     """Keeps libjpeg off stderr; its warnings are still counted."""
 

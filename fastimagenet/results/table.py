@@ -31,8 +31,11 @@ def read_table(path: Path) -> list[Row]:
     """The rows of a TSV, or of the `~~` lines of a console log. Columns are found by their headers."""
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise UserError(f"{path} is over 64 MiB, too large for a results table. Give a run folder, a TSV or a log.")
-    lines = list(enumerate(path.read_text(encoding="utf-8-sig", errors="replace").splitlines(), 1))
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    lines = list(enumerate(text.splitlines(), 1))
     marked = [(number, line[2:]) for number, line in lines if line.startswith("~~")]
+    if marked and marked[-1][0] == len(lines) and not text.endswith("\n"):
+        marked.pop()  # a kill has cut the log's last line short, perhaps in the middle of a number
     header: list[str] = []
     rows: dict[int, Row] = {}
     for number, line in marked or lines:

@@ -1,6 +1,13 @@
 """Recipes: every choice that changes the trained model."""
 
-from fastimagenet.schedule.load import RecipeError, builtin_recipes, dump_recipe, load_recipe, parse_recipe
+from fastimagenet.schedule.load import (
+    RecipeError,
+    builtin_recipes,
+    dump_recipe,
+    load_recipe,
+    override_warnings,
+    parse_recipe,
+)
 from fastimagenet.schedule.plan import IMAGENET_TRAIN_IMAGES, Epoch, plan_epochs
 from fastimagenet.schedule.recipe import Phase, Recipe
 
@@ -13,6 +20,7 @@ __all__ = [
     "builtin_recipes",
     "dump_recipe",
     "load_recipe",
+    "override_warnings",
     "parse_recipe",
     "plan_epochs",
 ]

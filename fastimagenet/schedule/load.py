@@ -80,20 +80,42 @@ def parse_recipe(text: str, origin: str = "recipe", overrides: Sequence[str] = (
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    """TOML with every key spelt out, which reads back as an equal recipe."""
-    blocks = [tomli_w.dumps(recipe.model_dump(exclude={"phases"}))]
+    """TOML that reads back as an equal recipe. Validation keys that only follow training's are left to do so."""
+    blocks, following = [tomli_w.dumps(recipe.model_dump(exclude={"phases"}))], {"val_size", "val_source"}
     for phase in recipe.phases:
+        following = {key for key in following if getattr(phase, key) == getattr(phase, _FOLLOWS[key])}
         first, last = phase.lr
         rate = f"{first!r}" if first == last else f"[{first!r}, {last!r}]"
-        blocks.append(f"[[phase]]\n{tomli_w.dumps(phase.model_dump(exclude={'lr'}))}lr = {rate}\n")
+        blocks.append(f"[[phase]]\n{tomli_w.dumps(phase.model_dump(exclude={'lr', *following}))}lr = {rate}\n")
     return "\n".join(blocks)
+
+
+def override_warnings(schedule: str | Path, overrides: Sequence[str]) -> list[str]:
+    """What `overrides` do to a recipe that their author may not have meant."""
+    try:
+        before, after = load_recipe(schedule), load_recipe(schedule, overrides)
+    except RecipeError:
+        return []  # the file is only whole with them
+    pairs = list(enumerate(zip(before.phases, after.phases, strict=True), 1))
+    unmatched = [
+        n for n, (old, new) in pairs if old.lr == new.lr and before.ranks * old.batch != after.ranks * new.batch
+    ]
+    warnings = []
+    if unmatched:
+        warnings.append(
+            f"--set changes the global batch (ranks x batch) of phase {', '.join(map(str, unmatched))} and not the "
+            "rate, which costs accuracy. Change ranks and batch in inverse proportion, or scale lr as well."
+        )
+    if len(pairs) > 1 and any(override.partition("=")[0].strip() == "epochs" for override in overrides):
+        warnings.append(f"--set epochs applies to each phase, which makes {after.epochs} epochs in all.")
+    return warnings
 
 
 def _apply(override: str, top: dict[str, Any], phases: list[dict[str, Any]]) -> None:
     key, equals, text = (part.strip() for part in override.partition("="))
     place = f"--set {override}"
     if not equals:
-        raise RecipeError(f"{place}: write KEY=VALUE, such as precision=bf16, batch=128 or phase.2.lr=0.5.")
+        raise RecipeError(f"{place}: write KEY=VALUE, such as precision=bf16, min_scale=0.2 or phase.2.lr=0.5.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

@@ -1,5 +1,6 @@
 """The keys of a recipe and the values they allow. A field's description is what an error says it must be."""
 
+import itertools
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -67,7 +68,12 @@ class Recipe(_Table):
         return self.model_copy(update={"ranks": ranks, "phases": tuple(phases)})
 
     def warnings(self) -> list[str]:
-        return [
+        repeats = [
+            f"Phase {number} repeats the ramp {list(phase.lr)} of the phase before it. Give it an lr of its own."
+            for number, (before, phase) in enumerate(itertools.pairwise(self.phases), 2)
+            if phase.lr == before.lr and phase.lr[0] != phase.lr[1]
+        ]
+        return repeats + [
             f"Phase {number} enlarges every crop: its size {phase.size} is above its source {phase.source}."
             for number, phase in enumerate(self.phases, 1)
             if phase.source != "full" and phase.size > phase.source

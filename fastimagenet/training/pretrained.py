@@ -50,7 +50,8 @@ def load_trained(weights: str, arch: str | None, size: int | None) -> Trained:
         and (name not in expected or name not in tensors or expected[name].shape != tensors[name].shape)
     ):
         raise UserError(f"{weights} does not fit {arch}: they differ in {some_of(misfits, 3)}. Check --arch.")
-    network.load_state_dict(tensors, strict=False)
+    expected.update(tensors)  # it carries the modules' version numbers, which MNASNet insists on
+    network.load_state_dict(expected)
     return Trained(network, outputs, description.classes if description else None, description, size=built_for)
 
 

@@ -26,8 +26,9 @@ log = logging.getLogger(__name__)
 class Rehearsal:
     """Runs the real step and validation on noise, and compiles on the way. No state changes."""
 
-    def __init__(self, step: Step, recipe: Recipe, data: RunData, say: Callable[[str], None]) -> None:
+    def __init__(self, step: Step, recipe: Recipe, data: RunData, say: Callable[[str], None], rescaled: bool) -> None:
         self._step, self._recipe, self._data, self._say = step, recipe, data, say
+        self._rescaled = rescaled
         self._cost, self._saving = ASSUMED_COMPILE_SECONDS, ASSUMED_SAVING
         self.compile_seconds = 0.0
 
@@ -63,7 +64,9 @@ class Rehearsal:
     def _compile_if_it_pays(self, phase: Phase, steps: int) -> None:
         eager = self._seconds_a_step(phase)
         if eager * steps * self._saving < self._cost:
-            log.info("Not compiling for %d pixels: it runs for only %.0f s.", phase.size, eager * steps)
+            log.info(
+                "Not compiling for %d pixels: its %.0f s of training would not repay that.", phase.size, eager * steps
+            )
             return
         before = set(self._step.forward.compiled_shapes)
         spent = self._compile(phase)
@@ -116,4 +119,9 @@ class Rehearsal:
         if any(phase.batch % 2 for phase in phases):
             return "Lower its batch or size, and raise ranks to keep the global batch."
         halves = " ".join(f"--set phase.{n}.batch={phase.batch // 2}" for n, phase in enumerate(phases, 1))
-        return f"Keep the global batch and rates, in passes of half the size:\n  --set ranks={2 * ranks} {halves}"
+        # --set applies to the recipe as written, so the rates that --rescale gave have to be spelt out.
+        rates = "".join(f" --set 'phase.{n}.lr={list(each.lr)}'" for n, each in enumerate(phases, 1)) * self._rescaled
+        how = "In place of --rescale, this keeps" if self._rescaled else "This keeps"
+        return (
+            f"{how} the global batch and rates, in passes of half the size:\n  --set ranks={2 * ranks} {halves}{rates}"
+        )

@@ -89,7 +89,7 @@ def _carry_out(
         Progress(visible=world.leads) as progress,
     ):
         prefetcher.follow(data.plans(remaining, position.step))
-        built, rehearsal = time.monotonic(), Rehearsal(step, recipe, data, progress.show)
+        built, rehearsal = time.monotonic(), Rehearsal(step, recipe, data, progress.show, options.rescale)
         rehearsal.run(remaining, options.compile)
         # Only now: a recipe that cannot run leaves the folder free for a mended one.
         if world.leads:

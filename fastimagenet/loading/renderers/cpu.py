@@ -17,7 +17,7 @@ render_crops(
 class CpuRenderer(Renderer):
     def start(self, plan: Plan) -> Finish:
         pixels = self.transfer.host_buffer((len(plan), *plan.shape, 3))
-        rows, column = pixels.flatten(2).numpy(), plan.images.column
+        rows, column = pixels.numpy().reshape(len(plan), plan.shape[0], -1), plan.images.column
         wait = self._in_parts(
             plan, lambda part: render_crops(column.data, plan.records[part], column.raw, plan.crops[part], rows[part])
         )

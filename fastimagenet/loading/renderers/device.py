@@ -1,8 +1,8 @@
 """The CPU only decodes or copies each crop's region; the device resizes and flips it."""
 
-import importlib.util
+import logging
 import math
-import shutil
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,16 +13,29 @@ from fastimagenet.loading.renderers.base import Finish, Renderer
 from fastimagenet.loading.transfer import Transfer
 from fastimagenet.pixels.regions import HEIGHT, WIDTH, copy_regions
 
+log = logging.getLogger(__name__)
+
+
+def resizer_for_gpu(device: torch.device) -> Callable[..., None]:
+    """The Triton kernel if it runs: it needs Triton, a C compiler and Python's headers."""
+    try:
+        from fastimagenet.loading.renderers import windows_triton
+
+        pixels, out = torch.zeros(2, 1, 1, 1, 3, dtype=torch.uint8, device=device).unbind()
+        table = torch.tensor([[0, 3, 1, 0, 1, 1, 0, 1]], dtype=torch.float64, device=device)
+        with torch.cuda.device(device):
+            windows_triton.resize_windows(pixels.clone(), table, (2, 2), out.clone())
+    except Exception as error:  # whatever importing it or building its launcher raises
+        log.warning("Resizing with plain torch, which is slower, since Triton does not run here: %s", error)
+        return windows.resize_windows
+    return windows_triton.resize_windows
+
 
 class DeviceRenderer(Renderer):
     def __init__(self, transfer: Transfer, workers: int) -> None:
         super().__init__(transfer, workers)
-        self._resize_windows = windows.resize_windows
-        # Triton builds its launcher with the system's C compiler.
-        if transfer.device.type == "cuda" and importlib.util.find_spec("triton") and shutil.which("gcc"):
-            from fastimagenet.loading.renderers import windows_triton
-
-            self._resize_windows = windows_triton.resize_windows
+        on_gpu = transfer.device.type == "cuda"
+        self._resize_windows = resizer_for_gpu(transfer.device) if on_gpu else windows.resize_windows
 
     def start(self, plan: Plan) -> Finish:
         regions, column = plan.regions(), plan.images.column
