@@ -12,7 +12,9 @@ DataAnywhere = Annotated[str, typer.Argument(metavar="DATA", help="A packed stor
 ClusterFile = Annotated[Path, typer.Argument(metavar="CLUSTER.toml", help="The machines; see the files in launch/.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change the recipe: precision=bf16, batch=128, phase.2.lr=0.5."),
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change the recipe: precision=bf16, min_scale=0.2, phase.2.lr=0.5."
+    ),
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
 Workers = Annotated[
