@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 
-from support import files_of, wait_until
+from support import ROOT, files_of, wait_until
 
 
 def environment(endpoint):
@@ -21,7 +21,7 @@ def moto_server(address="127.0.0.1"):
     """Yields its endpoint."""
     with socket.create_server((address, 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "-H", address, "-p", str(port)]
+    command = [sys.executable, str(ROOT / "tests/moto_server.py"), address, str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_until(lambda: _accepts(address, port))

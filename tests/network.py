@@ -54,8 +54,8 @@ class Machine:
         environment = {"HOME": disk, "OMP_NUM_THREADS": 1, "PYTHONPATH": os.environ["PYTHONPATH"], **environment}
         settings = " ".join(f'"{name}={value}"' for name, value in environment.items())
         (root / f"{self.name}.config").write_text(
-            f"ListenAddress {self.address}\nHostKey {root}/host_key\nAuthorizedKeysFile {root}/key.pub\nStrictModes no\n"
-            f"PidFile none\nUsePAM no\nPasswordAuthentication no\nSetEnv {settings}\n"
+            f"ListenAddress {self.address}\nHostKey {root}/host_key\nAuthorizedKeysFile {root}/key.pub\n"
+            f"StrictModes no\nPidFile none\nUsePAM no\nPasswordAuthentication no\nSetEnv {settings}\n"
             f'ForceCommand cd && echo "Welcome, says a login script" && eval "$SSH_ORIGINAL_COMMAND"\n'
         )
         script = (
@@ -97,7 +97,8 @@ class Network:
         self.ssh_config = root / "ssh_config"
         self.ssh_config.write_text(
             "".join(f"Host node{number}\n  HostName 10.77.0.{number}\n" for number in range(1, 10))
-            + f"Host *\n  IdentityFile {root}/key\n  UserKnownHostsFile {root}/known_hosts\n  StrictHostKeyChecking yes\n"
+            + f"Host *\n  IdentityFile {root}/key\n  UserKnownHostsFile {root}/known_hosts\n"
+            + "  StrictHostKeyChecking yes\n"
         )
 
     def add_machine(self):

@@ -145,7 +145,7 @@ def test_all_problems_are_found_before_anything_is_paid_for(cli, account, withou
     assert not (account.instances() or account.instances("terminated") or account.groups())
 
 
-@pytest.mark.parametrize("when", ["create_placement_group", "run_instances", "install", "training", "ctrl-c"])
+@pytest.mark.parametrize("when", ["authorize_security_group_egress", "run_instances", "install", "training", "ctrl-c"])
 def test_everything_is_released_whatever_fails(cli, account, without_ssh, monkeypatch, when):
     def fail(*_, **__):
         raise KeyboardInterrupt if when == "ctrl-c" else UserError("it went wrong")

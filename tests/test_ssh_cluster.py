@@ -95,7 +95,7 @@ def test_a_killed_rank_a_lost_node_and_a_cut_link_leave_the_result_of_two_local_
     assert "Starting again" in outcome.err and "Traceback" not in outcome.err
     assert outcome.out.splitlines()[-1].startswith("~~11\t")
     assert not list(network.root.rglob("pwned"))
-    assert not any(machine.processes("fastimagenet") for machine in network.machines)
+    assert not any(machine.processes(word) for machine in network.machines for word in ("run", "train"))
 
 
 def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):

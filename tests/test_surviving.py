@@ -83,8 +83,9 @@ def test_a_stop_during_validation_does_not_wait_for_it(cli, store, recipe, tmp_p
 @pytest.mark.parametrize(("processes", "phrase"), [(1, "no progress for 4 s"), (2, "Timed out")])
 def test_a_hang_ends_with_a_message(store, recipe, tmp_path, processes, phrase):
     command = ("train", store, "--schedule", recipe, "--out", tmp_path, "--device", "cpu", "--timeout", 3)
-    outcome = on_ranks(processes, *command, TROUBLE=f"hang:0:{REHEARSAL_PASSES + 3}")
-    outcome.refused(phrase, "--timeout")
+    outcome = on_ranks(processes, *command, TROUBLE=f"hang:{processes - 1}:{REHEARSAL_PASSES + 3}")
+    assert outcome.code != 0
+    assert phrase in outcome.err and "raise --timeout" in outcome.err and "Traceback" not in outcome.err
     assert processes == 2 or "tiny.py" in outcome.err
 
 

@@ -175,6 +175,8 @@ def test_a_folder_holds_one_run(cli, command, finished, shapes, recipe, tmp_path
     next(other.glob("train/*/*")).unlink()
     cli("prep", "resize-imagenet", other, tmp_path / "data", "--for", recipe).ok()
     cli("train", tmp_path / "data", "--schedule", recipe, "--out", run).refused("different data set")
+    cli(*command(run, "--continue-from", max(run.glob("checkpoints/*")))).refused("did not begin at")
+    cli(*command(tmp_path / "data")).refused("is a packed store")
     with sole_writer(run):
         on_ranks(2, *command(run)).refused("Another fastimagenet process")
     assert files_of(run) == files_of(finished[0])
@@ -228,6 +230,18 @@ def test_persistent_overflow_stops_with_a_checkpoint_to_go_on_from(cli, command,
     cli(*command(tmp_path / "again", "--set", "precision=bf16", *advice)).ok()
     assert table(tmp_path / "again")[:3] == table(run)
     assert len(table(tmp_path / "again")) == 5
+
+
+def test_a_diverged_network_is_never_saved_as_good(cli, command, run):
+    cli(*command(run, "--set", "phase.3.lr=1e12")).refused("Stopped in epoch 3", "epoch-00003-step-0000000")
+    assert not (run / "model.safetensors").exists()
+
+
+def test_a_gpu_that_torch_cannot_use_is_no_reason_to_train_on_the_cpu(cli, store, recipe, run, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the GPU works")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    cli("train", store, "--schedule", recipe, "--out", run).refused("cannot use GPU 0", "--device cpu")
 
 
 def test_the_forecast_prices_phases_that_have_not_run(recipe):

@@ -1,5 +1,6 @@
 """`fastimagenet launch`: starting a run. Its other commands are in jobs.py and node.py."""
 
+import logging
 import os
 import shlex
 import signal
@@ -115,10 +116,12 @@ def _job(context: typer.Context, machines: "Cluster") -> "Job":
     from fastimagenet.launchers.job import Job
     from fastimagenet.remote.locate import find_run_info, tidy
     from fastimagenet.remote.s3 import is_s3
-    from fastimagenet.schedule import dump_recipe, load_recipe
+    from fastimagenet.schedule import dump_recipe, load_recipe, override_warnings
 
     given, command = _train_arguments(context)
     recipe, options = load_recipe(given["schedule"], given["overrides"] or ()), []
+    for warning in override_warnings(given["schedule"], given["overrides"] or ()):
+        logging.getLogger(__name__).warning("%s", warning)
     for parameter in command.params:
         value = given[parameter.name]
         if parameter.name not in ("data", "schedule", "out", "overrides") and value != parameter.default:

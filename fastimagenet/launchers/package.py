@@ -10,10 +10,10 @@ import fastimagenet
 from fastimagenet.schedule import builtin_recipes
 
 ROOT = Path(fastimagenet.__file__).parent
-# What training imports. tests/test_cluster_files.py holds this against pyproject.toml.
+# tests/test_cluster_files.py holds this against pyproject.toml.
 REQUIRED = (
-    *("boto3", "filelock", "numba", "numpy", "pillow", "psutil", "pydantic", "rich"),
-    *("safetensors", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),
+    *("boto3", "filelock", "isal", "numba", "numpy", "pillow", "psutil", "pydantic", "rich"),
+    *("safetensors", "scipy", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),
 )
 
 

@@ -51,6 +51,8 @@ class Loop:
             if score is None:
                 self._save(epoch, epoch.number, epoch.steps)
                 raise self._stopped(epoch, epoch.steps)
+            if 2 * score.not_finite > score.images:  # before saving, so that the last checkpoint is a good one
+                raise self._diverged(epoch, f"{score.not_finite} validation images gave NaN or infinite outputs")
             self.monitor.validated(epoch, score)
             skipped = self.step.scale.end_epoch()
             self._save(epoch, epoch.number + 1, 0)
@@ -89,7 +91,8 @@ class Loop:
         world, scale = self.step.world, self.step.scale
         mean = world.sum_(torch.stack(losses).mean()) / world.size
         loss, skipped, strain, value = torch.stack([mean, scale.skipped, scale.strain, scale.value]).tolist()
-        self.monitor.trained(epoch, done, len(losses), loss, timer.lap(), skipped_so_far=int(skipped), loss_scale=value)
+        waited = world.greatest(timer.lap())  # one starved rank holds up all
+        self.monitor.trained(epoch, done, len(losses), loss, waited, skipped_so_far=int(skipped), loss_scale=value)
         self.writer.check()
         if strain >= STRAIN_LIMIT:
             raise self._overflow(epoch)
@@ -107,13 +110,15 @@ class Loop:
         return StoppedError()
 
     def _overflow(self, epoch: Epoch) -> UserError:
+        return self._diverged(
+            epoch, f"gradients keep overflowing, and {int(self.step.scale.skipped)} steps were skipped"
+        )
+
+    def _diverged(self, epoch: Epoch, sign: str) -> UserError:
         newest = self.step.world.from_each(self.writer.newest)[0]
         remedy = f"Run again with another --out and {self.step.scale.advice()}"
         if newest:
             remedy += f". To go on from the last good checkpoint, add:\n  --continue-from {shlex.quote(newest)}"
         else:
             remedy += ". There is no checkpoint yet."
-        return UserError(
-            f"Stopped in epoch {epoch.number}: gradients keep overflowing, and {int(self.step.scale.skipped)} steps "
-            f"have been skipped. {remedy}"
-        )
+        return UserError(f"Stopped in epoch {epoch.number}: {sign}. {remedy}")

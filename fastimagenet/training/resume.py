@@ -10,6 +10,7 @@ from fastimagenet.remote.locate import local_copy
 from fastimagenet.remote.s3 import is_s3
 from fastimagenet.results.run_folder import RunFolder, RunInfo
 from fastimagenet.schedule import Recipe, dump_recipe
+from fastimagenet.store.format import MANIFEST_NAME
 from fastimagenet.store.reader import Store
 from fastimagenet.training.checkpoints import Checkpoint, Position, newest_checkpoint, read_checkpoint
 from fastimagenet.training.data import pin_sources
@@ -57,16 +58,21 @@ def agree_on_start(keeper: Keeper | None, request: Request, world: World) -> Sta
 
 def _find_start(folder: RunFolder, request: Request) -> Start:
     store, recipe = request.store, request.recipe
+    borrowed = request.continue_from
+    borrowed = str(Path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed
     if info := folder.read_info():
         info.require_same(folder.name, recipe, request.seed, store.fingerprint)
+        if borrowed not in (None, info.continued_from):
+            raise UserError(f"{folder.name} holds a run that did not begin at {borrowed}. Choose another --out.")
+    elif (folder.root / MANIFEST_NAME).exists():
+        raise UserError(f"{folder.name} is a packed store. Give the run a folder of its own as --out.")
     else:
-        borrowed = request.continue_from
         info = RunInfo(
             recipe=dump_recipe(recipe),
             seed=request.seed,
             data_fingerprint=store.fingerprint,
             sources=pin_sources(store, recipe, request.schedule_arguments),
-            continued_from=str(Path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed,
+            continued_from=borrowed,
         )
     finished = folder.weights_path.exists()
     checkpoint = newest_checkpoint(folder.checkpoints_path)

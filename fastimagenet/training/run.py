@@ -16,7 +16,7 @@ from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.progress import Progress
 from fastimagenet.remote.locate import local_store
-from fastimagenet.schedule import Phase, Recipe, load_recipe, plan_epochs
+from fastimagenet.schedule import Phase, Recipe, load_recipe, override_warnings, plan_epochs
 from fastimagenet.store.reader import Store
 from fastimagenet.training.checkpoints import CheckpointWriter, Description, snapshot, write_tensors
 from fastimagenet.training.data import RunData
@@ -57,6 +57,8 @@ def train(
     """
     started, options = started or time.monotonic(), options or Options()
     recipe = load_recipe(schedule, overrides)
+    for warning in override_warnings(schedule, overrides):
+        log.warning("%s", warning)
     store = local_store(data, recipe, out)
     schedule_arguments = [str(schedule), *(word for override in overrides for word in ("--set", override))]
     with join_world(options.device, options.timeout) as world, ExitStack() as held:

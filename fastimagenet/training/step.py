@@ -45,7 +45,7 @@ class Step:
         self.scale = LossScale(recipe.loss_scale, dtype, world.device)
         self._statistics = RunningStatistics(self.network, world)
         self._shards = shards_per_process(recipe.ranks, world.size)
-        self._ddp = self._distribute() if world.size > 1 else None
+        self._ddp = self._distribute() if world.grouped else None
         on_gpu = world.device.type == "cuda"
         self._generator = torch.cuda.default_generators[world.device.index] if on_gpu else torch.default_generator
 

@@ -25,6 +25,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    grouped: bool = False  # under torchrun; even one rank then takes the path that many would
 
     @property
     def leads(self) -> bool:
@@ -32,14 +33,20 @@ class World:
         return self.rank == 0
 
     def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
+        if self.grouped:
             dist.all_reduce(tensor)
         return tensor
+
+    def greatest(self, value: float) -> float:
+        tensor = torch.tensor(value, device=self.device)
+        if self.grouped:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.item()
 
     def from_rank(self, rank: int, value: Value) -> Value:
         """The `value` that `rank` gave."""
         carried = [value]
-        if self.size > 1:
+        if self.grouped:
             dist.broadcast_object_list(carried, rank)
         return carried[0]
 
@@ -51,7 +58,7 @@ class World:
         except UserError as error:
             own = UserError(f"{error} (on {platform.node()})" if self.rank else str(error))
         results = [own] * self.size
-        if self.size > 1:
+        if self.grouped:
             dist.all_gather_object(results, own)
         for result in results:
             if isinstance(result, UserError):
@@ -87,7 +94,7 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
     backend, patience = "nccl" if on_gpu else "gloo", datetime.timedelta(seconds=timeout)
     try:
         dist.init_process_group(backend, timeout=patience, device_id=device if on_gpu else None)
-        yield World(device, dist.get_rank(), dist.get_world_size())
+        yield World(device, dist.get_rank(), dist.get_world_size(), grouped=True)
     except RuntimeError as error:
         if not is_lost_peer(error):
             raise
@@ -101,19 +108,20 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
 
 
 def _claim_device(choice: DeviceChoice) -> torch.device:
-    if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):
+    # Counting asks the driver alone, so GPUs that torch cannot use give the error below and not a silent CPU run.
+    if choice == "cpu" or (choice == "auto" and not torch.cuda.device_count()):
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", 0))
     require_gpus(int(os.environ.get("LOCAL_WORLD_SIZE", index + 1)))
     device = torch.device("cuda", index)
-    torch.cuda.set_device(device)
     torch.backends.cudnn.benchmark = True  # shapes are static within a phase
     try:
+        torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()
-    except RuntimeError as error:
-        cause, built_for = str(error).splitlines()[0], ", ".join(torch.cuda.get_arch_list())
+    except (RuntimeError, AssertionError) as error:
         raise UserError(
-            f"torch {torch.__version__} cannot run on {torch.cuda.get_device_name(device)}: {cause}. "
-            f"Free the GPU if it is busy, or install a torch with kernels for it; this one has {built_for}."
+            f"torch {torch.__version__} cannot use GPU {index}: {str(error).strip().splitlines()[0]}\n"
+            "Free the GPU if it is busy. Otherwise install a torch that is built for this GPU and driver, "
+            "or use --device cpu."
         ) from None
     return device

@@ -23,6 +23,7 @@ class Cloud:
 
     def look(self, service: str, operation: str, **parameters: Any) -> dict[str, Any]:
         from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.parsers import ResponseParserError
 
         self._show(service, operation, parameters)
         try:
@@ -31,6 +32,10 @@ class Cloud:
             problem = error.response["Error"]
             raise CloudError(
                 f"AWS refused {operation}: {problem.get('Message')} ({problem['Code']})", problem["Code"]
+            ) from None
+        except ResponseParserError:
+            raise CloudError(
+                f"The answer to {operation} is not one of AWS's. Check the endpoint.", "BadAnswer"
             ) from None
         except BotoCoreError as error:
             raise CloudError(f"Cannot ask AWS: {error}. Check your credentials and the network.") from None

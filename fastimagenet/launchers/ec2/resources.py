@@ -25,7 +25,7 @@ class Resources:
         """Without a `name`, those of every run."""
         self._cloud, self._cluster, self._name = cloud, cluster, name
         self._tagged = [{"Name": f"tag:{TAG}", "Values": [name]} if name else {"Name": "tag-key", "Values": [TAG]}]
-        self._group = ""
+        self._group, self._placed = "", False
         # Each instance that has been seen alive, with when it was launched and when last seen.
         self._lives: dict[str, tuple[datetime.datetime, datetime.datetime]] = {}
 
@@ -54,10 +54,16 @@ class Resources:
         # EFA's traffic is not IP, so the default rule for going out does not cover it.
         self._cloud.change("authorize_security_group_egress", GroupId=self._group, IpPermissions=[within])
         if site.can_cluster:
-            tags = self._tags("placement-group")
-            self._cloud.change(
-                "create_placement_group", GroupName=self._name, Strategy="cluster", TagSpecifications=tags
-            )
+            request = {
+                "GroupName": self._name,
+                "Strategy": "cluster",
+                "TagSpecifications": self._tags("placement-group"),
+            }
+            try:
+                self._cloud.change("create_placement_group", **request)
+                self._placed = True
+            except CloudError as error:
+                log.warning("%s Going on without a placement group, so the machines' links may be slower.", error)
 
     def rent(self, site: Site, count: int, minutes: int) -> list[str]:
         """Start `count` instances, all or none, that end themselves after `minutes`. Returns their ids."""
@@ -85,7 +91,7 @@ class Resources:
                 "instance", "volume", "network-interface", *["spot-instances-request"] * cluster.spot
             ),
         }
-        if site.can_cluster:
+        if self._placed:
             request["Placement"] = {"GroupName": self._name}
         if cluster.spot:
             request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
@@ -138,15 +144,24 @@ class Resources:
         if self.instances([*ALIVE, "shutting-down"]):
             return False
         try:
-            for group in self._cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]:
-                self._cloud.change("delete_security_group", GroupId=group["GroupId"])
-            for group in self._cloud.look("ec2", "describe_placement_groups", Filters=self._tagged)["PlacementGroups"]:
+            # The security group is made first and deleted last, so without one there is nothing else.
+            security = self._cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]
+            for group in self._placement_groups() if security else ():
                 self._cloud.change("delete_placement_group", GroupName=group["GroupName"])
+            for group in security:
+                self._cloud.change("delete_security_group", GroupId=group["GroupId"])
         except CloudError as error:
             if error.code not in ("DependencyViolation", "InvalidPlacementGroup.InUse"):
                 raise
             return False
         return True
+
+    def _placement_groups(self) -> list[dict[str, Any]]:
+        try:
+            return self._cloud.look("ec2", "describe_placement_groups", Filters=self._tagged)["PlacementGroups"]
+        except CloudError as error:
+            log.warning("%s A placement group may remain; it is free.", error)
+            return []
 
     def _interfaces(self, site: Site) -> list[dict[str, Any]]:
         common = {"SubnetId": site.subnet["SubnetId"], "Groups": [self._group], "DeleteOnTermination": True}
