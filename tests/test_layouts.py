@@ -182,3 +182,39 @@ def test_each_class_gives_its_share_to_within_one_image(sizes, percent, seed, li
     for name, count in counts.items():
         assert abs(held[name] - count * percent / 100) <= 1
         assert listed <= held[name] < count
+
+
+@CONTAINERS
+@pytest.mark.parametrize(
+    "folders",
+    [
+        {"ILSVRC2012_img_train": "train", "ILSVRC2012_img_val": "val"},
+        {"seg_train/seg_train": "train", "seg_test/seg_test": None, "seg_pred": None},
+        {"train2017": "train", "val2017": "val"},
+        {"train/train": "train", "valid/valid": "val"},
+        {"train/images": "train", "val/images": "val"},
+    ],
+)
+def test_splits_and_their_wrappings_are_never_classes(tmp_path, container, folders):
+    src = kept_as(container, [f"{folder}/{name}/1.jpg" for folder in folders for name in "ab"], tmp_path)
+    if container == ".tar":
+        with pytest.raises(UserError, match="Unpack"):
+            read(src)
+    else:
+        assert read(src) == [
+            (split, f"{at}/{name}/1.jpg", name) for at, split in folders.items() if split for name in "ab"
+        ]
+
+
+@CONTAINERS
+def test_classes_may_mention_splits(tmp_path, container):
+    classes = ["bullet train", "freight train", "test tube"]
+    found = read(kept_as(container, [f"{name}/1.jpg" for name in classes], tmp_path))
+    assert [class_name for *_, class_name in found] == classes
+
+
+@pytest.mark.parametrize(("name", "split"), [("imagenet-val", "val"), ("train_val", "train"), ("oval", "train")])
+def test_a_folder_and_its_tar_are_the_same_split(tmp_path, name, split):
+    files = [("a/1.jpg", b""), ("b/1.jpg", b"")]
+    for src in (write_files(files, tmp_path / name), write_tar(files, tmp_path / f"{name}.tar")):
+        assert {found[0] for found in read(src)} == {split}

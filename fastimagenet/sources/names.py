@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Collection
 
 SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
 TEST_NAMES = ("test", "testing")
@@ -10,6 +11,7 @@ IMAGE_SUFFIXES = (
     *(".heic", ".heif", ".jxl"),  # not decoded, but reported rather than left out unnoticed
 )
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_WORD = re.compile(r"[A-Za-z]+")
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
 
@@ -37,7 +39,31 @@ def split_named(folder: str) -> str | None:
 
 def split_mentioned(file: str) -> str | None:
     """The last split among the words of an archive's name. An image's own name never decides its split."""
-    return next(filter(None, map(split_named, reversed(re.findall(r"[A-Za-z]+", file)))), None)
+    return next(filter(None, map(split_named, reversed(_WORD.findall(file)))), None)
+
+
+def splits_of_folders(names: Collection[str]) -> dict[str, str]:
+    """The folders that are splits: those named just so, or else such twins as `seg_train` and `seg_test`."""
+    plain = {name: split for name in names if (split := split_named(name))}
+    if set(plain.values()) - {"test"}:
+        return plain
+    alike: dict[str, dict[str, str]] = {}
+    for name in names:
+        if split := split_mentioned(name):
+            rest = _WORD.sub(lambda word: "" if split_named(word[0]) else word[0], name)
+            alike.setdefault(rest.lower(), {})[name] = split
+    twins = (group for group in alike.values() if "train" in group.values() and len(set(group.values())) > 1)
+    return plain | {name: split for group in twins for name, split in group.items()}
+
+
+def split_of_whole(name: str) -> str:
+    """The split of a folder or an archive that has none inside: validation only if it is named for that alone."""
+    return "val" if set(map(split_named, _WORD.findall(name))) - {None} == {"val"} else "train"
+
+
+def only_wraps(folder: str, split: str) -> bool:
+    """Whether a folder of folders, alone in a split, is named as a wrapping is: `train/train/`, `val/images/`."""
+    return split_mentioned(folder) == split or folder.lower() in ("images", "data")
 
 
 def path_parts(path: str) -> list[str]:

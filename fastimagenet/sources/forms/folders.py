@@ -11,7 +11,7 @@ from fastimagenet.sources.base import SAMPLES_PER_SPLIT, Classes, Source, Source
 from fastimagenet.sources.containers.base import File, Listing
 from fastimagenet.sources.forms import devkit
 from fastimagenet.sources.label_lists import LabelList
-from fastimagenet.sources.names import composed, split_named
+from fastimagenet.sources.names import composed, only_wraps, split_named, split_of_whole, splits_of_folders
 
 log = logging.getLogger(__name__)
 
@@ -73,29 +73,42 @@ def _files(folder: SplitFolder) -> Iterator[tuple[str, str, File]]:
 def unlabelled(location: str, names: list[str]) -> UserError:
     remedy = "Put each image in a folder named for its class, or give their classes with --labels FILE."
     if names[0].startswith("ILSVRC2012_val_"):
-        remedy = f"Put {devkit.NAME}.tar.gz beside it, or give --labels LOC_val_solution.csv."
+        remedy = (
+            f"Give a folder that holds {devkit.NAME}.tar.gz and either val/ or ILSVRC2012_img_val.tar, "
+            "or give --labels LOC_val_solution.csv."
+        )
     return UserError(f"{location} has images outside any class folder ({some_of(names, 2)}). {remedy}")
 
 
 def split_folders(here: Listing) -> dict[str, SplitFolder]:
     """The training and validation folders of `here`, if images are in them."""
     splits: dict[str, SplitFolder] = {}
+    split_of = splits_of_folders([folder.name for folder in here.folders])
     for folder in here.folders:
-        if (split := split_named(folder.name)) and split != "test":
+        if (split := split_of.get(folder.name)) and split != "test":
             if split in splits:
                 raise UserError(
                     f"Both {splits[split].prefix} and {folder.name}/ in {here.location} look like the {split} split. "
                     "Keep one."
                 )
-            splits[split] = SplitFolder(folder.listing(), f"{folder.name}/")
+            splits[split] = _unwrapped(folder.listing(), split)
     return splits if any(folder.listing.has_images() for folder in splits.values()) else {}
+
+
+def _unwrapped(outer: Listing, split: str) -> SplitFolder:
+    if len(outer.folders) == 1 and not outer.images and only_wraps(outer.folders[0].name, split):
+        inner = outer.folders[0].listing()
+        if inner.folders and not inner.images:
+            return SplitFolder(inner, f"{outer.name}/{inner.name}/")
+    return SplitFolder(outer, f"{outer.name}/")
 
 
 def find(here: Listing, labels: LabelList | None = None) -> Source | None:
     splits = split_folders(here)
     if not splits or (not labels and _train_is_a_class(here, splits)):
         return None
-    if left_out := [f"{each.name}/" for each in here.folders if split_named(each.name) not in splits]:
+    packed = {folder.prefix.partition("/")[0] for folder in splits.values()}
+    if left_out := [f"{each.name}/" for each in here.folders if each.name not in packed]:
         log.info("Leaving out %s: only the training and validation folders are packed.", some_of(left_out))
     flat = [split for split, folder in splits.items() if folder.listing.images]
     if labels:
@@ -115,7 +128,7 @@ def _train_is_a_class(here: Listing, splits: Mapping[str, SplitFolder]) -> bool:
 
 def without_splits(here: Listing, labels: LabelList | None) -> Source:
     """A folder that is one split by itself: the validation split if it is named so."""
-    split = "val" if split_named(here.name) == "val" else "train"
+    split = split_of_whole(here.name)
     if labels:
         return Folders("images with a list of labels", {split: SplitFolder(here, "", labels)}, Classes(numbered=True))
     if not here.images:
@@ -132,4 +145,8 @@ def check_are_classes(location: str, names: Collection[str]) -> None:
         raise UserError(
             f"{location} has all its images in {some_of(f'{name}/' for name in names)}, which tells no classes apart. "
             "Put each image in a folder named for its class, or give their classes with --labels FILE."
+        )
+    if len(splits := splits_of_folders(names)) > 1 and not any(map(split_named, splits)):
+        raise UserError(
+            f"{some_of(sorted(splits))} in {location} are splits, not classes. Unpack it, and give the folder."
         )

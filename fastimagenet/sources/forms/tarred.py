@@ -13,7 +13,15 @@ from fastimagenet.sources.containers.tars import Member, members
 from fastimagenet.sources.forms import tiny
 from fastimagenet.sources.forms.folders import check_are_classes, unlabelled
 from fastimagenet.sources.label_lists import LabelList
-from fastimagenet.sources.names import composed, is_image, is_tar, split_mentioned, split_named
+from fastimagenet.sources.names import (
+    composed,
+    is_image,
+    is_tar,
+    only_wraps,
+    split_mentioned,
+    split_named,
+    split_of_whole,
+)
 
 _IMAGES_TO_LOOK_AT = 32
 _MOST_VAL_IMAGES = 50_000  # if a tar starts with validation images, any beyond these are taken to be for training
@@ -62,7 +70,7 @@ class TarredFolders(Source):
                     return _Layout(path[:depth], None)
         levels = (set(level) for level in zip(*(path[:-2] for path in paths), strict=False))
         wrapping = [] if self._labels else [names.pop() for names in takewhile(lambda names: len(names) == 1, levels)]
-        return _Layout(wrapping, "val" if split_mentioned(tar.name) == "val" else "train")
+        return _Layout(wrapping, split_of_whole(tar.name))
 
     def _read(self, tar: File) -> Iterator[SourceImage]:
         (wrapping, whole_split), classes, left_out = self._layouts[tar], set(), set()
@@ -85,6 +93,11 @@ class TarredFolders(Source):
                 continue
             if not self._labels and len(below) < 2:
                 raise unlabelled(archive, [full_path[-1]])
+            if not self._labels and not whole_split and len(below) > 2 and only_wraps(below[0], split):
+                raise UserError(
+                    f"{path[0]}/{below[0]}/ in {archive} may be a class or a folder of classes. "
+                    "Unpack the tar, and give the folder."
+                )
             # Two tars may each have a 1.jpg.
             name = "/".join([split, *path] if whole_split and len(self._layouts) > 1 else path)
             class_name = self._labels.class_of(name) if self._labels else composed(below[0])
