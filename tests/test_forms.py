@@ -314,3 +314,13 @@ def test_a_missing_library_is_named(prep, items, tmp_path, monkeypatch):
 def test_what_is_no_image_set(tmp_path):
     write_files([("notes.txt", b"")], tmp_path / "src")
     run(*FASTIMAGENET, *PREP, tmp_path / "src", tmp_path / "data").refused("no image set", "notes.txt")
+
+
+@pytest.mark.parametrize("unpacked", ["train", "val"])
+def test_the_official_tars_supply_a_split_that_is_not_unpacked(prep, items, tmp_path, unpacked):
+    src = WRITERS["official"](items, tmp_path / "src")
+    chosen = [item for item in items if item.split == unpacked]
+    folder = (lambda item: f"train/{item.wnid}") if unpacked == "train" else (lambda item: "val")
+    write_files([(f"{folder(item)}/{item.name}", item.path.read_bytes()) for item in chosen], src)
+    assert f"the folder {unpacked}/" in prep(src).ok().err
+    assert labelled(tmp_path / "data") == expected(items)

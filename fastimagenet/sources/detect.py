@@ -13,8 +13,8 @@ from fastimagenet.sources.forms import devkit, folders, kaggle, lmdbs, official,
 from fastimagenet.sources.label_lists import LabelList, read_label_list
 from fastimagenet.sources.names import is_image, is_tar, is_zip, split_named
 
-# Unpacked images come before archives, which people leave beside them; split folders say more than any stray file.
-SELF_LABELLED_FORMS = (kaggle, tiny, folders, lmdbs, parquet, official, webdataset)
+# Split folders say more than any stray file. The official tars come first only to supply a split that is not unpacked.
+SELF_LABELLED_FORMS = (kaggle, tiny, official, folders, lmdbs, parquet, webdataset)
 
 
 def open_source(location: str | Path, labels: Path | None = None) -> Source:
