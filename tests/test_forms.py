@@ -6,6 +6,7 @@ import pickle
 import random
 import re
 import shlex
+import shutil
 import sys
 import tarfile
 import zlib
@@ -324,3 +325,24 @@ def test_the_official_tars_supply_a_split_that_is_not_unpacked(prep, items, tmp_
     write_files([(f"{folder(item)}/{item.name}", item.path.read_bytes()) for item in chosen], src)
     assert f"the folder {unpacked}/" in prep(src).ok().err
     assert labelled(tmp_path / "data") == expected(items)
+
+
+@pytest.mark.parametrize("given", ["folder", "tar"])
+def test_kaggle_in_a_tar(prep, items, tmp_path, given):
+    src = WRITERS["Kaggle folder"](items, tmp_path / "src")
+    tar = src / "imagenet_object_localization.tar.gz"
+    with tarfile.open(tar, "w:gz", dereference=True) as archive:
+        archive.add(src / "ILSVRC", "ILSVRC")
+    shutil.rmtree(src / "ILSVRC")
+    (src / "LOC_val_solution.csv").rename(tmp_path / "away")
+    prep(src if given == "folder" else tar).refused("LOC_val_solution.csv", "beside the tar")
+    assert not (tmp_path / "data").exists()
+    (tmp_path / "away").rename(src / "LOC_val_solution.csv")
+    assert "Kaggle" in prep(src if given == "folder" else tar).ok().err
+    assert labelled(tmp_path / "data") == expected(items)
+
+
+def test_tiny_imagenet_in_a_tar_is_refused(prep, tmp_path, items):
+    image = items[0].path.read_bytes()
+    files = [("t/train/a/images/1.JPEG", image), ("t/val/images/2.JPEG", image), ("t/val/val_annotations.txt", b"")]
+    prep(write_tar(files, tmp_path / "tiny.tar")).refused("Tiny ImageNet", "Unpack")

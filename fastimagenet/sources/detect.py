@@ -9,7 +9,18 @@ from fastimagenet.sources.containers import s3
 from fastimagenet.sources.containers.base import File, Folder, Listing
 from fastimagenet.sources.containers.local import LocalFile, LocalFolder
 from fastimagenet.sources.containers.zips import open_zip
-from fastimagenet.sources.forms import devkit, folders, kaggle, lmdbs, official, parquet, tarred, tiny, webdataset
+from fastimagenet.sources.forms import (
+    devkit,
+    folders,
+    kaggle,
+    kaggle_tar,
+    lmdbs,
+    official,
+    parquet,
+    tarred,
+    tiny,
+    webdataset,
+)
 from fastimagenet.sources.label_lists import LabelList, read_label_list
 from fastimagenet.sources.names import is_image, is_tar, is_zip, split_named
 
@@ -43,7 +54,10 @@ def _locate(location: str) -> tuple[Folder, File | None]:
 
 
 def _alone(file: File, folder: Folder) -> Listing:
-    """As if `file` had a folder to itself, but for the devkit that an official tar needs."""
+    """As if `file` had a folder to itself, but for the labels that ImageNet's tars need beside them."""
+    if is_tar(file.name) and kaggle_tar.is_kaggles(file):
+        lists = [each for each in folder.listing().files if each.name in (kaggle.SOLUTION, kaggle.MAPPING)]
+        return Listing("", file.location, [], [file, *lists])
     if not official.is_official(file):
         return Listing("", file.location, [], [file])
     beside = folder.listing()
@@ -86,7 +100,7 @@ def _wrapped(here: Listing, labels: LabelList | None) -> Listing | None:
 def _archives(here: Listing, labels: LabelList | None) -> Source | None:
     zips = [file for file in here.files if is_zip(file.name)]
     if not zips:
-        return tarred.find(here, labels)
+        return kaggle_tar.find(here, labels) or tarred.find(here, labels)
     inside = [open_zip(file) for file in zips]
     if len(inside) == 1:
         return _find(inside[0].listing(), labels)

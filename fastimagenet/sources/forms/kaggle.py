@@ -24,10 +24,13 @@ def find(here: Listing) -> Source | None:
                 "Give the folder that holds both it and ILSVRC/."
             )
         splits["val"] = splits["val"]._replace(labels=read_label_list(solution))
-    classes = Classes()
-    if mapping := here.file(MAPPING):
-        titles = parse_class_list(read_text(mapping), mapping.location)
-        classes = Classes(names=sorted(titles), titles=titles)
-    source = Folders("Kaggle's ImageNet", splits, classes)
+    source = Folders("Kaggle's ImageNet", splits, classes_beside(here))
     source.imagenet = True
     return source
+
+
+def classes_beside(here: Listing) -> Classes:
+    if not (mapping := here.file(MAPPING)):
+        return Classes()
+    titles = parse_class_list(read_text(mapping), mapping.location)
+    return Classes(names=sorted(titles), titles=titles)

@@ -111,7 +111,9 @@ class TarredFolders(Source):
     def _images_in(self, tar: File) -> Iterator[Member]:
         for member in members(tar):
             if member.path[-1] == tiny.ANNOTATIONS and not self._labels:
-                raise UserError(f"{tar.location} is Tiny ImageNet, whose labels need an index. Give its zip or folder.")
+                raise UserError(
+                    f"{tar.location} is Tiny ImageNet, whose labels need an index. Unpack it, and give the folder."
+                )
             if is_image(member.path[-1]):
                 yield member
 
