@@ -218,3 +218,10 @@ def test_a_folder_and_its_tar_are_the_same_split(tmp_path, name, split):
     files = [("a/1.jpg", b""), ("b/1.jpg", b"")]
     for src in (write_files(files, tmp_path / name), write_tar(files, tmp_path / f"{name}.tar")):
         assert {found[0] for found in read(src)} == {split}
+
+
+def test_row_numbers_are_not_labels(tmp_path):
+    """As in Kaggle's val.txt and train_cls.txt."""
+    (tmp_path / "val.txt").write_text("".join(f"ILSVRC2012_val_{n:08} {n}\n" for n in range(1, 50_001)))
+    with pytest.raises(UserError, match="only count its rows"):
+        read(kept_as("", ["ILSVRC2012_val_00000001.JPEG"], tmp_path), tmp_path / "val.txt")

@@ -21,6 +21,7 @@ NAME_HEADINGS = (
 )
 LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "wnid", "predictionstring")
 _HEAD_ROWS = 30
+_MOST_CLASSES_OF_ONE = 1000  # a sample of ImageNet may well have one image a class, in order
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _FLOAT = re.compile(r"\d+\.0+|\d+(\.\d+)?[eE]\+\d\d")
 _NAME_THEN_LABEL = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.*)", re.IGNORECASE)
@@ -40,6 +41,12 @@ class LabelList:
                 raise UserError(f"{location} labels {name} both {self._classes[key]} and {label}. Keep one row.")
         if not self._classes:
             raise UserError(f"{location} has no rows of labels. Give a row for each image, with its name and class.")
+        numbered = enumerate(self._classes.values(), 1)
+        if len(self._classes) > _MOST_CLASSES_OF_ONE and all(label == str(number) for number, label in numbered):
+            raise UserError(
+                f"The numbers in {location} only count its rows, and are not labels. Give a list of each image's "
+                "class; for Kaggle's ImageNet, that is LOC_val_solution.csv."
+            )
         self._by_ending: dict[str, str | None] | None = None
         self._users: dict[str, int] = {}
 
