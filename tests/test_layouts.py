@@ -225,3 +225,13 @@ def test_row_numbers_are_not_labels(tmp_path):
     (tmp_path / "val.txt").write_text("".join(f"ILSVRC2012_val_{n:08} {n}\n" for n in range(1, 50_001)))
     with pytest.raises(UserError, match="only count its rows"):
         read(kept_as("", ["ILSVRC2012_val_00000001.JPEG"], tmp_path), tmp_path / "val.txt")
+
+
+@pytest.mark.parametrize("wrapping", ["", "set/train/"])
+def test_a_store_inside_its_source_can_be_continued(cli, shapes, tmp_path, wrapping):
+    image = next(shapes.rglob("*.jpg")).read_bytes()
+    src = write_files([(f"{wrapping}a/1.jpg", image), (f"{wrapping}b/1.jpg", b"")], tmp_path / "src")
+    cli(*PREP, src, src / "packed", "--sizes", "16").refused("b/1.jpg")
+    (src / f"{wrapping}b/1.jpg").write_bytes(image)
+    assert "Continuing" in cli(*PREP, src, src / "packed", "--sizes", "16").ok().err
+    assert Store(src / "packed").classes == ["a", "b"]

@@ -69,7 +69,7 @@ def resize_imagenet(
         for split, read in load_recipe(schedule, overrides or ()).stored_sizes().items():
             wanted[split] += read
     pack(
-        open_source(src, labels),
+        open_source(src, labels, store=data),
         data,
         wanted if wanted["val"] else DEFAULT_SIZES,
         classes=read_class_list(classes) if classes else None,

@@ -28,13 +28,16 @@ from fastimagenet.sources.names import is_image, is_tar, is_zip, split_named
 SELF_LABELLED_FORMS = (kaggle, tiny, official, folders, lmdbs, parquet, webdataset)
 
 
-def open_source(location: str | Path, labels: Path | None = None) -> Source:
-    """The image set at a path or an s3:// address. `labels` is a list that gives each image its class."""
+def open_source(location: str | Path, labels: Path | None = None, *, store: Path | None = None) -> Source:
+    """The image set at a path or an s3:// address. `labels` is a list that gives each image its class.
+
+    `store` is where it will be packed, which must not pass for a class if it is inside the set.
+    """
     location = str(location)
     if location.startswith("s3://"):
         folder, file = s3.locate(location)
     else:
-        folder, file = _locate(location)
+        folder, file = _locate(location, store)
         location = os.path.abspath(location)
     label_list = read_label_list(LocalFile(labels.name, str(labels))) if labels else None
     source = _find(_alone(file, folder) if file else folder.listing(), label_list)
@@ -42,14 +45,14 @@ def open_source(location: str | Path, labels: Path | None = None) -> Source:
     return source
 
 
-def _locate(location: str) -> tuple[Folder, File | None]:
+def _locate(location: str, store: Path | None) -> tuple[Folder, File | None]:
     if "://" in location:
         raise UserError(f"{location} is neither a path nor an s3:// address. Download it first, and give its path.")
     if not os.path.exists(location):
         raise UserError(f"{location} does not exist. Give a folder or an archive of images.")
     path = Path(os.path.abspath(location))
     if path.is_dir():
-        return LocalFolder(path.name, str(path)), None
+        return LocalFolder(path.name, str(path), os.path.realpath(store) if store else None), None
     return LocalFolder(path.parent.name, str(path.parent)), LocalFile(path.name, str(path))
 
 

@@ -41,6 +41,7 @@ class LocalFile(NamedTuple):
 class LocalFolder(NamedTuple):
     name: str
     location: str
+    store: str | None = None  # the real path of a folder, at any depth, that is no part of the set
 
     def listing(self) -> Listing:
         folders: list[Folder] = []
@@ -50,10 +51,16 @@ class LocalFolder(NamedTuple):
                 if entry.is_symlink() and not is_litter(entry.name):
                     self._check_link(entry)
                 if entry.is_dir():
-                    folders.append(LocalFolder(entry.name, entry.path))
+                    if not self._is_store(entry):
+                        folders.append(LocalFolder(entry.name, entry.path, self.store))
                 elif entry.is_file() or entry.is_symlink():
                     files.append(LocalFile(entry.name, entry.path))
         return Listing(self.name, self.location, folders, files)
+
+    def _is_store(self, entry: os.DirEntry[str]) -> bool:
+        if self.store is None or not (entry.is_symlink() or self.store.endswith(entry.name)):
+            return False  # without resolving the path of every class
+        return os.path.realpath(entry) == self.store
 
     def _check_link(self, link: os.DirEntry[str]) -> None:
         if link.is_dir():
