@@ -1,8 +1,10 @@
 """Odd images come out as the right RGB picture, as the loader decodes them; unreadable ones are named."""
 
 import io
+import multiprocessing
 import resource
 import struct
+import time
 import zlib
 
 import numpy as np
@@ -13,6 +15,9 @@ from support import FASTIMAGENET, difference, files_of, run
 
 from benchmarks.forms import write_files, write_tar
 from fastimagenet.pixels.jpeg import decode_region
+from fastimagenet.sources import SourceImage
+from fastimagenet.sources.containers.base import UnreadableImageError
+from fastimagenet.store import workers
 from fastimagenet.store.format import Codec
 from fastimagenet.store.images import render_sizes
 from fastimagenet.store.pack import FULL_CODEC
@@ -154,3 +159,25 @@ def test_skipped_images_are_listed_and_finished_work_is_kept(cli, tmp_path):
     assert skipped[0]["reason"] == "it is empty"
     cli(*PREP, write_files(good, tmp_path / "good"), tmp_path / "clean", "--sizes", "16,24").ok()
     assert files_of(data / "val") == files_of(tmp_path / "clean/val")
+
+
+@pytest.mark.parametrize(
+    ("kind", "side", "most"), [("PNG", 8000, 1), ("JPEG", 8000, 1), ("JPEG", 5000, 2), ("JPEG", 1000, 4)]
+)
+def test_huge_images_take_turns(monkeypatch, kind, side, most):
+    inside, peak = multiprocessing.Value("i"), multiprocessing.Value("i")
+
+    def decoding(*_):
+        with inside.get_lock():
+            inside.value += 1
+            peak.value = max(peak.value, inside.value)
+        time.sleep(0.3)
+        with inside.get_lock():
+            inside.value -= 1
+        raise UnreadableImageError("which must give its share back")
+
+    monkeypatch.setattr(workers, "render_sizes", decoding)
+    image = SourceImage("val", "huge", "a", workers.CHUNK_BYTES, claiming(kind, side))
+    with workers.Workers(4, "ignore") as pool:
+        assert len(list(pool.render([workers.Task(image, {}, None)] * 4))) == 4
+    assert min(most, 2) <= peak.value <= most

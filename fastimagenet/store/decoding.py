@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 
 import numpy as np
 import simplejpeg
@@ -14,6 +15,9 @@ from fastimagenet.store.format import Exif
 MAX_PIXELS = 70_000_000
 # Not all that Pillow opens: some of its other plugins start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_SMALL_PIXELS = 4_000_000
+_PLAIN_JPEG_PIXEL_BYTES = 5
+_PIXEL_BYTES = 16  # Pillow holds several copies on the way to numpy, and a progressive JPEG all its coefficients
 _JPEG_START, _EXIF_START = b"\xff\xd8", b"Exif\0\0"
 # By EXIF orientation: whether to swap rows and columns, and then the step through the rows and through the columns.
 _TURNS = {
@@ -40,6 +44,21 @@ def decode(content: bytes, exif: Exif) -> tuple[np.ndarray, bool]:
         pixels = pixels.reshape(len(pixels), -1, 3)
         pixels, ordinary = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]), False
     return pixels.reshape(len(pixels), -1), ordinary
+
+
+def memory_needed(content: bytes) -> int:
+    """Roughly the bytes that rendering takes at its peak, from the header. Nothing for an image that is refused."""
+    with suppress(ValueError, KeyError):  # most images are small JPEGs, for which Pillow's header would be a cost
+        height, width, *_ = simplejpeg.decode_jpeg_header(content)
+        if width * height <= _SMALL_PIXELS:
+            return width * height * _PIXEL_BYTES
+    try:
+        with warnings.catch_warnings(action="ignore"), _open(content) as image:
+            plain = content.startswith(_JPEG_START) and image.mode != "CMYK" and "progressive" not in image.info
+            pixels = image.width * image.height
+    except Exception:  # decoding says what is wrong
+        return 0
+    return pixels * (_PLAIN_JPEG_PIXEL_BYTES if plain else _PIXEL_BYTES) if pixels <= MAX_PIXELS else 0
 
 
 def _decode_ordinary(content: bytes) -> np.ndarray | None:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from typing import NamedTuple, Self
 
 from fastimagenet.errors import UserError
@@ -16,13 +17,17 @@ from fastimagenet.processes import exit_with
 from fastimagenet.sources import SourceImage
 from fastimagenet.sources.containers.base import Absent, UnreadableImageError
 from fastimagenet.sources.containers.s3 import CONNECTIONS
+from fastimagenet.store.decoding import memory_needed
 from fastimagenet.store.format import Codec, Exif, Size
 from fastimagenet.store.images import StoredImage, render_sizes
+from fastimagenet.store.memory import MemoryBudget
 
 CHUNK_IMAGES = 32
 CHUNK_BYTES = 2 << 20
 CHUNKS_PER_WORKER = 3
 BYTES_IN_FLIGHT = 256 << 20
+
+_budget: MemoryBudget | None = None  # only in a worker
 
 
 class Task(NamedTuple):
@@ -43,7 +48,8 @@ class Unreadable(NamedTuple):
 def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif) -> Rendered | Unreadable:
     try:
         content = image.read()
-        return Rendered(zlib.crc32(content), render_sizes(content, codecs, exif))
+        with _budget.holding(memory_needed(content)) if _budget else nullcontext():
+            return Rendered(zlib.crc32(content), render_sizes(content, codecs, exif))
     except UnreadableImageError as error:
         return Unreadable(str(error))
 
@@ -53,7 +59,8 @@ class Workers:
         self._limit, self._exif = count * CHUNKS_PER_WORKER, exif
         # Forked workers inherit the compiled kernels and start at once. They all fork on the first task, which
         # is given here, before the progress bar has a thread.
-        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
+        context = multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(count, context, _start_worker, (os.getpid(), MemoryBudget()))
         self._pool.submit(int)
 
     def __enter__(self) -> Self:
@@ -82,7 +89,9 @@ class Workers:
             ) from None
 
 
-def _start_worker(parent: int) -> None:
+def _start_worker(parent: int, budget: MemoryBudget) -> None:
+    global _budget
+    _budget = budget
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C for all
     gc.freeze()  # a collection would touch, and so copy, all that the parent held
     exit_with(parent)
