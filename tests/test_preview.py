@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from fastimagenet import Loader
-from fastimagenet.loading.preview import GAP, View, draw_sheet, preview_tiles
+from fastimagenet.loading.preview import GAP, Tile, View, draw_sheet, preview_tiles
 from fastimagenet.store.reader import Store
 
 RECIPE = "[[phase]]\nepochs = 2\nsize = 16\nsource = 16\nbatch = 4\nlr = 0.1\n"
@@ -36,3 +36,8 @@ def test_defaults_and_bad_options(cli, store, tmp_path, monkeypatch):
     cli("prep", "preview", store, "--schedule", "demo", "--phase", "9").refused("no phase 9")
     cli("prep", "preview", store, "--phase", "2").refused("--schedule")
     cli("prep", "preview", store, "--out", "sheet.txt").refused(".png")
+
+
+def test_accented_captions_stay_legible():
+    accented, plain = (draw_sheet([Tile(np.zeros((8, 8, 3), np.uint8), "", name, "")]) for name in ("crème", "creme"))
+    assert accented.tobytes() == plain.tobytes()

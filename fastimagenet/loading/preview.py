@@ -1,6 +1,7 @@
 """A contact sheet of what the network sees: the loader's own crops, each above its class."""
 
 import math
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
@@ -87,8 +88,13 @@ def draw_sheet(tiles: list[Tile]) -> Image.Image:
         left, top = GAP + number % columns * across, GAP + number // columns * down
         sheet.paste(Image.fromarray(tile.pixels), (left, top))
         for line, text in enumerate((tile.class_name, tile.title)):
-            caption = " ".join(text.split())[:200]
+            caption = _without_accents(" ".join(text.split())[:200])
             while font.getlength(caption) > width:
                 caption = caption[:-2] + "…"
             pen.text((left, top + len(tile.pixels) + line * LINE_HEIGHT), caption, "black", font)
     return sheet
+
+
+def _without_accents(text: str) -> str:
+    """Pillow's own font draws an accented letter as a box."""
+    return "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
