@@ -9,21 +9,35 @@ from fastimagenet.sources.containers import s3
 from fastimagenet.sources.containers.base import File, Folder, Listing
 from fastimagenet.sources.containers.local import LocalFile, LocalFolder
 from fastimagenet.sources.containers.zips import open_zip
-from fastimagenet.sources.forms import devkit, folders, kaggle, lmdbs, official, parquet, tarred, tiny, webdataset
+from fastimagenet.sources.forms import (
+    devkit,
+    folders,
+    kaggle,
+    kaggle_tar,
+    lmdbs,
+    official,
+    parquet,
+    tarred,
+    tiny,
+    webdataset,
+)
 from fastimagenet.sources.label_lists import LabelList, read_label_list
 from fastimagenet.sources.names import is_image, is_tar, is_zip, split_named
 
-# Unpacked images come before archives, which people leave beside them; split folders say more than any stray file.
-SELF_LABELLED_FORMS = (kaggle, tiny, folders, lmdbs, parquet, official, webdataset)
+# Split folders say more than any stray file. The official tars come first only to supply a split that is not unpacked.
+SELF_LABELLED_FORMS = (kaggle, tiny, official, folders, lmdbs, parquet, webdataset)
 
 
-def open_source(location: str | Path, labels: Path | None = None) -> Source:
-    """The image set at a path or an s3:// address. `labels` is a list that gives each image its class."""
+def open_source(location: str | Path, labels: Path | None = None, *, store: Path | None = None) -> Source:
+    """The image set at a path or an s3:// address. `labels` is a list that gives each image its class.
+
+    `store` is where it will be packed, which must not pass for a class if it is inside the set.
+    """
     location = str(location)
     if location.startswith("s3://"):
         folder, file = s3.locate(location)
     else:
-        folder, file = _locate(location)
+        folder, file = _locate(location, store)
         location = os.path.abspath(location)
     label_list = read_label_list(LocalFile(labels.name, str(labels))) if labels else None
     source = _find(_alone(file, folder) if file else folder.listing(), label_list)
@@ -31,19 +45,22 @@ def open_source(location: str | Path, labels: Path | None = None) -> Source:
     return source
 
 
-def _locate(location: str) -> tuple[Folder, File | None]:
+def _locate(location: str, store: Path | None) -> tuple[Folder, File | None]:
     if "://" in location:
         raise UserError(f"{location} is neither a path nor an s3:// address. Download it first, and give its path.")
     if not os.path.exists(location):
         raise UserError(f"{location} does not exist. Give a folder or an archive of images.")
     path = Path(os.path.abspath(location))
     if path.is_dir():
-        return LocalFolder(path.name, str(path)), None
+        return LocalFolder(path.name, str(path), os.path.realpath(store) if store else None), None
     return LocalFolder(path.parent.name, str(path.parent)), LocalFile(path.name, str(path))
 
 
 def _alone(file: File, folder: Folder) -> Listing:
-    """As if `file` had a folder to itself, but for the devkit that an official tar needs."""
+    """As if `file` had a folder to itself, but for the labels that ImageNet's tars need beside them."""
+    if is_tar(file.name) and kaggle_tar.is_kaggles(file):
+        lists = [each for each in folder.listing().files if each.name in (kaggle.SOLUTION, kaggle.MAPPING)]
+        return Listing("", file.location, [], [file, *lists])
     if not official.is_official(file):
         return Listing("", file.location, [], [file])
     beside = folder.listing()
@@ -86,7 +103,7 @@ def _wrapped(here: Listing, labels: LabelList | None) -> Listing | None:
 def _archives(here: Listing, labels: LabelList | None) -> Source | None:
     zips = [file for file in here.files if is_zip(file.name)]
     if not zips:
-        return tarred.find(here, labels)
+        return kaggle_tar.find(here, labels) or tarred.find(here, labels)
     inside = [open_zip(file) for file in zips]
     if len(inside) == 1:
         return _find(inside[0].listing(), labels)
