@@ -1,11 +1,13 @@
 """File handling that survives being killed."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import filelock
+from rich.filesize import decimal
 
 from fastimagenet.errors import UserError
 
@@ -38,6 +40,16 @@ def state_folder() -> Path:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastimagenet"
+
+
+def check_free_space(folder: Path, needed: int, advice: str) -> int:
+    """The free bytes at `folder`, of which there must be `needed`."""
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The store needs about {decimal(needed)} more, and {folder} has {decimal(free)} free. {advice}"
+        )
+    return free
 
 
 def is_unused(folder: Path) -> bool:

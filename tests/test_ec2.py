@@ -2,14 +2,16 @@
 
 import base64
 import json
+import os
 import signal
+import subprocess
 import sys
 
 import aws
 import pytest
 import tomli_w
 from network import HUB_ADDRESS, private_network
-from support import FASTIMAGENET, ROOT, files_of, start, wait_until
+from support import FASTIMAGENET, ROOT, checkpoints_in, files_of, start, wait_until
 
 from fastimagenet import UserError
 from fastimagenet.launchers.ec2 import fleet, survey
@@ -162,6 +164,31 @@ def test_everything_is_released_whatever_fails(cli, account, without_ssh, monkey
     assert not (account.instances() or account.groups())
 
 
+def test_what_launch_stop_ends_is_not_replaced(cli, account, without_ssh, monkeypatch):
+    def stopped_from_elsewhere(self, job, detach):
+        cli("launch", "stop", account.folder / "ec2.toml", job.run).ok()
+        self._fleet.recover(4, 1)
+
+    monkeypatch.setattr(Supervisor, "launch", stopped_from_elsewhere)
+    assert cli(*account.command()).code == 75
+    assert (len(account.instances("terminated")), account.instances()) == (2, [])
+
+
+def test_a_job_saves_and_stops_before_its_machines_time_is_up(store, long_recipe, tmp_path):
+    """The seconds are those that EC2's fleet allows; the alarm that they set is brought forward."""
+    job = {"data": str(store), "run": str(tmp_path / "run"), "recipe": long_recipe.read_text(), "procs": 1}
+    job |= {"env": {"GATE": str(tmp_path)}, "seconds_allowed": 1000, "mark_when_over": str(tmp_path / "over")}
+    request = {"host": "here", "job": job, "seat": {"machines": 1, "address": "127.0.0.1", "first": True}}
+    environment = os.environ | {"XDG_STATE_HOME": str(tmp_path)}
+    with start(*FASTIMAGENET, "launch", "node", "run", stdin=subprocess.PIPE, env=environment) as node:
+        print(json.dumps(request), file=node.stdin, flush=True)
+        wait_until(lambda: checkpoints_in(tmp_path / "run") or node.poll() is not None)
+        node.send_signal(signal.SIGALRM)
+        out, err = node.communicate(timeout=60)
+    assert "time is nearly up" in out and "Saved after step" in err
+    assert (tmp_path / "over").exists()
+
+
 # ssh's ProxyCommand: gives each instance the next free machine, and joins stdin and stdout to that one's sshd.
 PROXY = """#!/bin/bash
 number=$(flock {list} sh -c 'grep -qx "$0" {list} || echo "$0" >> {list}; grep -nx "$0" {list} | cut -d: -f1' "$1")
@@ -182,7 +209,7 @@ def test_a_lost_spot_instance_is_replaced_and_the_run_resumes(store, long_recipe
         account = Account(aws.use(monkeypatch, endpoint), store, long_recipe, tmp_path)
         for _ in range(3):
             network.add_machine().boot(GATE=gate, PIP_NO_INDEX=1, **aws.environment(endpoint))
-        # The nodes import the copy of the package that the launcher sends them, which has no test networks.
+        # The nodes' PYTHONPATH is the copy of the package that the launcher sends them, which has no test networks.
         for machine in network.machines:
             (machine.disk / "tiny.py").symlink_to(ROOT / "tests/tiny.py")
         options = ["-F", "none", "-i", str(tmp_path / "key"), "-o", f"ProxyCommand={proxy} %h"]

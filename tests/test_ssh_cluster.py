@@ -9,6 +9,10 @@ import tomli_w
 from network import private_network
 from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in, run, start, wait_until
 
+from fastimagenet import UserError
+from fastimagenet.launchers.config import load_cluster
+from fastimagenet.launchers.fleet import Fleet
+
 # Relative, so it lies in each node's own home and in the launcher's folder.
 RUN = "-my 'run' \"$(touch pwned)\" `touch pwned`;%j"
 
@@ -122,6 +126,17 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
     finish(laptop.launch("--seed", 3)).refused("different seed")
 
 
+def test_hosts_are_left_behind_only_if_the_model_stays_the_same(network, laptop):
+    network.add_machine()  # without sshd
+    laptop.configure(wait_seconds=1)
+    fleet = Fleet.listed(load_cluster(laptop.folder / "cluster.toml"))
+    with pytest.raises(UserError, match=r"node3 did not come back.*do not divide"):
+        fleet.recover(ranks=3, processes_each=1)
+    fleet.recover(ranks=6, processes_each=1)
+    assert [host.name for host in fleet.hosts] == ["node1", "node2"]
+
+
+@pytest.mark.slow
 def test_a_node_that_stays_lost_is_left_behind(network, laptop):
     first, second = network.machines
     laptop.configure(wait_seconds=2)

@@ -85,6 +85,8 @@ def stop(
     if everything and not rented:
         raise UserError("--all is for EC2. Give RUN.")
     try:
+        if rented:
+            rented.call_off()
         if isinstance(machines, SlurmJob):
             machines.stop()
         elif run:

@@ -53,6 +53,7 @@ class Daemon:
             return lock is None
 
     def record(self, outcome: Outcome) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         write_atomically(self._outcome, outcome.model_dump_json())
 
     def outcome(self) -> Outcome | None:

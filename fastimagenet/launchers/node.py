@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from importlib import metadata
@@ -109,7 +110,12 @@ def _probe(request: Request) -> None:
 
 
 def _stage(request: Request) -> None:
+    def exit_on_hang_up() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
     job = _job(request)
+    threading.Thread(target=exit_on_hang_up, daemon=True).start()
     local_store(job.data, parse_recipe(job.recipe), job.run)
     reply()
 

@@ -20,6 +20,7 @@ Value = TypeVar("Value")
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 ANSWER_SECONDS = 120
 _SSH_FAILED, _NOT_FOUND = 255, 127
+_running: dict[int, subprocess.Popen[bytes]] = {}  # each thread's latest ssh
 
 
 class UnreachableError(UserError):
@@ -64,6 +65,7 @@ class Host:
             timer.daemon = True
             timer.start()
             conversation = Conversation(process, errors)
+            _running[threading.get_ident()] = process
             try:
                 yield conversation
             finally:
@@ -119,7 +121,7 @@ class Conversation:
             return UnreachableError("It did not answer in time. Check the machine.")
         if code == _SSH_FAILED:
             return UnreachableError(
-                f"ssh failed: {said or 'the connection broke'} Check that plain ssh gets in unprompted."
+                f"ssh failed: {said.rstrip('.') or 'the connection broke'}. Check that plain ssh gets in unprompted."
             )
         if code == _NOT_FOUND:
             return UserError(f"{said}. Install fastimagenet there, and set `command` to its full path.")
@@ -137,16 +139,20 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
     """`work` on all hosts at once. A host's failure is its result, so that all can be reported together."""
 
     def attempt(host: Host) -> Value | UserError:
+        threads.add(threading.get_ident())
         try:
             return work(host)
         except UserError as error:
             return error
 
-    pool = ThreadPoolExecutor(256)
+    pool, threads = ThreadPoolExecutor(256), set[int]()
     try:
         return list(pool.map(attempt, hosts))
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)  # Ctrl-C must not wait for a long staging
+        # Ctrl-C must not wait for a long staging or installation.
+        pool.shutdown(wait=False, cancel_futures=True)
+        for thread in threads & _running.keys():
+            _running.pop(thread).kill()
 
 
 def on_all(hosts: Sequence[Host], work: Callable[[Host], Value]) -> list[Value]:

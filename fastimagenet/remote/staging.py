@@ -12,11 +12,10 @@ import filelock
 import numpy as np
 
 from fastimagenet.errors import UserError
-from fastimagenet.files import LOCK_NAME, PARTIAL_SUFFIX, write_atomically
+from fastimagenet.files import LOCK_NAME, PARTIAL_SUFFIX, check_free_space, write_atomically
 from fastimagenet.progress import CountingProgress
 from fastimagenet.remote.s3 import S3Prefix
 from fastimagenet.sources.containers.s3 import CONNECTIONS
-from fastimagenet.store.estimate import check_free_space
 from fastimagenet.store.format import (
     CATALOG,
     INDEX_RECORD,
@@ -61,9 +60,8 @@ def stage(url: str, manifest: Manifest, sizes: Mapping[str, Collection[Size]]) -
             log.info("Staging %s from %s to %s.", ", ".join("/".join(each) for each in lacking), url, root)
             write_document(root / MANIFEST_NAME, local)
             needed = sum(manifest.splits[split].columns[name].data_bytes for split, name in lacking)
-            check_free_space(
-                root, needed - sum(512 * each.stat().st_blocks for each in root.glob(f"*/*{PARTIAL_SUFFIX}"))
-            )
+            fetched = sum(512 * each.stat().st_blocks for each in root.glob(f"*/*{PARTIAL_SUFFIX}"))
+            check_free_space(root, needed - fetched, "Free some space, or set FASTIMAGENET_SCRATCH to a larger disk.")
         for split, name in lacking:
             info = manifest.splits[split]
             (root / split).mkdir(exist_ok=True)

@@ -1,13 +1,8 @@
 """How large the store will be, from a sample of the source."""
 
-import shutil
 from collections.abc import Mapping
-from pathlib import Path
 from statistics import mean
 
-from rich.filesize import decimal
-
-from fastimagenet.errors import UserError
 from fastimagenet.sources import SourceImage
 from fastimagenet.store.format import INDEX_RECORD, Codec, Size
 from fastimagenet.store.workers import Rendered, render
@@ -29,14 +24,3 @@ def estimate_bytes(samples: list[SourceImage], codecs: dict[Size, Codec], images
             for size in codecs
         )
     )
-
-
-def check_free_space(root: Path, estimate: int) -> int:
-    """The free bytes at `root`, which must leave a margin over `estimate`."""
-    free = shutil.disk_usage(root).free
-    if estimate * SAFETY_FACTOR > free:
-        raise UserError(
-            f"The store needs about {decimal(round(estimate * SAFETY_FACTOR))} more, with a safety margin, and "
-            f"{root} has {decimal(free)} free. Free some space, choose another disk, or store fewer or smaller sizes."
-        )
-    return free

@@ -10,10 +10,11 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.files import check_free_space
 from fastimagenet.progress import CountingProgress, Progress
 from fastimagenet.sources import Source, SourceImage, Survey
 from fastimagenet.sources.classes import LabelOrder
-from fastimagenet.store.estimate import check_free_space, estimate_bytes
+from fastimagenet.store.estimate import SAFETY_FACTOR, estimate_bytes
 from fastimagenet.store.format import (
     CATALOG,
     JOURNAL_NAME,
@@ -134,7 +135,8 @@ class Job:
                 total += survey[split].images
                 done += min(written.values())
                 log.info("Packing %s%s at %s.", split, "" if survey[split].images else ", if any,", some_of(codecs, 20))
-        free = check_free_space(self._root, estimate)
+        advice = "Free some space, choose another disk, or store fewer or smaller sizes."
+        free = check_free_space(self._root, round(SAFETY_FACTOR * estimate), advice)
         if done:
             log.info("Continuing after the %s images that are done.", f"{done:,}")
         if any(self._codecs.values()):

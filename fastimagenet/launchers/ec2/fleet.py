@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fastimagenet.errors import LostPeerError, UserError, some_of
+from fastimagenet.errors import LostPeerError, StoppedError, UserError, some_of
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import CloudError
 from fastimagenet.launchers.ec2.resources import POLL_SECONDS, Resources
@@ -65,6 +65,8 @@ class Ec2Fleet(Fleet):
         return max(round(self._deadline - time.time()) - MARGIN_SECONDS, 1)
 
     def recover(self, ranks: int, processes_each: int) -> None:
+        if self._resources.is_called_off():
+            raise StoppedError
         if silent := self.wait_for(self.find().hosts):
             self._resources.terminate([host.name for host in silent])
             self.hosts = [host for host in self.hosts if host not in silent]

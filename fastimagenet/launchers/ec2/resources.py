@@ -12,6 +12,12 @@ from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.ec2.survey import Site
 
 TAG = "fastimagenet-run"
+CALLED_OFF_TAG = "fastimagenet-called-off"
+# Refusals that go away: something is still in use or not yet listed, or another `launch stop` came first.
+_PASSING = (
+    *("DependencyViolation", "InvalidPlacementGroup.InUse", "InvalidInstanceID.NotFound", "RequestLimitExceeded"),
+    *("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown"),
+)
 ALIVE = ["pending", "running", "stopping", "stopped"]
 # A detached job creates this when it is over, and the machine then ends itself.
 OVER_MARK = "/var/tmp/fastimagenet-over"
@@ -26,6 +32,7 @@ class Resources:
         self._cloud, self._cluster, self._name = cloud, cluster, name
         self._tagged = [{"Name": f"tag:{TAG}", "Values": [name]} if name else {"Name": "tag-key", "Values": [TAG]}]
         self._group, self._placed = "", False
+        self._unlisted: set[str] = set()
         # Each instance that has been seen alive, with when it was launched and when last seen.
         self._lives: dict[str, tuple[datetime.datetime, datetime.datetime]] = {}
 
@@ -35,6 +42,7 @@ class Resources:
         reservations = self._cloud.look("ec2", "describe_instances", Filters=filters)["Reservations"]
         found = [each for reservation in reservations for each in reservation["Instances"]]
         self._seen(found)
+        self._unlisted -= {each["InstanceId"] for each in found}
         return sorted(found, key=lambda each: (each["LaunchTime"], each["InstanceId"]))
 
     def claim(self, site: Site) -> None:
@@ -97,6 +105,7 @@ class Resources:
             request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
         rented = self._cloud.change("run_instances", **request)["Instances"]
         self._seen(rented)
+        self._unlisted |= {each["InstanceId"] for each in rented}
         return [each["InstanceId"] for each in rented]
 
     def terminate(self, instances: list[str]) -> None:
@@ -111,16 +120,22 @@ class Resources:
 
     def release(self) -> None:
         """End the instances, wait until they have let go of the groups, and delete those."""
-        # Those that we know of too: a new instance can take a while to show up under its tag.
-        known = {each["InstanceId"] for each in self.instances()} | self._recently_rented()
-        if known:
-            self.terminate(sorted(known))
-        self.report_use()
         deadline = time.monotonic() + RELEASE_SECONDS
-        while not self._delete_groups():
+        while not self._try_to_release():
             if time.monotonic() > deadline:
-                raise UserError("The instances are ending, but their free groups remain. Run `launch stop` later.")
+                raise UserError(
+                    "Some of the run's instances or groups remain. Run `launch stop` again to release them."
+                )
             time.sleep(POLL_SECONDS)
+        self.report_use()
+
+    def call_off(self) -> None:
+        """Tell a launcher that is still attached not to replace the instances that are about to go."""
+        if groups := [each["GroupId"] for each in self._security_groups()]:
+            self._cloud.change("create_tags", Resources=groups, Tags=[{"Key": CALLED_OFF_TAG, "Value": "true"}])
+
+    def is_called_off(self) -> bool:
+        return all(CALLED_OFF_TAG in [tag["Key"] for tag in each["Tags"]] for each in self._security_groups())
 
     def report_use(self) -> None:
         if self._lives:
@@ -130,31 +145,36 @@ class Resources:
                 "Used %.2f instance-hours%s.", hours, f", about {hours * price:.2f} at your price" if price else ""
             )
 
-    def _recently_rented(self) -> set[str]:
-        recent = datetime.datetime.now(datetime.UTC) - datetime.timedelta(minutes=5)
-        return {name for name, (launched, _) in self._lives.items() if launched > recent}
-
     def _seen(self, instances: list[dict[str, Any]]) -> None:
         now = datetime.datetime.now(datetime.UTC)
         self._lives |= {
             each["InstanceId"]: (each["LaunchTime"], now) for each in instances if each["State"]["Name"] in ALIVE
         }
 
-    def _delete_groups(self) -> bool:
-        if self.instances([*ALIVE, "shutting-down"]):
-            return False
+    def _try_to_release(self) -> bool:
         try:
+            # A new instance can take a while to show up under its tag.
+            if alive := {each["InstanceId"] for each in self.instances()} | self._unlisted:
+                self.terminate(sorted(alive))
+                self._unlisted = set()
+            if self.instances([*ALIVE, "shutting-down"]):
+                return False
             # The security group is made first and deleted last, so without one there is nothing else.
-            security = self._cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]
+            security = self._security_groups()
             for group in self._placement_groups() if security else ():
                 self._cloud.change("delete_placement_group", GroupName=group["GroupName"])
             for group in security:
                 self._cloud.change("delete_security_group", GroupId=group["GroupId"])
         except CloudError as error:
-            if error.code not in ("DependencyViolation", "InvalidPlacementGroup.InUse"):
-                raise
+            if error.code not in _PASSING:
+                raise UserError(
+                    f"{error} Paid instances may still be running: release them with `launch stop`."
+                ) from None
             return False
         return True
+
+    def _security_groups(self) -> list[dict[str, Any]]:
+        return self._cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]
 
     def _placement_groups(self) -> list[dict[str, Any]]:
         try:
