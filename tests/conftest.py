@@ -1,4 +1,5 @@
 import os
+import signal
 import tarfile
 import urllib.request
 from pathlib import Path
@@ -34,8 +35,11 @@ def cli(capsys):
 
     def run(*arguments):
         capsys.readouterr()
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
         with pytest.raises(SystemExit) as stop:
             main([str(argument) for argument in arguments])
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         return Outcome(stop.value.code or 0, *capsys.readouterr())
 
     return run

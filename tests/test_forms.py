@@ -1,6 +1,5 @@
 """Every form of the same images gives each the same label, and each form's own traps."""
 
-import logging
 import os
 import pickle
 import random
@@ -24,6 +23,7 @@ from support import FASTIMAGENET, files_of, run
 from benchmarks import forms
 from benchmarks.forms import WRITERS, Item, class_files, write_files, write_tar, write_zip
 from fastimagenet.sources import imagenet, open_source
+from fastimagenet.sources.containers import s3
 from fastimagenet.sources.forms import lmdb_to_shards
 from fastimagenet.store.reader import Store
 
@@ -78,45 +78,22 @@ def test_every_form_gives_each_image_its_label(prep, cli, items, tmp_path, form)
     assert cli("prep", "info", tmp_path / "data", "--json").json()["sizes"] == [16, "full"]
 
 
-@pytest.fixture(scope="module")
-def bucket():
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    from fastimagenet.sources.containers import s3
-
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            patch.delenv(name)
-        settings = {"ACCESS_KEY_ID": "x", "SECRET_ACCESS_KEY": "x", "EC2_METADATA_DISABLED": "true"}
-        settings |= {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull, "DEFAULT_REGION": "us-east-1"}
-        for name, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
-            patch.setenv(f"AWS_{name}", value)
-        patch.setenv("no_proxy", "127.0.0.1")
-        patch.setattr(s3, "BLOCK_BYTES", 50_000)
-        yield boto3.Session().resource("s3").create_bucket(Bucket="sets")
-        s3._client.cache_clear()
-    server.stop()
-
-
 @pytest.mark.parametrize("form", ["class folders", "tgz", "Kaggle zip", "official", "parquet", "WebDataset", "LMDB"])
-def test_forms_on_s3(prep, items, bucket, tmp_path, form):
+def test_forms_on_s3(prep, items, bucket, tmp_path, monkeypatch, form):
+    monkeypatch.setattr(s3, "BLOCK_BYTES", 50_000)
     src = WRITERS[form](items, tmp_path / form)
     for name, content in files_of(tmp_path).items():
         bucket.put_object(Key=name, Body=content)
-    outcome = prep(f"s3://sets/{src.relative_to(tmp_path)}")
+    outcome = prep(f"s3://mine/{src.relative_to(tmp_path)}")
     if form == "LMDB":
-        outcome.refused("only be read from a disk", "s3://sets/LMDB/train.lmdb")
+        outcome.refused("only be read from a disk", "s3://mine/LMDB/train.lmdb")
     else:
         outcome.ok()
         assert labelled(tmp_path / "data") == expected(items)
 
 
 def test_wrong_addresses(prep, bucket):
-    prep("s3://sets/nothing").refused("s3://sets/nothing does not exist")
+    prep("s3://mine/nothing").refused("s3://mine/nothing does not exist")
     prep("s3://no-such-bucket/x").refused("NoSuchBucket", "credentials")
     prep("ftp://127.0.0.1/x.tar").refused("Download it first")
 

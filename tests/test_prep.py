@@ -122,7 +122,12 @@ def test_validation_alone_with_listed_classes(cli, source, data, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "phrase"),
-    [("\n".join(CLASSES[1:]).encode(), CLASSES[0]), (b"a\na\n", "more than once"), ("a".encode("utf-16"), "UTF-8")],
+    [
+        ("\n".join(CLASSES[1:]).encode(), CLASSES[0]),
+        (b"a\na\n", "more than once"),
+        ("\n".join(["Class_name", *CLASSES]).encode(), "header"),
+        ("a".encode("utf-16"), "UTF-8"),
+    ],
 )
 def test_bad_class_lists(cli, shapes, data, tmp_path, content, phrase):
     (tmp_path / "classes.txt").write_bytes(content)

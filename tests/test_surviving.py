@@ -2,13 +2,16 @@
 
 import random
 import shutil
+import signal
+import sys
 import time
+from functools import partial
 
 import pytest
 import torch
 from ranks import on_ranks
 from safetensors.torch import load_file
-from support import assert_same_run, checkpoints_in, files_of, wait_until
+from support import assert_same_run, checkpoints_in, files_of, run, wait_until
 
 from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.training import loop
@@ -111,3 +114,10 @@ def test_machines_that_share_the_folder_have_one_writer(command, unbroken, tmp_p
     on_ranks(2, *command(tmp_path / "run"), homes=[tmp_path, tmp_path]).ok()
     assert_same_run(tmp_path / "run", unbroken)
     assert files_of(tmp_path / "run").keys() == files_of(unbroken).keys()
+
+
+def test_nohup_keeps_a_closed_terminal_from_stopping_the_run():
+    program = "from fastimagenet.training.stopping import stop_signals; print(stop_signals())"
+    for setting in (signal.SIG_DFL, signal.SIG_IGN):
+        outcome = run(sys.executable, "-c", program, preexec_fn=partial(signal.signal, signal.SIGHUP, setting))
+        assert ("SIGHUP" in outcome.ok().out) == (setting == signal.SIG_DFL)

@@ -65,36 +65,23 @@ def cluster(
     Example: fastimagenet launch cluster launch/ssh.toml /data/packed --schedule dawn-4-machines --out runs/first
     """
     from fastimagenet.launchers import config
+    from fastimagenet.launchers.ec2.launch import launch_on_ec2
+    from fastimagenet.launchers.slurm import launch_on_slurm
+    from fastimagenet.launchers.supervisor import launch_over_ssh
 
     machines = config.load_cluster(cluster_file)
     if isinstance(machines, config.OneMachine):
         if detach:
             raise UserError('--detach is for other machines. Here, use tmux or nohup, or kind = "ssh" with localhost.')
         os.environ.update(machines.env)
-        return one_machine(context, machines.gpus, machines.procs, machines.max_restarts, dry_run)
-    job = _job(context, machines)
+        one_machine(context, machines.gpus, machines.procs, machines.max_restarts, dry_run)
+        return
     # Closing the terminal or a plain kill stops the nodes and releases what is rented, as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
             signal.signal(number, signal.default_int_handler)
-    if isinstance(machines, config.Ec2):
-        from fastimagenet.launchers.ec2.launch import launch_on_ec2
-
-        return launch_on_ec2(machines, job, detach=detach, dry_run=dry_run)
-    if isinstance(machines, config.Slurm):
-        from fastimagenet.launchers.slurm import SlurmJob
-
-        slurm = SlurmJob(machines, job.run)
-        if dry_run:
-            return print(f"{slurm.script(job)}\n# Submitted with: {shlex.join(slurm.submit_command)}")
-        train.check_inputs(job.data, *(_train_arguments(context)[0][key] for key in ("schedule", "overrides")))
-        return slurm.launch(job, detach=detach)
-    from fastimagenet.launchers.fleet import Fleet
-    from fastimagenet.launchers.supervisor import Supervisor, describe_commands
-
-    if dry_run:
-        return print(*describe_commands(Fleet.listed(machines), job), sep="\n")
-    return Supervisor(Fleet.listed(machines), job.run).launch(job, detach=detach)
+    launchers: dict[str, Any] = {"ssh": launch_over_ssh, "slurm": launch_on_slurm, "ec2": launch_on_ec2}
+    launchers[machines.kind](machines, _job(context, machines), detach=detach, dry_run=dry_run)
 
 
 app.command()(jobs.status)

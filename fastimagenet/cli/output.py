@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -35,7 +36,8 @@ class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time: a progress bar swaps it in order to stay below the text.
         prefix = "Error: " if record.levelno >= logging.ERROR else "Warning: " * (record.levelno >= logging.WARNING)
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a closed terminal must not cut short saving a run or releasing its machines
+            print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def show_messages() -> None:

@@ -15,7 +15,9 @@ from fastimagenet.files import write_atomically
 from fastimagenet.launchers.config import Slurm
 from fastimagenet.launchers.job import Job, Seat, job_name
 from fastimagenet.launchers.watch import print_line
+from fastimagenet.remote.locate import find_store, sizes_to_read
 from fastimagenet.remote.s3 import is_s3
+from fastimagenet.schedule import parse_recipe
 
 # srun gives the highest of its tasks' statuses, so the one that should decide is the highest.
 ERROR_STATUS = 78
@@ -33,6 +35,15 @@ OVER = (
 LOG_POLL_SECONDS, QUEUE_POLL_SECONDS = 0.5, 5.0
 
 log = logging.getLogger(__name__)
+
+
+def launch_on_slurm(cluster: Slurm, job: Job, *, detach: bool, dry_run: bool) -> None:
+    slurm = SlurmJob(cluster, job.run)
+    if dry_run:
+        print(f"{slurm.script(job)}\n# Submitted with: {shlex.join(slurm.submit_command)}")
+    else:
+        sizes_to_read(find_store(job.data), parse_recipe(job.recipe), job.run)  # now, not after a wait in the queue
+        slurm.launch(job, detach=detach)
 
 
 def absolute(location: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from fastimagenet.errors import StoppedError, UserError, some_of
 from fastimagenet.launchers.archive import receive_run, send_run
+from fastimagenet.launchers.config import Ssh
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.job import Job, Outcome, Seat
 from fastimagenet.launchers.preflight import check_hosts
@@ -24,6 +25,13 @@ from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.schedule import parse_recipe
 
 log = logging.getLogger(__name__)
+
+
+def launch_over_ssh(cluster: Ssh, job: Job, *, detach: bool, dry_run: bool) -> None:
+    if dry_run:
+        print(*describe_commands(Fleet.listed(cluster), job), sep="\n")
+    else:
+        Supervisor(Fleet.listed(cluster), job.run).launch(job, detach=detach)
 
 
 class Supervisor:

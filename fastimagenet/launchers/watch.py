@@ -17,7 +17,7 @@ _printing = threading.Lock()
 
 def print_line(host: str, line: str) -> None:
     """The table's lines go to stdout as they are, as in a run on one machine."""
-    with _printing:
+    with _printing, contextlib.suppress(OSError):  # the terminal may have been closed
         if line.startswith("~~"):
             print(printable(line), flush=True)
         else:

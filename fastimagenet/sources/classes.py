@@ -14,6 +14,7 @@ from fastimagenet.sources.label_lists import read_text
 from fastimagenet.sources.names import composed
 
 MAX_NUMBERED_CLASSES = 100_000  # larger numbers are identifiers, not positions
+_HEADER = re.compile(r"(class|label|name|category|synset|wnid)(e?s|_?name|_?id)?($|[,;])", re.IGNORECASE)
 _NAME_THEN_TITLE = re.compile(r'\s*(?:"([^"]+)"|(\S+))\s*(.*)')
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ def label_order(
 ) -> LabelOrder:
     """The order of `listed`, else the source's own, else sorted. `found` are the class names by split."""
     everywhere = set[str]().union(*found.values())
+    if listed and listed[0] not in everywhere and _HEADER.match(listed[0]):
+        raise UserError(f"The class list has the header {listed[0]!r}, which would shift every label. Remove it.")
     numbered = own.numbered and all(name.isdecimal() for name in everywhere)
     order = _of_numbers(everywhere, own.names, listed) if numbered else None
     if order is None:

@@ -11,5 +11,5 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError:
         raise UserError(
-            f"Reading {purpose} needs {module.partition('.')[0]}. Install it with: pip install 'fastimagenet[{extra}]'"
+            f"Using {purpose} needs {module.partition('.')[0]}. Install it with: pip install 'fastimagenet[{extra}]'"
         ) from None

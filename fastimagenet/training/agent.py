@@ -21,6 +21,7 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
 from fastimagenet.launchers.workers import AGENT_VARIABLE, Group, WorkerFailure
+from fastimagenet.training.stopping import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,7 @@ def _set_environment(group: Group) -> None:
     os.environ[AGENT_VARIABLE] = str(os.getpid())
     # Ranks that restart on the agent's store would find the last round's addresses in it.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    signals = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+    signals = stop_signals()
     # The agent passes these on to its ranks, and gives them 30 s.
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(each.name for each in signals)
     for each in signals:
