@@ -14,9 +14,12 @@ from network import HUB_ADDRESS, private_network
 from support import FASTIMAGENET, ROOT, checkpoints_in, files_of, start, wait_until
 
 from fastimagenet import UserError
+from fastimagenet.cli.node import _leave_last_words
 from fastimagenet.launchers.ec2 import fleet, survey
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
+from fastimagenet.launchers.job import Outcome
 from fastimagenet.launchers.supervisor import Supervisor
+from fastimagenet.launchers.transport import NotSavedError
 
 KEYS = {
     "kind": "ec2",
@@ -80,7 +83,7 @@ def without_ssh(monkeypatch):
     monkeypatch.setattr("fastimagenet.launchers.ssh.Host.run", None)
     monkeypatch.setattr(fleet.Ec2Fleet, "wait_for", lambda *_: [])
     monkeypatch.setattr(fleet.Ec2Fleet, "_install", lambda *_: None)
-    monkeypatch.setattr(Supervisor, "statuses", lambda *_: {})
+    monkeypatch.setattr(Supervisor, "statuses", lambda *_, **__: {})
     monkeypatch.setattr(Supervisor, "launch", lambda self, job, detach: jobs.append(job))
     return jobs
 
@@ -136,12 +139,17 @@ def test_a_detached_run_is_locked_down_and_tagged_and_stop_finds_it(cli, account
     assert not (account.instances() or account.groups())
 
 
-def test_all_problems_are_found_before_anything_is_paid_for(cli, account, without_ssh, tmp_path):
+def test_all_problems_are_found_before_anything_is_paid_for(cli, account, without_ssh, unbroken, long_recipe, tmp_path):
     wrong = {"key_name": "absent", "instance_profile": "nobody", "gpus": 16, "spot": True, "disk_gb": 10}
     cli(*account.command(out=tmp_path / "run", **wrong)).refused(
         "key_name", "instance_profile", "has 8 GPUs", "s3://", "disk_gb"
     )
     cli(*account.command(instance_type="p99.huge", out="s3://absent/run")).refused("instance_type", "s3://absent/run")
+    cli(*account.command("--set", "arch=resnet5O")).refused("Did you mean 'resnet50'")
+    cli(*account.command("--continue-from", "here", "--loader", "dali")).refused("--continue-from", "DALI")
+    aws.upload(account.bucket, unbroken, "done")
+    cli(*account.command(out="s3://mine/done")).refused("different recipe")
+    assert "already finished" in cli(*account.command("--schedule", long_recipe, out="s3://mine/done")).ok().err
     account.data = str(tmp_path)
     cli(*account.command()).refused("DATA must be on S3")
     assert not (account.instances() or account.instances("terminated") or account.groups())
@@ -162,6 +170,25 @@ def test_everything_is_released_whatever_fails(cli, account, without_ssh, monkey
     assert cli(*account.command()).code != 0
     assert len(account.instances("terminated")) == (0 if "_" in when else 2)
     assert not (account.instances() or account.groups())
+
+
+def test_the_one_machine_with_an_unsaved_run_is_kept(cli, account, without_ssh, monkeypatch, tmp_path):
+    def fail_to_save(self, job, detach):
+        raise NotSavedError("The disk is full.", self._fleet.hosts[:1])
+
+    monkeypatch.setattr(Supervisor, "launch", fail_to_save)
+    outcome = cli(*account.command(out=tmp_path / "run"))
+    (kept,) = account.instances()
+    outcome.refused("disk is full", f"{kept['InstanceId']} is STILL RUNNING")
+    cli("launch", "stop", account.folder / "ec2.toml", tmp_path / "run").ok()
+    assert not (account.instances() or account.groups())
+
+
+def test_a_detached_runs_failure_outlives_its_machines(cli, account, without_ssh):
+    account.command()
+    for host, kind in (("a", "lost"), ("b", "error"), ("c", "lost")):
+        _leave_last_words("s3://mine/run", host, Outcome(kind=kind, message=f"it ended as {kind}"))
+    assert "b: it ended as error" in cli("launch", "status", account.folder / "ec2.toml", "s3://mine/run").ok().out
 
 
 def test_what_launch_stop_ends_is_not_replaced(cli, account, without_ssh, monkeypatch):

@@ -99,7 +99,7 @@ def test_a_pretrained_resnet_scores_as_with_torchvisions_preprocessing(photograp
     timm = pytest.importorskip("timm")
     network, classes = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), Store(photograph_store).classes
     normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    prepare = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), normalise])
+    prepare = transforms.Compose([transforms.Resize(255), transforms.CenterCrop(224), transforms.ToTensor(), normalise])
     with torch.no_grad():
         expected = sum(
             classes[network(prepare(Image.open(path).convert("RGB"))[None]).argmax()] == path.parent.name

@@ -106,6 +106,8 @@ def test_two_jobs_cannot_write_one_run_but_a_dead_one_is_succeeded(bucket, monke
         with pytest.raises(UserError, match="Another job is writing s3://mine/run"):
             Mirror("s3://mine/run").__enter__()
         first.push()
+        bucket.put_object(Key="run/lease", Body=aws.download(bucket, "run/lease") + b"!")  # as if a reply were lost
+        first.push()
     assert not list(bucket.objects.all())
 
     monkeypatch.setattr(mirror, "EXPIRY_SECONDS", 0.3)

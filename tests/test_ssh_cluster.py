@@ -3,15 +3,19 @@
 import shutil
 import signal
 import sys
+import time
 
 import pytest
 import tomli_w
 from network import private_network
-from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in, run, start, wait_until
+from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in, files_of, run, start, wait_until
 
 from fastimagenet import UserError
+from fastimagenet.files import sole_writer
 from fastimagenet.launchers.config import load_cluster
 from fastimagenet.launchers.fleet import Fleet
+from fastimagenet.launchers.supervisor import Supervisor
+from fastimagenet.launchers.transport import NotSavedError
 
 # Relative, so it lies in each node's own home and in the launcher's folder.
 RUN = "-my 'run' \"$(touch pwned)\" `touch pwned`;%j"
@@ -107,6 +111,8 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
     launcher = laptop.launch("--checkpoint-minutes", 0)
     wait_for_progress(launcher, second)
     launcher.send_signal(signal.SIGINT)
+    time.sleep(0.3)
+    launcher.send_signal(signal.SIGINT)  # impatience cuts nothing short
     outcome = finish(launcher)
     assert (outcome.code, "Saved after step" in outcome.err) == (75, True), outcome.err
     wait_until(lambda: not any(machine.processes("fastimagenet") for machine in network.machines), 5)
@@ -124,6 +130,24 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
     assert_same_run(laptop.folder / RUN, unbroken)
     laptop.ask("stop").ok()
     finish(laptop.launch("--seed", 3)).refused("different seed")
+
+
+def test_copying_never_replaces_another_run_and_owns_up_to_failing(network, laptop, unbroken, monkeypatch):
+    monkeypatch.chdir(laptop.folder)
+    laptop.configure(wait_seconds=1)
+    supervisor = Supervisor(Fleet.listed(load_cluster(laptop.folder / "cluster.toml")), RUN)
+    theirs = shutil.copytree(unbroken, network.machines[1].disk / RUN)
+    with sole_writer(laptop.folder / RUN), pytest.raises(NotSavedError, match="not copied back from node2"):
+        supervisor.bring_back(supervisor.statuses())
+    supervisor.bring_back(supervisor.statuses())
+    assert files_of(laptop.folder / RUN) == files_of(unbroken)
+
+    (laptop.folder / RUN / "model.safetensors").unlink()
+    (theirs / "run.json").write_text((theirs / "run.json").read_text().replace('"seed": 0', '"seed": 1'))
+    with pytest.raises(UserError, match="another on node2"):
+        supervisor.bring_back(supervisor.statuses())
+    finish(laptop.launch()).refused("another on node2", "Neither was touched")
+    assert not (laptop.folder / RUN / "model.safetensors").exists()
 
 
 def test_hosts_are_left_behind_only_if_the_model_stays_the_same(network, laptop):

@@ -21,7 +21,7 @@ def demo(
         Path | None, typer.Option(metavar="DIR", help="Keep the store and the run here.  [default: keep nothing]")
     ] = None,
 ) -> None:
-    """Run the whole job on synthetic images, in about a minute on two cores: draw, pack, train, report.
+    """Run the whole job on synthetic images, in under a minute on two cores: draw, pack, train, report.
 
     Example: fastimagenet demo --out demo-run
     """

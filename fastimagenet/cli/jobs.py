@@ -1,5 +1,6 @@
 """`fastimagenet launch status | logs | stop`: a run that is already on a cluster."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,7 +8,8 @@ import typer
 
 from fastimagenet.cli.arguments import ClusterFile
 from fastimagenet.cli.output import Json, print_json, print_table
-from fastimagenet.errors import UserError
+from fastimagenet.errors import UserError, printable
+from fastimagenet.processes import undisturbed
 
 if TYPE_CHECKING:
     from fastimagenet.launchers.ec2.resources import Resources
@@ -22,8 +24,10 @@ def status(cluster_file: ClusterFile, run: Run, as_json: Json = False) -> None:
 
     Example: fastimagenet launch status launch/ssh.toml runs/first
     """
+    from fastimagenet.launchers.job import LAST_WORDS
     from fastimagenet.launchers.slurm import SlurmJob
     from fastimagenet.launchers.supervisor import Supervisor
+    from fastimagenet.remote.s3 import S3Prefix, is_s3
 
     run, machines, rented = _find(cluster_file, run)
     if isinstance(machines, SlurmJob):
@@ -33,7 +37,8 @@ def status(cluster_file: ClusterFile, run: Run, as_json: Json = False) -> None:
         supervisor = Supervisor(machines, run)
         statuses = supervisor.statuses()
         rows = [{"host": host.name, **_summary(each)} for host, each in statuses.items()]
-        if all(row["state"] != "running" for row in rows):
+        states = {row["state"] for row in rows}
+        if "running" not in states and states - {"never started", "unreachable"}:
             supervisor.bring_back(statuses)
     if as_json:
         print_json(rows)
@@ -41,6 +46,8 @@ def status(cluster_file: ClusterFile, run: Run, as_json: Json = False) -> None:
         print_table(list(rows[0]), [list(row.values()) for row in rows], left=(0, 1, 2))
     else:
         print("No instance is running for this run. `fastimagenet report RUN` shows how far it came.")
+        if is_s3(run) and (words := S3Prefix(run).read(LAST_WORDS)):
+            print(printable(f"Its last failure, at {words.decode()}"))
     if rented:
         rented.report_use()
 
@@ -61,7 +68,7 @@ def logs(
     if isinstance(machines, SlurmJob):
         machines.follow(0) if follow else machines.print_log(0)
         return
-    watch = Watch(machines, run, dict.fromkeys(machines.hosts, 0), wait=follow)
+    watch = Watch(machines, machines.run_on_hosts(run), dict.fromkeys(machines.hosts, 0), wait=follow)
     watch.until()
     if lost := [f"{host.name}: {each.message}" for host, each in watch.outcomes.items() if each.kind == "lost"]:
         raise UserError("\n".join(lost))
@@ -76,6 +83,7 @@ def stop(
 
     Example: fastimagenet launch stop launch/ssh.toml runs/first
     """
+    from fastimagenet.launchers.ec2.launch import releasing
     from fastimagenet.launchers.slurm import SlurmJob
     from fastimagenet.launchers.supervisor import Supervisor
 
@@ -84,17 +92,15 @@ def stop(
     run, machines, rented = _find(cluster_file, run or "")
     if everything and not rented:
         raise UserError("--all is for EC2. Give RUN.")
-    try:
+    with releasing(rented) if rented else nullcontext():
         if rented:
             rented.call_off()
         if isinstance(machines, SlurmJob):
             machines.stop()
         elif run:
             supervisor = Supervisor(machines, run)
-            supervisor.bring_back(supervisor.stop())
-    finally:
-        if rented:
-            rented.release()
+            with undisturbed("Still saving the run."):
+                supervisor.bring_back(supervisor.stop())
     print("Stopped.")
 
 

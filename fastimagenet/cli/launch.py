@@ -15,7 +15,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.launchers.workers import DEFAULT_RESTARTS
 
 if TYPE_CHECKING:
-    from fastimagenet.launchers.config import Cluster
+    from fastimagenet.launchers.config import Ec2, Slurm, Ssh
     from fastimagenet.launchers.job import Job
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Train on several GPUs or machines.")
@@ -99,9 +99,9 @@ def _train_arguments(context: typer.Context) -> tuple[dict[str, Any], Any]:
     return given, command
 
 
-def _job(context: typer.Context, machines: "Cluster") -> "Job":
+def _job(context: typer.Context, machines: "Ssh | Slurm | Ec2") -> "Job":
     from fastimagenet.launchers.job import Job
-    from fastimagenet.remote.locate import find_run_info, tidy
+    from fastimagenet.remote.locate import find_run_info, find_store, tidy
     from fastimagenet.remote.s3 import is_s3
     from fastimagenet.schedule import dump_recipe, load_recipe, override_warnings
 
@@ -114,9 +114,14 @@ def _job(context: typer.Context, machines: "Cluster") -> "Job":
         if parameter.name not in ("data", "schedule", "out", "overrides") and value != parameter.default:
             options.append(parameter.opts[0] if value is True else f"{parameter.opts[0]}={value}")
     data, run = tidy(given["data"]), tidy(given["out"])
-    # The copy here is about to be overwritten from the nodes, so it must be the same run.
-    if not is_s3(run) and (info := find_run_info(run)) and not given["rescale"]:
-        info.require_same(run, recipe, given["seed"])
+    if machines.kind != "ssh" and ":" not in recipe.arch:
+        from fastimagenet.training.model import require_known
+
+        require_known(recipe.arch)  # before a queue or a bill
+    # Hosts of your own may reach an S3 that this machine cannot, and check for themselves.
+    checks_here = machines.kind != "ssh" or not (is_s3(run) or is_s3(data))
+    if checks_here and (info := find_run_info(run)) and not given["rescale"]:
+        info.require_same(run, recipe, given["seed"], find_store(data).fingerprint if is_s3(data) else None)
     return Job(
         data=data,
         run=run,

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -31,18 +32,35 @@ def _run_for_ssh() -> None:
     request = read_request()
     job = Job.model_validate(request["job"])
     outcome = _run(job, Seat.model_validate(request["seat"]))
-    Daemon(job.run, request["host"]).record(outcome)
-    if outcome.kind != "finished":
-        print(outcome.message)
-    if job.mark_when_over:
-        Path(job.mark_when_over).touch()
+    try:
+        Daemon(job.run, request["host"]).record(outcome)
+        if outcome.kind != "finished":
+            print(outcome.message)
+    finally:
+        if job.mark_when_over and (outcome.kind == "finished" or not job.mark_only_when_finished):
+            Path(job.mark_when_over).touch()
+            _leave_last_words(job.run, request["host"], outcome)
+
+
+def _leave_last_words(run: str, host: str, outcome: "Outcome") -> None:
+    from fastimagenet.launchers.job import LAST_WORDS
+    from fastimagenet.remote.s3 import ConflictError, S3Prefix, is_s3
+
+    if is_s3(run) and outcome.kind == "finished":
+        S3Prefix(run).delete(LAST_WORDS)
+    elif is_s3(run):
+        # An error explains the other machines' losses, and so may replace them.
+        unless_said = {} if outcome.kind == "error" else {"IfNoneMatch": "*"}
+        with suppress(ConflictError):
+            S3Prefix(run).write(LAST_WORDS, f"{time.ctime()}, {host}: {outcome.message}".encode(), **unless_said)
 
 
 def _run_for_slurm() -> None:
     from fastimagenet.launchers.job import Job
-    from fastimagenet.launchers.slurm import ERROR_STATUS, seat_in_allocation
+    from fastimagenet.launchers.slurm import ERROR_STATUS, port_of_allocation, seat_in_allocation
 
-    outcome = _run(Job.model_validate_json(sys.stdin.read()), seat_in_allocation())
+    job = Job.model_validate_json(sys.stdin.read())
+    outcome = _run(job.model_copy(update={"port": job.port or port_of_allocation()}), seat_in_allocation())
     if outcome.kind != "finished":
         print(printable(outcome.message), file=sys.stderr)
     statuses = {"finished": 0, "lost": LostPeerError.status, "stopped": StoppedError.status, "error": ERROR_STATUS}
@@ -60,7 +78,7 @@ def _stage_for_slurm() -> None:
 
 
 def _run(job: "Job", seat: "Seat") -> "Outcome":
-    from fastimagenet.launchers.job import Outcome
+    from fastimagenet.launchers.job import Outcome, job_name
     from fastimagenet.launchers.network import choose_interface
 
     os.environ.update(job.env)
@@ -82,9 +100,10 @@ def _run(job: "Job", seat: "Seat") -> "Outcome":
                 timeout=job.timeout,
                 machines=seat.machines,
                 address=seat.address,
-                port=job.port,
+                port=job.port if seat.machines > 1 else 0,
                 own_address=choose_interface(seat, job.port),
                 hosts_rendezvous=seat.first,
+                name=job_name(job.run),
             )
     except (StoppedError, KeyboardInterrupt):
         return Outcome(kind="stopped", message=str(StoppedError()), time=time.time())

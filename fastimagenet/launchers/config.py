@@ -18,6 +18,10 @@ FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "FI_")
 _SECRET = re.compile("SECRET|TOKEN|PASSWORD|CREDENTIAL|(ACCESS|API|PRIVATE)_?KEY", re.IGNORECASE)
 
 
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET.search(name) or re.search(r"://[^/\s]*:[^/\s]*@", value))
+
+
 def _matching(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -47,7 +51,7 @@ class Cluster(BaseModel):
         for name in settings if isinstance(settings, dict) else ():
             if not re.fullmatch(r"[A-Za-z_]\w*", name):
                 raise ValueError(f"{name!r} is not the name of a variable")
-            if _SECRET.search(name):
+            if _is_secret(name, str(settings[name])):
                 raise ValueError(
                     f"{name} looks like a credential, and these are written to scripts. Set it on the nodes"
                 )
@@ -60,7 +64,11 @@ class Cluster(BaseModel):
         return self
 
     def environment(self) -> dict[str, str]:
-        names = [name for name in os.environ if name.startswith(FORWARDED_PREFIXES) and not _SECRET.search(name)]
+        names = [
+            name
+            for name in os.environ
+            if name.startswith(FORWARDED_PREFIXES) and not _is_secret(name, os.environ[name])
+        ]
         return {name: os.environ[name] for name in names} | self.env
 
 
@@ -89,6 +97,7 @@ class Ssh(OverSsh):
 
 class Slurm(Cluster):
     kind: Literal["slurm"]
+    port: int = Field(0, ge=0, le=65535)  # by default from the job's id, since jobs may share a node
     nodes: int = Field(ge=1)
     cpus: int = Field(ge=1)  # a node
     time: Annotated[str, _matching(r"(\d+-)?\d+(:\d+){0,2}", 'a time limit, such as "2:00:00"')]
@@ -99,10 +108,19 @@ class Slurm(Cluster):
     setup: list[str] = []  # the user's own shell lines
     command: list[str] | None = Field(None, min_length=1)
 
+    def seconds(self) -> float:
+        """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S, and 0 is no limit."""
+        days, _, clock = self.time.rpartition("-")
+        numbers = [int(each) for each in clock.split(":")]
+        units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+        return 86400 * int(days or 0) + sum(n * unit for n, unit in zip(numbers, units, strict=False)) or float("inf")
+
     @model_validator(mode="after")
-    def _processes_are_given(self) -> Self:
+    def _can_run(self) -> Self:
         if not (self.gpus or self.procs):
             raise ValueError("Slurm has to be told how many GPUs to allocate. Add gpus, or procs for CPUs")
+        if self.seconds() < self.signal_seconds + 120:  # Slurm may signal a minute early
+            raise ValueError("time must be at least 2 minutes more than signal_seconds, or the job would only requeue")
         return self
 
 

@@ -25,6 +25,7 @@ class Daemon:
         """`host` is this node's name to the launcher, which tells apart nodes that share a home folder."""
         self.folder = state_folder() / job_name(run) / hashlib.sha256(host.encode()).hexdigest()[:12]
         self._log, self._outcome, self._pid = (self.folder / name for name in ("log", "outcome.json", "pid"))
+        self.called_off = self.folder / "called-off"  # there once the user has stopped the job
 
     def start(self, arguments: list[str], request: str) -> int:
         """Run `fastimagenet ARGUMENTS` with `request` on its stdin. Returns where in the log its output begins."""
@@ -32,6 +33,7 @@ class Daemon:
             if lock is None:
                 raise UserError("This run is already going here. See `launch status`, or end it with `launch stop`.")
             self._outcome.unlink(missing_ok=True)
+            self.called_off.unlink(missing_ok=True)
             with self._log.open("ab") as log:
                 offset = log.tell()
                 process = subprocess.Popen(

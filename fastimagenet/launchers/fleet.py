@@ -23,6 +23,10 @@ class Fleet:
         ]
         return cls(hosts, cluster.wait_seconds)
 
+    def run_on_hosts(self, run: str) -> str:
+        """Where the hosts keep the user's RUN."""
+        return run
+
     def is_gone(self, host: Host) -> bool:
         """Whether `host` is known never to come back, which makes waiting for it pointless."""
         return False

@@ -8,6 +8,9 @@ from pydantic import BaseModel
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
 from fastimagenet.launchers.workers import DEFAULT_RESTARTS, DEFAULT_TIMEOUT
 
+# In a RUN on S3: why a job ended, left there by machines that are about to end themselves.
+LAST_WORDS = "last-failure.txt"
+
 
 class Job(BaseModel):
     data: str
@@ -22,6 +25,7 @@ class Job(BaseModel):
     env: dict[str, str] = {}
     seconds_allowed: int | None = None  # after which it saves and stops
     mark_when_over: str | None = None  # a file to create
+    mark_only_when_finished: bool = False
 
 
 class Seat(BaseModel):

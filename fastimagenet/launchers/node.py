@@ -126,11 +126,13 @@ def _start(request: Request) -> None:
 
 def _status(request: Request) -> None:
     daemon, run = _daemon(request), request["run"]
-    outcome = daemon.outcome()
+    outcome, info = daemon.outcome(), None if is_s3(run) else find_run_info(run)
     reply(
+        called_off=daemon.called_off.exists(),
+        identity=info and info.identity(),
         running=daemon.running(),
         outcome=outcome and outcome.model_dump(),
-        progress=None if is_s3(run) or not find_run_info(run) else RunFolder(Path(run).expanduser()).progress(),
+        progress=info and RunFolder(Path(run).expanduser()).progress(),
         last_line=[(0, ""), *daemon.lines(0)][-1][1],
     )
 
@@ -150,7 +152,10 @@ def _follow(request: Request) -> None:
 
 
 def _stop(request: Request) -> None:
-    _daemon(request).stop()
+    daemon = _daemon(request)
+    daemon.stop()
+    if request.get("for_good"):
+        daemon.called_off.touch()
     _status(request)
 
 

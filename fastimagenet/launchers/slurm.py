@@ -15,7 +15,7 @@ from fastimagenet.files import write_atomically
 from fastimagenet.launchers.config import Slurm
 from fastimagenet.launchers.job import Job, Seat, job_name
 from fastimagenet.launchers.watch import print_line
-from fastimagenet.remote.locate import find_store, sizes_to_read
+from fastimagenet.remote.locate import absolute, find_store, is_finished, sizes_to_read
 from fastimagenet.remote.s3 import is_s3
 from fastimagenet.schedule import parse_recipe
 
@@ -46,10 +46,6 @@ def launch_on_slurm(cluster: Slurm, job: Job, *, detach: bool, dry_run: bool) ->
         slurm.launch(job, detach=detach)
 
 
-def absolute(location: str) -> str:
-    return location if is_s3(location) else str(Path(location).expanduser().resolve())
-
-
 class SlurmJob:
     def __init__(self, cluster: Slurm, run: str) -> None:
         self._cluster, self.run = cluster, absolute(run)
@@ -71,15 +67,17 @@ class SlurmJob:
             *(f"--{key}={value}" for key in ("partition", "account") if (value := getattr(cluster, key))),
             f"--signal=USR1@{cluster.signal_seconds}",
             "--requeue",
-            "--output=/dev/null",  # Slurm would read % and \ in a path as a pattern, so the script opens the log
+            "--open-mode=append",
             *cluster.sbatch_options,
         ]
-        node = shlex.join([*(cluster.command or [sys.executable, "-m", "fastimagenet"]), "launch", "node"])
+        program, *arguments = cluster.command or [sys.executable, "-m", "fastimagenet"]
+        node = shlex.join([os.path.expanduser(program), *arguments, "launch", "node"])
         directives = "".join(f"#SBATCH {option}\n" for option in options)
         setup = "".join(f"{line}\n" for line in cluster.setup)
         staging = f"on_nodes {node} slurm-stage || exit\n" if is_s3(job.data) else ""
         return f"""#!/bin/bash
 {directives}
+# Not --output, where Slurm would read % and a backslash in the path as a pattern.
 exec >> {shlex.quote(str(self.log_path))} 2>&1
 {setup}
 job={shlex.quote(job.model_dump_json())}
@@ -112,7 +110,9 @@ exit 1
 
     def find(self) -> tuple[str, str] | None:
         """The id and state of this run's newest job that Slurm still remembers."""
-        listed = _slurm("squeue", "--me", "--noheader", "--states=all", f"--name={self._name}", "--format=%i %T")
+        listed = _slurm(
+            "squeue", "--all", "--me", "--noheader", "--states=all", f"--name={self._name}", "--format=%i %T"
+        )
         jobs = [(number, state) for number, state in map(str.split, listed.splitlines())]
         return max(jobs, key=lambda job: int(job[0]), default=None)
 
@@ -134,11 +134,19 @@ exit 1
         while state not in OVER:
             time.sleep(LOG_POLL_SECONDS)
             if time.monotonic() - asked >= QUEUE_POLL_SECONDS:
-                before, state, asked = state, (self.find() or ("", "COMPLETED"))[1], time.monotonic()
+                before, state, asked = state, self._state(state), time.monotonic()
                 if state != before and state == "PENDING":
                     log.info("The job is waiting in the queue.")
             offset = self.print_log(offset)
         return state
+
+    def _state(self, last_known: str) -> str:
+        try:
+            found = self.find()
+        except UserError as error:  # a busy controller times out now and then
+            log.warning("%s", str(error).partition("\n")[0])
+            return last_known
+        return found[1] if found else "COMPLETED" if is_finished(self.run) else "FAILED"
 
     def launch(self, job: Job, *, detach: bool) -> None:
         offset = self.submit(job)
@@ -153,7 +161,7 @@ exit 1
             raise StoppedError
         if state != "COMPLETED":
             kind = LostPeerError if state == "NODE_FAIL" else UserError
-            raise kind(f"The Slurm job ended as {state}. The cause is above, and in {self.log_path}.")
+            raise kind(f"The Slurm job ended as {state}. See {self.log_path}, and Slurm's own slurm-*.out here.")
 
     def stop(self) -> None:
         """Cancel the job, whose ranks save on Slurm's SIGTERM, and wait until it has left its nodes."""
@@ -163,12 +171,17 @@ exit 1
                 time.sleep(1)
 
 
+def port_of_allocation() -> int:
+    return 20_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000  # below the ports that the kernel hands out
+
+
 def seat_in_allocation() -> Seat:
     """This task's place, from what Slurm tells it."""
     names = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     # A node's name in Slurm need not be one that resolves.
     first, *others = (
-        _slurm("sinfo", "--noheader", f"--nodes={name}", "--Format=NodeAddr:255").split()[0] for name in names[:2]
+        _slurm("sinfo", "--all", "--noheader", f"--nodes={name}", "--Format=NodeAddr:255").split()[0]
+        for name in names[:2]
     )
     return Seat(
         machines=len(names), address=first, first=os.environ["SLURMD_NODENAME"] == names[0], peer=[*others, None][0]

@@ -1,26 +1,29 @@
 """A node, reached through the system's ssh with the user's own config, keys and host-key checking."""
 
 import json
+import logging
 import shlex
 import subprocess
 import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
-from fastimagenet.errors import UserError
+from fastimagenet.errors import UserError, some_of
 from fastimagenet.launchers.node import MARKER
 
 Value = TypeVar("Value")
 
 # Never a prompt, and a dead link is noticed in 15 s. The user's ssh_options come first, and so win.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
-ANSWER_SECONDS = 120
+ANSWER_SECONDS, PATIENCE_SECONDS = 120, 60
 _SSH_FAILED, _NOT_FOUND = 255, 127
 _running: dict[int, subprocess.Popen[bytes]] = {}  # each thread's latest ssh
+
+log = logging.getLogger(__name__)
 
 
 class UnreachableError(UserError):
@@ -147,7 +150,10 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
 
     pool, threads = ThreadPoolExecutor(256), set[int]()
     try:
-        return list(pool.map(attempt, hosts))
+        asked = {pool.submit(attempt, host): host for host in hosts}
+        while waiting := wait(asked, PATIENCE_SECONDS).not_done:
+            log.info("Still waiting for %s.", some_of(asked[each].name for each in waiting))
+        return [each.result() for each in asked]
     finally:
         # Ctrl-C must not wait for a long staging or installation.
         pool.shutdown(wait=False, cancel_futures=True)

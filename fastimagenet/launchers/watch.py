@@ -33,7 +33,7 @@ class Watch:
         self._following = set(offsets)
         self.outcomes: dict[Host, Outcome] = {}
         for host, offset in offsets.items():
-            threading.Thread(target=self._follow, args=(host, offset), daemon=True).start()
+            threading.Thread(target=self._report, args=(host, offset), daemon=True).start()
 
     def until(self, enough: Callable[[Outcome], bool] = lambda _: False, seconds: float | None = None) -> None:
         """Wait until every host's job is over, or one's outcome is `enough`, or none has ended for `seconds`."""
@@ -52,7 +52,14 @@ class Watch:
         for host in self._following:
             self.outcomes[host] = Outcome(kind="lost", message="It does not answer.")
 
-    def _follow(self, host: Host, offset: int) -> None:
+    def _report(self, host: Host, offset: int) -> None:
+        outcome: Outcome | None = Outcome(kind="error", message="Following its log failed; the traceback is above.")
+        try:
+            outcome = self._follow(host, offset)
+        finally:
+            self._ended.put((host, outcome))
+
+    def _follow(self, host: Host, offset: int) -> Outcome | None:
         heard = time.monotonic()
         # The job does not need this connection, so a laptop's passing loss of network must not end it.
         while not self._abandoned.is_set():
@@ -62,11 +69,11 @@ class Watch:
                         offset, heard = reply["offset"], time.monotonic()
                         for line in reply["lines"]:
                             print_line(host.name, line)
-                return self._ended.put((host, reply.get("outcome") and Outcome.model_validate(reply["outcome"])))
+                return Outcome.model_validate(reply["outcome"]) if reply.get("outcome") else None
             except UserError as error:
                 waited = time.monotonic() - heard
                 if not self._wait or waited > self._fleet.wait_seconds or self._fleet.is_gone(host):
-                    return self._ended.put((host, Outcome(kind="lost", message=str(error))))
+                    return Outcome(kind="lost", message=str(error))
                 if waited < 20:
                     print_line(host.name, "The connection broke; trying again.")
                 time.sleep(3)

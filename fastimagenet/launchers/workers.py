@@ -30,6 +30,7 @@ class Group:
     port: int = 0
     own_address: str = "127.0.0.1"
     hosts_rendezvous: bool = True
+    name: str = "fastimagenet"  # keeps out the machines of another job that has the same port
 
     def environment(self) -> dict[str, str]:
         """Defaults for the ranks; the user's own settings win."""

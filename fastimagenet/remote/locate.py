@@ -19,6 +19,18 @@ def tidy(location: str) -> str:
     return S3Prefix(location).url if is_s3(location) else str(Path(location))
 
 
+def absolute(location: str) -> str:
+    return location if is_s3(location) else str(Path(location).expanduser().resolve())
+
+
+def is_finished(run: str) -> bool:
+    return (
+        bool(S3Prefix(run).tag_of("model.safetensors"))
+        if is_s3(run)
+        else RunFolder(Path(absolute(run))).weights_path.exists()
+    )
+
+
 def find_store(data: str | Path) -> Store:
     return describe_store(str(data)) if is_s3(data) else Store(Path(data).expanduser())
 

@@ -9,7 +9,7 @@ import uuid
 from pathlib import Path
 from typing import Self
 
-from fastimagenet.errors import UserError
+from fastimagenet.errors import LostPeerError, UserError
 from fastimagenet.files import sole_writer, write_atomically
 from fastimagenet.remote.s3 import ConflictError, S3Prefix
 from fastimagenet.results.run_folder import RunFolder, is_run_file
@@ -22,6 +22,10 @@ EXPIRY_SECONDS = 35.0
 log = logging.getLogger(__name__)
 
 
+class TakenError(UserError):
+    pass
+
+
 class Mirror:
     """While it is open, this process is the only writer of the folder on S3, and `folder` is a copy of it."""
 
@@ -31,6 +35,7 @@ class Mirror:
         self.folder = RunFolder(self._home / "run", shown_as=self._remote.url)
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._tag: str | None = None
+        self._owner = uuid.uuid4().hex.encode()
         self._renewing, self._closing = threading.Lock(), threading.Event()
         self._held = contextlib.ExitStack()
 
@@ -55,6 +60,14 @@ class Mirror:
         self._held.close()
 
     def push(self) -> None:
+        try:
+            self._push()
+        except TakenError:
+            raise
+        except UserError as error:
+            raise LostPeerError(str(error)) from None  # so that a passing failure costs a restart, and not the run
+
+    def _push(self) -> None:
         self._renew()
         names = self.folder.file_names()
         for name in names:
@@ -82,9 +95,12 @@ class Mirror:
         with self._renewing:
             condition = {"IfMatch": self._tag} if self._tag else {"IfNoneMatch": "*"}
             try:
-                self._tag = self._remote.write(LEASE_NAME, uuid.uuid4().hex.encode(), **condition)
+                self._tag = self._remote.write(LEASE_NAME, self._owner + b" " + uuid.uuid4().hex.encode(), **condition)
             except ConflictError:
-                raise UserError(
+                if (self._remote.read(LEASE_NAME) or b"").startswith(self._owner):  # only a reply was lost
+                    self._tag = self._remote.tag_of(LEASE_NAME)
+                    return
+                raise TakenError(
                     f"Another job is writing {self._remote.url}. Wait for it, stop it, or choose another --out."
                 ) from None
 

@@ -1,5 +1,6 @@
 """The files of a run folder, other than its weights and checkpoints."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from pydantic import BaseModel
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.files import write_atomically
 from fastimagenet.results.table import Row, format_tsv
-from fastimagenet.schedule import Recipe, parse_recipe
+from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
 
 FORMAT = 1
 # In the order in which to copy them: run.json marks a run folder, and the weights a finished one.
@@ -41,6 +42,11 @@ class RunInfo(BaseModel):
     sources: dict[str, dict[str, Pin]]  # by split, then by the size asked for
     continued_from: str | None = None
     starts: list[dict[str, Any]] = []  # command, versions and hardware
+
+    def identity(self) -> str:
+        """Equal for two copies of one run."""
+        parts = [dump_recipe(parse_recipe(self.recipe)), self.seed, self.data_fingerprint, self.continued_from]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def require_same(self, folder: str, recipe: Recipe, seed: int, data_fingerprint: str | None = None) -> None:
         if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):

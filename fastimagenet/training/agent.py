@@ -7,7 +7,7 @@ import platform
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from torch.distributed import DistError
@@ -61,8 +61,10 @@ def run_group(group: Group) -> None:
         raise {"stopped": StoppedError, "echo": LostPeerError}.get(failure.kind, UserError)(failure.message)
 
 
-def first_real_failure(failures: Iterable[ProcessFailure]) -> WorkerFailure:
-    reports = [WorkerFailure.from_torchrun(each.error_file_data) or _unreported(each) for each in failures]
+def first_real_failure(failures: Collection[ProcessFailure]) -> WorkerFailure:
+    # Ranks that are stuck in a collective outlast the agent's SIGTERM, and it kills them after 30 s.
+    prompt = [each for each in failures if each.timestamp < min(other.timestamp for other in failures) + 25]
+    reports = [WorkerFailure.from_torchrun(each.error_file_data) or _unreported(each) for each in prompt]
     return min(reports, key=lambda report: (("error", "stopped", "crash", "echo").index(report.kind), report.time))
 
 
@@ -79,7 +81,7 @@ def _worker_spec(group: Group) -> WorkerSpec:
     rendezvous = RendezvousParameters(
         "c10d",
         f"[{group.address}]:{group.port}" if ":" in group.address else f"{group.address}:{group.port}",
-        "fastimagenet",
+        group.name,
         group.machines,
         group.machines,
         local_addr=group.own_address,

@@ -22,12 +22,7 @@ def build_model(arch: str, classes: int, size: int) -> nn.Module:
     """
     if ":" in arch:
         return _users_model(arch, classes)
-    known = torchvision.models.list_models(torchvision.models)
-    if arch not in known:
-        raise UserError(
-            f"arch {arch!r} is not one of torchvision's classifiers."
-            + (did_you_mean(arch.lower(), known) or " Try resnet50, or module:function for a network of your own.")
-        )
+    require_known(arch)
     options: dict[str, object] = {}
     if arch in ("googlenet", "inception_v3"):
         options.update(_WITHOUT_AUXILIARY_HEADS)
@@ -39,6 +34,15 @@ def build_model(arch: str, classes: int, size: int) -> nn.Module:
         return torchvision.models.get_model(arch, num_classes=classes, **options)
     except (AssertionError, ValueError) as error:
         raise UserError(f"{arch} cannot be built for {size}-pixel images: {error} Try size = 224.") from None
+
+
+def require_known(arch: str) -> None:
+    known = torchvision.models.list_models(torchvision.models)
+    if arch not in known:
+        raise UserError(
+            f"arch {arch!r} is not one of torchvision's classifiers."
+            + (did_you_mean(arch.lower(), known) or " Try resnet50, or module:function for a network of your own.")
+        )
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:

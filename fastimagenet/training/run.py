@@ -59,21 +59,31 @@ def train(
     recipe = load_recipe(schedule, overrides)
     for warning in override_warnings(schedule, overrides):
         log.warning("%s", warning)
-    store = local_store(data, recipe, out)
     schedule_arguments = [str(schedule), *(word for override in overrides for word in ("--set", override))]
-    with join_world(options.device, options.timeout) as world, ExitStack() as held:
+    with ExitStack() as held:
+        # It waits longer than the collectives, whose own error says more.
+        watchdog = held.enter_context(Watchdog(1.5 * options.timeout))
+        store = local_store(data, recipe, out)
+        world = held.enter_context(join_world(options.device, options.timeout))
         recipe = _fit_to_world(recipe, world, options.rescale)
         keeper = appoint_keeper(out, world, held)
         start = agree_on_start(keeper, Request(store, recipe, schedule_arguments, seed, options.continue_from), world)
         if start.finished:
             log.info("%s is already finished; nothing to do.", out)
         else:
-            _carry_out(start, recipe, store, keeper, world, options, started)
+            _carry_out(start, recipe, store, keeper, world, options, started, watchdog)
             log.info("Finished. The weights are in %s/model.safetensors.", out)
 
 
 def _carry_out(
-    start: Start, recipe: Recipe, store: Store, keeper: Keeper | None, world: World, options: Options, started: float
+    start: Start,
+    recipe: Recipe,
+    store: Store,
+    keeper: Keeper | None,
+    world: World,
+    options: Options,
+    started: float,
+    watchdog: Watchdog,
 ) -> None:
     position, folder = start.position, keeper.folder if keeper else None
     # Only keepers have held their store against the run, and a machine may have a store of its own.
@@ -103,8 +113,9 @@ def _carry_out(
             folder.write_info(start.info)
         monitor = Monitor(folder, epochs, store.split("val").images, position, started, progress, world.leads)
         seconds = {"setup": built - started, "compile": rehearsal.compile_seconds}
-        # The watchdog waits longer than the collectives, whose own error says more.
-        with StopRequest() as stop, Watchdog(1.5 * options.timeout) as watchdog:
+        with StopRequest() as stop:
+            watchdog.beat()
+            watchdog.fatal = True
             monitor.begin(position, start.metrics, **seconds, rehearsal=time.monotonic() - built - seconds["compile"])
             loop = Loop(
                 step, data, prefetcher, monitor, writer, describe, _pace(recipe, world, options), stop, watchdog

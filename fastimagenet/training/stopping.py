@@ -42,7 +42,7 @@ class StopRequest:
 
 
 class Watchdog:
-    """Ends a process that has not called `beat` for `seconds`, and says where it was stuck.
+    """Says where a process is that has not called `beat` for `seconds`, and while `fatal` also ends it.
 
     A collective has its own timeout. This is for the rest: a hung disk, device or network of the user's.
     """
@@ -50,6 +50,7 @@ class Watchdog:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._closed = seconds, threading.Event()
         self._watched = threading.get_ident()
+        self.fatal = False  # staging and compiling may take any time
         self.beat()
 
     def beat(self) -> None:
@@ -67,6 +68,10 @@ class Watchdog:
         while not self._closed.wait(self._seconds / 20):
             if time.monotonic() > self._deadline:
                 where = "".join(traceback.format_stack(sys._current_frames()[self._watched], limit=6))
+                if not self.fatal:
+                    log.warning("No progress for %.0f s. Still at:\n%s", self._seconds, where)
+                    self.beat()
+                    continue
                 log.critical(
                     "Rank %s on %s has made no progress for %.0f s, and is ending. If steps really take that long, "
                     "raise --timeout. It was at:\n%s",

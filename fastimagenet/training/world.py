@@ -56,7 +56,7 @@ class World:
         try:
             own = produce()
         except UserError as error:
-            own = UserError(f"{error} (on {platform.node()})" if self.rank else str(error))
+            own = type(error)(f"{error} (on {platform.node()})" if self.rank else str(error))
         results = [own] * self.size
         if self.grouped:
             dist.all_gather_object(results, own)

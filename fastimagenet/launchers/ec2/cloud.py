@@ -1,11 +1,18 @@
 """Requests to AWS. In a dry run each is printed, and only those that change nothing are sent."""
 
 import json
+import time
 from collections import defaultdict
 from typing import Any
 
 from fastimagenet.errors import UserError
 from fastimagenet.sources.optional import require
+
+SETTLING_SECONDS = (0.5, 1, 2, 4, 8)
+_ADVICE = {
+    "InsufficientInstanceCapacity": " Try later, or set `subnet` to one in another zone.",
+    "VcpuLimitExceeded": " Ask for a higher quota for this family of instances.",
+}
 
 
 class CloudError(UserError):
@@ -31,7 +38,9 @@ class Cloud:
         except ClientError as error:
             problem = error.response["Error"]
             raise CloudError(
-                f"AWS refused {operation}: {problem.get('Message')} ({problem['Code']})", problem["Code"]
+                f"AWS refused {operation}: {problem.get('Message')} ({problem['Code']})."
+                + _ADVICE.get(problem["Code"], ""),
+                problem["Code"],
             ) from None
         except ResponseParserError:
             raise CloudError(
@@ -41,10 +50,18 @@ class Cloud:
             raise CloudError(f"Cannot ask AWS: {error}. Check your credentials and the network.") from None
 
     def change(self, operation: str, **parameters: Any) -> dict[str, Any]:
-        if not self.dry_run:
-            return self.look("ec2", operation, **parameters)
-        self._show("ec2", operation, parameters)
-        return defaultdict(lambda: "<new>", Instances=[])
+        if self.dry_run:
+            self._show("ec2", operation, parameters)
+            return defaultdict(lambda: "<new>", Instances=[])
+        # A group that was just made is not known everywhere at once.
+        for pause in () if operation.startswith("delete") else SETTLING_SECONDS:
+            try:
+                return self.look("ec2", operation, **parameters)
+            except CloudError as error:
+                if error.code not in ("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown"):
+                    raise
+                time.sleep(pause)
+        return self.look("ec2", operation, **parameters)
 
     def _show(self, service: str, operation: str, parameters: dict[str, Any]) -> None:
         if self.dry_run:

@@ -15,6 +15,7 @@ from fastimagenet.launchers.ec2.survey import Site
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.package import as_tarball, pinned_requirements
 from fastimagenet.launchers.ssh import Host, on_all
+from fastimagenet.remote.s3 import is_s3
 
 CODE, ENVIRONMENT = "fastimagenet-code", "fastimagenet-env"  # in the nodes' home folders
 INSTALL_SECONDS = 1800
@@ -55,6 +56,9 @@ class Ec2Fleet(Fleet):
         log.info("Installing fastimagenet on them.")
         on_all(new, self._install)
 
+    def run_on_hosts(self, run: str) -> str:
+        return run if is_s3(run) else "run"  # the user's own path means nothing there
+
     def is_gone(self, host: Host) -> bool:
         try:
             return host.name not in [each["InstanceId"] for each in self._resources.instances(["running"])]
@@ -68,6 +72,11 @@ class Ec2Fleet(Fleet):
         if self._resources.is_called_off():
             raise StoppedError
         if silent := self.wait_for(self.find().hosts):
+            if silent == self.hosts:
+                raise LostPeerError(
+                    f"EC2 says that the instances are running, but ssh reaches none. Check that ssh_from "
+                    f"({self._cluster.ssh_from}) still covers this machine."
+                )
             self._resources.terminate([host.name for host in silent])
             self.hosts = [host for host in self.hosts if host not in silent]
         deadline = time.monotonic() + self.wait_seconds

@@ -13,13 +13,15 @@ from fastimagenet.launchers.ec2.survey import Site
 
 TAG = "fastimagenet-run"
 CALLED_OFF_TAG = "fastimagenet-called-off"
-# Refusals that go away: something is still in use or not yet listed, or another `launch stop` came first.
+# Refusals that go away: something is still in use or not yet listed, another `launch stop` came first, or AWS is
+# out of reach.
 _PASSING = (
     *("DependencyViolation", "InvalidPlacementGroup.InUse", "InvalidInstanceID.NotFound", "RequestLimitExceeded"),
     *("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown"),
+    *("", "InternalError", "Unavailable", "ServiceUnavailable"),  # no code: the network
 )
 ALIVE = ["pending", "running", "stopping", "stopped"]
-# A detached job creates this when it is over, and the machine then ends itself.
+# A job creates this when it is over and RUN is on S3, and the machine then ends itself.
 OVER_MARK = "/var/tmp/fastimagenet-over"
 POLL_SECONDS, RELEASE_SECONDS = 5.0, 900
 
@@ -170,6 +172,7 @@ class Resources:
                 raise UserError(
                     f"{error} Paid instances may still be running: release them with `launch stop`."
                 ) from None
+            log.info("%s Trying again.", error)
             return False
         return True
 
@@ -201,7 +204,12 @@ class Resources:
 
 def user_data(minutes: int) -> str:
     """Run as root at first boot. Shutting down terminates the instance, whatever has become of the launcher."""
+    over = f'[ "$(date +%s)" -ge {round(time.time()) + 60 * minutes} ] || [ -n "$(find {OVER_MARK} -mmin +1)" ]'
+    # The scheduled shutdown is forgotten at a reboot, and the cron job is not.
     return f"""#!/bin/bash
 shutdown -h +{minutes}
-systemd-run sh -c 'until [ -e {OVER_MARK} ]; do sleep 10; done; sleep 60; shutdown -h now'
+cat > /usr/local/sbin/fastimagenet-end <<'END'
+if {over}; then /sbin/shutdown -h now; fi
+END
+echo '* * * * * root sh /usr/local/sbin/fastimagenet-end 2> /dev/null' > /etc/cron.d/fastimagenet
 """

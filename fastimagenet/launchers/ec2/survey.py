@@ -45,6 +45,12 @@ def survey(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
         )
     if (cluster.spot or detach) and not is_s3(job.run):
         problems.append("A spot or detached run can lose its machines at any time. Give an s3:// address as --out.")
+    if any(each.startswith("--continue-from=") and not is_s3(each.partition("=")[2]) for each in job.options):
+        problems.append("The instances cannot read a checkpoint that is here. Give --continue-from an s3:// address.")
+    if not cluster.python and ("--loader=dali" in job.options or parse_recipe(job.recipe).optimizer == "apex-sgd"):
+        problems.append(
+            "DALI and apex are not installed on the instances. Set `ami` and `python` to some that have them."
+        )
     kind: dict[str, Any] = {}
     image: dict[str, Any] = {}
     subnet: dict[str, Any] = {}
