@@ -1,6 +1,6 @@
-"""A pixel as one SIMD value of four floats: red, green, blue and a lane that is ignored.
+"""SIMD values of 16-bit lanes. Left to itself, LLVM widens a resize's products to 32 bits, or stays scalar.
 
-LLVM vectorises loops along a row by itself, but not the sum of a few neighbouring RGB pixels.
+Arrays must be contiguous, and their bounds are the caller's to keep.
 """
 
 from typing import Any
@@ -9,56 +9,96 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-LANES = 4
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+PAIR = 8  # lanes: two neighbouring RGB pixels, and two that are ignored
+STRETCH = 32  # lanes: a stretch of a row
 
 
-class _PixelType(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Pixel")
+class _Lanes(types.Type):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"Lanes{count}")
+        self.count = count
 
 
-_pixel = _PixelType()
+@register_model(_Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: _Lanes) -> None:
+        super().__init__(manager, lanes, _vector(16, lanes.count))
 
 
-@register_model(_PixelType)
-class _PixelModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+def _vector(bits: int, count: int) -> Any:
+    return ir.VectorType(ir.IntType(bits), count)
 
 
-def _pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    """The vector that starts at `array[index]`, the first two arguments."""
+def _pointer(context: Any, builder: Any, signature: Any, arguments: Any, vector: Any) -> Any:
+    """The `vector` that starts at a flat index of an array, which are the first two arguments."""
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    return builder.bitcast(builder.gep(array.data, [arguments[1]]), _VECTOR.as_pointer())
+    return builder.bitcast(builder.gep(array.data, [arguments[1]]), vector.as_pointer())
 
 
 @intrinsic
-def black(_context: Any) -> Any:
-    return _pixel(), lambda *_: ir.Constant(_VECTOR, [0.0] * LANES)
+def load_pair(_context: Any, array: Any, _index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, arguments, _vector(16, PAIR)), align=2)
+
+    return _Lanes(PAIR)(array, types.intp), generate
 
 
 @intrinsic
-def load(_context: Any, array: Any, _index: Any) -> Any:
-    """Four floats of a contiguous float32 array, from `index` on. Bounds are the caller's to keep."""
+def load_stretch(_context: Any, array: Any, _index: Any) -> Any:
+    """Bytes, each as the high half of its lane."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_pointer(context, builder, signature, arguments), align=4)
+        content = builder.load(_pointer(context, builder, signature, arguments, _vector(8, STRETCH)), align=1)
+        # Not a shift, which LLVM would fold into a multiplication of 32 bits.
+        order = ir.Constant(_vector(32, 2 * STRETCH), [each for n in range(STRETCH) for each in (STRETCH, n)])
+        interleaved = builder.shuffle_vector(content, ir.Constant(content.type, None), order)
+        return builder.bitcast(interleaved, _vector(16, STRETCH))
 
-    return _pixel(array, types.intp), generate
-
-
-@intrinsic
-def store(_context: Any, array: Any, _index: Any, _value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(arguments[2], _pointer(context, builder, signature, arguments), align=4)
-
-    return types.void(array, types.intp, _pixel), generate
+    return _Lanes(STRETCH)(array, types.intp), generate
 
 
 @intrinsic
-def add_product(_context: Any, _total: Any, _left: Any, _right: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.fadd(arguments[0], builder.fmul(*arguments[1:], flags=["contract"]), flags=["contract"])
+def repeat(_context: Any, _value: Any) -> Any:
+    """A stretch with `value` in every lane."""
 
-    return _pixel(_pixel, _pixel, _pixel), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        one = builder.insert_element(ir.Constant(_vector(16, STRETCH), None), arguments[0], ir.IntType(32)(0))
+        return builder.shuffle_vector(one, one, ir.Constant(_vector(32, STRETCH), None))
+
+    return _Lanes(STRETCH)(types.uint16), generate
+
+
+@intrinsic
+def weighted(_context: Any, values: Any, _weights: Any) -> Any:
+    """`values * weights / 65536`, which is one instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = _vector(32, values.count)
+        product = builder.mul(*(builder.zext(each, wide) for each in arguments))
+        return builder.trunc(builder.lshr(product, ir.Constant(wide, [16] * values.count)), arguments[0].type)
+
+    return values(values, values), generate
+
+
+@intrinsic
+def add(_context: Any, left: Any, _right: Any) -> Any:
+    return left(left, left), lambda context, builder, signature, arguments: builder.add(*arguments)
+
+
+@intrinsic
+def fold_pair(_context: Any, _pixels: Any) -> Any:
+    """The sum of two pixels, in the first three lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (pair,), from_fourth = arguments, ir.Constant(_vector(32, PAIR), list(range(3, 3 + PAIR)))
+        return builder.add(pair, builder.shuffle_vector(pair, ir.Constant(pair.type, None), from_fourth))
+
+    return _Lanes(PAIR)(_Lanes(PAIR)), generate
+
+
+@intrinsic
+def store(_context: Any, array: Any, _index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _pointer(context, builder, signature, arguments, arguments[2].type), align=2)
+
+    return types.void(array, types.intp, value), generate
