@@ -144,7 +144,8 @@ def test_all_problems_are_found_before_anything_is_paid_for(cli, account, withou
     cli(*account.command(out=tmp_path / "run", **wrong)).refused(
         "key_name", "instance_profile", "has 8 GPUs", "s3://", "disk_gb"
     )
-    cli(*account.command(instance_type="p99.huge", out="s3://absent/run")).refused("instance_type", "s3://absent/run")
+    cli(*account.command(instance_type="p99.huge")).refused("instance_type")
+    cli(*account.command(out="s3://absent/run")).refused("s3://absent/run")
     cli(*account.command("--set", "arch=resnet5O")).refused("Did you mean 'resnet50'")
     cli(*account.command("--continue-from", "here", "--loader", "dali")).refused("--continue-from", "DALI")
     aws.upload(account.bucket, unbroken, "done")

@@ -1,4 +1,7 @@
-"""Networks small enough for tests, reached as `arch = "tiny:resnet"`."""
+"""Networks small enough for tests, reached as `arch = "tiny:resnet"`.
+
+They have no ReLU: where rounding moves an input across its kink, two equal runs part by far more than rounding.
+"""
 
 import itertools
 import os
@@ -12,11 +15,13 @@ from torchvision.models.resnet import BasicBlock
 
 def resnet(num_classes, dropout=0.2):
     downsample = nn.Sequential(nn.Conv2d(8, 16, 1, 2, bias=False), nn.BatchNorm2d(16))
+    block = BasicBlock(8, 16, 2, downsample)
+    block.relu = nn.SiLU()
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, 2, 1, bias=False),
         nn.BatchNorm2d(8),
-        nn.ReLU(),
-        BasicBlock(8, 16, 2, downsample),
+        nn.SiLU(),
+        block,
         nn.AdaptiveAvgPool2d(1),
         nn.Flatten(),
         nn.Dropout(dropout),
@@ -26,8 +31,8 @@ def resnet(num_classes, dropout=0.2):
 
 def wide(num_classes):
     """Over DDP's first bucket of 1 MB, so that a compiled graph is split as ResNet-50's is."""
-    stem = (nn.Conv2d(3, 64, 3, 4, 1, bias=False), nn.BatchNorm2d(64), nn.ReLU(), nn.Dropout(0.2))
-    head = (nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, num_classes))
+    stem = (nn.Conv2d(3, 64, 3, 4, 1, bias=False), nn.BatchNorm2d(64), nn.SiLU(), nn.Dropout(0.2))
+    head = (nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, num_classes))
     return nn.Sequential(*stem, nn.Conv2d(64, 512, 3, 2, 1, bias=False), *head)
 
 

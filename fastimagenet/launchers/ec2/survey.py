@@ -10,7 +10,7 @@ from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.job import Job
 from fastimagenet.remote.locate import find_store, sizes_to_read
-from fastimagenet.remote.s3 import S3Prefix, is_s3
+from fastimagenet.remote.s3 import is_s3
 from fastimagenet.remote.staging import bytes_to_stage
 from fastimagenet.schedule import parse_recipe
 
@@ -70,9 +70,6 @@ def survey(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
     if is_s3(job.data):
         with noting():
             _check_disk(cluster, job, image)
-    if is_s3(job.run):
-        with noting():
-            S3Prefix(job.run).names()
     if problems:
         raise UserError("Nothing was started, because of these problems:\n" + "\n".join(dict.fromkeys(problems)))
 
