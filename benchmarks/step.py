@@ -25,9 +25,9 @@ from fastimagenet.schedule import load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.sources.synthetic import draw_image_set
 from fastimagenet.store.pack import pack
-from fastimagenet.training.precision import DTYPES
 from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step import Step
+from fastimagenet.training.step.precision import DTYPES
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.training.world import World, join_world
 

@@ -6,9 +6,9 @@ import torch
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.schedule import load_recipe
 from fastimagenet.training.checkpoints import snapshot
-from fastimagenet.training.precision import DTYPES
 from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step import Step
+from fastimagenet.training.step.precision import DTYPES
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.world import World
 
 BATCH = 8

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
 from fastimagenet.results.run_folder import RunFolder
-from fastimagenet.training import compilation, rehearsal
+from fastimagenet.training import rehearsal
+from fastimagenet.training.step import compilation
 
 
 @pytest.fixture

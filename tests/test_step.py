@@ -13,12 +13,12 @@ from torch import nn
 
 from fastimagenet import UserError
 from fastimagenet.loading.prefetch import Batch
-from fastimagenet.training import precision
 from fastimagenet.training.checkpoints import snapshot
 from fastimagenet.training.models.build import build_model
 from fastimagenet.training.models.initialise import init_bn0
-from fastimagenet.training.precision import DTYPES, LossScale
 from fastimagenet.training.shards import shards_of
+from fastimagenet.training.step import precision
+from fastimagenet.training.step.precision import DTYPES, LossScale
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 

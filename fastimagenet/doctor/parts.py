@@ -20,7 +20,7 @@ from fastimagenet.training.options import Options
 from fastimagenet.training.rehearsal import noise_for
 from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import Shard, shards_of
-from fastimagenet.training.step import Step
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.training.world import World
 

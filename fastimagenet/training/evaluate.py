@@ -21,7 +21,7 @@ from fastimagenet.training.failures import explained
 from fastimagenet.training.models.layers import cast_network
 from fastimagenet.training.models.trained import Trained, load_trained
 from fastimagenet.training.options import DeviceChoice
-from fastimagenet.training.precision import DTYPES
+from fastimagenet.training.step.precision import DTYPES
 from fastimagenet.training.world import join_world
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from fastimagenet.training.checkpoints import CheckpointWriter, Description, Pos
 from fastimagenet.training.data import RunData
 from fastimagenet.training.evaluation import validate
 from fastimagenet.training.monitor import Monitor
-from fastimagenet.training.precision import STRAIN_LIMIT
 from fastimagenet.training.slowness import UsageMeter
-from fastimagenet.training.step import Step
+from fastimagenet.training.step.precision import STRAIN_LIMIT
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog
 from fastimagenet.training.timing import PassTimer
 

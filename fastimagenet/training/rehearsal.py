@@ -15,7 +15,7 @@ from fastimagenet.training.evaluation import evaluating
 from fastimagenet.training.failures import explained, explained_training, memory_advice, shape_advice
 from fastimagenet.training.forecast import validation_shape
 from fastimagenet.training.options import CompileChoice
-from fastimagenet.training.step import Step
+from fastimagenet.training.step.step import Step
 
 # What `--compile auto` assumes until this run has compiled a shape and measured both.
 ASSUMED_COMPILE_SECONDS = 90.0

@@ -27,7 +27,6 @@ from fastimagenet.training.loop import Loop, Pace
 from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.monitor import Monitor
 from fastimagenet.training.options import Options
-from fastimagenet.training.precision import choose_dtype
 from fastimagenet.training.pricing import price_shapes
 from fastimagenet.training.profiling import profiling
 from fastimagenet.training.recorder import Recorder
@@ -35,7 +34,8 @@ from fastimagenet.training.rehearsal import Rehearsal
 from fastimagenet.training.resume import Request, Start, agree_on_start
 from fastimagenet.training.shards import shards_per_process
 from fastimagenet.training.slowness import UsageMeter
-from fastimagenet.training.step import Step
+from fastimagenet.training.step.precision import choose_dtype
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog
 from fastimagenet.training.world import World, join_world
 

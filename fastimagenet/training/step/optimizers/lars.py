@@ -3,8 +3,8 @@
 import torch
 
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.masters import Block, MasterWeights
-from fastimagenet.training.optimizers.sgd import FusedSgd
+from fastimagenet.training.step.master_weights import Block, MasterWeights
+from fastimagenet.training.step.optimizers.sgd import FusedSgd
 
 
 class Lars(FusedSgd):

@@ -13,14 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.average import MovingAverage
-from fastimagenet.training.compilation import Forward
-from fastimagenet.training.masters import MasterWeights
 from fastimagenet.training.objective import Objective
-from fastimagenet.training.optimizers import make_optimizer
-from fastimagenet.training.precision import LossScale
 from fastimagenet.training.shards import Shard, shards_per_process
-from fastimagenet.training.statistics import RunningStatistics
+from fastimagenet.training.step.average import MovingAverage
+from fastimagenet.training.step.compilation import Forward
+from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.optimizers import make_optimizer
+from fastimagenet.training.step.precision import LossScale
+from fastimagenet.training.step.statistics import RunningStatistics
 from fastimagenet.training.world import World
 
 

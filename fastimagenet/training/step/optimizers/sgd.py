@@ -3,9 +3,9 @@
 import torch
 
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.compilation import compile_static
-from fastimagenet.training.masters import MasterWeights
-from fastimagenet.training.optimizers.base import Optimizer, step_fused
+from fastimagenet.training.step.compilation import compile_static
+from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.optimizers.base import Optimizer, step_fused
 
 SGD_BUFFERS = {"momentum_buffer": "momentum"}
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.masters import Block, MasterWeights
-from fastimagenet.training.optimizers.base import Optimizer, step_fused
+from fastimagenet.training.step.master_weights import Block, MasterWeights
+from fastimagenet.training.step.optimizers.base import Optimizer, step_fused
 
 _BUFFERS = {"exp_avg": "average", "exp_avg_sq": "square_average"}
 

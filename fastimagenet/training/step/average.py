@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from fastimagenet.training.masters import MasterWeights
-from fastimagenet.training.statistics import RunningStatistics
+from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.statistics import RunningStatistics
 
 
 class MovingAverage:

@@ -8,8 +8,8 @@ import math
 import torch
 
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.masters import MasterWeights
-from fastimagenet.training.optimizers.adamw import AdamW
+from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.optimizers.adamw import AdamW
 
 NEWTON_SCHULZ_STEPS = 5
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)

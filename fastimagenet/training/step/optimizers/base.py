@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.masters import Block, MasterWeights
+from fastimagenet.training.step.master_weights import Block, MasterWeights
 
 
 class Optimizer:

@@ -6,9 +6,9 @@ import torch
 
 from fastimagenet.errors import UserError
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.masters import MasterWeights
-from fastimagenet.training.optimizers.base import Optimizer
-from fastimagenet.training.optimizers.sgd import SGD_BUFFERS
+from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.optimizers.base import Optimizer
+from fastimagenet.training.step.optimizers.sgd import SGD_BUFFERS
 
 
 class ApexSgd(Optimizer):
