@@ -1,14 +1,21 @@
-"""Training from the store, end to end, beside a plain PyTorch loop that is handed one ready batch for free.
+"""A recipe's own step at each of its sizes, on each path, beside a plain PyTorch loop.
 
-Usage: python -m benchmarks.step [PHOTOGRAPHS] [--budget SECONDS]
-On a GPU this is ResNet-50 in fp16. A CPU gets ResNet-18 in fp32 on small images.
+Usage: python -m benchmarks.step [PHOTOGRAPHS] [--json FILE]
+On a GPU this is fast-resnet50 as one rank under NCCL. A CPU gets ResNet-18 in fp32 on small images.
+Our paths read their batches from a store. The plain loop is handed one ready batch for free.
 """
 
 import argparse
 import itertools
+import json
+import multiprocessing
+import os
+import socket
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,113 +23,159 @@ import torch
 import torch.nn.functional as F
 import torchvision
 
-from benchmarks.harness import compare, link_photographs, print_comparison
+from benchmarks.harness import link_photographs, print_comparison
 from fastimagenet.loading.normalise import Normalisation
-from fastimagenet.loading.plans import StoredImages, TrainingPlanner
+from fastimagenet.loading.plans import StoredImages
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
-from fastimagenet.schedule import load_recipe
+from fastimagenet.schedule import Phase, Recipe, load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.sources.synthetic import draw_image_set
 from fastimagenet.store.pack import pack
+from fastimagenet.store.reader import Store
+from fastimagenet.training.data import training_planner
+from fastimagenet.training.models.blurpool import add_blurpool
+from fastimagenet.training.models.for_run import model_for_run
+from fastimagenet.training.options import Options
+from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step.precision import DTYPES
-from fastimagenet.training.step.step import Step
+from fastimagenet.training.step.step import pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.training.world import World, join_world
 
 ON_GPU = torch.cuda.is_available()
-ARCH, PRECISION = ("resnet50", "fp16") if ON_GPU else ("resnet18", "fp32")
-# Crop, stored size and batch. The one that runs first is sure to fit the time budget.
-CASES = [(224, 352, 256), (128, 160, 512), (160, 224, 512)] if ON_GPU else [(64, 96, 32)]
-STEPS, RATE = 15 if ON_GPU else 4, 0.01
+STEPS, WARM_UP_STEPS, RATE = (20, 8, 1e-3) if ON_GPU else (4, 1, 0.01)
+PLAIN_LOOP = "plain PyTorch loop"
+# Whether each path is captured, and whether it is compiled.
+PATHS = {"plain path": (False, False)} | (
+    {"captured": (True, False), "captured and compiled": (True, True)} if ON_GPU else {"compiled": (False, True)}
+)
 
 
-class Timed:
-    def __init__(self, world: World, batch: int) -> None:
-        self.world, self.batch = world, batch
-
-    def step(self) -> None:
-        raise NotImplementedError
-
-    def run(self, steps: int) -> float:
-        started = time.perf_counter()
-        for _ in range(steps):
-            self.step()
-        self.world.synchronize()
-        return time.perf_counter() - started
-
-    def __call__(self) -> float:
-        return STEPS * self.batch / self.run(STEPS)
+def recipe_to_time() -> Recipe:
+    if ON_GPU:
+        return load_recipe("fast-resnet50", ["ranks=1"])
+    recipe = load_recipe("imagenette-cpu", ["ranks=1"])
+    return recipe.model_copy(update={"phases": recipe.phases[-1:]})
 
 
-class Plain(Timed):
-    """Autocast, channels_last, eager."""
+def plain_loop(recipe: Recipe, phase: Phase, device: torch.device, blurred: bool) -> Callable[[], None]:
+    """A step of torchvision's network with SGD: eager, channels_last, and on a GPU under fp16 autocast."""
+    model = torchvision.models.get_model(recipe.arch)
+    if blurred:
+        add_blurpool(model, recipe.blurpool)
+    model.to(device, memory_format=torch.channels_last)
+    sgd = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
+    scaler = torch.amp.GradScaler(enabled=ON_GPU, init_scale=128)
+    images = torch.randn(phase.batch, phase.size, phase.size, 3, device=device).permute(0, 3, 1, 2)
+    labels = torch.randint(1000, (phase.batch,), device=device)
 
-    def __init__(self, world: World, size: int, batch: int) -> None:
-        super().__init__(world, batch)
-        self._model = torchvision.models.get_model(ARCH).to(world.device, memory_format=torch.channels_last)
-        self._sgd = torch.optim.SGD(self._model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
-        self._scaler = torch.amp.GradScaler(enabled=ON_GPU)
-        self._images = torch.randn(batch, size, size, 3, device=world.device).permute(0, 3, 1, 2)
-        self._labels = torch.randint(1000, (batch,), device=world.device)
+    def step() -> None:
+        sgd.zero_grad()
+        with torch.autocast(device.type, torch.float16, enabled=ON_GPU):
+            loss = F.cross_entropy(model(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(sgd)
+        scaler.update()
 
-    def step(self) -> None:
-        self._sgd.zero_grad()
-        with torch.autocast(self.world.device.type, torch.float16, enabled=ON_GPU):
-            loss = F.cross_entropy(self._model(self._images), self._labels)
-        self._scaler.scale(loss).backward()
-        self._scaler.step(self._sgd)
-        self._scaler.update()
-
-
-class Ours(Timed):
-    def __init__(
-        self, world: World, size: int, batch: int, prefetcher: Prefetcher, compiled: bool, graphs: bool
-    ) -> None:
-        super().__init__(world, batch)
-        recipe = load_recipe("dawn-1-machine", ["ranks=1"])
-        network = torchvision.models.get_model(ARCH, zero_init_residual=True)
-        self._step = Step(network, recipe, world, DTYPES[PRECISION], 0, compiled_update=compiled, cuda_graphs=graphs)
-        if compiled:
-            self._step.forward.compiled_shapes.add((batch, size))
-        self._timer = PassTimer(prefetcher.take, self._step.network, world.device)
-        self._shards = shards_of(0, 1, 1, batch)
-        self.waits: list[float] = []
-
-    def step(self) -> None:
-        self._step(0, RATE, self._shards, self._timer.take)
-
-    def __call__(self) -> float:
-        self.run(4 if ON_GPU else 0)  # uses up the batches that were made during the others' turns
-        self._timer.waiting.lap()
-        rate = super().__call__()
-        self.waits.append(self._timer.waiting.lap() * rate / (STEPS * self.batch))
-        return rate
+    return step
 
 
-def run_case(world: World, images: StoredImages, size: int, batch: int, rounds: int, deadline: float) -> None:
-    modes = {"eager": (False, False), "--compile on": (True, False)}
-    if ON_GPU and size == min(case[0] for case in CASES):  # where launching kernels costs the most
-        modes["--compile on --cuda-graphs"] = (True, True)
-    contenders: dict[str, Timed] = {"plain PyTorch loop": Plain(world, size, batch)}
-    contenders["plain PyTorch loop"].run(3)
-    planner, notes = TrainingPlanner(images, size, 0.08, seed=0), {}
-    with ExitStack() as running:
-        for title, (compiled, graphs) in modes.items():
-            if compiled and time.monotonic() > deadline:
-                print(f"\nNot checked for want of time: {title} at {size} pixels. A second run finds the cache warm.")
-                continue
-            renderer = make_renderer("cpu", world.device, None, [images])
-            prefetcher = running.enter_context(Prefetcher(renderer, Normalisation(DTYPES[PRECISION])))
-            prefetcher.follow(planner.plan(0, start, batch) for start in itertools.count(0, batch))
-            contenders[title] = Ours(world, size, batch, prefetcher, compiled, graphs)
-            notes[title] = f"ready in {contenders[title].run(3):.0f} s"
-        device = torch.cuda.get_device_name() if ON_GPU else "CPU"
-        title = f"Training {ARCH} in {PRECISION} at {size} pixels, batch {batch}, {device}"
-        print_comparison(title, compare(contenders, rounds))
-    for title, note in notes.items():
-        print(f"\n{title}: {note}; waited for data {statistics.median(contenders[title].waits):.1%} of the time")
+class Ours:
+    """The step as a run takes it, fed by the loader."""
+
+    def __init__(self, recipe: Recipe, phase: Phase, world: World, data: Path, held: ExitStack) -> None:
+        network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
+        self.step = build_step(network, recipe, 1000, world, Options(), 0)
+        held.callback(self.step.release_graphs)
+        self._phase, self._shards = phase, shards_of(0, 1, 1, phase.batch)
+        images = StoredImages(Store(data), "train", phase.source)
+        renderer, planner = (
+            make_renderer("auto", world.device, None, [images]),
+            training_planner(images, recipe, phase, 0),
+        )
+        prefetcher = held.enter_context(Prefetcher(renderer, Normalisation(self.step.dtype)))
+        prefetcher.follow(planner.plan(0, start, phase.batch) for start in itertools.count(0, phase.batch))
+        self.timer, self._numbers = PassTimer(prefetcher.take, self.step), itertools.count()
+
+    def __call__(self) -> None:
+        self.step(next(self._numbers), RATE, self._shards, self.timer.take)
+
+    def take_path(self, captured: bool, compiled: bool) -> None:
+        self.step.release_graphs()
+        self.step.forward.compiled_shapes = {(self._phase.batch, self._phase.size)} if compiled else set()
+        self()
+        if captured:
+            self.step.capture(pass_kinds(self._shards, self._phase.size))
+
+
+def seconds_for(steps: int, step: Callable[[], None], world: World) -> tuple[float, float]:
+    """Until the host has launched `steps` steps, and until the device has done them."""
+    world.synchronize()
+    started = time.perf_counter()
+    for _ in range(steps):
+        step()
+    launched = time.perf_counter() - started
+    world.synchronize()
+    return launched, time.perf_counter() - started
+
+
+def join_alone() -> None:
+    """Make this process a world of one, so that a GPU's step goes through DDP and NCCL."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+
+
+def time_phase(recipe: Recipe, phase: Phase, data: Path, rounds: int, turn, together) -> dict:
+    """Runs in a process for each size. They compile side by side, and take a `turn` for all that is timed."""
+    if ON_GPU:
+        join_alone()
+    with join_world() as world, ExitStack() as held:
+        loops = {PLAIN_LOOP: plain_loop(recipe, phase, world.device, blurred=False)}
+        if recipe.blurpool:
+            loops["the same loop with blurpool"] = plain_loop(recipe, phase, world.device, blurred=True)
+        ours = Ours(recipe, phase, world, data, held)
+        with turn:  # cuDNN chooses its kernels by timing them
+            for step in (*loops.values(), ours):
+                seconds_for(2, step, world)
+            torch.cuda.empty_cache()
+        compile_seconds = seconds_for(1, lambda: ours.take_path(captured=False, compiled=True), world)[1]
+        torch.cuda.empty_cache()
+        together.wait()
+        figures: dict = {name: {"images_per_second": [], "host_ms": [], "waiting": []} for name in (*loops, *PATHS)}
+        with turn:
+            for _, (name, own) in itertools.product(range(rounds), figures.items()):
+                if name in PATHS:
+                    ours.take_path(*PATHS[name])
+                step = loops.get(name, ours)
+                seconds_for(WARM_UP_STEPS, step, world)  # which also uses up the batches that were ready
+                ours.timer.waiting.lap()
+                seconds = seconds_for(STEPS, step, world)[1]
+                own["images_per_second"].append(STEPS * phase.batch / seconds)
+                own["waiting"].append(ours.timer.waiting.lap() / seconds)
+                own["host_ms"] += [1000 * seconds_for(1, step, world)[0] for _ in range(3 * ON_GPU)]
+                ours.step.release_graphs()
+            torch.cuda.empty_cache()
+        skipped = int(ours.step.scale.skipped)
+    return {
+        "size": phase.size,
+        "batch": phase.batch,
+        "compile_seconds": compile_seconds,
+        "skipped": skipped,
+        "paths": figures,
+    }
+
+
+def print_figures(recipe: Recipe, timed: dict) -> None:
+    title = f"Training {recipe.arch} at {timed['size']} pixels, batch {timed['batch']}"
+    print_comparison(title, {name: each["images_per_second"] for name, each in timed["paths"].items()})
+    print(f"\nCompiling took {timed['compile_seconds']:.0f} s, beside the other sizes.")
+    for name in PATHS:
+        own = timed["paths"][name]
+        host = f", and the host took {statistics.median(own['host_ms']):.2f} ms a step" if own["host_ms"] else ""
+        print(f"{name}: waited for data {statistics.median(own['waiting']):.1%} of the time{host}")
 
 
 def source_images(photographs: Path | None, scratch: Path, count: int) -> Path:
@@ -136,15 +189,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, nargs="?", help="a folder or tar of unresized JPEGs")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--budget", type=float, default=3600, help="seconds after which nothing more is compiled")
-    arguments = parser.parse_args()
-    deadline = time.monotonic() + arguments.budget
-    with tempfile.TemporaryDirectory() as scratch, join_world() as world:
-        source = source_images(arguments.photographs, Path(scratch), 4000 if ON_GPU else 400)
-        store = pack(open_source(source), Path(scratch) / "data", {"train": [case[1] for case in CASES]})
-        for size, stored, batch in CASES:
-            run_case(world, StoredImages(store, "train", stored), size, batch, arguments.rounds, deadline)
-            torch.compiler.reset()
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    arguments, recipe, spawn = parser.parse_args(), recipe_to_time(), multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as scratch, spawn.Manager() as manager:
+        source = source_images(arguments.photographs, Path(scratch), 2000 if ON_GPU else 400)
+        data = pack(open_source(source), Path(scratch) / "data", {"train": list(recipe.stored_sizes()["train"])}).root
+        turn, together = manager.Lock(), manager.Barrier(len(recipe.phases))
+        with ProcessPoolExecutor(len(recipe.phases), spawn) as pool:
+            timings = [
+                pool.submit(time_phase, recipe, phase, data, arguments.rounds, turn, together)
+                for phase in recipe.phases
+            ]
+            for timing in timings:
+                timing.add_done_callback(lambda done: done.exception() and together.abort())
+            results = [timing.result() for timing in timings]
+    for timed in results:
+        print_figures(recipe, timed)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

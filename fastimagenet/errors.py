@@ -16,6 +16,12 @@ class LostPeerError(UserError):
     status = 70
 
 
+class RestartError(UserError):
+    """This process cannot go on, but has left word for the next one on how to."""
+
+    status = 71
+
+
 class StoppedError(UserError):
     """The run was asked to stop, and did."""
 
@@ -23,6 +29,11 @@ class StoppedError(UserError):
 
     def __init__(self, message: str = "") -> None:
         super().__init__(message or "Stopped on request. The same command resumes the run.")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, without a full stop."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 def some_of(names: Iterable[object], limit: int = 5) -> str:

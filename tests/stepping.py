@@ -14,17 +14,17 @@ from fastimagenet.training.world import World
 BATCH = 8
 
 
-def make_step(device, *overrides, network=None, **options):
+def make_step(device, *overrides, network=None, world=None, **options):
     recipe = load_recipe("demo", ["ranks=1", "weight_decay=0.05", *overrides])
     torch.manual_seed(0)
-    world = World(torch.device(device, 0) if device == "cuda" else torch.device(device))
+    world = world or World(torch.device(device, 0) if device == "cuda" else torch.device(device))
     return Step(
         network or tiny.without_dropout(10), recipe, world, DTYPES[recipe.precision], seed=0, classes=10, **options
     )
 
 
-def batches(device, dtype=torch.float32, size=16):
-    generator = torch.Generator().manual_seed(1)
+def batches(device, dtype=torch.float32, size=16, seed=1):
+    generator = torch.Generator().manual_seed(seed)
     while True:
         images = torch.randn(BATCH, size, size, 3, generator=generator).permute(0, 3, 1, 2)
         yield Batch(images.to(device, dtype), torch.randint(10, (BATCH,), generator=generator).to(device))

@@ -8,13 +8,14 @@ import pytest
 from ranks import on_ranks
 
 from fastimagenet.cpus import available_cpus
-from fastimagenet.doctor.checks import check_machines, has_kernels
+from fastimagenet.doctor.checks import check_machines
 from fastimagenet.doctor.figures import Disk, Machine, Speeds
 from fastimagenet.doctor.machine import file_system_of
 from fastimagenet.doctor.prediction import predict, shapes_to_measure
 from fastimagenet.doctor.verdicts import find_bottlenecks
 from fastimagenet.loading.renderers import cpu
 from fastimagenet.schedule import load_recipe, plan_epochs
+from fastimagenet.training.gpus import has_kernels
 from fastimagenet.training.options import Options
 
 ONE_SHAPE = "arch = 'tiny:paced'\nranks = 2\n[[phase]]\nepochs = 2\nsize = 16\nsource = 32\nbatch = 8\nlr = 0.1\n"
@@ -119,6 +120,8 @@ def test_verdicts_on_eight_gpus():
     assert findings_for(all_reduce=2e4, together=9000)[0] == ["network"]
     assert findings_for(models=[2e3] * 7 + [1e3], together=7900)[0] == ["rank"]
     assert findings_for(models=[300] * 8, together=2350)[0] == ["model"]
+    assert findings_for(host=17_000)[0] == ["host-bound"]
+    assert findings_for(host=40_000)[0] == []
     # A slow disk costs one epoch, unless the store does not fit in memory.
     assert findings_for(disk=slow_disk)[0] == []
     assert findings_for(dataclasses.replace(SERVER, memory=60 * GB), disk=slow_disk)[0] == ["disk"]

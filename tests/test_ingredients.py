@@ -23,7 +23,7 @@ from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.schedule import dump_recipe, load_recipe, parse_recipe, plan_epochs
 from fastimagenet.store.reader import Store
 from fastimagenet.training.models.blurpool import add_blurpool
-from fastimagenet.training.objective import Objective
+from fastimagenet.training.objective import Mixer, RecipeLoss, TrainingBatch
 
 TWO_PHASES = "ranks = 1\n[[phase]]\nepochs = 4\nsize = 16\nbatch = 10\nlr = 2\n[[phase]]\nepochs = 6\nsize = 32\n"
 
@@ -85,19 +85,20 @@ def test_stretching_keeps_every_phase_and_its_share(name, epochs):
 def test_losses_are_timms(device):
     losses = pytest.importorskip("timm.loss")
     logits, labels = torch.randn(6, 10, device=device), torch.arange(6, device=device)
-    smoothed = Objective(recipe_with("label_smoothing=0.1"), 10).loss(logits, labels)
+    batch = TrainingBatch(logits, labels, labels)
+    smoothed = RecipeLoss(recipe_with("label_smoothing=0.1"))(nn.Identity(), batch)
     torch.testing.assert_close(smoothed, losses.LabelSmoothingCrossEntropy(0.1)(logits, labels))
-    bce = Objective(recipe_with("label_smoothing=0.1", "loss=bce"), 10).loss(logits, labels)
+    bce = RecipeLoss(recipe_with("label_smoothing=0.1", "loss=bce"))(nn.Identity(), batch)
     torch.testing.assert_close(bce, losses.BinaryCrossEntropy(0.1, sum_classes=True)(logits, labels))
 
 
 @pytest.mark.parametrize(("keys", "cut"), [("mixup=5", 0), ("cutmix=5", 1), ("mixup=5 cutmix=5 mix_switch=0.25", 0.25)])
 def test_mixed_labels_have_the_shares_of_the_mixed_pixels(device, keys, cut):
     torch.manual_seed(0)
-    objective, labels = Objective(recipe_with(*keys.split()), 3), torch.arange(3, device=device)
+    mix, labels = Mixer(recipe_with(*keys.split()), 3), torch.arange(3, device=device)
     # Each image is white in its label's channel.
     images = torch.eye(3, device=device)[:, :, None, None].repeat(1, 1, 16, 16)
-    batches = [objective.mix(Batch(images, labels)) for _ in range(100)]
+    batches = [mix(Batch(images, labels))[:2] for _ in range(100)]
     for mixed, shares in batches:
         torch.testing.assert_close(mixed.mean((2, 3)), shares)
         assert shares.max() < 1
@@ -144,6 +145,18 @@ def test_blurpool_is_timms_and_spares_the_stem(device):
     network = nn.Sequential(stem, nn.MaxPool2d(3, 2, 1), strided)
     assert add_blurpool(network, True) == 2
     torch.testing.assert_close(network.to(device)(images), expected)
+
+
+@given(st.integers(2, 9), st.integers(2, 9), st.sampled_from([2, 3, (1, 2)]), st.sampled_from([0, 1]))
+def test_a_strided_1x1_convolution_sees_the_fully_blurred_input(height, width, stride, padding):
+    conv, features = nn.Conv2d(16, 4, 1, stride, padding), torch.randn(2, 16, height, width, requires_grad=True)
+    kernel = torch.tensor([[1, 2, 1], [2, 4, 2], [1, 2, 1]]).expand(16, 1, 3, 3) / 16
+    expected = conv(torch.conv2d(features, kernel, padding=1, groups=16))
+    assert add_blurpool(nn.Sequential(conv), True) == 1
+    torch.testing.assert_close(conv(features), expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square().sum(), features) for each in (conv(features), expected))
+    )
 
 
 EVERYTHING = (

@@ -63,8 +63,12 @@ def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("settings", "fast"),
-    [("precision=fp32", ()), ("precision=fp16", ()), ("precision=fp16", ("--compile", "on", "--cuda-graphs"))],
-    ids=["fp32", "fp16", "graphs"],
+    [
+        ("precision=fp32", ("--no-cuda-graphs",)),
+        ("precision=fp16", ()),
+        ("precision=fp16", ("--compile", "on", "--cuda-graphs")),
+    ],
+    ids=["plain", "default", "compiled"],
 )
 def test_nccl_gives_the_model_of_one_plain_process(cli, store, recipe, tmp_path, settings, fast):
     """On one GPU too, a launched rank goes through DDP and NCCL."""
@@ -72,7 +76,7 @@ def test_nccl_gives_the_model_of_one_plain_process(cli, store, recipe, tmp_path,
     overrides = (f"--set={each}" for each in (settings, "arch=tiny:wide", "lr=0.02", "phase.2.size=16"))
     train = (store, "--schedule", recipe, *overrides, "--out")
     run(*FASTIMAGENET, *LAUNCH, "--gpus", gpus, *train, tmp_path / "nccl", *fast).ok()
-    cli("train", *train, tmp_path / "alone").ok()
+    cli("train", *train, tmp_path / "alone", "--no-cuda-graphs").ok()
     together, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("nccl", "alone"))
     torch.testing.assert_close(together, alone, rtol=1e-2, atol=5e-3)
 

@@ -5,12 +5,22 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
 from stepping import BATCH, advance, batches, make_step
 from torch import nn
 
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.training.checkpoints import snapshot
 from fastimagenet.training.shards import shards_of
+from fastimagenet.training.step.optimizers.orthogonalise import (
+    NEWTON_SCHULZ_STEPS,
+    Orthogonaliser,
+    multiplications,
+    share_out,
+)
+from fastimagenet.training.world import World
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 STEPS, DECAY = 4, 0.05
@@ -77,12 +87,12 @@ def test_muon_is_torchs_to_the_rounding_of_its_bf16(device, nesterov):
     assert (ours - theirs).norm() < 0.06 * (theirs - before).norm()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_clipping_decoupled_decay_and_the_momentum_schedule(device, precision):
+@pytest.mark.parametrize(("precision", "nesterov"), [("fp32", False), ("fp32", True), ("fp16", False)])
+def test_clipping_decoupled_decay_and_the_momentum_schedule(device, precision, nesterov):
     keys = ("clip_grad=0.1", "decoupled_decay=true", "momentum=0.5", "max_momentum=0.9", f"precision={precision}")
-    step, plain = make_step(device, *PEAK, *keys), make_step(device).network
+    step, plain = make_step(device, *PEAK, *keys, f"nesterov={str(nesterov).lower()}"), make_step(device).network
     plain = copy.deepcopy(plain)
-    optimizer = torch.optim.SGD(plain.parameters(), momentum=0.5)
+    optimizer = torch.optim.SGD(plain.parameters(), momentum=0.5, nesterov=nesterov)
 
     def before_update(rate):
         assert nn.utils.clip_grad_norm_(plain.parameters(), 0.1) > 0.1
@@ -93,6 +103,41 @@ def test_clipping_decoupled_decay_and_the_momentum_schedule(device, precision):
     expected = train_plainly(plain, device, optimizer, before_update=before_update)
     advance(step, STEPS)
     torch.testing.assert_close(step.weights.state(), expected, rtol=0, atol=1e-6 if precision == "fp32" else 3e-4)
+
+
+def test_adamw_follows_the_momentum_schedule(device):
+    step = make_step(device, *PEAK, "optimizer=adamw", "beta2=0.9", "momentum=0.5", "max_momentum=0.9")
+    plain = copy.deepcopy(step.network)
+    optimizer = torch.optim.AdamW(groups(plain))
+
+    def before_update(rate):
+        for group in optimizer.param_groups:
+            group["betas"] = (0.9 - 0.4 * rate / 0.1, 0.9)
+
+    expected = train_plainly(plain, device, optimizer, before_update=before_update)
+    advance(step, STEPS)
+    torch.testing.assert_close(step.weights.state(), expected, rtol=1e-3, atol=1e-4)
+
+
+@given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6)), min_size=1, max_size=12))
+def test_a_matrix_is_orthogonalised_in_a_batch_as_it_is_alone(shapes):
+    generator, world = torch.Generator().manual_seed(0), World(torch.device("cpu"))
+    together = {str(n): torch.randn(shape, generator=generator) for n, shape in enumerate(shapes)}
+    alone = copy.deepcopy(together)
+    Orthogonaliser(together, world)()
+    for name, matrix in alone.items():
+        Orthogonaliser({name: matrix}, world)()
+    torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-3)
+
+
+def test_eight_ranks_each_do_under_a_fifth_of_resnet50s_orthogonalising():
+    with torch.device("meta"):
+        matrices = [each.flatten(1) for each in torchvision.models.resnet50().parameters() if each.ndim > 1]
+    shares = share_out(matrices, 8)
+    assert sorted(id(each) for share in shares for each in share) == sorted(map(id, matrices))
+    loads = [sum(map(multiplications, share)) for share in shares]
+    assert 2 * NEWTON_SCHULZ_STEPS * sum(loads) == pytest.approx(296e9, rel=0.01)
+    assert max(loads) < sum(loads) / 5
 
 
 def test_the_average_is_torchs_and_leaves_training_alone(device):
@@ -113,11 +158,13 @@ def test_the_average_is_torchs_and_leaves_training_alone(device):
     torch.testing.assert_close(step.network.state_dict(), without.network.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("more", ["decoupled_decay=true", "max_momentum=0.95"])
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lars", "muon"])
-def test_a_skipped_step_changes_nothing(device, optimizer):
-    step = make_step(device, *PEAK, f"optimizer={optimizer}", "ema=0.9", "clip_grad=1", "decoupled_decay=true")
+def test_a_skipped_step_changes_nothing(device, optimizer, more):
+    step = make_step(device, *PEAK, f"optimizer={optimizer}", "ema=0.9", "clip_grad=1", more)
     before, (images, labels) = advance(step, 2), next(batches(device))
     step(2, 0.1, shards_of(0, 1, 1, BATCH), lambda: Batch(images * torch.inf, labels))
     after = snapshot(step.state())
     assert after.pop("scale.skipped") == 1
     assert all(torch.equal(tensor, before[name]) for name, tensor in after.items() if not name.startswith("scale."))
+    assert advance(step, 1)["scale.skipped"] == 1

@@ -122,7 +122,7 @@ def test_the_dynamic_scale_moves_as_torchs(overflows):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(precision, "DYNAMIC_GROWTH_STEPS", 3)
         for overflowed in overflows:
-            ours.update(torch.tensor(overflowed))
+            ours.update(torch.tensor(overflowed), unless=torch.tensor(False))
             torch._amp_update_scale_(theirs, good_run, torch.tensor([float(overflowed)]), 2.0, 0.5, 3)
             assert ours.value == theirs
     assert ours.skipped == sum(overflows)
@@ -132,7 +132,7 @@ def test_the_dynamic_scale_moves_as_torchs(overflows):
 def test_frequent_overflow_counts_as_persistent(every, persistent):
     scale = LossScale(1024, torch.float16, torch.device("cpu"))
     for number in range(400):
-        scale.update(torch.tensor(number % every == 0 and number < 300))
+        scale.update(torch.tensor(number % every == 0 and number < 300), unless=torch.tensor(False))
     assert bool(scale.strain >= precision.STRAIN_LIMIT) == persistent
 
 
@@ -152,7 +152,8 @@ def test_only_batchnorm_is_spared_weight_decay(no_bn_wd):
     for parameter in network.parameters():
         nn.init.ones_(parameter)
     step = make_step("cpu", f"no_bn_wd={no_bn_wd}", network=network)
-    step.optimizer.update(1.0, torch.tensor(1.0), skip=torch.tensor(False))  # with gradients of zero
+    step.scalars.set(0, rate=1.0)
+    step.optimizer.update(torch.tensor(1.0), skip=torch.tensor(False))  # with gradients of zero
     for name, parameter in network.named_parameters():
         spared = no_bn_wd == "true" and ("bn" in name or "downsample.1" in name)
         assert parameter.unique().tolist() == [pytest.approx(1 if spared else 0.95)]

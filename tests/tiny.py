@@ -5,6 +5,7 @@ They have no ReLU: where rounding moves an input across its kink, two equal runs
 
 import itertools
 import os
+import random
 import signal
 import time
 import traceback
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from fastimagenet.training import slowness
+from fastimagenet.training import loop, slowness
 
 
 def resnet(num_classes, dropout=0.2):
@@ -39,14 +40,21 @@ def wide(num_classes):
     return nn.Sequential(*stem, nn.Conv2d(64, 512, 3, 2, 1, bias=False), *head)
 
 
+def deep(num_classes):
+    """Four buckets of 1 MB in half precision, for little work on 16 pixels."""
+    layers = (nn.Conv2d(768, 768, 1, bias=False) for _ in range(4))
+    return nn.Sequential(nn.Conv2d(3, 768, 1, 16), *layers, nn.Flatten(), nn.Linear(768, num_classes))
+
+
 def without_dropout(num_classes):
     return resnet(num_classes, dropout=0.0)
 
 
 def _training_in_earnest(module):
-    """Whether this is a pass of the run itself, and not of its rehearsal, whose number of passes varies."""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return module.training and not any(frame.f_locals.get("rehearsal") is True for frame in frames)
+    """Whether this is a pass of the run itself, and not of its preflight, whose number of passes varies."""
+    return module.training and any(
+        frame.f_globals["__name__"] == loop.__name__ for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def unhurried(num_classes):
@@ -123,6 +131,33 @@ class Spiking(nn.Module):
 
     def forward(self, images):
         return sum(self.layers(images) for _ in range(2)) / 2
+
+
+class Habit(nn.Module):
+    """Does on the host, in each training pass, what $HABIT names. No graph can repeat that."""
+
+    def __init__(self):
+        super().__init__()
+        self.passes = 0
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, features):
+        match os.environ["HABIT"] if self.training else None:
+            case "count":
+                self.passes += 1
+            case "rebind":
+                self.level = 0.9 * self.level + features.detach().mean()
+            case "draw":
+                random.random()
+            case "read":
+                features.sum().item()
+            case "synchronize":
+                torch.cuda.synchronize()
+        return features
+
+
+def habitual(num_classes):
+    return resnet(num_classes).append(Habit())
 
 
 def one_size(num_classes):

@@ -48,5 +48,5 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     show_messages()
-    with reporting_failures():
+    with reporting_failures(owns_process=arguments is None):
         app(arguments, prog_name="fastimagenet")

@@ -31,9 +31,22 @@ Rescale = Annotated[
 ]
 LoaderChoice = Annotated[RendererName, typer.Option(help="Where images are decoded and resized. auto is cpu.")]
 Compile = Annotated[
-    CompileChoice, typer.Option("--compile", help="torch.compile: auto compiles the phases that repay it.")
+    CompileChoice | None,
+    typer.Option(
+        "--compile",
+        help="torch.compile: auto compiles the shapes that repay it.  [default: auto on a GPU; off on a CPU, or with "
+        "--cuda-graphs or --no-cuda-graphs]",
+    ),
 ]
-CudaGraphs = Annotated[bool, typer.Option("--cuda-graphs", help="Replay compiled passes as CUDA graphs.")]
+CudaGraphs = Annotated[
+    bool | None,
+    typer.Option(
+        "--cuda-graphs/--no-cuda-graphs",
+        show_default=False,
+        help="Force the step into CUDA graphs, unchecked, or forbid them.  [default: use them if they agree with the "
+        "plain step and are faster]",
+    ),
+]
 HalfOnCpu = Annotated[bool, typer.Option("--half-on-cpu", help="Use fp16 or bf16 even on a CPU.")]
 Timeout = Annotated[int, typer.Option(min=1, metavar="SECONDS", help="How long to wait for a silent rank or machine.")]
 

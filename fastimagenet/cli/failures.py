@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fastimagenet.errors import LostPeerError, StoppedError, UserError, printable
+from fastimagenet.errors import LostPeerError, RestartError, StoppedError, UserError, printable
 from fastimagenet.launchers.workers import WorkerFailure, launching_agent
 from fastimagenet.processes import exit_with
 
@@ -20,7 +20,8 @@ _INTERRUPTED = 130
 
 
 @contextmanager
-def reporting_failures() -> Iterator[None]:
+def reporting_failures(owns_process: bool) -> Iterator[None]:
+    """`owns_process` says whether this command is all that the process does, so that it may start over."""
     agent = launching_agent()
     if agent:
         exit_with(agent)
@@ -36,6 +37,9 @@ def reporting_failures() -> Iterator[None]:
             _report(error, message)
         elif message is None:
             raise
+        elif isinstance(error, RestartError) and owns_process and "RANK" not in os.environ:
+            print(printable(f"Warning: {message}"), file=sys.stderr, flush=True)
+            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         else:
             if os.environ.get("LOCAL_RANK", "0") != "0":
                 time.sleep(3)  # if the first rank has the same error, torchrun ends this one before it repeats it
@@ -46,7 +50,7 @@ def reporting_failures() -> Iterator[None]:
 def _report(error: Exception, message: str | None) -> None:
     """Tell our launcher, which shows the first real failure among its ranks."""
     if message:
-        kinds: dict[type, Any] = {StoppedError: "stopped", LostPeerError: "echo"}
+        kinds: dict[type, Any] = {StoppedError: "stopped", RestartError: "restart", LostPeerError: "echo"}
         failure = WorkerFailure(message, kinds.get(type(error), "error"))
     else:
         rank = f"Rank {os.environ['RANK']} on {platform.node()}"

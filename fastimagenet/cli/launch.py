@@ -11,7 +11,7 @@ import typer
 
 from fastimagenet.cli import jobs, node, train
 from fastimagenet.cli.arguments import ClusterFile, Gpus, Procs, command_group
-from fastimagenet.cli.ranks import as_words, run_ranks
+from fastimagenet.cli.ranks import as_words, count_processes, run_ranks
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.workers import DEFAULT_RESTARTS
 
@@ -57,6 +57,7 @@ def one_machine(
         return
     from fastimagenet.remote.locate import local_store
 
+    count_processes(gpus, procs)  # before the minutes that staging may take
     local_store(given["data"], recipe, given.get("out"))
     run_ranks(name, words, gpus, procs, max_restarts=0 if doctor else max_restarts, timeout=given["timeout"])
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastimagenet.cli.failures import explain
-from fastimagenet.cli.ranks import run_ranks
+from fastimagenet.cli.ranks import count_processes, run_ranks
 from fastimagenet.errors import LostPeerError, StoppedError, printable
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ def _stage_for_slurm() -> None:
 
     job = Job.model_validate_json(sys.stdin.read())
     os.environ.update(job.env)
+    count_processes(job.gpus, job.procs)  # before the minutes that staging may take
     local_store(job.data, parse_recipe(job.recipe), job.run)
 
 

@@ -7,18 +7,25 @@ from typing import Any
 from fastimagenet.launchers.workers import Group
 
 
-def run_ranks(command: str, arguments: Sequence[str], gpus: int | None, procs: int | None, **group: Any) -> None:
-    """Run `train` or `doctor` on `gpus` GPUs or `procs` CPU processes; with neither, on all GPUs."""
+def count_processes(gpus: int | None, procs: int | None) -> int:
+    """`procs` CPU processes, or one for each of `gpus` GPUs or, with neither, of all. The GPUs have to be usable."""
     # c10d warns, with a C++ backtrace, of every peer that leaves and every address that has no name.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if procs:
+        return procs
     import torch
 
-    from fastimagenet.training.agent import run_group
-    from fastimagenet.training.world import require_gpus
+    from fastimagenet.training.gpus import require_gpus
 
-    processes = procs or gpus or max(torch.cuda.device_count(), 1)
-    if not procs:
-        require_gpus(processes)
+    require_gpus(gpus := gpus or max(torch.cuda.device_count(), 1))
+    return gpus
+
+
+def run_ranks(command: str, arguments: Sequence[str], gpus: int | None, procs: int | None, **group: Any) -> None:
+    """Run `train` or `doctor` on `gpus` GPUs or `procs` CPU processes; with neither, on all GPUs."""
+    processes = count_processes(gpus, procs)
+    from fastimagenet.training.agent import run_group
+
     words = [command, f"--device={'cpu' if procs else 'cuda'}", *arguments]
     run_group(Group(words, processes, on_gpus=not procs, **group))
 
@@ -30,5 +37,6 @@ def as_words(command: Any, given: Mapping[str, Any], leave_out: Collection[str])
         value = given.get(parameter.name, parameter.default)
         if parameter.name not in leave_out and value != parameter.default:
             for each in value if parameter.multiple else [value]:
-                words.append(parameter.opts[0] if each is True else f"{parameter.opts[0]}={each}")
+                name = (parameter.secondary_opts if each is False else parameter.opts)[0]
+                words.append(name if isinstance(each, bool) else f"{name}={each}")
     return words

@@ -41,8 +41,8 @@ def train(
     device: Device = "auto",
     workers: Workers = None,
     loader: LoaderChoice = "auto",
-    compile_choice: Compile = "off",
-    cuda_graphs: CudaGraphs = False,
+    compile_choice: Compile = None,
+    cuda_graphs: CudaGraphs = None,
     half_on_cpu: HalfOnCpu = False,
     log_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Steps between metrics.  [default: 50; 10 on a CPU]")

@@ -7,14 +7,13 @@ from rich.filesize import decimal
 
 from fastimagenet.doctor.figures import Check, Machine
 from fastimagenet.errors import some_of
+from fastimagenet.training.gpus import LEAST_DRIVER, missing_kernels
 
 # Of memory. The rest goes to the processes themselves.
 CACHE_SHARE = 0.8
 _REMOTE = re.compile(
     r"nfs\d?|cifs|smb\w*|lustre|gpfs|beegfs|ceph|glusterfs|wekafs|panfs|afs|9p|virtiofs|fuse(?!blk)(?!.*overlay).*"
 )
-# The oldest driver for each major version of CUDA, from NVIDIA's table of minor version compatibility.
-_LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}
 
 
 def check_machines(machines: Sequence[Machine], stored_bytes: int | None) -> list[Check]:
@@ -56,17 +55,6 @@ def describe_cores(machine: Machine) -> str:
     return f"{cores}, for {machine.processes} x {machine.workers} loader threads."
 
 
-def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bool:
-    """A binary serves later minor versions of its own major one, and PTX any later GPU. Those ending in a do not."""
-    for name in architectures:
-        if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", name):
-            built = int(match[2]), int(match[3])
-            reaches = built[0] == capability[0] or (match[1] == "compute" and not match[4])
-            if built == capability or (built < capability and reaches and match[4] != "a"):
-                return True
-    return False
-
-
 def _check(machine: Machine, stored_bytes: int | None) -> Iterator[Check]:
     yield _cores(machine)
     if stored_bytes is not None:
@@ -98,15 +86,12 @@ def _device(machine: Machine) -> Check:
         driver, cuda = machine.versions.get("driver", ""), machine.versions.get("cuda", "")
         if cuda == "none":
             return Check("device", False, "NVIDIA's driver is here, but torch is a CPU build. Install one for CUDA.")
-        least = _LEAST_DRIVER.get(cuda.partition(".")[0], 0)
+        least = LEAST_DRIVER.get(cuda.partition(".")[0], 0)
         if driver[:1].isdecimal() and int(driver.partition(".")[0]) < least:
             remedy = f"Upgrade it to {least} or later, or install a torch for an older CUDA."
             return Check("device", False, f"Driver {driver} is too old for torch's CUDA {cuda}. {remedy}")
         return Check("device", True, f"{machine.device}. No GPU is used.")
-    name = f"{machine.device} (compute capability {machine.capability[0]}.{machine.capability[1]})"
-    if has_kernels(machine.capability, machine.architectures):
-        return Check("device", True, f"torch has kernels for the {name}.")
-    remedy = "Install a build of torch that lists it, such as one for another version of CUDA."
-    return Check(
-        "device", False, f"torch has no kernels for the {name}, only {' '.join(machine.architectures)}. {remedy}"
-    )
+    fault = missing_kernels(machine.device, machine.capability, machine.architectures)
+    major, minor = machine.capability
+    sound = f"torch has kernels for the {machine.device} (compute capability {major}.{minor})."
+    return Check("device", not fault, fault or sound)

@@ -31,7 +31,7 @@ from fastimagenet.training.data import validation_planner
 from fastimagenet.training.failures import explained_training
 from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.options import Options
-from fastimagenet.training.run import fit_to_world
+from fastimagenet.training.run import fit_to_world, settle_device
 from fastimagenet.training.world import World, join_world
 
 # Of each shape's time. The rest goes to warming up.
@@ -58,6 +58,8 @@ def examine(
     workers = options.workers or cpus_per_rank()
     if unusable := _without_kernels(options, workers):
         return unusable
+    # Compiling takes minutes, so unlike a run, the doctor does it only when told to.
+    options = settle_device(replace(options, compile=options.compile or "off"))
     has_recipe = recipe is not None
     recipe = recipe or (_for_each_size(find_store(data)) if data else None)
     store = local_store(data, recipe, None) if data and recipe else None
@@ -71,6 +73,8 @@ def examine(
         visit = _Visit(store, recipe, world, options, with_model=has_recipe)
         start = world.greatest(time.monotonic() - started)
         speeds = visit.measure(shapes_to_measure(epochs), seconds)
+        if visit.model:
+            visit.model.release_graphs()
     stored = max((each.disk.nbytes for each in speeds if each.disk), default=None)
     checks = check_machines(machines, stored)
     if not (store and visit.model):
@@ -132,12 +136,15 @@ class _Visit:
         speeds = replace(
             speeds, models=world.from_each(lambda: own), batch_tried=batch if batch < phase.batch else None
         )
+        if world.device.type == "cuda":
+            host = world.size / world.greatest(model.seconds_to_launch_an_image(phase, shards))
+            speeds = replace(speeds, host=host, captured=model.captured)
         if world.size > 1:
             speeds = replace(speeds, all_reduce=epoch.global_batch / model.seconds_to_reduce(ALL_REDUCE * seconds))
         if not feed:
             return speeds
         feed.train_on(images, phase, batch, LOADER * seconds)
-        each, waiting = model.seconds_together(feed, shards, TOGETHER * seconds)
+        each, waiting = model.seconds_together(phase, feed, shards, TOGETHER * seconds)
         planner = validation_planner(self._images["val", phase.val_source], phase, world)
         validation = model.seconds_to_validate(planner, feed, batch, VALIDATION * seconds)
         feed.pause()

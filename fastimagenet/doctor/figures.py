@@ -47,6 +47,8 @@ class Speeds:
     disk: Disk | None = None
     loaders: list[float] = field(default_factory=list)  # each rank's own
     models: list[float] = field(default_factory=list)
+    host: float | None = None  # at which the slowest rank's host could launch the work of its GPU
+    captured: bool = False  # whether the steps ran as CUDA graphs
     all_reduce: float | None = None
     together: float | None = None
     waiting: float = 0.0  # the share of `together`'s time
@@ -75,6 +77,7 @@ class Prediction:
     models: list[float]
     waiting: float
     exposed_all_reduce: float
+    host_bound: float  # the model's time at the shapes where the host sets its pace
     images: int
 
     @property
@@ -89,6 +92,6 @@ class Check(NamedTuple):
 
 
 class Finding(NamedTuple):
-    bottleneck: str  # cores, disk, loader, rank, network or model
+    bottleneck: str  # cores, disk, loader, rank, network, host-bound or model
     evidence: str
     remedy: str

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,17 +11,17 @@ import torch
 from torch import nn
 
 from fastimagenet.doctor.timing import seconds_each
+from fastimagenet.errors import UserError, first_line
 from fastimagenet.loading.plans import Plan, StoredImages, ValidationPlanner
-from fastimagenet.loading.prefetch import Batch, Prefetcher
+from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD
 from fastimagenet.schedule import Phase, Recipe
 from fastimagenet.training.data import training_planner
 from fastimagenet.training.evaluation import evaluating
 from fastimagenet.training.options import Options
-from fastimagenet.training.rehearsal import noise_for
 from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import Shard, shards_of
-from fastimagenet.training.step.step import Step
+from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.training.world import World
 
@@ -28,6 +29,8 @@ from fastimagenet.training.world import World
 WARM_BATCHES = 16
 # A batch is never cut to make a pass shorter than this: the fixed cost of a step would distort its speed.
 PASS_SECONDS = 1.0
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,15 +72,17 @@ class Model:
 
     def __init__(self, network: nn.Module, recipe: Recipe, classes: int, world: World, options: Options) -> None:
         self._recipe, self._world, self._compiles = recipe, world, options.compile != "off"
+        self.captured = options.cuda_graphs is not False
         twin = copy.deepcopy(network) if world.grouped else network
         self._alone = build_step(twin, recipe, classes, World(world.device), options, 0)
         self._grouped = build_step(network, recipe, classes, world, options, 0) if world.grouped else self._alone
         self.dtype = self._alone.dtype
-        self.warming_seconds = 0.0  # of first passes, which a run also has
+        self.warming_seconds = 0.0  # of first passes and of compiling, which a run also has
 
     def shards_within(self, phase: Phase, seconds: float) -> list[Shard]:
         """This rank's part of a step; or as much of it as takes `seconds`, which on a CPU may be a smaller batch."""
         shards = shards_of(self._world.rank, self._world.size, self._recipe.ranks, phase.batch)
+        self.release_graphs()
         whole = int(self._world.greatest(max(shard.images for shard in shards)))
         images = whole if self._world.device.type == "cuda" else min(whole, 4)
         while True:
@@ -94,10 +99,25 @@ class Model:
         return [Shard(number, 0, images, 1.0) for number in range(max(min(len(shards), int(seconds / taken)), 1))]
 
     def seconds_alone(self, phase: Phase, shards: Sequence[Shard], seconds: float) -> float:
-        step = self._on_noise(self._alone, phase, shards)
-        if self._compiles:
-            self.warming_seconds += self._world.greatest(self._timed(step) + self._timed(step))
-        return seconds_each(step, seconds, self._world)
+        self.warming_seconds += self._world.greatest(self._timed(lambda: self._prepare(self._alone, phase, shards)))
+        return seconds_each(self._on_noise(self._alone, phase, shards), seconds, self._world)
+
+    def seconds_to_launch_an_image(self, phase: Phase, shards: Sequence[Shard]) -> float:
+        """How long the host takes to hand an idle GPU its work. Call this after `seconds_alone`."""
+        shards = shards[-2:]
+        # A busy GPU makes the host wait once its queue is full, which the same kernels on two images never do.
+        few = [shard._replace(images=2) for shard in shards]
+        tries = []
+        for step in [self._on_noise(self._alone, phase, each) for each in [shards] + [few] * (not self.captured)] * 3:
+            self._world.synchronize()
+            started = time.perf_counter()
+            step()
+            tries.append(time.perf_counter() - started)
+        return min(tries) / sum(shard.images for shard in shards)
+
+    def release_graphs(self) -> None:
+        self._alone.release_graphs()
+        self._grouped.release_graphs()
 
     def seconds_to_reduce(self, seconds: float) -> float:
         parameters = [each for each in self._grouped.network.parameters() if each.requires_grad]
@@ -105,15 +125,18 @@ class Model:
         self._world.sum_(gradients)
         return self._world.greatest(seconds_each(lambda: self._world.sum_(gradients), seconds, self._world))
 
-    def seconds_together(self, feed: Feed, shards: Sequence[Shard], seconds: float) -> tuple[float, float]:
+    def seconds_together(
+        self, phase: Phase, feed: Feed, shards: Sequence[Shard], seconds: float
+    ) -> tuple[float, float]:
         """Of a step, and the share of them for which the most starved rank waits."""
-        with PassTimer(feed.prefetcher.take, self._grouped.network, self._world.device) as timer:
+        if self._grouped is not self._alone:
+            self._prepare(self._grouped, phase, shards)
+        with PassTimer(feed.prefetcher.take, self._grouped) as timer:
 
             def step() -> None:
                 self._grouped(0, 0.0, shards, timer.take, rehearsal=True)
 
-            for _ in range(2 if self._compiles else 1):
-                self._timed(step)
+            self._timed(step)
             feed.drain()
             self._timed(step)
             timer.waiting.lap()
@@ -137,8 +160,23 @@ class Model:
             each = seconds_each(score, seconds, self._world)
         return self._world.greatest(each * planner.pixels / batch.pixels)
 
+    def _prepare(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> None:
+        """Compile and capture `step` for this shape, if a run would. Only one step holds graphs, to save memory."""
+        self.release_graphs()
+        for _ in range(2 * (self._compiles or self.captured)):  # DDP rebuilds its buckets in the second
+            self._on_noise(step, phase, shards)()
+        if self.captured and (reason := step.why_not_capturable(shards[0].images, phase.size)):
+            log.warning("Measuring without CUDA graphs, because %s.", reason)
+            self.captured = False
+        if self.captured:
+            try:
+                step.capture(pass_kinds(shards, phase.size))
+            except RuntimeError as error:
+                cause = first_line(error.__context__ or error)
+                raise UserError(f"Capturing the step failed: {cause}. Add --no-cuda-graphs.") from None
+
     def _on_noise(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> Callable[[], object]:
-        batch: Batch = noise_for(step, shards[0].images, (phase.size, phase.size))
+        batch = step.noise(shards[0].images, (phase.size, phase.size))
         return lambda: step(0, 0.0, shards, lambda: batch, rehearsal=True)
 
     def _timed(self, work: Callable[[], object]) -> float:

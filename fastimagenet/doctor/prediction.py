@@ -10,6 +10,9 @@ from fastimagenet.doctor.figures import Prediction, Speeds
 from fastimagenet.schedule import Epoch
 from fastimagenet.training.forecast import training_shape, validation_shape
 
+# A step waits for its host when launching it takes this share of its time.
+HOST_SHARE = 0.85
+
 
 def shapes_to_measure(epochs: Sequence[Epoch]) -> list[Epoch]:
     """An epoch for each shape at either end of a phase. Those within a ramp of sizes are interpolated."""
@@ -57,6 +60,7 @@ def predict(epochs: Sequence[Epoch], speeds: Sequence[Speeds], start: float, mem
         models=[in_all(lambda each, rank=rank: 1 / each.models[rank]) / len(ranks) for rank in ranks],  # type: ignore[misc]
         waiting=in_all(lambda each: each.waiting * _together(each)),
         exposed_all_reduce=in_all(_exposed_all_reduce),
+        host_bound=in_all(_host_bound),
         images=sum(epoch.steps * epoch.global_batch for epoch in epochs),
     )
 
@@ -71,6 +75,11 @@ def _exposed_all_reduce(speeds: Speeds) -> float:
     assert speeds.model
     unexplained = (1 - speeds.waiting) * _together(speeds) - 1 / speeds.model
     return float(np.clip(unexplained, 0, 1 / speeds.all_reduce)) if speeds.all_reduce else 0.0
+
+
+def _host_bound(speeds: Speeds) -> float:
+    assert speeds.model
+    return 1 / speeds.model if speeds.host and HOST_SHARE * speeds.host <= speeds.model else 0.0
 
 
 def _by_phase(epochs: Sequence[Epoch]) -> list[list[Epoch]]:

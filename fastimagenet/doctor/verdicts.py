@@ -23,12 +23,14 @@ def find_bottlenecks(
     prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
 ) -> list[Finding]:
     """The costliest first."""
-    losses = sorted(_losses(prediction, machines, recipe), key=lambda loss: -loss[0])
+    losses = sorted(_losses(prediction, machines, recipe, options), key=lambda loss: -loss[0])
     findings = list({finding.bottleneck: finding for _, finding in losses}.values())
     return findings or list(_heavy_model(prediction, machines, recipe, options))
 
 
-def _losses(prediction: Prediction, machines: Sequence[Machine], recipe: Recipe) -> Iterator[tuple[float, Finding]]:
+def _losses(
+    prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
+) -> Iterator[tuple[float, Finding]]:
     """Each finding, after the share of the training time that it costs."""
     whole = prediction.training + prediction.disk
     if (share := prediction.disk / whole) >= LOSS_SHARE:
@@ -48,6 +50,8 @@ def _losses(prediction: Prediction, machines: Sequence[Machine], recipe: Recipe)
             yield share, _rank(rank, ratio, machines[rank])
     if (share := prediction.exposed_all_reduce / whole) >= LOSS_SHARE:
         yield share, _network(share, machines)
+    if (share := prediction.host_bound / whole) >= LOSS_SHARE:
+        yield share, _host(share, options)
 
 
 def _lost_to_the_loader(prediction: Prediction) -> float:
@@ -63,6 +67,15 @@ def _network(share: float, machines: Sequence[Machine]) -> Finding:
         variables = "NCCL_DEBUG=INFO, NCCL_SOCKET_IFNAME" if machines[0].on_gpu else "GLOO_SOCKET_IFNAME"
         remedy = f"Check that the machines talk over their fast interface ({variables}). {remedy}"
     return Finding("network", f"Ranks spend {share:.0%} of the time waiting for the all-reduce.", remedy)
+
+
+def _host(share: float, options: Options) -> Finding:
+    if options.cuda_graphs is False:
+        remedy = "Leave out --no-cuda-graphs, so that a step is one launch."
+    else:
+        remedy = "Mend what keeps the step from running as CUDA graphs, if a warning above names something."
+    evidence = f"For {min(share, 1):.0%} of the training time, the GPU runs kernels as fast as Python launches them."
+    return Finding("host-bound", evidence, f"{remedy} A larger batch a rank also gives each launch more to do.")
 
 
 def _disk(share: float, machines: Sequence[Machine]) -> Finding:
@@ -101,7 +114,7 @@ def _heavy_model(
     remedies = ["a smaller arch", "more of the epochs at small sizes", "more GPUs" if machine.on_gpu else "a GPU"]
     if machine.on_gpu:
         remedies[:0] = ["--set precision=bf16"] * (recipe.precision == "fp32") + ["--compile on"] * (
-            options.compile == "off"
+            options.compile in (None, "off")
         )
     yield Finding(
         "model",

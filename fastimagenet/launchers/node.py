@@ -63,8 +63,10 @@ def _check(request: Request) -> None:
     # The address at which ssh reached this machine.
     facts["address"] = [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0]
     if not job.procs:
-        program = "import torch; print(torch.cuda.device_count())"
-        facts["gpus"] = int(subprocess.check_output([sys.executable, "-c", program]))
+        # In a process of its own, since a broken driver can take that down.
+        program = "from fastimagenet.training.gpus import print_survey; print_survey()"
+        facts["gpus"], fault = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+        facts["problems"] += [fault] if fault else []
     try:
         store = find_store(job.data)
         facts["fingerprint"] = store.fingerprint

@@ -50,10 +50,11 @@ class WorkerFailure:
     """How a rank ended. The launcher shows one of these, where each rank would otherwise print its own.
 
     An `error` is the user's to mend. A restart may mend a `crash`, or the `echo` of one in another rank.
+    A rank that asks for a `restart` always gets one.
     """
 
     message: str
-    kind: Literal["error", "stopped", "crash", "echo"]
+    kind: Literal["error", "stopped", "restart", "crash", "echo"]
     time: float = field(default_factory=time.time)
 
     def report(self) -> None:

@@ -35,6 +35,9 @@ class _Agent(LocalElasticAgent):
             self.failure = first_real_failure(result.failures.values())
             if self.failure.kind in ("error", "stopped"):
                 self._remaining_restarts = 0
+            elif self.failure.kind == "restart":
+                log.warning("%s", self.failure.message)
+                self._remaining_restarts += 1  # it is no crash, and does not count as one
             elif self._remaining_restarts:
                 log.warning("%s\nRestarting, at most %d more times.", self.failure.message, self._remaining_restarts)
         return result
@@ -65,7 +68,9 @@ def first_real_failure(failures: Collection[ProcessFailure]) -> WorkerFailure:
     # Ranks that are stuck in a collective outlast the agent's SIGTERM, and it kills them after 30 s.
     prompt = [each for each in failures if each.timestamp < min(other.timestamp for other in failures) + 25]
     reports = [WorkerFailure.from_torchrun(each.error_file_data) or _unreported(each) for each in prompt]
-    return min(reports, key=lambda report: (("error", "stopped", "crash", "echo").index(report.kind), report.time))
+    return min(
+        reports, key=lambda report: (("error", "stopped", "restart", "crash", "echo").index(report.kind), report.time)
+    )
 
 
 def _unreported(failure: ProcessFailure) -> WorkerFailure:

@@ -17,7 +17,9 @@ from fastimagenet.training.options import Options
 from fastimagenet.training.world import World
 
 
-def describe_start(world: World, options: Options, dtype: torch.dtype, renderer: Renderer) -> dict[str, Any]:
+def describe_start(
+    world: World, options: Options, dtype: torch.dtype, renderer: Renderer, path: dict[str, Any]
+) -> dict[str, Any]:
     return {
         "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": shlex.join(["fastimagenet", *sys.argv[1:]]),
@@ -34,8 +36,9 @@ def describe_start(world: World, options: Options, dtype: torch.dtype, renderer:
             "loader": options.loader,
             "workers": renderer.workers,
             "compile": options.compile,
-            "cuda_graphs": options.cuda_graphs,
+            "cuda_graphs": path["captured"],
         },
+        "step": path,
     }
 
 

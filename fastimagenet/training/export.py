@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.extras import require
 from fastimagenet.files import write_atomically
 from fastimagenet.loading.plans import VAL_RESIZE
@@ -127,8 +127,8 @@ def _as_onnx(trained: Trained, preprocessing: dict[str, Any], classes: list[str]
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise UserError(f"torch cannot turn this network into ONNX: {cause}\nLeave out --onnx.") from None
+        cause = first_line(error.__cause__ or error)
+        raise UserError(f"torch cannot turn this network into ONNX: {cause}.\nLeave out --onnx.") from None
     assert program
     program.model.metadata_props.update(preprocessing=json.dumps(preprocessing), classes=json.dumps(classes))
     return program.model_proto.SerializeToString()

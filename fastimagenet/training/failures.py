@@ -1,11 +1,14 @@
 """Turning a network's failure on some input into a message with a remedy."""
 
+import os
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import LostPeerError, UserError, first_line, some_of
 from fastimagenet.schedule import Phase, Recipe
 
 
@@ -18,10 +21,9 @@ def explained(what: str, for_memory: str, otherwise: str) -> Iterator[None]:
             raise UserError(f"{what} does not fit in memory. {for_memory}") from None
         if is_lost_peer(error):
             raise
-        cause = str(error).strip().partition("\n")[0]
         if isinstance(error, torch._dynamo.exc.TorchDynamoException):
             otherwise = "torch.compile needs a C++ compiler and a network that it can trace. Use --compile off."
-        raise UserError(f"{what} fails: {cause}\n{otherwise}") from None
+        raise UserError(f"{what} fails: {first_line(error)}.\n{otherwise}") from None
 
 
 def explained_training(recipe: Recipe, number: int, phase: Phase, rescaled: bool) -> AbstractContextManager[None]:
@@ -53,3 +55,20 @@ def memory_advice(recipe: Recipe, rescaled: bool) -> str:
 def is_lost_peer(error: BaseException) -> bool:
     """Whether this is only the echo of another rank's failure. Gloo's errors have no type of their own."""
     return isinstance(error, torch.distributed.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+
+
+def collective_failure(error: RuntimeError, starting: bool) -> UserError:
+    """The error to end with after a collective has failed. NCCL's own account of the cause is kept."""
+    rank, text = f"Rank {os.environ['RANK']} on {platform.node()}", str(error)
+    cause = re.sub(r"^\[\S+\] ", "", first_line(error)).partition(". ")[0]
+    if last_error := re.search(r"Last error:\s*(?!Exception raised)(\S.*)", text):
+        cause += f". Last error: {last_error[1].strip().rstrip('.')}"
+    if "/dev/shm" in cause:
+        remedy = "Give it more shared memory: in Docker, with --shm-size=8g or --ipc=host."
+        return UserError(f"{rank} could not set up NCCL: {cause}. {remedy}")
+    if starting and "NCCL error" in text and "ncclRemoteError" not in text:
+        return UserError(f"{rank} could not set up NCCL: {cause}. Run again with NCCL_DEBUG=INFO to learn more.")
+    return LostPeerError(
+        f"{rank} lost the other ranks: {cause}. Look for an earlier error on another machine, or raise --timeout if "
+        "they are only slow. The same command resumes the run."
+    )

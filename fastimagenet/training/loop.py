@@ -52,7 +52,7 @@ class Loop:
         for epoch in epochs:
             if self._reached_target():
                 break
-            with PassTimer(self._take, self.step.network, self.step.world.device) as timer:
+            with PassTimer(self._take, self.step) as timer:
                 self._train(epoch, first_step if epoch is epochs[0] else 0, timer)
             if epoch.validates:
                 self._validate(epoch)

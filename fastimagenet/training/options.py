@@ -1,8 +1,9 @@
 """How to carry a run out. Unlike the recipe, these may change between one start of a run and the next."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
+from fastimagenet.errors import UserError
 from fastimagenet.launchers.workers import DEFAULT_TIMEOUT
 from fastimagenet.loading.renderers import RendererName
 
@@ -15,8 +16,8 @@ class Options:
     device: DeviceChoice = "auto"
     workers: int | None = None  # loader threads a process
     loader: RendererName = "auto"
-    compile: CompileChoice = "off"
-    cuda_graphs: bool = False
+    compile: CompileChoice | None = None
+    cuda_graphs: bool | None = None  # None is wherever they prove themselves
     half_on_cpu: bool = False
     rescale: bool = False
     log_every: int | None = None  # steps
@@ -25,3 +26,11 @@ class Options:
     continue_from: str | None = None
     tensorboard: bool = False
     profile: bool = False
+
+    def settled(self, can_capture: bool) -> Self:
+        """These options with the device's defaults. A run looks for its fastest path unless it is given one."""
+        if self.cuda_graphs and not can_capture:
+            raise UserError("--cuda-graphs needs a GPU. Leave it out.")
+        chooses = can_capture and self.cuda_graphs is None
+        compile_choice = self.compile or ("auto" if chooses else "off")
+        return replace(self, compile=compile_choice, cuda_graphs=None if chooses else bool(self.cuda_graphs))

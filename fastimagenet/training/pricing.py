@@ -8,12 +8,12 @@ from fastimagenet.loading.renderers.base import BATCHES_AHEAD
 from fastimagenet.schedule import Epoch
 from fastimagenet.training.data import RunData
 from fastimagenet.training.forecast import Costs, training_shape, validation_shape
-from fastimagenet.training.rehearsal import Rehearsal
+from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.world import World
 
 
 def price_shapes(
-    epochs: list[Epoch], rehearsal: Rehearsal, data: RunData, prefetcher: Prefetcher, world: World
+    epochs: list[Epoch], preflight: Preflight, data: RunData, prefetcher: Prefetcher, world: World
 ) -> tuple[Costs, Costs]:
     """Of training and of validation. This leaves the prefetcher with nothing to follow."""
 
@@ -25,12 +25,12 @@ def price_shapes(
     for shape, phase in {training_shape(epoch.phase): epoch.phase for epoch in epochs}.items():
         shards = data.shards[phase]
         loading = _seconds_to_load(data.training[phase].plan(0, shards[0].start, shards[0].images), prefetcher, world)
-        training.rehearsed[shape] = together(rehearsal.seconds_a_step(phase), len(shards) * loading)
+        training.rehearsed[shape] = together(preflight.seconds_a_step(phase), len(shards) * loading)
     for shape, phase in {validation_shape(epoch.phase): epoch.phase for epoch in epochs if epoch.validates}.items():
         planner = data.validation[phase]
         batches = planner.pixels / planner.largest.pixels
         loading = _seconds_to_load(planner.plan(planner.largest), prefetcher, world)
-        validation.rehearsed[shape] = together(batches * rehearsal.seconds_to_validate(phase), batches * loading)
+        validation.rehearsed[shape] = together(batches * preflight.seconds_to_validate(phase), batches * loading)
     return training, validation
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from torch import nn
 
-from fastimagenet.errors import UserError
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
@@ -21,19 +20,23 @@ from fastimagenet.store.reader import Store
 from fastimagenet.training.checkpoints import CheckpointWriter, Description, snapshot, write_tensors
 from fastimagenet.training.data import RunData
 from fastimagenet.training.environment import describe_start
+from fastimagenet.training.fast_path.choice import PathChoice
+from fastimagenet.training.fast_path.restart import TrialMark
 from fastimagenet.training.forecast import Forecast
+from fastimagenet.training.gpus import claim_device
 from fastimagenet.training.keeper import Keeper, appoint_keeper
 from fastimagenet.training.loop import Loop, Pace
 from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.monitor import Monitor
 from fastimagenet.training.options import Options
+from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.pricing import price_shapes
 from fastimagenet.training.profiling import profiling
 from fastimagenet.training.recorder import Recorder
-from fastimagenet.training.rehearsal import Rehearsal
 from fastimagenet.training.resume import Request, Start, agree_on_start
 from fastimagenet.training.shards import shards_per_process
 from fastimagenet.training.slowness import UsageMeter
+from fastimagenet.training.step import graphs
 from fastimagenet.training.step.precision import choose_dtype
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog
@@ -73,6 +76,7 @@ def train(
     with ExitStack() as held:
         # It waits longer than the collectives, whose own error says more.
         watchdog = held.enter_context(Watchdog(1.5 * options.timeout))
+        options = settle_device(options)  # before the minutes that staging may take
         store = local_store(data, recipe, out)
         world = held.enter_context(join_world(options.device, options.timeout))
         recipe = fit_to_world(recipe, world, options.rescale)
@@ -81,7 +85,7 @@ def train(
         if start.finished:
             log.info("%s is already finished; nothing to do.", out)
         else:
-            _carry_out(start, recipe, store, keeper, world, options, started, watchdog)
+            _carry_out(start, recipe, store, keeper, world, options, started, watchdog, TrialMark(str(out), world))
             log.info("Finished. The weights are in %s/model.safetensors.", out)
 
 
@@ -94,6 +98,7 @@ def _carry_out(
     options: Options,
     started: float,
     watchdog: Watchdog,
+    mark: TrialMark,
 ) -> None:
     position, folder = start.position, keeper.folder if keeper else None
     # Only keepers have held their store against the run, and a machine may have a store of its own.
@@ -115,13 +120,15 @@ def _carry_out(
         prefetcher = held.enter_context(Prefetcher(renderer, replace(normalisation, dtype=step.dtype)))
         writer = held.enter_context(CheckpointWriter(keeper))
         progress = held.enter_context(Progress(visible=world.leads))
-        built, rehearsal = time.monotonic(), Rehearsal(step, recipe, data, progress.show, options.rescale)
-        rehearsal.run(remaining, options.compile)
-        forecast = Forecast(epochs, *price_shapes(remaining, rehearsal, data, prefetcher, world))
+        built, preflight = time.monotonic(), Preflight(step, remaining, data, options.rescale)
+        preflight.run(progress.show)
+        path = PathChoice(step, preflight, options, progress.show)
+        path.make(mark)
+        forecast = Forecast(epochs, *price_shapes(remaining, preflight, data, prefetcher, world))
         prefetcher.follow(data.plans(remaining, position.step))
         # Only now: a recipe that cannot run leaves the folder free for a mended one.
         if folder:
-            start.info.starts.append(describe_start(world, options, step.dtype, renderer))
+            start.info.starts.append(describe_start(world, options, step.dtype, renderer, path.describe()))
             folder.write_info(start.info)
         outputs = {"prints": world.leads, "flip_averaged": recipe.flip_average, "tensorboard": options.tensorboard}
         monitor = Monitor(
@@ -132,11 +139,12 @@ def _carry_out(
         stop, usage = held.enter_context(StopRequest()), UsageMeter(world, renderer.workers)
         watchdog.beat()
         watchdog.fatal = True
-        seconds = {"setup": built - started, "compile": rehearsal.compile_seconds}
+        seconds = {"setup": built - started, "compile": path.compile_seconds}
         monitor.begin(position, start.metrics, **seconds, rehearsal=time.monotonic() - built - seconds["compile"])
         pace = _pace(recipe, world, options)
         loop = Loop(recipe, step, data, prefetcher, monitor, writer, describe, pace, stop, watchdog, usage, after_step)
         loop.run(remaining, position.step)
+    step.release_graphs()
     if keeper:
         last_validated = epochs[monitor.rows[-1].epoch].phase
         write_tensors(keeper.folder.weights_path, snapshot(step.published_state()), describe(last_validated))
@@ -148,6 +156,11 @@ def _pace(recipe: Recipe, world: World, options: Options) -> Pace:
         return Pace(options.log_every or CPU_LOG_STEPS, 1, 60 * options.checkpoint_minutes)
     steps = max(GPU_LOG_PASSES // shards_per_process(recipe.ranks, world.size), 1)
     return Pace(options.log_every or steps, min(options.log_every or steps, steps), 60 * options.checkpoint_minutes)
+
+
+def settle_device(options: Options) -> Options:
+    """Check that this rank's device works, and fill in the options whose defaults depend on it."""
+    return options.settled(graphs.GraphPool.works_on(claim_device(options.device)))
 
 
 def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
@@ -174,10 +187,7 @@ def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
 
 def build_step(network: nn.Module, recipe: Recipe, classes: int, world: World, options: Options, seed: int) -> Step:
     dtype = choose_dtype(recipe.precision, world.device, options.half_on_cpu)
-    if options.cuda_graphs and (world.device.type != "cuda" or options.compile == "off"):
-        raise UserError("--cuda-graphs needs a GPU, and --compile on or auto. Add what is lacking, or leave it out.")
-    compiling = {"compiled_update": options.compile == "on", "cuda_graphs": options.cuda_graphs}
-    return Step(network, recipe, world, dtype, seed, classes=classes, **compiling)
+    return Step(network, recipe, world, dtype, seed, classes=classes)
 
 
 def _describe(recipe: Recipe, store: Store, start: Start, normalisation: Normalisation, phase: Phase) -> Description:

@@ -125,7 +125,7 @@ class UsageMeter:
         before, self._before = self._before, _counters()
         seconds, cpu, reads = self._before - before
         table = torch.zeros(self._world.size, len(Usage._fields))
-        table[self._world.rank] = torch.tensor([seconds, timer.waiting.lap(), timer.working.lap(), cpu, reads])
+        table[self._world.rank] = torch.tensor([seconds, timer.waiting.lap(), timer.working_lap(), cpu, reads])
         usages = [Usage(*row) for row in self._world.sum_(table.to(self._world.device)).tolist()]
         self._watch.observe(usages)
         return max(usage.waiting for usage in usages)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import nn
 
 from fastimagenet.loading.prefetch import Batch
+from fastimagenet.training.step.step import Step
 
 
 class Stopwatch:
@@ -15,16 +15,16 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._started: Any = None
+        self.started: Any = None
         self._spans: list[tuple[Any, Any]] = []
 
     def start(self) -> None:
-        self._started = self._now()
+        self.started = self._now()
 
     def stop(self) -> None:
-        if self._started is not None:
-            self._spans.append((self._started, self._now()))
-            self._started = None
+        if self.started is not None:
+            self._spans.append((self.started, self._now()))
+            self.started = None
 
     def lap(self) -> float:
         """Seconds since the last lap. The device must have caught up."""
@@ -40,18 +40,18 @@ class Stopwatch:
 
 
 class PassTimer:
-    """Takes batches, and times how long the device is `waiting` for them and `working` on them.
+    """Takes batches, and times how long the device is `waiting` for them and working on them.
 
     Work ends with the first layer's gradient, so it leaves out the wait for other ranks that follows.
     """
 
-    def __init__(self, take: Callable[[], Batch], network: nn.Module, device: torch.device) -> None:
-        self._take = take
-        self.waiting, self.working = Stopwatch(device), Stopwatch(device)
-        self._first = next(parameter for parameter in network.parameters() if parameter.requires_grad)
+    def __init__(self, take: Callable[[], Batch], step: Step) -> None:
+        self._take, self._step, self._passes = take, step, 0
+        self.waiting, self._working = Stopwatch(step.world.device), Stopwatch(step.world.device)
 
     def __enter__(self) -> Self:
-        self._hook = self._first.register_post_accumulate_grad_hook(lambda _: self.working.stop())
+        first = next(parameter for parameter in self._step.network.parameters() if parameter.requires_grad)
+        self._hook = first.register_post_accumulate_grad_hook(lambda _: self._working.stop())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -61,5 +61,12 @@ class PassTimer:
         self.waiting.start()
         batch = self._take()
         self.waiting.stop()
-        self.working.start()
+        self._working.start()
+        self._passes += 1
         return batch
+
+    def working_lap(self) -> float:
+        """Seconds of work since the last lap. The device must have caught up."""
+        passes, self._passes, pool = self._passes, 0, self._step.graph_pool
+        # A graph calls no hook, and keeps only its latest pass's time, which then stands for the others.
+        return passes * pool.seconds_to_mark(self._working.started) if pool else self._working.lap()

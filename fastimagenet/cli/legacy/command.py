@@ -63,10 +63,11 @@ def _train(line: Namespace, recipe: Recipe) -> None:
     if info := find_run_info(run):
         info.require_same(run, recipe, line.seed)
     from fastimagenet.training.models.build import require_known
-    from fastimagenet.training.run import train
+    from fastimagenet.training.run import settle_device, train
 
     if ":" not in recipe.arch:
         require_known(recipe.arch)
+    settle_device(options)
     with _packed(line, recipe.stored_sizes()) as store:
         log.info("The run folder is %s.", run)
         train(store, recipe, run, seed=line.seed, options=options)

@@ -1,5 +1,7 @@
 """Blurring before subsampling (Zhang, 2019), as FFCV's and MosaicML's recipes do it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -17,14 +19,22 @@ def add_blurpool(network: nn.Module, where: Blurpool) -> int:
     changed = 0
     for name, layer in list(network.named_modules()):
         if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1 and layer.in_channels >= MIN_CHANNELS:
-            layer.register_buffer(FILTER_NAME, _binomial())
-            layer.register_forward_pre_hook(lambda conv, inputs: _blurred(inputs[0], conv.blur, 1))
+            _blur_before(layer)
         elif isinstance(layer, nn.MaxPool2d) and where is True and layer.stride not in (1, (1, 1)):
             network.set_submodule(name, _MaxBlurPool(layer))
         else:
             continue
         changed += 1
     return changed
+
+
+def _blur_before(conv: nn.Conv2d) -> None:
+    stride: Any = 1
+    if conv.kernel_size == (1, 1) and conv.padding == (0, 0):
+        # It reads only the pixels that its stride lands on, so only those need blurring.
+        stride, conv.stride = conv.stride, (1, 1)
+    conv.register_buffer(FILTER_NAME, _binomial())
+    conv.register_forward_pre_hook(lambda layer, inputs: _blurred(inputs[0], layer.blur, stride))
 
 
 class _MaxBlurPool(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from fastimagenet.errors import UserError, did_you_mean
+from fastimagenet.errors import UserError, did_you_mean, first_line
 from fastimagenet.extras import require
 
 PREFIX = "timm:"
@@ -68,12 +68,11 @@ def create(arch: str, **options: Any) -> Any:
     try:
         return timm.create_model(name, **options)
     except Exception as error:  # timm and the hub raise many types
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         if "img_size" in options and not options.get("pretrained"):
             advice = f" Try its own size, {_settings(arch).input_size[-1]}."
         else:
             advice = did_you_mean(name, set(timm.list_pretrained()) - {name}) or " Check the name and the network."
-        raise UserError(f"Cannot load {arch}: {cause}{advice}") from None
+        raise UserError(f"Cannot load {arch}: {first_line(error)}.{advice}") from None
 
 
 def _settings(arch: str) -> Any:

@@ -10,14 +10,13 @@ from fastimagenet.training.step.statistics import RunningStatistics
 
 
 class MovingAverage:
-    def __init__(self, weights: MasterWeights, statistics: RunningStatistics, decay: float) -> None:
-        self._weights, self._statistics, self._decay = weights, statistics, decay
+    def __init__(self, weights: MasterWeights, statistics: RunningStatistics) -> None:
+        self._weights, self._statistics = weights, statistics
         self._live = [*(block.master for block in weights.blocks), statistics.moments]
         self._averages = [flat.clone() for flat in self._live]
 
-    def update(self, step: int, skip: torch.Tensor) -> None:
-        # Early on it forgets faster, or a short run would end with much of its random start.
-        weight = (1 - min(self._decay, (1 + step) / (10 + step))) * ~skip
+    def update(self, weight: torch.Tensor) -> None:
+        """Move the average towards the current weights, by the share `weight` of the way."""
         for average, live in zip(self._averages, self._live, strict=True):
             average.lerp_(live, weight)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from fastimagenet.files import cache_folder
 RECOMPILE_LIMIT = 256
 
 
-def compile_static(function: Any, *, cuda_graphs: bool = False) -> Callable[..., Any]:
-    _keep_cache()
+def compile_static(function: Any) -> Callable[..., Any]:
+    cache_location()
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, RECOMPILE_LIMIT)
     # fallback_random: dropout draws the numbers that it would draw in eager mode.
-    options: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": cuda_graphs}
+    options: dict[str, Any] = {"fallback_random": True}
     # With dynamic shapes, which the second size would bring, convolutions lose their layout optimisation.
     return torch.compile(function, dynamic=False, options=options)
 
@@ -28,9 +29,9 @@ class Forward(nn.Module):
     Validation calls the network itself, so its many shapes compile nothing.
     """
 
-    def __init__(self, network: nn.Module, *, cuda_graphs: bool) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network, self._cuda_graphs = network, cuda_graphs
+        self.network = network
         self.compiled_shapes: set[tuple[int, int]] = set()
         self._compiled: Callable[..., Any] | None = None
 
@@ -38,19 +39,18 @@ class Forward(nn.Module):
         if (len(images), images.shape[-1]) not in self.compiled_shapes:
             return self.network(images)
         if self._compiled is None:
-            self._compiled = compile_static(self._eager, cuda_graphs=self._cuda_graphs)
-        if self._cuda_graphs:
-            # A replay overwrites the last one's outputs and gradients, which the step has copied out by now.
-            torch.compiler.cudagraph_mark_step_begin()
+            self._compiled = compile_static(self._eager)
         return self._compiled(images)
 
     def _eager(self, images: torch.Tensor) -> torch.Tensor:
         return self.network(images)
 
 
-def _keep_cache() -> None:
+def cache_location() -> Path:
+    """Move torch's cache of compiled code out of /tmp, and return where it is."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     # torch writes its default, in /tmp, into this variable when it is imported; any other value is the user's.
     if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "inductor")
+    return Path(os.environ["TORCHINDUCTOR_CACHE_DIR"])

@@ -75,14 +75,16 @@ class MasterWeights:
             self._gradient_of.update(zip(block.parameters.values(), block.views(block.gradient).values(), strict=True))
 
     def collect_gradients(self, *, add: bool) -> None:
-        """Move the network's gradients into the fp32 ones, over them or adding to them."""
+        """Copy the network's gradients into the fp32 ones, over them or adding to them."""
         move = torch._foreach_add_ if add else torch._foreach_copy_
         for block in self.blocks:
             move(*self._gradients(list(block.parameters.values())))
-            for parameter in block.parameters.values():
-                parameter.grad = None
 
-    def fold_sum_into(self, parameters: Sequence[nn.Parameter], batches: int) -> None:
+    def drop_network_gradients(self) -> None:
+        for parameter in self.master_of:
+            parameter.grad = None
+
+    def fold_sum_into(self, parameters: Sequence[nn.Parameter], batches: torch.Tensor) -> None:
         """Turn the last batch's gradients of `parameters` into the mean over all `batches`, computed in fp32."""
         sums, last = self._gradients(parameters)
         torch._foreach_add_(sums, last)

@@ -34,12 +34,11 @@ class LossScale:
         self.scales = dtype == torch.float16  # the other formats have the range of fp32
         self.dynamic = self.scales and setting == "dynamic"
         start = DYNAMIC_START if self.dynamic else float(setting) if self.scales else 1.0
-        self.value = torch.tensor(start, device=device)
-        self.skipped, self.skipped_before, self.strain, self._good_run = (
-            torch.zeros((), device=device) for _ in range(4)
-        )
+        self._all = torch.tensor([start, 0, 0, 0, 0], dtype=torch.float32, device=device)
+        self.value, self.skipped, self.skipped_before, self.strain, self._good_run = self._all.unbind()
 
-    def update(self, overflowed: torch.Tensor) -> None:
+    def update(self, overflowed: torch.Tensor, unless: torch.Tensor) -> None:
+        before = self._all.clone()
         self.skipped += overflowed
         # Once at the limit it stays there, since it is only read now and then.
         relieved = (self.strain - RELIEF * (self.strain < STRAIN_LIMIT)).clamp_(min=0)
@@ -49,6 +48,7 @@ class LossScale:
             grow = self._good_run >= DYNAMIC_GROWTH_STEPS
             self._good_run.masked_fill_(grow, 0)
             self.value.mul_(torch.where(overflowed, 0.5, torch.where(grow, 2.0, 1.0))).clamp_(1, 2.0**24)
+        torch.where(unless, before, self._all, out=self._all)
 
     def end_epoch(self) -> int:
         """How many steps were skipped since the last call."""

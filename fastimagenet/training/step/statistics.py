@@ -19,7 +19,7 @@ class RunningStatistics:
         moments = [each for norm in norms for each in (norm.running_mean, norm.running_var) if each is not None]
         counters = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
         self._moments, self._counters = _Mirror(moments, world.device), _Mirror(counters, world.device)
-        self._sum = self.moments = self._moments.flat
+        self.moments, self._sum = self._moments.flat, torch.zeros_like(self._moments.flat)
         name_of = {buffer: name for name, buffer in network.named_buffers()}
         self._lengths = {name_of[moment]: len(moment) for moment in moments}
 
@@ -36,18 +36,22 @@ class RunningStatistics:
         finally:
             self._moments.write(own)
 
-    def begin_step(self) -> None:
+    def clear_sum(self) -> None:
+        self._sum.zero_()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Add what the pass within this makes of the statistics to the step's sum, and then undo it."""
         self._moments.read()
         self._counters.read()
-        self._sum = torch.zeros_like(self._moments.flat)
-
-    def end_batch(self, *, last: bool) -> None:
-        self._sum += self._moments.current()
-        if not last:
+        try:
+            yield
+            self._sum += self._moments.current()
+        finally:
             self._moments.write()
             self._counters.write()
 
-    def average(self, batches: int) -> torch.Tensor:
+    def average(self, batches: torch.Tensor) -> torch.Tensor:
         """Agree on the step's result with the other ranks, each of which ran `batches`. Returns its sum."""
         self._world.sum_(self._sum).div_(batches * self._world.size)
         return self._sum.sum()

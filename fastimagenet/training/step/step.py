@@ -1,8 +1,10 @@
 """One update from one global batch."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,19 +15,38 @@ from torch.nn.parallel import DistributedDataParallel
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.objective import Objective
+from fastimagenet.training.objective import Mixer, Objective, RecipeLoss, TrainingBatch
 from fastimagenet.training.shards import Shard, shards_per_process
+from fastimagenet.training.step import graphs
 from fastimagenet.training.step.average import MovingAverage
+from fastimagenet.training.step.buckets import GradientBuckets, bucket_bytes
 from fastimagenet.training.step.compilation import Forward
 from fastimagenet.training.step.master_weights import MasterWeights
-from fastimagenet.training.step.optimizers import make_optimizer
+from fastimagenet.training.step.optimizers import OPTIMIZERS
 from fastimagenet.training.step.precision import LossScale
+from fastimagenet.training.step.scalars import Scalars
 from fastimagenet.training.step.statistics import RunningStatistics
 from fastimagenet.training.world import World
 
 
+class PassKind(NamedTuple):
+    """Passes of one kind run the same kernels, so one graph serves them all."""
+
+    images: int
+    size: int
+    last: bool  # of its step, so that the all-reduce and the update follow
+
+
+def pass_kinds(shards: Sequence[Shard], size: int) -> list[PassKind]:
+    return list(dict.fromkeys(PassKind(shard.images, size, shard is shards[-1]) for shard in shards))
+
+
 class Step:
-    """Owns all that training changes. Nothing in a step waits for the device, and every rank ends it the same."""
+    """Owns all that training changes. Nothing in a step waits for the device, and every rank ends it the same.
+
+    A step is one forward and backward pass for each shard, the last of which goes on to the update. On the plain path
+    Python launches each kernel and DDP averages the gradients. After `capture`, each pass is one CUDA graph.
+    """
 
     def __init__(
         self,
@@ -36,20 +57,24 @@ class Step:
         seed: int,
         *,
         classes: int = 1000,
-        compiled_update: bool = False,
-        cuda_graphs: bool = False,
+        objective: Objective | None = None,
     ) -> None:
-        self.world, self.dtype, self._seed = world, dtype, seed
+        self.recipe, self.world, self.dtype, self.classes, self._seed = recipe, world, dtype, classes, seed
         self.weights = MasterWeights(network, world.device, dtype)
         self.network = self.weights.network
-        self.forward = Forward(self.network, cuda_graphs=cuda_graphs)
-        self.optimizer = make_optimizer(self.weights, recipe, compiled=compiled_update)
+        self.forward = Forward(self.network)
+        self.scalars = Scalars(recipe, world.device)
+        self.optimizer = OPTIMIZERS[recipe.optimizer](self.weights, recipe, self.scalars, world)
         self.scale = LossScale(recipe.loss_scale, dtype, world.device)
+        self.graph_pool: graphs.GraphPool | None = None
+        self._graphs: dict[PassKind, tuple[TrainingBatch, Callable[[], None]]] = {}
         self._statistics = RunningStatistics(self.network, world)
-        self._shards = shards_per_process(recipe.ranks, world.size)
+        self._accumulates = shards_per_process(recipe.ranks, world.size) > 1
         self._ddp = self._distribute() if world.grouped else None
-        self._objective = Objective(recipe, classes)
-        self._average = MovingAverage(self.weights, self._statistics, recipe.ema) if recipe.ema else None
+        self._buckets: GradientBuckets | None = None
+        self._mix, self._objective = Mixer(recipe, classes), objective or RecipeLoss(recipe)
+        self._average = MovingAverage(self.weights, self._statistics) if recipe.ema else None
+        self._loss_sum = torch.zeros((), device=world.device)
         self._generators = [torch.default_generator]
         if world.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[world.device.index])
@@ -61,31 +86,56 @@ class Step:
 
         A rehearsal does all the work, and then skips the update.
         """
-        self._statistics.begin_step()
-        loss = torch.zeros((), device=self.world.device)
+        self._clear_sums()
         for shard in shards:
-            last = shard is shards[-1]
+            self.scalars.set(number, rate, shard.weight, len(shards), rehearsal)
             for generator in self._generators:
                 generator.manual_seed(derive_key("dropout", self._seed, number, shard.number))
-            with self._ddp.no_sync() if self._ddp and not last else nullcontext():
-                images, targets = self._objective.mix(take())
-                shard_loss = self._objective.loss((self._ddp or self.forward)(images), targets) * shard.weight
-                (shard_loss * self.scale.value).backward()
-            # DDP's last pass brings the mean over all shards and ranks; without DDP their sum builds up here.
-            self.weights.collect_gradients(add=shard is not shards[0] and not (last and self._ddp))
-            self._statistics.end_batch(last=last)
-            loss += shard_loss.detach()
+            batch, last = self._mix(take()), shard is shards[-1]
+            if captured := self._graphs.get(PassKind(len(batch.images), batch.images.shape[-1], last)):
+                inputs, replay = captured
+                for own, given in zip(inputs, batch, strict=True):
+                    own.copy_(given)
+                replay()
+            else:
+                self._pass(batch, last)
+        return self._loss_sum / len(shards)
 
-        # Both terms are the same on every rank, so all ranks skip together.
-        overflowed = ~(self.weights.gradient_sum() + self._statistics.average(len(shards))).isfinite()
-        skip = overflowed | rehearsal
-        self.optimizer.update(rate, self.scale.value * (1 if self._ddp else len(shards)), skip)
-        self._statistics.end_step(skip)
-        if self._average:
-            self._average.update(number, skip)
-        if not rehearsal:
-            self.scale.update(overflowed)
-        return loss / len(shards)
+    def capture(self, kinds: Iterable[PassKind]) -> None:
+        """Record a graph for each of `kinds`, in place of any earlier ones. All ranks call this together."""
+        self.release_graphs()
+        self._buckets = GradientBuckets(self.weights, self.world.size) if self._ddp else None
+        # Smaller passes then fit into the memory that the largest has taken.
+        kinds = sorted(kinds, key=lambda kind: (kind.images * kind.size**2, kind.last), reverse=True)
+        inputs = {kind: self._rehearsal_batch(kind.images, kind.size) for kind in kinds}
+        for kind in kinds:  # what the libraries set up at first use must not be recorded
+            self._pass(inputs[kind], kind.last, self._buckets)
+        self.graph_pool = pool = graphs.GraphPool(self.world.device)
+        for kind in kinds:
+            work = partial(self._pass, inputs[kind], kind.last, self._buckets, pool.mark)
+            self._graphs[kind] = inputs[kind], pool.record(work)
+
+    def release_graphs(self) -> None:
+        """Go back to the plain path. NCCL cannot shut down while a graph holds its collectives."""
+        self._graphs, self.graph_pool, self._buckets = {}, None, None
+
+    def rehearse_alone(self, images: int, size: int) -> None:
+        """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
+        self._pass(self._rehearsal_batch(images, size), last=False)
+
+    def why_not_capturable(self, images: int, size: int) -> str | None:
+        """Why a graph could not repeat a pass of the shape that has just run, on any rank. All call this together."""
+        if self.optimizer.waits_for_the_device:
+            return f"{self.recipe.optimizer} makes the host wait for each step's overflow check"
+        work = partial(self._pass, self._rehearsal_batch(images, size), last=False)
+        return self.world.first_objection(graphs.why_not_recordable(self.network, work, self.world.device))
+
+    def noise(self, count: int, shape: tuple[int, int], generator: torch.Generator | None = None) -> Batch:
+        """A batch of random images and labels."""
+        device = self.world.device
+        images = torch.randn(count, *shape, 3, device=device, dtype=self.dtype, generator=generator)
+        labels = torch.randint(self.classes, (count,), device=device, generator=generator)
+        return Batch(images.permute(0, 3, 1, 2), labels)
 
     def as_published(self) -> AbstractContextManager[None]:
         """Within this, the network has the weights that are validated and saved at the end: the average, if any."""
@@ -115,19 +165,74 @@ class Step:
                 tensor.copy_(saved[f"model.{key}"])
         self.weights.refresh_network()
 
+    def _pass(
+        self,
+        batch: TrainingBatch,
+        last: bool,
+        buckets: GradientBuckets | None = None,
+        after_backward: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The work that a graph records. Whatever differs between two passes of one kind has to be in a tensor."""
+        by_ddp, by_buckets = bool(last and self._ddp and not buckets), buckets if last else None
+        passes = self.scalars.passes if self._accumulates else None
+        try:
+            with (
+                self._statistics.collecting(),
+                # Even unsynchronised, DDP has torch.compile cut the network at each bucket, which lets them overlap.
+                self._ddp.no_sync() if self._ddp and not by_ddp else nullcontext(),
+                by_buckets.sending(passes) if by_buckets else nullcontext(),
+            ):
+                loss = self._objective(self._ddp or self.forward, batch) * self.scalars.shard_weight
+                (loss * self.scale.value).backward()
+            after_backward()
+            if by_buckets:
+                by_buckets.receive()
+            else:
+                # DDP brings the mean over all passes and ranks; otherwise their sum builds up here.
+                self.weights.collect_gradients(add=self._accumulates and not by_ddp)
+        finally:
+            self.weights.drop_network_gradients()
+        self._loss_sum += loss.detach()
+        if last:
+            self._update()
+
+    def _update(self) -> None:
+        scalars = self.scalars
+        # Both terms are the same on every rank, so all ranks skip together.
+        overflowed = ~(self.weights.gradient_sum() + self._statistics.average(scalars.passes)).isfinite()
+        rehearsal = scalars.rehearsal.bool()
+        skip = overflowed | rehearsal
+        self.optimizer.update(self.scale.value if self._ddp else self.scale.value * scalars.passes, skip)
+        self._statistics.end_step(skip)
+        if self._average:
+            self._average.update(scalars.average_weight * ~skip)
+        self.scale.update(overflowed, unless=rehearsal)
+
+    def _clear_sums(self) -> None:
+        self._loss_sum.zero_()
+        self._statistics.clear_sum()
+        if self._accumulates:
+            torch._foreach_zero_([block.gradient for block in self.weights.blocks])
+
+    def _rehearsal_batch(self, images: int, size: int) -> TrainingBatch:
+        """Noise in tensors of its own. Until the next step, passes change nothing."""
+        self.scalars.set(0, 0.0, rehearsal=True)
+        return TrainingBatch(*(tensor.clone() for tensor in self._mix(self.noise(images, (size, size)))))
+
     def _distribute(self) -> DistributedDataParallel:
         # DDP would hand rank 0's statistics to the others; ours are averaged. torch 2.13 renamed the switch.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        switch: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        ddp = DistributedDataParallel(self.forward, gradient_as_bucket_view=True, **switch)
+        options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        options["bucket_cap_mb"] = bucket_bytes(self.weights) / 2**20
+        ddp = DistributedDataParallel(self.forward, gradient_as_bucket_view=True, **options)
         for block in self.weights.blocks:
             # Random initial values can differ between kinds of CPU, and DDP has only evened out the network's.
             dist.broadcast(block.master, 0)
-        if self._shards > 1:
+        if self._accumulates:
             ddp.register_comm_hook(None, self._reduce_accumulated)
         return ddp
 
     def _reduce_accumulated(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         """Earlier shards join each bucket as it fills, so the all-reduce still overlaps the last backward pass."""
-        self.weights.fold_sum_into(bucket.parameters(), self._shards)  # type: ignore[arg-type]
+        self.weights.fold_sum_into(bucket.parameters(), self.scalars.passes)  # type: ignore[arg-type]
         return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]

@@ -1,31 +1,40 @@
-"""torch's fused AdamW."""
-
-from collections.abc import Sequence
+"""AdamW. The recipe's momentum is its beta1."""
 
 import torch
 
-from fastimagenet.schedule import Recipe
-from fastimagenet.training.step.master_weights import Block, MasterWeights
-from fastimagenet.training.step.optimizers.base import Optimizer, step_fused
+from fastimagenet.training.step.master_weights import Block
+from fastimagenet.training.step.optimizers.base import Optimizer, unscaled_gradient
 
 _BUFFERS = {"exp_avg": "average", "exp_avg_sq": "square_average"}
+_EPSILON = 1e-8
 
 
 class AdamW(Optimizer):
-    """The recipe's momentum is beta1."""
-
-    def __init__(self, weights: MasterWeights, recipe: Recipe, blocks: Sequence[Block] | None = None) -> None:
-        super().__init__(weights, recipe)
-        blocks = weights.blocks if blocks is None else blocks
-        self._steps = {f"steps.{block.kind}": torch.zeros_like(self._rate) for block in blocks}
-        self._adamw = self._adopt(torch.optim.AdamW, blocks, _BUFFERS, lr=self._rate, fused=True) if blocks else None
-        for block, steps in zip(blocks, self._steps.values(), strict=True):
-            self._adamw.state[block.master]["step"] = steps  # type: ignore[union-attr]
+    """torch's fused AdamW. That takes beta1 as a Python number, so with a momentum schedule it is written out."""
 
     def state(self) -> dict[str, torch.Tensor]:
-        return super().state() | self._steps
+        return super().state() | {f"steps.{block.kind}": steps for block, steps in self._steps.items()}
 
-    def _step(self, rate: float, momentum: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        if self._adamw:
-            step_fused(self._adamw, divisor, skip, betas=(momentum, self._recipe.beta2))
-        self._weights.refresh_network()
+    def _takes(self, block: Block) -> bool:
+        return True
+
+    def _build(self) -> None:
+        self._steps = {block: block.master.new_zeros(()) for block in self._weights.blocks if self._takes(block)}
+        options = {"betas": (self._recipe.momentum, self._recipe.beta2), "eps": _EPSILON, "fused": True}
+        if self._steps:
+            self._adamw = self._adopt(torch.optim.AdamW, list(self._steps), _BUFFERS, **options)
+        for block, steps in self._steps.items():
+            self._adamw.state[block.master]["step"] = steps
+
+    def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+        if self._steps and not self._recipe.max_momentum:
+            return self._step_fused(self._adamw, divisor, skip)
+        taken, beta1, beta2 = ~skip, self._scalars.momentum, self._recipe.beta2
+        for block, steps in self._steps.items():
+            gradient, rate = unscaled_gradient(block, divisor, skip), self._scalars.rate * taken
+            average = self._buffer("average", block).lerp_(gradient, (1 - beta1) * taken)
+            squares = self._buffer("square_average", block).lerp_(gradient.square_(), (1 - beta2) * taken)
+            count = steps.add_(taken).clamp(min=1).double()
+            deviation = torch.div(squares, 1 - beta2**count, out=gradient).sqrt_().add_(_EPSILON)
+            block.master.mul_(1 - rate * self._decay(block))
+            block.master.addcdiv_(average * (rate / (1 - beta1**count)), deviation, value=-1)

@@ -5,8 +5,6 @@ import importlib.util
 import torch
 
 from fastimagenet.errors import UserError
-from fastimagenet.schedule import Recipe
-from fastimagenet.training.step.master_weights import MasterWeights
 from fastimagenet.training.step.optimizers.base import Optimizer
 from fastimagenet.training.step.optimizers.sgd import SGD_BUFFERS
 
@@ -14,28 +12,29 @@ from fastimagenet.training.step.optimizers.sgd import SGD_BUFFERS
 class ApexSgd(Optimizer):
     """It has no public way to skip a step, so the host waits to see whether to call it."""
 
-    def __init__(self, weights: MasterWeights, recipe: Recipe) -> None:
-        super().__init__(weights, recipe)
+    waits_for_the_device = True
+
+    def _build(self) -> None:
         if importlib.util.find_spec("apex") is None:
             raise _no_apex("apex is not installed")
         try:
             from apex.optimizers import FusedSGD
         except ImportError as error:
             raise _no_apex(f"the installed apex is broken, or is the unrelated PyPI package ({error})") from None
-        options = {"lr": 0.0, "momentum": recipe.momentum, "nesterov": recipe.nesterov}
+        options = {"momentum": self._recipe.momentum, "nesterov": self._recipe.nesterov}
         try:
-            self._sgd = self._adopt(FusedSGD, weights.blocks, SGD_BUFFERS, **options)
+            self._sgd = self._adopt(FusedSGD, self._weights.blocks, SGD_BUFFERS, **options)
         except RuntimeError as error:
             raise _no_apex(f"this apex cannot run here ({error})") from None
 
-    def _step(self, rate: float, momentum: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+    def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         if skip:
             return
+        rate, momentum = float(self._scalars.rate), float(self._scalars.momentum)
         for block, group in zip(self._weights.blocks, self._sgd.param_groups, strict=True):
             block.gradient.div_(divisor)
             group.update(lr=rate, momentum=momentum)
         self._sgd.step()
-        self._weights.refresh_network()
 
 
 def _no_apex(cause: str) -> UserError:

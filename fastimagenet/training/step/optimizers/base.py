@@ -1,4 +1,4 @@
-"""What all optimizers share: clipping, the momentum schedule, decoupled decay, and state by parameter."""
+"""What all optimizers share: clipping, decoupled decay, and state by parameter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,29 +7,31 @@ import torch
 
 from fastimagenet.schedule import Recipe
 from fastimagenet.training.step.master_weights import Block, MasterWeights
+from fastimagenet.training.step.scalars import Scalars
+from fastimagenet.training.world import World
 
 
 class Optimizer:
-    def __init__(self, weights: MasterWeights, recipe: Recipe) -> None:
-        self._weights, self._recipe, self._peak_rate = weights, recipe, recipe.peak_rate
+    waits_for_the_device = False
+
+    def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: Scalars, world: World) -> None:
+        self._weights, self._recipe, self._scalars, self._world = weights, recipe, scalars, world
         self._spared = {"batch norm": recipe.no_bn_wd, "other": recipe.no_bias_wd, "matrix": False}
         self._buffers: dict[str, dict[Block, torch.Tensor]] = {}
-        # As a tensor, a new rate is no reason to recompile anything.
-        self._rate = weights.blocks[0].master.new_zeros(())
+        self._build()
 
-    def update(self, rate: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+    def update(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         """Step along the gradient over `divisor` and refresh the network, unless `skip`."""
-        recipe, share_of_peak = self._recipe, rate / self._peak_rate if self._peak_rate else 0.0
-        if recipe.clip_grad:
+        if self._recipe.clip_grad:
             norm = torch.nn.utils.get_total_norm([block.gradient for block in self._weights.blocks])
-            divisor = torch.maximum(divisor, norm / recipe.clip_grad)
-        if recipe.decoupled_decay:
+            # A divisor of NaN could reach the padding between gradients, and stay there to fail every later step.
+            divisor = torch.maximum(divisor, (norm / self._recipe.clip_grad).nan_to_num())
+        if self._recipe.decoupled_decay:
             for block in self._weights.blocks:
                 if not self._spared[block.kind]:
-                    block.master.mul_(1 - recipe.weight_decay * share_of_peak * ~skip)
-        highest = recipe.max_momentum or recipe.momentum
-        self._rate.fill_(rate)
-        self._step(rate, highest - (highest - recipe.momentum) * share_of_peak, divisor, skip)
+                    block.master.mul_(1 - self._scalars.decoupled_decay * ~skip)
+        self._step(divisor, skip)
+        self._weights.refresh_network()
 
     def state(self) -> dict[str, torch.Tensor]:
         """Live tensors, by parameter, whichever implementation holds them."""
@@ -40,7 +42,12 @@ class Optimizer:
             for name, view in block.views(flat).items()
         }
 
-    def _step(self, rate: float, momentum: float, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+    def _build(self) -> None:
+        """Make the optimizer's state."""
+        raise NotImplementedError
+
+    def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+        """Update the master weights. The gradients may be overwritten."""
         raise NotImplementedError
 
     def _decay(self, block: Block) -> float:
@@ -48,21 +55,30 @@ class Optimizer:
         return 0.0 if self._recipe.decoupled_decay or self._spared[block.kind] else self._recipe.weight_decay
 
     def _buffer(self, kind: str, block: Block) -> torch.Tensor:
-        """Zeros in `block`'s layout, which checkpoints will hold."""
+        """The state of this `kind` in `block`'s layout. It starts as zeros, and checkpoints hold it."""
         # Left to itself, fused SGD makes its buffers empty on the first step, and leaves them so if that is skipped.
-        return self._buffers.setdefault(kind, {}).setdefault(block, torch.zeros_like(block.master))
+        if block not in self._buffers.setdefault(kind, {}):
+            self._buffers[kind][block] = torch.zeros_like(block.master)
+        return self._buffers[kind][block]
 
     def _adopt(self, kind: Any, blocks: Sequence[Block], buffers: dict[str, str], **options: Any) -> Any:
         """An optimizer with torch's interface over `blocks`. `buffers` maps its names for its state to ours."""
-        optimizer = kind([{"params": [each.master], "weight_decay": self._decay(each)} for each in blocks], **options)
+        groups = [{"params": [each.master], "weight_decay": self._decay(each)} for each in blocks]
+        optimizer = kind(groups, lr=0.0, **options)
         for block in blocks:
             optimizer.state[block.master] = {theirs: self._buffer(ours, block) for theirs, ours in buffers.items()}
         return optimizer
 
+    def _step_fused(self, optimizer: Any, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+        """Step one of torch's fused optimizers, whose kernels do the unscaling and the skipping too."""
+        # torch wants to be told of a capture, and warns if it is told of one that is not happening.
+        capturing = skip.is_cuda and torch.cuda.is_current_stream_capturing()
+        for group in optimizer.param_groups:
+            group.update(lr=self._scalars.rate, capturable=capturing)
+        optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()
+        optimizer.step()
 
-def step_fused(optimizer: Any, divisor: torch.Tensor, skip: torch.Tensor, **settings: Any) -> None:
-    """Unscaling and skipping happen inside the kernels of torch's fused optimizers."""
-    for group in optimizer.param_groups:
-        group.update(settings)
-    optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()
-    optimizer.step()
+
+def unscaled_gradient(block: Block, divisor: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+    """The true gradient, or zeros in a skipped step, where a weight of 0 would not cancel its infinities."""
+    return block.gradient.div_(divisor).masked_fill_(skip, 0)

@@ -1,0 +1,209 @@
+"""Choosing how the step runs: plainly, captured as CUDA graphs, compiled, or both."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+
+from fastimagenet.errors import first_line
+from fastimagenet.training.fast_path.compile_costs import CompileCosts, Estimate
+from fastimagenet.training.fast_path.restart import TrialMark
+from fastimagenet.training.fast_path.self_check import SelfCheck
+from fastimagenet.training.options import Options
+from fastimagenet.training.preflight import Preflight
+from fastimagenet.training.shapes import Shape
+from fastimagenet.training.step.step import Step
+
+# Finding out what compiling costs takes seconds itself, which a run shorter than this should not spend.
+LEAST_SECONDS_TO_PROBE = 60.0
+
+log = logging.getLogger(__name__)
+
+
+class PathChoice:
+    """Leaves `step` on the fastest path that `options` allow and that passes its self-check. All ranks choose alike."""
+
+    def __init__(self, step: Step, preflight: Preflight, options: Options, say: Callable[[str], None]) -> None:
+        self._step, self._preflight, self._options, self._say = step, preflight, options, say
+        self._world, self._shapes = step.world, preflight.shapes
+        self._checks: dict[Shape, SelfCheck] = {}
+        self._seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
+        self._notes: list[str] = []
+        self.compile_seconds = 0.0
+
+    def make(self, mark: TrialMark) -> None:
+        options = self._options
+        if not self._shapes or (options.cuda_graphs is False and options.compile == "off"):
+            return
+        if failure := mark.earlier_failure():
+            return self._note(f"Training on the plain path, because the last start failed on the fast one: {failure}.")
+        with mark.trying():
+            for shape in self._shapes:
+                self._time(shape, "plain")
+            captures = options.cuda_graphs is not False and self._is_capturable()
+            for shape in self._shapes:
+                if captures:
+                    self._prepare_check(shape, for_compiled=options.compile == "on")
+                if options.compile == "on":
+                    self._compile(shape)
+            if captures:
+                self._capture()
+            if options.compile == "auto":
+                self._compile_where_it_pays()
+            if self._captured:
+                self._preflight.try_validation_memory()
+                checked = "" if options.cuda_graphs else " It agrees with the plain step."
+                log.info("The step runs as CUDA graphs, %.1f times as fast as without.%s", self._speed_up(), checked)
+
+    def describe(self) -> dict[str, Any]:
+        """The choice and its reasons, for run.json."""
+        shapes = [
+            {"size": shape.size, "batch": shape.batch, "compiled": self._is_compiled(shape), "seconds": seconds}
+            for shape, seconds in self._seconds.items()
+        ]
+        fast = self._captured or any(shape["compiled"] for shape in shapes)
+        return {
+            "captured": self._captured,
+            "checked": fast and bool(self._checks),
+            "notes": self._notes,
+            "shapes": shapes,
+        }
+
+    @property
+    def _captured(self) -> bool:
+        return self._step.graph_pool is not None
+
+    def _is_compiled(self, shape: Shape) -> bool:
+        return _compile_keys(shape) <= self._step.forward.compiled_shapes
+
+    def _is_capturable(self) -> bool:
+        shape = self._shapes[-1]  # the one that has just run
+        if reason := self._step.why_not_capturable(shape.shards[-1].images, shape.size):
+            self._note(f"Training without CUDA graphs, because {reason}.")
+        return not reason
+
+    def _prepare_check(self, shape: Shape, *, for_compiled: bool) -> None:
+        if not self._options.cuda_graphs:
+            self._say(f"taking plain steps on {shape}, to compare with")
+            self._checks[shape] = SelfCheck(self._step, shape, for_compiled=for_compiled)
+
+    def _fault(self, shape: Shape) -> str | None:
+        return self._checks[shape].fault() if shape in self._checks else None
+
+    def _capture(self) -> None:
+        """Capture every shape or none, since plain steps beside the graphs would need their memory a second time."""
+        self._say("capturing the step")
+        self._step.capture([kind for shape in self._shapes for kind in shape.kinds])
+        if fault := next(filter(None, map(self._fault, self._shapes)), None):
+            self._step.release_graphs()
+            self._step.forward.compiled_shapes.clear()
+            return self._note(f"Training on the plain path, because the captured step {fault}.")
+        for shape in self._shapes:
+            self._time(shape, self._path_of(shape))
+        if self._speed_up() <= 1 and not self._options.cuda_graphs:
+            self._step.release_graphs()
+            self._note("Training without CUDA graphs, because they are no faster here.")
+
+    def _compile(self, shape: Shape) -> float:
+        self._say(f"compiling for {shape}")
+        started = time.monotonic()
+        self._step.forward.compiled_shapes |= _compile_keys(shape)
+        with self._preflight.explained(shape) if self._options.compile == "on" else nullcontext():
+            for images, size in sorted(_compile_keys(shape)):
+                self._step.rehearse_alone(images, size)
+        self._world.synchronize()
+        seconds = time.monotonic() - started
+        self.compile_seconds += seconds
+        log.info("Compiled for %s in %.0f s.", shape, seconds)
+        return seconds
+
+    def _compile_where_it_pays(self) -> None:
+        step, captures = self._step, self._captured
+        costs = CompileCosts(step) if self._world.leads else None
+        training = {shape: shape.steps * self._seconds[shape][self._path_of(shape)] for shape in self._shapes}
+        # The longest first: what it costs and saves is then known for the others.
+        for shape in sorted(training, key=training.__getitem__, reverse=True):
+            estimate, failure = self._on_all_ranks(lambda: costs and self._estimate(costs, shape, training[shape]))  # noqa: B023
+            if not failure and estimate and estimate.saving * training[shape] > estimate.seconds:
+                step.release_graphs()
+                failure = self._try_compiled(shape, captures, costs)
+            elif not failure:
+                cost = f"about {estimate.seconds:.0f} s" if estimate else "that"
+                log.info(
+                    "Not compiling for %s: its %.0f s of training would not repay %s.", shape, training[shape], cost
+                )
+            if failure:
+                self._note(f"Not compiling{' more' * bool(step.forward.compiled_shapes)}, because {failure}.")
+                break
+        if captures and not self._captured:
+            self._capture()
+
+    def _estimate(self, costs: CompileCosts, shape: Shape, training_seconds: float) -> Estimate | None:
+        if (known := costs.known(shape)) or training_seconds < LEAST_SECONDS_TO_PROBE:
+            return known
+        self._say("measuring what compiling would cost")
+        started = time.monotonic()
+        try:
+            return costs.probe(shape)
+        finally:
+            self.compile_seconds += time.monotonic() - started
+
+    def _try_compiled(self, shape: Shape, captures: bool, costs: CompileCosts | None) -> str | None:
+        """Compile `shape`, and keep that if it is faster. Returns why nothing more should be compiled, if so."""
+        step, seconds, eager_check = self._step, self._seconds[shape], self._checks.get(shape)
+        self._prepare_check(shape, for_compiled=True)
+        misses = counters["inductor"]["fxgraph_cache_miss"]
+        cost, failure = self._on_all_ranks(lambda: self._compile(shape))
+        if not failure:
+            if captures:
+                step.capture(shape.kinds)
+            failure = (fault := self._fault(shape)) and f"the compiled step {fault}"
+        saving = 0.0 if failure else 1 - self._time(shape, "compiled") / seconds["captured" if captures else "plain"]
+        step.release_graphs()
+        if costs and cost:
+            costs.record(shape, Estimate(cost, saving), from_cache=misses == counters["inductor"]["fxgraph_cache_miss"])
+        if saving > 0:
+            log.info("That saves %.0f%% of a step.", 100 * saving)
+            return None
+        if not failure:
+            log.info("That is no faster, and will not be used.")
+        step.forward.compiled_shapes -= _compile_keys(shape)
+        self._checks.pop(shape, None)
+        if eager_check:
+            self._checks[shape] = eager_check
+        return failure
+
+    def _on_all_ranks(self, compiling: Callable[[], Any]) -> tuple[Any, str | None]:
+        """The first rank's result, and the first failure of torch.compile on any rank."""
+
+        def attempt() -> tuple[Any, str | None]:
+            try:
+                return compiling(), None
+            except torch._dynamo.exc.TorchDynamoException as error:
+                return None, f"torch.compile failed: {first_line(error)}"
+
+        results = self._world.from_each(attempt)
+        return results[0][0], next((failure for _, failure in results if failure), None)
+
+    def _path_of(self, shape: Shape) -> str:
+        return "compiled" if self._is_compiled(shape) else "captured" if self._captured else "plain"
+
+    def _time(self, shape: Shape, path: str) -> float:
+        self._seconds[shape][path] = shape.seconds_a_step(self._step)
+        return self._seconds[shape][path]
+
+    def _speed_up(self) -> float:
+        plain = sum(shape.steps * seconds["plain"] for shape, seconds in self._seconds.items())
+        return plain / sum(shape.steps * seconds[self._path_of(shape)] for shape, seconds in self._seconds.items())
+
+    def _note(self, line: str) -> None:
+        self._notes.append(line)
+        log.warning("%s", line)
+
+
+def _compile_keys(shape: Shape) -> set[tuple[int, int]]:
+    return {(shard.images, shape.size) for shard in shape.shards}

@@ -1,0 +1,76 @@
+"""Trying every phase's shapes before the first step, so that a run fails in its first minute or not at all."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+from fastimagenet.errors import UserError
+from fastimagenet.schedule import Epoch, Phase
+from fastimagenet.training.data import RunData
+from fastimagenet.training.evaluation import evaluating
+from fastimagenet.training.failures import explained, explained_training, memory_advice, shape_advice
+from fastimagenet.training.forecast import validation_shape
+from fastimagenet.training.shapes import Shape, best_seconds, shapes_of
+from fastimagenet.training.step.step import Step
+
+
+class Preflight:
+    """Runs the real step and validation of `epochs` on noise. No weight changes."""
+
+    def __init__(self, step: Step, epochs: Sequence[Epoch], data: RunData, rescaled: bool) -> None:
+        self._step, self._recipe, self._data, self._rescaled = step, step.recipe, data, rescaled
+        self._shapes = shapes_of(epochs, data.shards)
+        self._validated = {validation_shape(epoch.phase): epoch for epoch in epochs if epoch.validates}.values()
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return list(self._shapes.values())
+
+    def run(self, say: Callable[[str], None]) -> None:
+        for shape in self.shapes:
+            say(f"trying {shape}")
+            with self.explained(shape):
+                shape.rehearse(self._step)
+        for epoch in self._validated:
+            planner = self._data.validation[epoch.phase]
+            # The largest tries the memory, but a network may take that shape and not the others.
+            counts = dict.fromkeys(sorted(batch.shape for batch in planner.batches), 2)
+            for (height, width), count in (counts | {planner.largest.shape: len(planner.largest.samples)}).items():
+                what = f"Phase {epoch.phase_number}'s validation ({count} images of {height} x {width} pixels)"
+                for_memory = memory_advice(self._recipe, self._rescaled)
+                with explained(what, for_memory, shape_advice(self._recipe, "val_size or rect_val")):
+                    self._score(epoch.phase, count, (height, width))
+
+    def try_validation_memory(self) -> None:
+        """Run each validation's largest batch again, now that graphs may be holding memory."""
+        for epoch in self._validated:
+            self._score_largest(epoch.phase)
+
+    def explained(self, shape: Shape) -> AbstractContextManager[None]:
+        return explained_training(self._recipe, shape.first.phase_number, shape.first.phase, self._rescaled)
+
+    def seconds_a_step(self, phase: Phase) -> float:
+        return self._shapes[phase.size, phase.batch].seconds_a_step(self._step)
+
+    def seconds_to_validate(self, phase: Phase) -> float:
+        """How long the network takes over the largest validation batch."""
+        seconds = best_seconds(lambda: self._score_largest(phase), self._step.world)
+        return seconds * (2 if self._recipe.flip_average else 1)
+
+    def _score_largest(self, phase: Phase) -> float:
+        samples, shape = self._data.validation[phase].largest
+        return self._score(phase, len(samples), shape)
+
+    def _score(self, phase: Phase, count: int, shape: tuple[int, int]) -> float:
+        network = self._step.network
+        with evaluating(network, self._data.validation[phase]):
+            images = self._step.noise(count, shape).images
+            started = time.monotonic()
+            outputs = network(images)
+            self._step.world.synchronize()
+        if outputs.shape != (count, self._data.classes):
+            raise UserError(
+                f"{self._recipe.arch} gives outputs of shape {list(outputs.shape)} for {count} images of "
+                f"{self._data.classes} classes. Make it give num_classes figures an image."
+            )
+        return time.monotonic() - started

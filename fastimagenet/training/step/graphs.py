@@ -1,0 +1,108 @@
+"""Recording work as CUDA graphs, and finding out beforehand whether it can be recorded."""
+
+import pickle
+import random
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastimagenet.errors import some_of
+
+# Each pass that the host queues ahead of the GPU keeps a batch in memory.
+MAX_QUEUED_PASSES = 3
+
+
+class GraphPool:
+    """Records CUDA graphs that share one pool of memory. They must run one at a time, and leave no output behind."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._memory = device, torch.cuda.graph_pool_handle()
+        self._queued: deque[torch.cuda.Event] = deque()
+        self._marked = torch.cuda.Event(enable_timing=True, external=True)
+
+    @staticmethod
+    def works_on(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def record(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Return a function that replays `work`. Recording runs its Python, but none of its kernels."""
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        recordable = None if stream == torch.cuda.default_stream(self._device) else stream
+        # The loader's and NCCL's threads go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, self._memory, recordable, capture_error_mode="thread_local"):
+            work()
+
+        def replay() -> None:
+            if len(self._queued) == MAX_QUEUED_PASSES and not (oldest := self._queued.popleft()).query():
+                oldest.synchronize()
+            graph.replay()
+            self._queued.append(torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)))
+
+        return replay
+
+    def mark(self) -> None:
+        """Within recorded work, make each replay note the time at which it reaches this point."""
+        self._marked.record()
+
+    def seconds_to_mark(self, since: torch.cuda.Event) -> float:
+        """The time from `since` to the latest replay's mark, which the device must have passed."""
+        return since.elapsed_time(self._marked) / 1000
+
+
+def why_not_recordable(network: nn.Module, work: Callable[[], object], device: torch.device) -> str | None:
+    """Run `work`, which trains `network`, and say what it did that a graph could not repeat.
+
+    Trying to record it is no way to find out: a failed recording can leave CUDA unusable, and a graph that lacks the
+    host's part of the work records without complaint.
+    """
+    generators, attributes = _host_generators(device), _attributes(network)
+    try:
+        with _waits_forbidden(device):
+            work()
+    except RuntimeError as error:
+        if "synchronizing CUDA operation" not in str(error):
+            raise
+        return "the network makes the host wait for the GPU, as .item() or a copy from the CPU does"
+    if _host_generators(device) != generators:
+        return "the network draws random numbers on the CPU, and a graph would repeat one draw for ever"
+    if changed := [name for name, value in _attributes(network).items() if _differs(value, attributes.get(name))]:
+        return f"the network assigns to {some_of(changed, 3)} as it runs, and a graph would not"
+    return None
+
+
+@contextmanager
+def _waits_forbidden(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode does not see every wait
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _host_generators(device: torch.device) -> bytes:
+    torchs = None if device.type == "cpu" else torch.get_rng_state().numpy()
+    return pickle.dumps((torchs, random.getstate(), np.random.get_state()))
+
+
+def _attributes(network: nn.Module) -> dict[str, object]:
+    """The numbers and tensors that the network's modules keep between passes. Activations are left out."""
+    return {
+        f"{prefix}.{name}".lstrip("."): value
+        for prefix, module in network.named_modules()
+        for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
+        if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.requires_grad)
+    }
+
+
+def _differs(new: object, old: object) -> bool:
+    return new is not old and (torch.is_tensor(new) or torch.is_tensor(old) or new != old)

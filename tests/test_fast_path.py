@@ -1,0 +1,171 @@
+"""How a run chooses its path. On the CPU a trace by `make_fx` stands in for the graph, with real numerics."""
+
+import json
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+from ranks import on_ranks
+from support import FASTIMAGENET, assert_same_run, run
+from tracing import TracedPool, trace_in_place_of_capturing
+
+from fastimagenet.training.step import graphs
+from fastimagenet.training.step.buckets import GradientBuckets
+from fastimagenet.training.step.master_weights import MasterWeights
+
+SETTINGS = ("optimizer=muon", "lr=0.01", "ema=0.9", "mixup=0.5", "epochs=1", "phase.2.size=16", "ranks=2")
+
+
+@pytest.fixture(scope="module")
+def command(store, recipe):
+    settings = [f"--set={each}" for each in SETTINGS]
+    return lambda out, *more: ("train", store, "--schedule", recipe, "--out", out, "--device=cpu", *settings, *more)
+
+
+@pytest.fixture(scope="module")
+def plain(command, tmp_path_factory):
+    run = tmp_path_factory.mktemp("plain")
+    on_ranks(2, *command(run)).ok()
+    return run
+
+
+def choice_in(run):
+    return json.loads((run / "run.json").read_text())["starts"][-1]["step"]
+
+
+def test_a_sound_and_faster_graph_is_taken_recorded_and_resumed_exactly(command, plain, tmp_path):
+    said = on_ranks(2, *command(tmp_path), before=trace_in_place_of_capturing).ok().err
+    assert said.count("The step runs as CUDA graphs, 2.0 times as fast as without. It agrees") == 1
+    assert_same_run(tmp_path, plain)
+    chosen = choice_in(tmp_path)
+    assert (chosen["captured"], chosen["checked"], chosen["notes"]) == (True, True, [])
+    assert chosen["shapes"] == [
+        {"size": size, "batch": batch, "compiled": False, "seconds": {"plain": 1.0, "captured": 0.5}}
+        for size, batch in ((16, 8), (32, 4))
+    ]
+    assert not choice_in(plain)["captured"]
+
+    (tmp_path / "model.safetensors").unlink()
+    max(tmp_path.glob("checkpoints/*")).unlink()
+    assert "Resuming at epoch 2" in on_ranks(2, *command(tmp_path), before=trace_in_place_of_capturing).ok().err
+    assert_same_run(tmp_path, plain)
+
+
+class FaultyPool(TracedPool):
+    """On the last rank only, records the step with the fault that $FAULT names."""
+
+    def record(self, work):
+        step = work.func.__self__
+        with pytest.MonkeyPatch.context() as patch:
+            match os.environ["FAULT"] if step.world.rank == step.world.size - 1 else None:
+                case "frozen rate":
+                    patch.setattr(step.scalars, "rate", torch.tensor(0.001))
+                case "frozen average":
+                    patch.setattr(step.scalars, "average_weight", 0.9)
+                case "stale weights":
+                    patch.setattr(MasterWeights, "refresh_network", lambda _: None)
+                case "no overflow check":
+                    patch.setattr(MasterWeights, "gradient_sum", lambda _: torch.zeros(()))
+                    patch.setattr(step._statistics, "average", lambda *given: average(step, *given).nan_to_num())
+                case "a lost layer":
+                    patch.setattr(GradientBuckets, "receive", partial(lose_a_layer, step, GradientBuckets.receive))
+                case "error":
+                    raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+                case "SIGKILL" | "SIGTERM" as name:
+                    os.kill(os.getpid(), signal.Signals[name])
+            return super().record(work)
+
+
+def average(step, batches):
+    return type(step._statistics).average(step._statistics, batches)
+
+
+def lose_a_layer(step, receive):
+    receive(step._buckets)
+    block = step.weights.blocks[0]
+    block.views(block.gradient)["3.conv1.weight"].zero_()
+
+
+with_a_fault = partial(trace_in_place_of_capturing, pool=FaultyPool)
+
+
+@pytest.mark.parametrize("fault", ["frozen rate", "a lost layer"])
+def test_one_ranks_wrong_graph_is_caught_and_the_run_ends_with_the_plain_weights(command, plain, tmp_path, fault):
+    said = on_ranks(2, *command(tmp_path), before=with_a_fault, FAULT=fault).ok().err
+    assert said.count("Warning: Training on the plain path, because the captured step disagreed") == 1
+    assert_same_run(tmp_path, plain)
+    assert not choice_in(tmp_path)["captured"]
+
+
+@pytest.mark.parametrize("fault", ["none", "frozen rate", "frozen average", "stale weights", "no overflow check"])
+def test_the_check_tells_faults_from_rounding_in_half_precision(cli, command, tmp_path, monkeypatch, fault):
+    with_a_fault(monkeypatch.setattr)
+    monkeypatch.setenv("FAULT", fault)
+    half = ("--half-on-cpu", "--set=precision=fp16", "--set=loss_scale=dynamic", "--set=size=8", "--set=batch=50")
+    cli(*command(tmp_path, *half, "--set=ranks=1")).ok()
+    assert choice_in(tmp_path)["captured"] == (fault == "none")
+
+
+def test_the_flags_force_and_forbid_it(cli, command, tmp_path, monkeypatch):
+    trace_in_place_of_capturing(monkeypatch.setattr, captured_seconds=2.0)
+    found = {}
+    for flag in ("", "--cuda-graphs", "--no-cuda-graphs"):
+        cli(*command(tmp_path / f"run{flag}", *flag.split(), "--set=size=8", "--set=batch=50")).ok()
+        chosen = choice_in(tmp_path / f"run{flag}")
+        found[flag] = chosen["captured"], chosen["checked"], chosen["notes"]
+    assert found == {
+        "": (False, False, ["Training without CUDA graphs, because they are no faster here."]),
+        "--cuda-graphs": (True, False, []),
+        "--no-cuda-graphs": (False, False, []),
+    }
+
+
+def test_a_launcher_passes_either_flag_on(cli, store, recipe):
+    for flag in ("--cuda-graphs", "--no-cuda-graphs"):
+        words = ("launch", "one-machine", "--dry-run", "--doctor", store, "--schedule", recipe, flag)
+        assert flag in cli(*words).ok().out.split()
+
+
+@pytest.mark.parametrize(
+    ("habit", "phrase"),
+    [
+        ("count", "assigns to 8.passes"),
+        ("rebind", "assigns to 8.level"),
+        ("draw", "random numbers on the CPU"),
+        pytest.param("read", "makes the host wait", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_network_that_cannot_be_captured_trains_plainly_and_says_why(
+    cli, command, tmp_path, monkeypatch, habit, phrase
+):
+    monkeypatch.setenv("HABIT", habit)
+    if habit != "read":
+        monkeypatch.setattr(graphs, "GraphPool", TracedPool)
+    device = "cuda" if habit == "read" else "cpu"
+    said = cli(*command(tmp_path, "--set=arch=tiny:habitual", "--cuda-graphs", f"--device={device}")).ok().err
+    (line,) = (line for line in said.splitlines() if "CUDA graphs" in line)
+    assert phrase in line
+    assert not choice_in(tmp_path)["captured"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"), [("error", 71, "not permitted"), ("SIGKILL", -9, "died"), ("SIGTERM", -15, "")]
+)
+def test_the_start_after_a_failed_trial_is_plain_unless_it_was_stopped(command, plain, tmp_path, fault, status, cause):
+    assert on_ranks(1, *command(tmp_path), before=with_a_fault, FAULT=fault).code == status
+    on_ranks(2, *command(tmp_path), before=trace_in_place_of_capturing).ok()
+    assert_same_run(tmp_path, plain)
+    chosen = choice_in(tmp_path)
+    assert chosen["captured"] == (not cause)
+    assert cause in "".join(chosen["notes"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("start", [("train",), ("launch", "one-machine", "--gpus=1", "--max-restarts=0")], ids=" ".join)
+def test_a_real_capture_that_fails_leads_to_a_restart(store, recipe, tmp_path, start):
+    words = (*start, store, "--schedule", recipe, "--out", tmp_path, "--set=arch=tiny:habitual")
+    said = run(*FASTIMAGENET, *words, env=os.environ | {"HABIT": "synchronize"}).ok().err
+    assert "Training on the plain path" in said or "makes the host wait" in said
+    assert (tmp_path / "model.safetensors").exists()

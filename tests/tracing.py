@@ -1,0 +1,41 @@
+"""CUDA graphs' twin for the CPU. `make_fx` freezes Python numbers and tensors' addresses as a capture does."""
+
+import torch
+from torch.fx import Interpreter
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fastimagenet.training.shapes import Shape
+from fastimagenet.training.step import graphs
+
+
+class Replay(Interpreter):
+    def call_function(self, target, args, kwargs):
+        result = super().call_function(target, args, kwargs)
+        if getattr(target, "namespace", None) == "c10d":  # waiting for a collective is no operation, and is not traced
+            result[-1].wait()
+        return result
+
+
+class TracedPool:
+    def __init__(self, device):
+        pass
+
+    @staticmethod
+    def works_on(device):
+        return True
+
+    def record(self, work):
+        replay = Replay(make_fx(lambda: work())())
+        return torch.no_grad()(replay.run)
+
+    def mark(self):
+        pass
+
+    def seconds_to_mark(self, since):
+        return 0.0
+
+
+def trace_in_place_of_capturing(change=setattr, pool=TracedPool, captured_seconds=0.5):
+    """A trace is no faster than the plain step, so the clock is staged too."""
+    change(graphs, "GraphPool", pool)
+    change(Shape, "seconds_a_step", lambda _, step: captured_seconds if step.graph_pool else 1.0)
