@@ -21,14 +21,16 @@ class Normaliser:
     def __init__(self, normalisation: Normalisation, transfer: Transfer) -> None:
         self._dtype, self._transfer = normalisation.dtype, transfer
         mean, std = torch.tensor(normalisation.mean), torch.tensor(normalisation.std)
-        self._terms = torch.stack([-mean / std, 1 / (255 * std)]).to(transfer.device)
+        self._shift, self._scale = (-mean / std).to(transfer.device), (1 / (255 * std)).to(transfer.device)
 
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
         """N x H x W x 3 bytes to floats of that shape, computed in fp32 and rounded once."""
+        out = self._transfer.device_buffer(pixels.shape, self._dtype)
+        if not out.is_cpu:
+            return torch.addcmul(self._shift, pixels, self._scale, out=out)
+        if out.dtype == self._scale.dtype:
+            pixels = out.copy_(pixels)  # or torch converts into a temporary of the batch's size
         # Broadcasting over whole rows, not over three channels, lets a CPU vectorise.
-        shift, scale = self._terms.repeat(1, pixels.shape[2])
-        rows = pixels.flatten(2)
-        out = self._transfer.device_buffer(rows.shape, self._dtype)
-        if out.is_cpu and out.dtype == scale.dtype:
-            rows = out.copy_(rows)  # or torch converts into a temporary of the batch's size
-        return torch.addcmul(shift, rows, scale, out=out).view(pixels.shape)
+        width = pixels.shape[2]
+        torch.addcmul(self._shift.repeat(width), pixels.flatten(2), self._scale.repeat(width), out=out.flatten(2))
+        return out

@@ -1,34 +1,29 @@
 """The CPU only decodes or copies each crop's region; the device resizes and flips it."""
 
-import logging
 import math
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from fastimagenet.loading.fallback import kernel_or_twin
 from fastimagenet.loading.plans import Plan
 from fastimagenet.loading.renderers import windows
 from fastimagenet.loading.renderers.base import Finish, Renderer
 from fastimagenet.loading.transfer import Transfer
 from fastimagenet.pixels.regions import HEIGHT, WIDTH, copy_regions
 
-log = logging.getLogger(__name__)
-
 
 def resizer_for_gpu(device: torch.device) -> Callable[..., None]:
-    """The Triton kernel if it runs: it needs Triton, a C compiler and Python's headers."""
-    try:
+    def try_kernel() -> Callable[..., None]:
         from fastimagenet.loading.renderers import windows_triton
 
         pixels, out = torch.zeros(2, 1, 1, 1, 3, dtype=torch.uint8, device=device).unbind()
         table = torch.tensor([[0, 3, 1, 0, 1, 1, 0, 1]], dtype=torch.float64, device=device)
-        with torch.cuda.device(device):
-            windows_triton.resize_windows(pixels.clone(), table, (2, 2), out.clone())
-    except Exception as error:  # whatever importing it or building its launcher raises
-        log.warning("Resizing with plain torch, which is slower, since Triton does not run here: %s", error)
-        return windows.resize_windows
-    return windows_triton.resize_windows
+        windows_triton.resize_windows(pixels.clone(), table, (2, 2), out.clone())
+        return windows_triton.resize_windows
+
+    return kernel_or_twin(try_kernel, windows.resize_windows, device, "Resizing")
 
 
 class DeviceRenderer(Renderer):
