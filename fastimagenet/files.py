@@ -15,12 +15,16 @@ LOCK_NAME = ".lock"
 PARTIAL_SUFFIX = ".partial"
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Replace `path` so that a reader, even after a power cut, finds the old content or the new."""
+def write_atomically(path: Path, content: bytes | str | list[memoryview]) -> None:
+    """Replace `path` so that a reader, even after a power cut, finds the old content or the new.
+
+    A list is written piece after piece, which spares joining them.
+    """
+    content = content.encode() if isinstance(content, str) else content
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.writelines(content if isinstance(content, list) else [content])
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

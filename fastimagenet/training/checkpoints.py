@@ -3,14 +3,12 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import safetensors
-import safetensors.torch
 import torch
 from pydantic import BaseModel
 
@@ -20,6 +18,8 @@ from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.results.row import Row
 from fastimagenet.schedule.recipe import Blurpool
 from fastimagenet.training.keeper import Keeper
+from fastimagenet.training.snapshots import SnapshotBuffers, as_saved
+from fastimagenet.training.tensor_file import file_pieces
 
 FORMAT = 1
 KEPT = 2  # so that a damaged newest one is not the end of the run
@@ -64,30 +64,14 @@ class DamagedCheckpointError(UserError):
     pass
 
 
-def begin_snapshot(live: dict[str, torch.Tensor]) -> Callable[[], dict[str, torch.Tensor]]:
-    """Queue fp32 copies to the CPU behind the device's work. The function returned waits for them, in any thread."""
-    on_gpu = any(tensor.is_cuda for tensor in live.values())
-    copies = {}
-    for name, tensor in live.items():
-        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-        copies[name] = torch.empty(tensor.shape, dtype=dtype, pin_memory=on_gpu).copy_(tensor, non_blocking=True)
-    copied = torch.cuda.current_stream().record_event() if on_gpu else None
-
-    def finish() -> dict[str, torch.Tensor]:
-        if copied:
-            copied.synchronize()
-        return copies
-
-    return finish
-
-
 def snapshot(live: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return begin_snapshot(live)()
+    """Wait for the device, and return copies on the CPU that are the caller's to keep. Floats become fp32."""
+    return {name: as_saved(tensor.detach().to("cpu", copy=True)) for name, tensor in live.items()}
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
     metadata = {METADATA_KEY: json.dumps(description.model_dump()), **more}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    write_atomically(path, file_pieces(tensors, metadata))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Description | None, dict[str, str]]:
@@ -142,11 +126,18 @@ class CheckpointWriter:
         self._keeper = keeper
         self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
         self._writing: Future[None] | None = None
+        self._buffers = SnapshotBuffers()
+
+    def reserve(self, live: dict[str, torch.Tensor]) -> None:
+        """Set aside the memory for snapshots of `live` now, so that the first `save` is as quick as the others."""
+        if self._keeper:
+            self.wait()
+            self._buffers.begin(live)()
 
     def save(self, description: Description, position: Position, live: dict[str, torch.Tensor]) -> None:
         if keeper := self._keeper:
             self.wait()
-            copies = begin_snapshot(live)
+            copies = self._buffers.begin(live)
             self._writing = self._thread.submit(lambda: _write(keeper, Checkpoint(description, position, copies())))
 
     def newest(self) -> str | None:
