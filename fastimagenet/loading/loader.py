@@ -36,7 +36,7 @@ class Loader:
         source: The stored size to cut them from, or else the smallest above it. Defaults to `size`, and for
             validation to one that needs no enlarging, if there is one.
         batch: Images in a batch of this rank.
-        workers: Threads. Defaults to this rank's share of the cores.
+        workers: Threads. Defaults to this rank's share of the cores, less one on a GPU.
         normalize: Whether to give `dtype` floats, less `mean` and over `std`, or uint8.
         min_scale: The least share of an image's area that a training crop covers.
         rect: Validate in rectangles that follow the images' aspect ratios.

@@ -16,6 +16,11 @@ from fastimagenet.loading.renderers.resident import ResidentRenderer
 from fastimagenet.loading.transfer import transfer_to
 
 
+def default_workers(device: str | torch.device) -> int:
+    """Return this rank's share of the cores, less one on a GPU for the thread that launches its kernels."""
+    return max(1, cpus_per_rank() - (torch.device(device).type == "cuda"))
+
+
 def make_renderer(
     name: RendererName, device: str | torch.device, workers: int | None, sources: Sequence[StoredImages]
 ) -> Renderer:
@@ -28,6 +33,6 @@ def make_renderer(
         kinds[name] = DaliRenderer
     if name not in kinds:
         raise UserError(f"There is no loader {name!r}. Choose from {', '.join(get_args(RendererName))}.")
-    renderer = kinds[name](transfer_to(device), workers or cpus_per_rank())
+    renderer = kinds[name](transfer_to(device), workers or default_workers(device))
     renderer.prepare(sources)
     return renderer
