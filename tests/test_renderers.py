@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from support import difference, run, wait_until
 
 from fastimagenet import Loader, UserError
 from fastimagenet.loading import readahead
-from fastimagenet.loading.plans import StoredImages, TrainingPlanner
+from fastimagenet.loading.plans import StoredImages, TrainingPlanner, ValidationPlanner
+from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers import device as device_renderer
 from fastimagenet.loading.renderers import windows
+from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.loading.transfer import Transfer
 from fastimagenet.sources import open_source
 from fastimagenet.store.pack import pack
@@ -132,6 +135,88 @@ def test_dali_trains_through_a_change_of_size_and_batch(cli, store, recipe, tmp_
     pytest.importorskip("nvidia.dali")
     command = ("train", store, "--schedule", recipe, "--out", tmp_path, "--set", "phase.3.batch=12")
     assert len(cli(*command, "--loader", "dali", "--device", device).ok().out.splitlines()) == 5
+
+
+def training_plans(data, *sizes_and_batches):
+    images = StoredImages(Store(data), "train", 32)
+    return [
+        TrainingPlanner(images, size, 0.5, seed=0).plan(0, 10 * number, batch)
+        for number, (size, batch) in enumerate(sizes_and_batches)
+    ]
+
+
+def dali_renderer(device):
+    pytest.importorskip("nvidia.dali")
+    return make_renderer("dali", device, 2, [])
+
+
+def assert_is_of(plan, pixels):
+    """Another plan's pixels would differ by tens of grey levels."""
+    expected = make_renderer("cpu", "cpu", 1, []).start(plan)()
+    assert pixels.shape == expected.shape
+    assert difference(pixels.cpu().numpy(), expected.numpy()).mean() < 3
+
+
+def test_dali_is_given_the_next_batch_before_it_is_asked_for_one(store, device, monkeypatch):
+    renderer, calls = dali_renderer(device), []
+    pipeline = sys.modules["nvidia.dali"].Pipeline
+    for name in ("schedule_run", "share_outputs"):
+        method = getattr(pipeline, name)
+        monkeypatch.setattr(pipeline, name, lambda *given, name=name, call=method: calls.append(name) or call(*given))
+    first, *plans = training_plans(store, *[(16, 4)] * 5)
+    with renderer.transfer.side_stream():
+        renderer.start(first)()
+        calls.clear()
+        for plan, finish in [(plan, renderer.start(plan)) for plan in plans]:
+            assert_is_of(plan, finish())
+    assert calls == ["schedule_run", *["schedule_run", "share_outputs"] * 3, "share_outputs"]
+
+
+def test_dali_keeps_its_place_in_any_stream(store, device):
+    plans = training_plans(store, (16, 4), (24, 4), (24, 9), (16, 2), (16, 10), (20, 11), (16, 3))
+    validation = ValidationPlanner(StoredImages(Store(store), "val", 32), 16, 8, rect=False)
+    mixed = [*plans[:2], validation.plan(validation.batches[0]), *plans[2:]]
+    with Prefetcher(dali_renderer(device), None) as prefetcher:
+        # A single plan, a stream that is dropped early, and one that is taken to its end.
+        for stream, taken in ((plans[:1], 1), (plans[::-1][3:], 1), (mixed, len(mixed)), (plans[:1], 1)):
+            prefetcher.follow(stream)
+            batches = [prefetcher.take() for _ in range(taken)]
+            for plan, batch in zip(stream, batches, strict=False):
+                assert_is_of(plan, batch.images.permute(0, 2, 3, 1))
+
+
+@pytest.mark.parametrize("damaged", range(4))
+@pytest.mark.parametrize("found_by", ["the check of headers", "dali"])
+def test_dali_blames_the_right_batch_and_goes_on(store, tmp_path, monkeypatch, device, damaged, found_by):
+    renderer, data = dali_renderer(device), shutil.copytree(store, tmp_path / "data")
+    plans = training_plans(data, *[(16, 4)] * 4)
+    if found_by == "dali":  # which is safe only with batches so small that it parses them on one thread
+        monkeypatch.setattr(sys.modules[type(renderer).__module__], "_first_with_bad_header", lambda *_: -1)
+    else:
+        feed = renderer._schedule
+        monkeypatch.setattr(
+            renderer, "_schedule", lambda fed: pytest.fail("DALI got it") if plans[damaged] in fed else feed(fed)
+        )
+    with (data / "train/32.data").open("r+b") as file:
+        file.seek(plans[damaged].records["offset"][2])
+        file.write(bytes(100))
+    with renderer.transfer.side_stream():
+        for plan, finish in [(plan, renderer.start(plan)) for plan in plans]:
+            if plan is plans[damaged]:
+                with pytest.raises(UserError, match=Store(data).name_of("train", plan.samples[2])):
+                    finish()
+            else:
+                assert_is_of(plan, finish())
+
+
+def test_closing_ends_dali_with_batches_still_in_it(store, device):
+    renderer = dali_renderer(device)
+    finishes = [renderer.start(plan) for plan in training_plans(store, *[(16, 50)] * 3)]
+    with renderer.transfer.side_stream():
+        finishes[0]()
+    pipeline = weakref.ref(renderer._pipeline)
+    renderer.close(wait=True)
+    assert pipeline() is None
 
 
 @pytest.mark.parametrize("name", ["device", "dali"])

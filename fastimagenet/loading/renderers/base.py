@@ -11,7 +11,8 @@ from fastimagenet.loading.transfer import Transfer
 
 BATCHES_AHEAD = 4
 
-# Waits for a batch and gives it as N x H x W x 3 bytes on the device. Called in order, on the side stream.
+# Waits for a batch and gives it as N x H x W x 3 bytes on the device. Each is called once, in order, on the side
+# stream, until the renderer is closed.
 Finish = Callable[[], torch.Tensor]
 
 
