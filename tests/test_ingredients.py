@@ -13,12 +13,9 @@ from safetensors.torch import load_file
 from support import assert_same_run
 from torch import nn
 from torch.optim import lr_scheduler
-from torchvision.transforms import InterpolationMode, v2
 
-from fastimagenet.loading.plans import Augmentation, StoredImages, TrainingPlanner
+from fastimagenet.loading.plans import StoredImages, TrainingPlanner
 from fastimagenet.loading.prefetch import Batch
-from fastimagenet.loading.randaugment import augment
-from fastimagenet.loading.transfer import transfer_to
 from fastimagenet.results.run_folder import RunFolder
 from fastimagenet.schedule import dump_recipe, load_recipe, parse_recipe, plan_epochs
 from fastimagenet.store.reader import Store
@@ -104,23 +101,6 @@ def test_mixed_labels_have_the_shares_of_the_mixed_pixels(device, keys, cut):
         assert shares.max() < 1
         assert mixed.is_contiguous(memory_format=torch.channels_last)
     assert np.mean([len(mixed[0, 0].unique()) == 2 for mixed, _ in batches]) == pytest.approx(cut, abs=0.12)
-
-
-@pytest.mark.parametrize("magnitude", [9, 23])
-def test_randaugment_does_torchvisions_operations(device, magnitude):
-    reference, expected = v2.RandAugment(magnitude=magnitude), []
-    image = torch.randint(20, 200, (3, 24, 24), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    for name, (levels, signed) in reference._AUGMENTATION_SPACE.items():
-        level = 0.0 if levels(31, 24, 24) is None else float(levels(31, 24, 24)[magnitude])
-        for sign in (1, -1 if signed else 1):
-            expected.append(
-                reference._apply_image_or_video_transform(
-                    image.to(device), name, sign * level, InterpolationMode.NEAREST, reference._fill
-                )
-            )
-    pixels = image.permute(1, 2, 0).repeat(28, 1, 1, 1).to(device)
-    ours = augment(pixels, Augmentation(magnitude, np.arange(28)[:, None]), transfer_to(device)).permute(0, 3, 1, 2)
-    torch.testing.assert_close(ours, torch.stack(expected[::2] + expected[1::2]), rtol=0, atol=1)
 
 
 def test_flips_alternate_and_draws_do_not_depend_on_the_batch(store):

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from fastimagenet.cpus import cpus_per_rank
 from fastimagenet.doctor.checks import check_machines
 from fastimagenet.doctor.disk import measure_disk
 from fastimagenet.doctor.figures import Check, Disk, Finding, Machine, Prediction, Speeds
@@ -21,7 +20,7 @@ from fastimagenet.doctor.verdicts import find_bottlenecks
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.plans import StoredImages
 from fastimagenet.loading.prefetch import Prefetcher
-from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.loading.renderers.choice import default_workers, make_renderer
 from fastimagenet.progress import Progress
 from fastimagenet.remote.locate import find_store, local_store
 from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs
@@ -55,8 +54,9 @@ def examine(
 
     `started` is the `time.monotonic()` at which the process began, since a run would spend that time too.
     """
-    workers = options.workers or cpus_per_rank()
-    if unusable := _without_kernels(options, workers):
+    on_gpu = options.device != "cpu" and torch.cuda.device_count()
+    workers = options.workers or default_workers("cuda" if on_gpu else "cpu")
+    if on_gpu and (unusable := _without_kernels(workers)):
         return unusable
     # Compiling takes minutes, so unlike a run, the doctor does it only when told to.
     options = settle_device(replace(options, compile=options.compile or "off"))
@@ -122,7 +122,7 @@ class _Visit:
         if feed:
             images = self._images["train", phase.source]
             if images.size not in self._disks:
-                workers = self._options.workers or cpus_per_rank()
+                workers = self._options.workers or default_workers(world.device)
                 self._disks[images.size] = measure_disk(images.column, workers, DISK * seconds, world)
             feed.train_on(images, phase, phase.batch, LOADER * seconds)
             speed = phase.batch / seconds_each(feed.prefetcher.take, LOADER * seconds, world)
@@ -151,10 +151,8 @@ class _Visit:
         return replace(speeds, together=world.size * count / each, waiting=waiting, validation_seconds=validation)
 
 
-def _without_kernels(options: Options, workers: int) -> Diagnosis | None:
+def _without_kernels(workers: int) -> Diagnosis | None:
     """Where a GPU is there and cannot run anything, the checks are all that there is to say."""
-    if options.device == "cpu" or not torch.cuda.device_count():
-        return None
     # The count comes from the driver, which may be too old for torch to reach the GPU.
     device = (
         torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if torch.cuda.is_available() else torch.device("cpu")

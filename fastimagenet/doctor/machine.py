@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from fastimagenet.cgroups import cpu_quota, usable_memory
+from fastimagenet.cpus import job_affinity, local_ranks
 from fastimagenet.doctor.figures import Machine
 from fastimagenet.training.environment import describe_device, library_versions
 
@@ -25,10 +26,10 @@ def describe_machine(device: torch.device, workers: int, store: Path | None) -> 
         host=platform.node(),
         device=describe_device(device),
         on_gpu=on_gpu,
-        processes=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        processes=local_ranks(),
         workers=workers,
         cores=os.cpu_count() or 1,
-        affinity=len(os.sched_getaffinity(0)),
+        affinity=len(job_affinity()),
         quota=quota if math.isfinite(quota) else None,
         memory=usable_memory(),
         file_system=file_system_of(store) if store else None,

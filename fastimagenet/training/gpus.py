@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from fastimagenet.errors import UserError, first_line
+from fastimagenet.training.numa import bind_to_gpu_node
 from fastimagenet.training.options import DeviceChoice
 
 # The oldest driver for each major version of CUDA, from NVIDIA's table of minor version compatibility.
@@ -88,6 +89,7 @@ def claim_device(choice: DeviceChoice) -> torch.device:
         torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
         raise UserError(_cannot_use(index, error)) from None
+    bind_to_gpu_node(device)
     return device
 
 

@@ -125,6 +125,7 @@ def _carry_out(
         path = PathChoice(step, preflight, options, progress.show)
         path.make(mark)
         forecast = Forecast(epochs, *price_shapes(remaining, preflight, data, prefetcher, world))
+        writer.reserve(step.state())
         prefetcher.follow(data.plans(remaining, position.step))
         # Only now: a recipe that cannot run leaves the folder free for a mended one.
         if folder:

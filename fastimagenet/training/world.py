@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from fastimagenet.cpus import local_ranks
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.workers import DEFAULT_TIMEOUT
 from fastimagenet.training.failures import collective_failure, is_lost_peer
@@ -47,7 +48,7 @@ class World:
 
     def on_this_machine(self) -> "World":
         """The ranks that share this machine, or this one alone if the machines have unequal numbers of ranks."""
-        counts = set(self.from_each(lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        counts = set(self.from_each(local_ranks))
         if not self.grouped or counts == {self.size}:
             return self
         if len(counts) > 1 or counts == {1}:
