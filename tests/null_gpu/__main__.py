@@ -1,4 +1,4 @@
-"""The product's command line on the null GPU, with `small_values`. It also works as the module that torchrun runs."""
+"""The product's command line on the null GPU, with `small_values`."""
 
 import os
 import sys
@@ -11,7 +11,8 @@ if __name__ == "__main__":
         if reason := null_gpu.unavailable():
             sys.exit(f"Error: {reason}.")
         rank = int(os.environ.get("LOCAL_RANK", 0))
-        environment = null_gpu.environment(gpus=int(os.environ.get("LOCAL_WORLD_SIZE", rank + 1)), local_rank=rank)
+        gpus = int(os.environ.get("LOCAL_WORLD_SIZE", rank + 1))
+        environment = null_gpu.environment(gpus=gpus, local_rank=rank, small_values=True)
         os.execve(sys.executable, [sys.executable, "-m", "null_gpu", *sys.argv[1:]], environment)
     with null_gpu.small_values():
         main()

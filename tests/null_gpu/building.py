@@ -35,17 +35,21 @@ def unavailable():
     return None
 
 
-def environment(gpus=1, local_rank=0, capability=(9, 0), nccl_error=False, memory=80 << 30, copy_limit=None):
+def environment(
+    gpus=1, local_rank=0, capability=(9, 0), nccl_error=False, memory=80 << 30, copy_limit=None, small_values=False
+):
     """This process's environment, with all that gives a child and its own children the null GPU.
 
     `memory` is each device's, in bytes. Copies and memsets of over `copy_limit` bytes are counted and not carried
-    out, which keeps their cost out of a measure of the host's time.
+    out, which keeps their cost out of a measure of the host's time. With `small_values`, every `python -m
+    fastimagenet` among the descendants runs inside `null_gpu.small_values()`.
     """
     folder = _built()
+    path = [*[HERE / "startup"] * small_values, CHECKOUT, HERE.parent, os.environ.get("PYTHONPATH")]
     return {
         **os.environ,
         "LD_PRELOAD": str(folder / LIBRARY),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(CHECKOUT), str(HERE.parent), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(str(each) for each in path if each),
         "LOCAL_RANK": str(local_rank),
         # Until CUDA starts, torch counts devices by NVML, which on a machine with GPUs would give the real number.
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
