@@ -37,7 +37,9 @@ lint: setup
 
 bench: .venv-peers/.installed
 	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --peers .venv-peers/bin/python
-	$(BIN)/python -m benchmarks.step "$(PHOTOGRAPHS)"
+	$(BIN)/python -m benchmarks.step "$(PHOTOGRAPHS)" --compile
+	$(BIN)/python -m benchmarks.host_work
+	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.prep "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.first_batch
 

@@ -1,21 +1,28 @@
 """`make gpu-check`: every test that needs a GPU, then the GPU benchmarks, within eight minutes.
 
+Its figures go to gpu-check.json, or to the file that $FIGURES names.
 It runs from a bare checkout, with whichever Python has torch, and so imports only the standard library.
 """
 
 import importlib.util
+import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
 LIMIT_SECONDS = 470
-# What the last compilation, started just inside the budget, and the turns after it may still take.
-RESERVE_SECONDS = 130
+# The least speed beside the plain loop's, by image size, that an H100 has to reach.
+H100_RATIOS = {96: 2.5, 224: 1.5}
+# The most that the two paths' mean top-1 may differ by. One run's standard error is a point.
+ACCURACY_POINTS = 2.5
+NOT_MEASURED = "not measured"
 PACKAGES = {
     "PIL": "pillow",
     "tomli_w": "tomli-w",
@@ -27,9 +34,10 @@ PACKAGES = {
     },
     **{name: name for name in ("safetensors", "filelock", "pytest", "hypothesis", "psutil")},
 }
+# The slowest first, so that they do not end up alone.
 GPU_TESTS = (
-    *("test_loader", "test_renderers", "test_step", "test_compilation", "test_launch", "test_accuracy"),
-    *("test_optimizers", "test_ingredients", "test_doctor", "test_watching"),
+    *("accuracy", "launch", "fast_path", "compilation", "fused", "captured_step", "doctor", "watching", "loader"),
+    *("renderers", "randaugment", "step", "optimizers", "ingredients", "checkpoints", "cpus"),
 )
 
 
@@ -61,8 +69,54 @@ def skipped_in(report: Path) -> list[str]:
     ]
 
 
+def judge(figures: dict) -> dict[str, bool]:
+    """Whether each target that was measured is met."""
+    met = {}
+    for timed in figures["step"] if figures["step"] != NOT_MEASURED and "H100" in figures["gpu"] else ():
+        plain, *_, fastest = (statistics.median(each["images_per_second"]) for each in timed["paths"].values())
+        if least := H100_RATIOS.get(timed["size"]):
+            met[f"{least} times the plain loop at {timed['size']} pixels"] = fastest >= least * plain
+    plain, fast = figures["imagenette_plain"], figures["imagenette_fast"]
+    if NOT_MEASURED not in (plain, fast):
+        gap = statistics.mean(each["top1"] for each in fast) - statistics.mean(each["top1"] for each in plain)
+        met["the fast path is taken"] = all(each["step"]["captured"] for each in fast)
+        met["the same accuracy on both paths"] = abs(gap) <= ACCURACY_POINTS
+    return met
+
+
+def check(scratch: Path, figures: dict) -> dict[str, bool]:
+    """Run every part, and put what it measures into `figures`. Returns which of them passed."""
+    deadline, passed = time.monotonic() + LIMIT_SECONDS, {}
+    data = Path(os.environ.get("FASTIMAGENET_TEST_DATA", "../shared/data"))
+    photographs, imagenette = str(data / "imagenet-originals.tar"), data / "imagenette-96.tar.gz"
+
+    def measure(name: str, module: str, *arguments: str) -> None:
+        output = scratch / f"{name}.json"
+        passed[name] = run(name, [f"benchmarks.{module}", *arguments, f"--json={output}"], deadline - time.monotonic())
+        if output.exists():
+            figures[name] = json.loads(output.read_text())
+
+    tests = ["pytest", "-q", "-m", "gpu", "--tb=short", "--show-capture=no", f"--junitxml={scratch / 'tests.xml'}"]
+    tests += [f"-n={min(8, len(os.sched_getaffinity(0)))}", "--maxschedchunk=1"]
+    tests += [f"tests/test_{name}.py" for name in GPU_TESTS]
+    with ThreadPoolExecutor() as beside:  # neither is timed
+        testing = beside.submit(run, "tests", tests, LIMIT_SECONDS / 2)
+        if imagenette.exists():
+            measure("imagenette_plain", "imagenette", str(imagenette), "--no-cuda-graphs")
+        passed["tests"] = testing.result()
+    figures["not_checked"] = skipped_in(scratch / "tests.xml")
+    measure("step", "step", photographs)
+    if imagenette.exists():
+        measure("imagenette_fast", "imagenette", str(imagenette))
+    else:
+        figures["not_checked"].append(f"accuracy: there is no {imagenette}")
+    measure("saving", "saving")
+    measure("loaders", "renderers", photographs)
+    print(*(f"Not checked: {each}" for each in figures["not_checked"]), sep="\n")
+    return passed | judge(figures)
+
+
 def main(scratch: Path) -> None:
-    deadline = time.monotonic() + LIMIT_SECONDS
     if wheels := os.environ.get("WHEELS"):
         add_wheels(Path(wheels), scratch / "site")
     if missing := [package for module, package in PACKAGES.items() if not importlib.util.find_spec(module)]:
@@ -72,24 +126,20 @@ def main(scratch: Path) -> None:
         )
     import torch
 
-    if not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} sees no GPU, so nothing was checked. `make test` runs the CPU's twins.")
-    print(f"torch {torch.__version__}, {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")
-    data = Path(os.environ.get("FASTIMAGENET_TEST_DATA", "../shared/data"))
-    photographs = str(data / "imagenet-originals.tar")
-
-    def left() -> float:
-        return deadline - time.monotonic()
-
-    tests = ["pytest", "-q", "-n", "4", "-m", "gpu", f"--junitxml={scratch / 'tests.xml'}"]
-    tests += [f"tests/{name}.py" for name in GPU_TESTS]
-    passed = {"tests": run("tests", tests, left() / 2)}
-    passed["loaders"] = run("loaders", ["benchmarks.renderers", photographs], 60)
-    budget = f"--budget={left() - RESERVE_SECONDS}"
-    passed["training"] = run("training", ["benchmarks.step", photographs, budget], left())
-    print(*(f"Not checked: {each}" for each in skipped_in(scratch / "tests.xml")), sep="\n")
-    print("\n" + ", ".join(f"{name}: {'ok' if ok else 'FAILED'}" for name, ok in passed.items()))
-    sys.exit(not all(passed.values()))
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    figures: dict = {"torch": torch.__version__, "gpu": gpu, "gpus": torch.cuda.device_count(), "passed": {}}
+    figures |= dict.fromkeys(("step", "imagenette_plain", "imagenette_fast", "saving", "loaders"), NOT_MEASURED)
+    path = Path(os.environ.get("FIGURES", "gpu-check.json"))
+    try:
+        if not gpu:
+            sys.exit(f"GPU speed and accuracy: {NOT_MEASURED}, since torch {torch.__version__} sees no GPU.")
+        print(f"torch {torch.__version__}, {torch.cuda.device_count()} x {gpu}")
+        figures["passed"] = check(scratch, figures)
+    finally:
+        path.write_text(json.dumps(figures, indent=1) + "\n")
+    print("", *(f"{name}: {'ok' if ok else 'FAILED'}" for name, ok in figures["passed"].items()), sep="\n")
+    print(f"The figures are in {path}.")
+    sys.exit(not all(figures["passed"].values()))
 
 
 if __name__ == "__main__":

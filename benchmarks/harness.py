@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import socket
 import statistics
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
@@ -33,6 +34,14 @@ def link_photographs(photographs: Path, scratch: Path, count: int) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         os.link(path, folder / f"{number:07}.jpg")
     return scratch / "source"
+
+
+def join_alone() -> None:
+    """Make this process a world of one, so that a GPU's step goes through DDP and NCCL."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
 
 
 def compare(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

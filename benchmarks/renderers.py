@@ -5,6 +5,7 @@ Usage: python -m benchmarks.renderers [PHOTOGRAPHS]
 
 import argparse
 import importlib.util
+import json
 import tempfile
 import time
 from functools import partial
@@ -40,6 +41,7 @@ def images_per_second(data: Path, name: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, nargs="?", help="a folder or tar of unresized JPEGs")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
     has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
     if not has_dali:
@@ -54,7 +56,10 @@ def main() -> None:
             for name, encoding in PATHS
             if name != "dali" or has_dali
         }
-        print_comparison(f"Loading {SOURCE} -> {SIZE} to the {'GPU' if ON_GPU else 'CPU'}", compare(contenders, 3))
+        rates = compare(contenders, 3)
+    print_comparison(f"Loading {SOURCE} -> {SIZE} to the {'GPU' if ON_GPU else 'CPU'}", rates)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rates))
 
 
 if __name__ == "__main__":

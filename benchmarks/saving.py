@@ -6,6 +6,7 @@ The state is ResNet-50's with momentum and an average, on the GPU if there is on
 
 import argparse
 import itertools
+import json
 import statistics
 import tempfile
 import time
@@ -113,7 +114,11 @@ def measure(rounds: int = 3) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    figures = measure(parser.parse_args().rounds)
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    arguments = parser.parse_args()
+    figures = measure(arguments.rounds)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures))
     print(f"\nSaving {figures['megabytes']:.0f} MB in {figures['tensors']} tensors from {figures['device']}, in ms\n")
     print(f"| | {' | '.join(COLUMNS.values())} |\n|{'---|' * (len(COLUMNS) + 1)}")
     for way in ("library", "ours"):

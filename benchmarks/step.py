@@ -1,6 +1,6 @@
 """A recipe's own step at each of its sizes, on each path, beside a plain PyTorch loop.
 
-Usage: python -m benchmarks.step [PHOTOGRAPHS] [--json FILE]
+Usage: python -m benchmarks.step [PHOTOGRAPHS] [--compile] [--json FILE]
 On a GPU this is fast-resnet50 as one rank under NCCL. A CPU gets ResNet-18 in fp32 on small images.
 Our paths read their batches from a store. The plain loop is handed one ready batch for free.
 """
@@ -8,22 +8,19 @@ Our paths read their batches from a store. The plain loop is handed one ready ba
 import argparse
 import itertools
 import json
-import multiprocessing
-import os
-import socket
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 import torchvision
 
-from benchmarks.harness import link_photographs, print_comparison
+from benchmarks.harness import join_alone, link_photographs, print_comparison
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.plans import StoredImages
 from fastimagenet.loading.prefetch import Prefetcher
@@ -39,77 +36,82 @@ from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.options import Options
 from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step.step import pass_kinds
+from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.training.world import World, join_world
 
 ON_GPU = torch.cuda.is_available()
-STEPS, WARM_UP_STEPS, RATE = (20, 8, 1e-3) if ON_GPU else (4, 1, 0.01)
-PLAIN_LOOP = "plain PyTorch loop"
-# Whether each path is captured, and whether it is compiled.
-PATHS = {"plain path": (False, False)} | (
-    {"captured": (True, False), "captured and compiled": (True, True)} if ON_GPU else {"compiled": (False, True)}
-)
+STEPS, WARM_UP_STEPS, RATE = (12, 5, 1e-3) if ON_GPU else (4, 1, 0.01)
+PLAIN_LOOP, PLAIN_PATH, DEFAULT_PATH = "plain PyTorch loop", "plain path", "captured and fused"
+
+# Sets itself up for a phase, and gives a function that takes a step and one that says how long it waited for data.
+Contender = Callable[[Phase], AbstractContextManager[tuple[Callable[[], object], Callable[[], float]]]]
 
 
-def recipe_to_time() -> Recipe:
-    if ON_GPU:
-        return load_recipe("fast-resnet50", ["ranks=1"])
-    recipe = load_recipe("imagenette-cpu", ["ranks=1"])
-    return recipe.model_copy(update={"phases": recipe.phases[-1:]})
+class PlainLoop:
+    """torchvision's network with SGD: eager, channels_last, and on a GPU under fp16 autocast."""
+
+    def __init__(self, recipe: Recipe, device: torch.device, blurred: bool) -> None:
+        self._model, self._device = torchvision.models.get_model(recipe.arch), device
+        if blurred:
+            add_blurpool(self._model, recipe.blurpool)
+        self._model.to(device, memory_format=torch.channels_last)
+        self._sgd = torch.optim.SGD(self._model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
+        self._scaler = torch.amp.GradScaler(enabled=ON_GPU, init_scale=128)
+
+    @contextmanager
+    def __call__(self, phase: Phase) -> Iterator[tuple]:
+        images = torch.randn(phase.batch, phase.size, phase.size, 3, device=self._device).permute(0, 3, 1, 2)
+        yield partial(self._step, images, torch.randint(1000, (phase.batch,), device=self._device)), lambda: 0.0
+
+    def _step(self, images: torch.Tensor, labels: torch.Tensor) -> None:
+        self._sgd.zero_grad()
+        with torch.autocast(self._device.type, torch.float16, enabled=ON_GPU):
+            loss = F.cross_entropy(self._model(images), labels)
+        self._scaler.scale(loss).backward()
+        self._scaler.step(self._sgd)
+        self._scaler.update()
 
 
-def plain_loop(recipe: Recipe, phase: Phase, device: torch.device, blurred: bool) -> Callable[[], None]:
-    """A step of torchvision's network with SGD: eager, channels_last, and on a GPU under fp16 autocast."""
-    model = torchvision.models.get_model(recipe.arch)
-    if blurred:
-        add_blurpool(model, recipe.blurpool)
-    model.to(device, memory_format=torch.channels_last)
-    sgd = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
-    scaler = torch.amp.GradScaler(enabled=ON_GPU, init_scale=128)
-    images = torch.randn(phase.batch, phase.size, phase.size, 3, device=device).permute(0, 3, 1, 2)
-    labels = torch.randint(1000, (phase.batch,), device=device)
-
-    def step() -> None:
-        sgd.zero_grad()
-        with torch.autocast(device.type, torch.float16, enabled=ON_GPU):
-            loss = F.cross_entropy(model(images), labels)
-        scaler.scale(loss).backward()
-        scaler.step(sgd)
-        scaler.update()
-
-    return step
-
-
-class Ours:
+@contextmanager
+def ours(
+    step: Step, store: Store, phase: Phase, captured: bool = False, fused: bool = False, compiled: bool = False
+) -> Iterator[tuple]:
     """The step as a run takes it, fed by the loader."""
-
-    def __init__(self, recipe: Recipe, phase: Phase, world: World, data: Path, held: ExitStack) -> None:
-        network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
-        self.step = build_step(network, recipe, 1000, world, Options(), 0)
-        held.callback(self.step.release_graphs)
-        self._phase, self._shards = phase, shards_of(0, 1, 1, phase.batch)
-        images = StoredImages(Store(data), "train", phase.source)
-        renderer, planner = (
-            make_renderer("auto", world.device, None, [images]),
-            training_planner(images, recipe, phase, 0),
-        )
-        prefetcher = held.enter_context(Prefetcher(renderer, Normalisation(self.step.dtype)))
+    images, shards = StoredImages(store, "train", phase.source), shards_of(0, 1, 1, phase.batch)
+    step.forward.fused, step.forward.compiled_shapes = fused, {(phase.batch, phase.size)} if compiled else set()
+    if captured:
+        step.capture(pass_kinds(shards, phase.size))
+    planner, numbers = training_planner(images, step.recipe, phase, 0), itertools.count()
+    with Prefetcher(make_renderer("auto", step.world.device, None, [images]), Normalisation(step.dtype)) as prefetcher:
         prefetcher.follow(planner.plan(0, start, phase.batch) for start in itertools.count(0, phase.batch))
-        self.timer, self._numbers = PassTimer(prefetcher.take, self.step), itertools.count()
-
-    def __call__(self) -> None:
-        self.step(next(self._numbers), RATE, self._shards, self.timer.take)
-
-    def take_path(self, captured: bool, compiled: bool) -> None:
-        self.step.release_graphs()
-        self.step.forward.compiled_shapes = {(self._phase.batch, self._phase.size)} if compiled else set()
-        self()
-        if captured:
-            self.step.capture(pass_kinds(self._shards, self._phase.size))
+        with PassTimer(prefetcher.take, step) as timer:
+            yield lambda: step(next(numbers), RATE, shards, timer.take), timer.waiting.lap
+    step.release_graphs()
 
 
-def seconds_for(steps: int, step: Callable[[], None], world: World) -> tuple[float, float]:
+def contenders_for(recipe: Recipe, store: Store, world: World, compiles: bool) -> dict[str, Contender]:
+    def path_of(recipe: Recipe) -> Callable:
+        network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
+        return partial(ours, build_step(network, recipe, 1000, world, Options(), 0), store)
+
+    path = path_of(recipe)
+    contenders: dict[str, Contender] = {PLAIN_LOOP: PlainLoop(recipe, world.device, blurred=False)}
+    if recipe.blurpool:
+        contenders["the same loop with blurpool"] = PlainLoop(recipe, world.device, blurred=True)
+    contenders[PLAIN_PATH] = path
+    if ON_GPU:
+        contenders["captured"] = partial(path, captured=True)
+        contenders["captured, in fp16"] = partial(
+            path_of(recipe.model_copy(update={"precision": "fp16"})), captured=True
+        )
+        contenders[DEFAULT_PATH] = partial(path, captured=True, fused=True)
+    if compiles:
+        contenders["captured and " * ON_GPU + "compiled"] = partial(path, captured=ON_GPU, compiled=True)
+    return contenders
+
+
+def seconds_for(steps: int, step: Callable[[], object], world: World) -> tuple[float, float]:
     """Until the host has launched `steps` steps, and until the device has done them."""
     world.synchronize()
     started = time.perf_counter()
@@ -120,62 +122,28 @@ def seconds_for(steps: int, step: Callable[[], None], world: World) -> tuple[flo
     return launched, time.perf_counter() - started
 
 
-def join_alone() -> None:
-    """Make this process a world of one, so that a GPU's step goes through DDP and NCCL."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-
-
-def time_phase(recipe: Recipe, phase: Phase, data: Path, rounds: int, turn, together) -> dict:
-    """Runs in a process for each size. They compile side by side, and take a `turn` for all that is timed."""
-    if ON_GPU:
-        join_alone()
-    with join_world() as world, ExitStack() as held:
-        loops = {PLAIN_LOOP: plain_loop(recipe, phase, world.device, blurred=False)}
-        if recipe.blurpool:
-            loops["the same loop with blurpool"] = plain_loop(recipe, phase, world.device, blurred=True)
-        ours = Ours(recipe, phase, world, data, held)
-        with turn:  # cuDNN chooses its kernels by timing them
-            for step in (*loops.values(), ours):
-                seconds_for(2, step, world)
-            torch.cuda.empty_cache()
-        compile_seconds = seconds_for(1, lambda: ours.take_path(captured=False, compiled=True), world)[1]
-        torch.cuda.empty_cache()
-        together.wait()
-        figures: dict = {name: {"images_per_second": [], "host_ms": [], "waiting": []} for name in (*loops, *PATHS)}
-        with turn:
-            for _, (name, own) in itertools.product(range(rounds), figures.items()):
-                if name in PATHS:
-                    ours.take_path(*PATHS[name])
-                step = loops.get(name, ours)
-                seconds_for(WARM_UP_STEPS, step, world)  # which also uses up the batches that were ready
-                ours.timer.waiting.lap()
-                seconds = seconds_for(STEPS, step, world)[1]
-                own["images_per_second"].append(STEPS * phase.batch / seconds)
-                own["waiting"].append(ours.timer.waiting.lap() / seconds)
-                own["host_ms"] += [1000 * seconds_for(1, step, world)[0] for _ in range(3 * ON_GPU)]
-                ours.step.release_graphs()
-            torch.cuda.empty_cache()
-        skipped = int(ours.step.scale.skipped)
-    return {
-        "size": phase.size,
-        "batch": phase.batch,
-        "compile_seconds": compile_seconds,
-        "skipped": skipped,
-        "paths": figures,
-    }
+def time_phase(contenders: dict[str, Contender], phase: Phase, world: World, rounds: int) -> dict:
+    figures: dict = {name: {"images_per_second": [], "host_ms": [], "waiting": []} for name in contenders}
+    for _, (name, own) in itertools.product(range(rounds), figures.items()):
+        started = time.perf_counter()
+        with contenders[name](phase) as (step, waited):
+            seconds_for(WARM_UP_STEPS, step, world)  # which also uses up the batches that were ready
+            own.setdefault("ready_seconds", time.perf_counter() - started)
+            waited()
+            seconds = seconds_for(STEPS, step, world)[1]
+            own["images_per_second"].append(STEPS * phase.batch / seconds)
+            own["waiting"].append(waited() / seconds)
+            own["host_ms"] += [1000 * seconds_for(1, step, world)[0] for _ in range(2 * ON_GPU)]
+    return {"size": phase.size, "batch": phase.batch, "paths": figures}
 
 
 def print_figures(recipe: Recipe, timed: dict) -> None:
     title = f"Training {recipe.arch} at {timed['size']} pixels, batch {timed['batch']}"
     print_comparison(title, {name: each["images_per_second"] for name, each in timed["paths"].items()})
-    print(f"\nCompiling took {timed['compile_seconds']:.0f} s, beside the other sizes.")
-    for name in PATHS:
-        own = timed["paths"][name]
-        host = f", and the host took {statistics.median(own['host_ms']):.2f} ms a step" if own["host_ms"] else ""
-        print(f"{name}: waited for data {statistics.median(own['waiting']):.1%} of the time{host}")
+    for name, own in timed["paths"].items():
+        host = f", {statistics.median(own['host_ms']):.2f} ms of the host's a step" if own["host_ms"] else ""
+        waiting = f"waited for data {statistics.median(own['waiting']):.1%} of the time"
+        print(f"{name}: ready in {own['ready_seconds']:.1f} s, {waiting}{host}", flush=True)
 
 
 def source_images(photographs: Path | None, scratch: Path, count: int) -> Path:
@@ -189,24 +157,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, nargs="?", help="a folder or tar of unresized JPEGs")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    arguments, recipe, spawn = parser.parse_args(), recipe_to_time(), multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as scratch, spawn.Manager() as manager:
+    arguments, results = parser.parse_args(), []
+    recipe = load_recipe("fast-resnet50" if ON_GPU else "imagenette-cpu", ["ranks=1"])
+    phases = recipe.phases if ON_GPU else recipe.phases[-1:]
+    if ON_GPU:
+        join_alone()
+    with tempfile.TemporaryDirectory() as scratch:
         source = source_images(arguments.photographs, Path(scratch), 2000 if ON_GPU else 400)
-        data = pack(open_source(source), Path(scratch) / "data", {"train": list(recipe.stored_sizes()["train"])}).root
-        turn, together = manager.Lock(), manager.Barrier(len(recipe.phases))
-        with ProcessPoolExecutor(len(recipe.phases), spawn) as pool:
-            timings = [
-                pool.submit(time_phase, recipe, phase, data, arguments.rounds, turn, together)
-                for phase in recipe.phases
-            ]
-            for timing in timings:
-                timing.add_done_callback(lambda done: done.exception() and together.abort())
-            results = [timing.result() for timing in timings]
-    for timed in results:
-        print_figures(recipe, timed)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results))
+        store = pack(open_source(source), Path(scratch) / "data", {"train": list({each.source for each in phases})})
+        with join_world() as world:
+            contenders = contenders_for(recipe, store, world, arguments.compile)
+            for phase in phases:
+                results.append(time_phase(contenders, phase, world, arguments.rounds))
+                print_figures(recipe, results[-1])
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

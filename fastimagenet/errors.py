@@ -36,6 +36,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
+def root_cause(error: BaseException) -> str:
+    """The gist of the first error in a chain, for where one failure makes the cleaning up fail too."""
+    return root_cause(error.__context__) if error.__context__ else first_line(error)
+
+
 def some_of(names: Iterable[object], limit: int = 5) -> str:
     """A list short enough for a message: `a, b, c and 12 more`."""
     names = list(names)

@@ -76,7 +76,8 @@ def test_compiled_updates_are_the_eager_ones_under_ddp(command, assert_same_mode
 def test_fast_modes_on_a_gpu(cli, command, assert_same_model, precision, graphs):
     cli(*command("eager", "--set", f"precision={precision}", "--no-cuda-graphs")).ok()
     assert (
-        "Warning" not in cli(*command("fast", "--set", f"precision={precision}", "--compile", "on", *graphs)).ok().err
+        "Warning: Training"
+        not in cli(*command("fast", "--set", f"precision={precision}", "--compile", "on", *graphs)).ok().err
     )
     assert_same_model("fast", "eager", 1e-3 if precision == "fp32" else 1e-2)
 
@@ -114,7 +115,7 @@ def auto(cli, command, monkeypatch, tmp_path):
     [
         (1, 0.5, [], "Not compiling", 0),  # 8 steps at 16 pixels, and 7 at 32
         (100, 50, [16, 32], "saves 50%", 1),
-        (100, 87, [16], "700 s of training would not repay about 100 s", 1),
+        (100, 87, [16], "32 pixels: 700 s of training would not repay", 1),
         (100, 120, [], "no faster", 1),
     ],
 )

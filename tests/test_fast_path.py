@@ -11,7 +11,8 @@ from ranks import on_ranks
 from support import FASTIMAGENET, assert_same_run, run
 from tracing import TracedPool, trace_in_place_of_capturing
 
-from fastimagenet.training.step import graphs
+from fastimagenet.training.shapes import Shape
+from fastimagenet.training.step import compilation, graphs
 from fastimagenet.training.step.buckets import GradientBuckets
 from fastimagenet.training.step.master_weights import MasterWeights
 
@@ -37,7 +38,7 @@ def choice_in(run):
 
 def test_a_sound_and_faster_graph_is_taken_recorded_and_resumed_exactly(command, plain, tmp_path):
     said = on_ranks(2, *command(tmp_path), before=trace_in_place_of_capturing).ok().err
-    assert said.count("The step runs as CUDA graphs, 2.0 times as fast as without. It agrees") == 1
+    assert said.count("The step runs as CUDA graphs, 2.0 times as fast as the plain one. It agrees") == 1
     assert_same_run(tmp_path, plain)
     chosen = choice_in(tmp_path)
     assert (chosen["captured"], chosen["checked"], chosen["notes"]) == (True, True, [])
@@ -106,6 +107,36 @@ def test_the_check_tells_faults_from_rounding_in_half_precision(cli, command, tm
     half = ("--half-on-cpu", "--set=precision=fp16", "--set=loss_scale=dynamic", "--set=size=8", "--set=batch=50")
     cli(*command(tmp_path, *half, "--set=ranks=1")).ok()
     assert choice_in(tmp_path)["captured"] == (fault == "none")
+
+
+@pytest.mark.parametrize(
+    ("kernels", "seconds", "objection"),
+    [
+        (lambda network, images: network(images * 1.0001), 0.25, None),
+        (lambda network, images: network(images), 0.75, "they are no faster here"),
+        (lambda network, images: (lambda y: y + (y - y.detach()))(network(images)), 0.25, "the fused step disagreed"),
+        (None, 0.25, "Triton does not run here"),
+    ],
+    ids=["sound", "slow", "doubled gradient", "no Triton"],
+)
+def test_fused_kernels_are_taken_only_if_they_run_agree_and_are_faster(
+    cli, command, tmp_path, monkeypatch, kernels, seconds, objection
+):
+    trace_in_place_of_capturing(monkeypatch.setattr)
+    captured_seconds = Shape.seconds_a_step
+    monkeypatch.setattr(
+        Shape, "seconds_a_step", lambda shape, step: seconds if step.forward.fused else captured_seconds(shape, step)
+    )
+    if kernels:
+        monkeypatch.setattr(compilation, "fused_forward", kernels)
+    cli(
+        *command(
+            tmp_path, "--set=arch=tiny:stock", "--set=optimizer=sgd", "--set=size=8", "--set=batch=50", "--set=ranks=1"
+        )
+    ).ok()
+    chosen = choice_in(tmp_path)
+    assert (chosen["captured"], chosen["checked"], chosen["fused"]) == (True, True, not objection)
+    assert [objection in note for note in chosen["notes"]] == [True] * bool(objection)
 
 
 def test_the_flags_force_and_forbid_it(cli, command, tmp_path, monkeypatch):

@@ -10,7 +10,9 @@ import torch
 from safetensors.torch import load_file
 from support import FASTIMAGENET, rows_of, run, start, wait_until
 
+from fastimagenet.errors import LostPeerError
 from fastimagenet.sources.synthetic import draw_image_set
+from fastimagenet.training.failures import collective_failure
 
 LAUNCH = ("launch", "one-machine")
 
@@ -90,3 +92,26 @@ def test_an_fp16_resnet_learns_drawn_shapes_on_a_gpu(cli, tmp_path):
     train = (tmp_path / "data", "--schedule", "demo", *settings, "--out", tmp_path / "run")
     run(*FASTIMAGENET, *LAUNCH, "--gpus", 1, *train).ok()
     assert rows_of(tmp_path / "run")[-1].top1 > 80
+
+
+NCCL_FAILURE = (
+    "NCCL error in: NCCLUtils.cpp:93, NCCL version 2.28.9\n{}: It failed. \nLast error:\n{}\nException raised"
+)
+
+
+@pytest.mark.parametrize(
+    ("kind", "last_error", "starting", "restarts"),
+    [
+        ("ncclInvalidUsage", "Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", True, False),
+        ("ncclSystemError", "Error while creating shared memory segment /dev/shm/nccl-Xx (size 9637888)", False, False),
+        ("ncclRemoteError", "socketProgress: Connection closed by remote peer b<47862>", True, True),
+        ("ncclSystemError", "NET/IB : Got completion with error 12", False, True),
+    ],
+)
+def test_nccls_last_error_is_kept_and_only_a_lost_peer_is_worth_a_restart(
+    monkeypatch, kind, last_error, starting, restarts
+):
+    monkeypatch.setenv("RANK", "3")
+    failure = collective_failure(RuntimeError(NCCL_FAILURE.format(kind, last_error)), starting)
+    assert f"Last error: {last_error}." in str(failure)
+    assert isinstance(failure, LostPeerError) == restarts

@@ -83,6 +83,7 @@ def test_a_straggler_is_named_once(store, recipe, tmp_path):
 
 
 def test_a_trace_and_event_files_on_request(cli, store, recipe, tmp_path, device):
+    pytest.importorskip("tensorboardX")
     accumulator = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     cli(
         "train", store, "--schedule", recipe, "--out", tmp_path, f"--device={device}", "--profile", "--tensorboard"
@@ -91,7 +92,7 @@ def test_a_trace_and_event_files_on_request(cli, store, recipe, tmp_path, device
         event["name"] for event in json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))["traceEvents"]
     ]
     assert {name for name in names if name.startswith("ProfilerStep")} == {f"ProfilerStep#{n}" for n in range(10, 15)}
-    assert "aten::convolution_backward" in names
+    assert ("aten::convolution_backward" if device == "cpu" else "cudaGraphLaunch") in names
     events = accumulator.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     epochs = [each for each in RunFolder(tmp_path).read_metrics() if each["kind"] == "epoch"]
     assert [each.step for each in events.Scalars("val/top1")] == [128, 256, 384, 496]

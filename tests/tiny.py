@@ -12,7 +12,7 @@ import traceback
 
 import torch
 from torch import nn
-from torchvision.models.resnet import BasicBlock
+from torchvision.models.resnet import BasicBlock, ResNet
 
 from fastimagenet.training import loop, slowness
 
@@ -35,8 +35,8 @@ def resnet(num_classes, dropout=0.2):
 
 def wide(num_classes):
     """Over DDP's first bucket of 1 MB, so that a compiled graph is split as ResNet-50's is."""
-    stem = (nn.Conv2d(3, 64, 3, 4, 1, bias=False), nn.BatchNorm2d(64), nn.SiLU(), nn.Dropout(0.2))
-    head = (nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, num_classes))
+    stem = (nn.Conv2d(3, 64, 3, 4, 1, bias=False), nn.BatchNorm2d(64), nn.SiLU())
+    head = (nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(0.2), nn.Linear(512, num_classes))
     return nn.Sequential(*stem, nn.Conv2d(64, 512, 3, 2, 1, bias=False), *head)
 
 
@@ -44,6 +44,14 @@ def deep(num_classes):
     """Four buckets of 1 MB in half precision, for little work on 16 pixels."""
     layers = (nn.Conv2d(768, 768, 1, bias=False) for _ in range(4))
     return nn.Sequential(nn.Conv2d(3, 768, 1, 16), *layers, nn.Flatten(), nn.Linear(768, num_classes))
+
+
+def stock(num_classes):
+    """The first stage of torchvision's ResNet, which the fused kernels can run. It has ReLUs."""
+    network = ResNet(BasicBlock, [1, 1, 1, 1])
+    network.layer2, network.layer3, network.layer4 = nn.Sequential(), nn.Sequential(), nn.Sequential()
+    network.fc = nn.Linear(64, num_classes)
+    return network
 
 
 def without_dropout(num_classes):
@@ -153,6 +161,10 @@ class Habit(nn.Module):
                 features.sum().item()
             case "synchronize":
                 torch.cuda.synchronize()
+            case "spoil" if torch.cuda.is_current_stream_capturing():
+                import null_gpu
+
+                null_gpu.spoil_context(at_next_graph_launch=True)
         return features
 
 

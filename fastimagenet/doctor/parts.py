@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from fastimagenet.doctor.timing import seconds_each
-from fastimagenet.errors import UserError, first_line
+from fastimagenet.errors import UserError, root_cause
 from fastimagenet.loading.plans import Plan, StoredImages, ValidationPlanner
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD
@@ -21,6 +21,7 @@ from fastimagenet.training.evaluation import evaluating
 from fastimagenet.training.options import Options
 from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import Shard, shards_of
+from fastimagenet.training.step.fused.resnet import can_fuse
 from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.training.world import World
@@ -73,6 +74,7 @@ class Model:
     def __init__(self, network: nn.Module, recipe: Recipe, classes: int, world: World, options: Options) -> None:
         self._recipe, self._world, self._compiles = recipe, world, options.compile != "off"
         self.captured = options.cuda_graphs is not False
+        self._fuses = options.cuda_graphs is None and not self._compiles and can_fuse(network)
         twin = copy.deepcopy(network) if world.grouped else network
         self._alone = build_step(twin, recipe, classes, World(world.device), options, 0)
         self._grouped = build_step(network, recipe, classes, world, options, 0) if world.grouped else self._alone
@@ -161,19 +163,21 @@ class Model:
         return self._world.greatest(each * planner.pixels / batch.pixels)
 
     def _prepare(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> None:
-        """Compile and capture `step` for this shape, if a run would. Only one step holds graphs, to save memory."""
+        """Compile, fuse and capture `step` as a run would. Only one step holds graphs, to save memory."""
         self.release_graphs()
         for _ in range(2 * (self._compiles or self.captured)):  # DDP rebuilds its buckets in the second
             self._on_noise(step, phase, shards)()
         if self.captured and (reason := step.why_not_capturable(shards[0].images, phase.size)):
             log.warning("Measuring without CUDA graphs, because %s.", reason)
             self.captured = False
+        if self.captured and self._fuses and (failure := step.fuse(shards[0].images, phase.size)):
+            log.warning("Measuring without the fused kernels, because %s.", failure)
+            self._fuses = False
         if self.captured:
             try:
                 step.capture(pass_kinds(shards, phase.size))
             except RuntimeError as error:
-                cause = first_line(error.__context__ or error)
-                raise UserError(f"Capturing the step failed: {cause}. Add --no-cuda-graphs.") from None
+                raise UserError(f"Capturing the step failed: {root_cause(error)}. Add --no-cuda-graphs.") from None
 
     def _on_noise(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> Callable[[], object]:
         batch = step.noise(shards[0].images, (phase.size, phase.size))

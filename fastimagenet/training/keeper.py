@@ -42,7 +42,7 @@ def appoint_keeper(out: str | Path, world: World, held: ExitStack) -> Keeper | N
 
 def _first_to_see(root: Path, world: World) -> bool:
     """Whether no lower rank has the same folder. Each machine leaves a mark in its own, and looks for the others'."""
-    first_here = os.environ.get("LOCAL_RANK", "0") == "0"
+    first_here = world.leads or os.environ.get("LOCAL_RANK", "0") == "0"
     mark = root / f".mark-{uuid.uuid4().hex}"
 
     def leave_mark() -> str | None:

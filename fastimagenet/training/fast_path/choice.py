@@ -1,4 +1,4 @@
-"""Choosing how the step runs: plainly, captured as CUDA graphs, compiled, or both."""
+"""Choosing how the step runs: plainly or as CUDA graphs, and on torch's kernels, fused ones or compiled ones."""
 
 import logging
 import time
@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
-from fastimagenet.errors import first_line
+from fastimagenet.errors import first_line, some_of
 from fastimagenet.training.fast_path.compile_costs import CompileCosts, Estimate
 from fastimagenet.training.fast_path.restart import TrialMark
 from fastimagenet.training.fast_path.self_check import SelfCheck
 from fastimagenet.training.options import Options
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.shapes import Shape
+from fastimagenet.training.step.fused.resnet import can_fuse
 from fastimagenet.training.step.step import Step
 
 # Finding out what compiling costs takes seconds itself, which a run shorter than this should not spend.
@@ -45,19 +46,20 @@ class PathChoice:
             for shape in self._shapes:
                 self._time(shape, "plain")
             captures = options.cuda_graphs is not False and self._is_capturable()
-            for shape in self._shapes:
-                if captures:
-                    self._prepare_check(shape, for_compiled=options.compile == "on")
-                if options.compile == "on":
-                    self._compile(shape)
-            if captures:
-                self._capture()
-            if options.compile == "auto":
-                self._compile_where_it_pays()
+            # The fused kernels are never used unchecked, and leave torch.compile nothing to gain.
+            may_fuse = captures and not options.cuda_graphs and options.compile != "on" and can_fuse(self._step.network)
+            if not (may_fuse and self._try_fused()):
+                self._capture_and_compile(captures)
             if self._captured:
                 self._preflight.try_validation_memory()
+                how = "as CUDA graphs" + " of fused kernels" * self._step.forward.fused
                 checked = "" if options.cuda_graphs else " It agrees with the plain step."
-                log.info("The step runs as CUDA graphs, %.1f times as fast as without.%s", self._speed_up(), checked)
+                log.info(
+                    "The step runs %s, %.1f times as fast as the plain one.%s",
+                    how,
+                    self._total("plain") / self._total(),
+                    checked,
+                )
 
     def describe(self) -> dict[str, Any]:
         """The choice and its reasons, for run.json."""
@@ -68,6 +70,7 @@ class PathChoice:
         fast = self._captured or any(shape["compiled"] for shape in shapes)
         return {
             "captured": self._captured,
+            "fused": self._step.forward.fused,
             "checked": fast and bool(self._checks),
             "notes": self._notes,
             "shapes": shapes,
@@ -86,25 +89,60 @@ class PathChoice:
             self._note(f"Training without CUDA graphs, because {reason}.")
         return not reason
 
-    def _prepare_check(self, shape: Shape, *, for_compiled: bool) -> None:
+    def _prepare_check(self, shape: Shape, *, other_kernels: bool) -> None:
         if not self._options.cuda_graphs:
             self._say(f"taking plain steps on {shape}, to compare with")
-            self._checks[shape] = SelfCheck(self._step, shape, for_compiled=for_compiled)
+            self._checks[shape] = SelfCheck(self._step, shape, other_kernels=other_kernels)
 
     def _fault(self, shape: Shape) -> str | None:
         return self._checks[shape].fault() if shape in self._checks else None
 
-    def _capture(self) -> None:
-        """Capture every shape or none, since plain steps beside the graphs would need their memory a second time."""
+    def _try_fused(self) -> bool:
+        step, last = self._step, self._shapes[-1]
+        for shape in self._shapes:
+            self._prepare_check(shape, other_kernels=True)
+        self._capture_all()
+        unfused = self._time_all()
+        step.release_graphs()
+        self._say("building the fused kernels")
+        if not (failure := step.fuse(last.shards[-1].images, last.size)):
+            self._capture_all()
+            if fault := self._any_fault():
+                failure = f"the fused step {fault}"
+            elif self._time_all() >= min(unfused, self._total("plain")):
+                failure = "they are no faster here"
+        if failure:
+            step.release_graphs()
+            step.forward.fused = False
+            self._note(f"Training without the fused kernels, because {failure}.")
+        return not failure
+
+    def _capture_and_compile(self, captures: bool) -> None:
+        for shape in self._shapes:
+            if captures:
+                self._prepare_check(shape, other_kernels=self._options.compile == "on")
+            if self._options.compile == "on":
+                self._compile(shape)
+        if captures:
+            self._capture()
+        if self._options.compile == "auto":
+            self._compile_where_it_pays()
+
+    def _capture_all(self) -> None:
+        """Every shape is captured or none, since plain steps beside the graphs would need their memory again."""
         self._say("capturing the step")
         self._step.capture([kind for shape in self._shapes for kind in shape.kinds])
-        if fault := next(filter(None, map(self._fault, self._shapes)), None):
+
+    def _any_fault(self) -> str | None:
+        return next(filter(None, map(self._fault, self._shapes)), None)
+
+    def _capture(self) -> None:
+        self._capture_all()
+        if fault := self._any_fault():
             self._step.release_graphs()
             self._step.forward.compiled_shapes.clear()
             return self._note(f"Training on the plain path, because the captured step {fault}.")
-        for shape in self._shapes:
-            self._time(shape, self._path_of(shape))
-        if self._speed_up() <= 1 and not self._options.cuda_graphs:
+        if self._time_all() >= self._total("plain") and not self._options.cuda_graphs:
             self._step.release_graphs()
             self._note("Training without CUDA graphs, because they are no faster here.")
 
@@ -125,6 +163,7 @@ class PathChoice:
         step, captures = self._step, self._captured
         costs = CompileCosts(step) if self._world.leads else None
         training = {shape: shape.steps * self._seconds[shape][self._path_of(shape)] for shape in self._shapes}
+        passed_over = []
         # The longest first: what it costs and saves is then known for the others.
         for shape in sorted(training, key=training.__getitem__, reverse=True):
             estimate, failure = self._on_all_ranks(lambda: costs and self._estimate(costs, shape, training[shape]))  # noqa: B023
@@ -132,13 +171,14 @@ class PathChoice:
                 step.release_graphs()
                 failure = self._try_compiled(shape, captures, costs)
             elif not failure:
-                cost = f"about {estimate.seconds:.0f} s" if estimate else "that"
-                log.info(
-                    "Not compiling for %s: its %.0f s of training would not repay %s.", shape, training[shape], cost
-                )
+                passed_over.append(shape)
             if failure:
                 self._note(f"Not compiling{' more' * bool(step.forward.compiled_shapes)}, because {failure}.")
                 break
+        if passed_over:
+            sizes = some_of(sorted({each.size for each in passed_over}))
+            seconds = sum(training[each] for each in passed_over)
+            log.info("Not compiling for %s pixels: %.0f s of training would not repay it.", sizes, seconds)
         if captures and not self._captured:
             self._capture()
 
@@ -155,7 +195,7 @@ class PathChoice:
     def _try_compiled(self, shape: Shape, captures: bool, costs: CompileCosts | None) -> str | None:
         """Compile `shape`, and keep that if it is faster. Returns why nothing more should be compiled, if so."""
         step, seconds, eager_check = self._step, self._seconds[shape], self._checks.get(shape)
-        self._prepare_check(shape, for_compiled=True)
+        self._prepare_check(shape, other_kernels=True)
         misses = counters["inductor"]["fxgraph_cache_miss"]
         cost, failure = self._on_all_ranks(lambda: self._compile(shape))
         if not failure:
@@ -190,15 +230,20 @@ class PathChoice:
         return results[0][0], next((failure for _, failure in results if failure), None)
 
     def _path_of(self, shape: Shape) -> str:
+        if self._step.forward.fused:
+            return "fused"
         return "compiled" if self._is_compiled(shape) else "captured" if self._captured else "plain"
 
     def _time(self, shape: Shape, path: str) -> float:
         self._seconds[shape][path] = shape.seconds_a_step(self._step)
         return self._seconds[shape][path]
 
-    def _speed_up(self) -> float:
-        plain = sum(shape.steps * seconds["plain"] for shape, seconds in self._seconds.items())
-        return plain / sum(shape.steps * seconds[self._path_of(shape)] for shape, seconds in self._seconds.items())
+    def _time_all(self) -> float:
+        """How long all the coming steps will take, as they now run."""
+        return sum(shape.steps * self._time(shape, self._path_of(shape)) for shape in self._shapes)
+
+    def _total(self, path: str | None = None) -> float:
+        return sum(shape.steps * seconds[path or self._path_of(shape)] for shape, seconds in self._seconds.items())
 
     def _note(self, line: str) -> None:
         self._notes.append(line)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fastimagenet.errors import RestartError, UserError, first_line
+from fastimagenet.errors import RestartError, UserError, root_cause
 from fastimagenet.training.world import World
 
 
@@ -38,7 +38,7 @@ class TrialMark:
             self._path.unlink()
             raise
         except Exception as error:
-            cause = first_line(error.__context__ or error)  # what spoils a recording also makes ending it fail
+            cause = root_cause(error)
             self._path.write_text(cause)
             raise RestartError(
                 f"The fast path failed: {cause}. The next start of this run takes the plain path."

@@ -15,8 +15,11 @@ from fastimagenet.training.step.step import Step
 # Each step's share of the recipe's peak rate. Larger early ones would blow rounding up. At None, a step overflows.
 RATE_SHARES = (0.02, 0.05, None, 0.2)
 SAMPLED_VALUES = 4096  # of each tensor
-# A tensor's change may be off by this many times what rounding did to it, and by this share of its own size.
-ROUNDING_MARGIN, LEAST_TOLERANCE = 3.0, 0.02
+# Rounding cannot be estimated from fewer values than this, so smaller tensors are judged together.
+FEWEST_VALUES = 32
+# A tensor's change may be off by this many times what rounding did to it. Its length, which rounding moves less, may
+# be off by fewer. Both may also be off by a share of the change itself.
+ERROR_MARGIN, GROWTH_MARGIN, LEAST_TOLERANCE = 3.0, 1.5, 0.02
 # A dynamic scale starts so high that every step here might be skipped.
 HIGHEST_DYNAMIC_SCALE = 1024.0
 
@@ -26,11 +29,11 @@ Changes = dict[str, torch.Tensor]
 class SelfCheck:
     """Make it while `step` is on the plain path for `shape`, and ask for its `fault` on the fast one."""
 
-    def __init__(self, step: Step, shape: Shape, *, for_compiled: bool) -> None:
+    def __init__(self, step: Step, shape: Shape, *, other_kernels: bool) -> None:
         self._step, self._shape = step, shape
         self._expected = self._take_steps()
-        # A graph runs the same kernels, and only sums the ranks in another order. Compiled kernels round otherwise.
-        self._rounded_otherwise = self._take_steps(disturb_backward=True, disturb_forward=for_compiled)
+        # A graph runs the same kernels, and only sums the ranks in another order. Other kernels round otherwise.
+        self._rounded_otherwise = self._take_steps(disturb_backward=True, disturb_forward=other_kernels)
 
     def fault(self) -> str | None:
         """What is wrong with the step as it now runs, by any rank's finding. All ranks call this together."""
@@ -42,7 +45,8 @@ class SelfCheck:
         for name, expected in self._expected.items():
             error, size = (changes[name] - expected).norm(), expected.norm()
             rounding = (self._rounded_otherwise[name] - expected).norm()
-            if not error <= ROUNDING_MARGIN * rounding + LEAST_TOLERANCE * size:
+            growth, least = (changes[name].norm() - size).abs(), LEAST_TOLERANCE * size
+            if not (error <= ERROR_MARGIN * rounding + least and growth <= GROWTH_MARGIN * rounding + least):
                 return f"disagreed with the plain step on {name}, at {self._shape}"
         return None
 
@@ -63,7 +67,14 @@ class SelfCheck:
                 step(number, step.recipe.peak_rate * (share or 1), self._shape.sample, iter(batches).__next__)
             )
 
-        changes = {name: _sample(tensor) - _sample(before[name]) for name, tensor in state.items()}
+        groups: dict[str, list[torch.Tensor]] = {}
+        for name, tensor in state.items():
+            part = name.partition(".")[0]
+            alone = tensor.numel() >= FEWEST_VALUES or part == "scale"
+            groups.setdefault(name if alone else f"the {part}'s small tensors", []).append(
+                _sample(tensor) - _sample(before[name])
+            )
+        changes = {name: torch.cat(group) for name, group in groups.items()}
         changes["the loss"] = torch.stack([loss for loss, share in zip(losses, RATE_SHARES, strict=True) if share])
         changes["the network's copy of the weights"] = torch.cat(
             [_sample(block.weights - block.master.to(block.weights.dtype)) for block in step.weights.blocks]

@@ -21,32 +21,37 @@ def add_blurpool(network: nn.Module, where: Blurpool) -> int:
         if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1 and layer.in_channels >= MIN_CHANNELS:
             _blur_before(layer)
         elif isinstance(layer, nn.MaxPool2d) and where is True and layer.stride not in (1, (1, 1)):
-            network.set_submodule(name, _MaxBlurPool(layer))
+            network.set_submodule(name, MaxBlurPool(layer))
         else:
             continue
         changed += 1
     return changed
 
 
-def _blur_before(conv: nn.Conv2d) -> None:
-    stride: Any = 1
+def _blur_before(conv: Any) -> None:
+    conv.blur_stride = (1, 1)
     if conv.kernel_size == (1, 1) and conv.padding == (0, 0):
         # It reads only the pixels that its stride lands on, so only those need blurring.
-        stride, conv.stride = conv.stride, (1, 1)
+        conv.blur_stride, conv.stride = conv.stride, (1, 1)
     conv.register_buffer(FILTER_NAME, _binomial())
-    conv.register_forward_pre_hook(lambda layer, inputs: _blurred(inputs[0], layer.blur, stride))
+    conv.register_forward_pre_hook(blur_input)
 
 
-class _MaxBlurPool(nn.Module):
+def blur_input(conv: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return blurred(inputs[0], conv.blur, conv.blur_stride)
+
+
+class MaxBlurPool(nn.Module):
     blur: torch.Tensor
 
     def __init__(self, pool: nn.MaxPool2d) -> None:
         super().__init__()
-        self._stride, self._dense = pool.stride, nn.MaxPool2d(pool.kernel_size, 1, pool.padding, pool.dilation)
+        self.stride: Any = pool.stride
+        self.dense = nn.MaxPool2d(pool.kernel_size, 1, pool.padding, pool.dilation)
         self.register_buffer(FILTER_NAME, _binomial())
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
-        return _blurred(self._dense(features), self.blur, self._stride)
+        return blurred(self.dense(features), self.blur, self.stride)
 
 
 def _binomial() -> torch.Tensor:
@@ -54,6 +59,6 @@ def _binomial() -> torch.Tensor:
     return torch.outer(taps, taps)
 
 
-def _blurred(features: torch.Tensor, taps: torch.Tensor, stride: int | tuple[int, int]) -> torch.Tensor:
+def blurred(features: torch.Tensor, taps: torch.Tensor, stride: int | tuple[int, int]) -> torch.Tensor:
     channels = features.shape[1]
     return F.conv2d(features, taps.repeat(channels, 1, 1, 1), stride=stride, padding=1, groups=channels)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
@@ -33,7 +33,10 @@ class Block:
             view.copy_(parameters[name].detach())
         self.weights = self.master.to(dtype, copy=True)
         for name, view in self.views(self.weights).items():
-            parameters[name].data = view
+            # torch.compile takes a parameter's storage for its size, and would cut the network after every layer.
+            start = int(view.storage_offset()) * view.itemsize
+            own_storage: Any = self.weights.untyped_storage()[start : start + view.nbytes]
+            parameters[name].data = view.new_empty(0).set_(own_storage, 0, view.shape, view.stride())
 
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         """Each parameter's part of a flat tensor with this block's layout."""

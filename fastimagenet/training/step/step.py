@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from fastimagenet.errors import first_line
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.schedule import Recipe
@@ -122,6 +123,17 @@ class Step:
     def rehearse_alone(self, images: int, size: int) -> None:
         """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
         self._pass(self._rehearsal_batch(images, size), last=False)
+
+    def fuse(self, images: int, size: int) -> str | None:
+        """Switch a network that `can_fuse` to the fused kernels, or return why some rank cannot run them."""
+        self.forward.fused, failure = True, None
+        try:
+            self.rehearse_alone(images, size)
+        except Exception as error:  # whatever importing Triton, or building its launcher with a C compiler, raises
+            failure = f"Triton does not run here: {first_line(error)}"
+        failure = self.world.first_objection(failure)
+        self.forward.fused = not failure
+        return failure
 
     def why_not_capturable(self, images: int, size: int) -> str | None:
         """Why a graph could not repeat a pass of the shape that has just run, on any rank. All call this together."""

@@ -1,0 +1,118 @@
+"""What a step asks of the host, counted on the null GPU: launches, waits and time. It says nothing of a GPU's speed.
+
+Usage: python -m benchmarks.host_work [RECIPE ...]
+Each recipe's first phase runs as one rank under NCCL, fed by the loader. Batches have 4 images, which changes no count.
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from benchmarks.harness import join_alone
+from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.loading.plans import StoredImages
+from fastimagenet.loading.prefetch import Prefetcher
+from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.schedule import Recipe, load_recipe
+from fastimagenet.sources import open_source
+from fastimagenet.sources.synthetic import draw_image_set
+from fastimagenet.store.pack import pack
+from fastimagenet.store.reader import Store
+from fastimagenet.training.data import training_planner
+from fastimagenet.training.models.for_run import model_for_run
+from fastimagenet.training.options import Options
+from fastimagenet.training.run import build_step
+from fastimagenet.training.shards import shards_of
+from fastimagenet.training.step.step import pass_kinds
+from fastimagenet.training.timing import PassTimer
+from fastimagenet.training.world import World, join_world
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import null_gpu
+
+BATCH, STORED_SIZE = 4, 32
+# Copies of more bytes than this are only counted, since a real GPU makes them without the host.
+COPY_LIMIT = 1 << 16
+
+
+class FedStep:
+    """A recipe's step on the null GPU, with the loader and the timer that a run gives it."""
+
+    def __init__(self, recipe: Recipe, world: World, data: Path, loader: str = "auto") -> None:
+        with torch.device("meta"):  # where drawing the first weights costs nothing
+            network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
+        self.step, phase = (
+            build_step(network.to_empty(device=world.device), recipe, 1000, world, Options(), 0),
+            recipe.phases[0],
+        )
+        self._shards, self._size = shards_of(world.rank, world.size, recipe.ranks, BATCH), phase.size
+        images = StoredImages(Store(data), "train", STORED_SIZE)
+        self._planner = training_planner(images, recipe, phase, 0)
+        self._prefetcher = Prefetcher(make_renderer(loader, world.device, 1, [images]), Normalisation(self.step.dtype))
+
+    def capture(self) -> None:
+        if reason := self.step.why_not_capturable(BATCH, self._size):
+            raise RuntimeError(reason)
+        self.step.capture(pass_kinds(self._shards, self._size))
+
+    def take_steps(self, count: int) -> tuple[null_gpu.Counts, list[float]]:
+        """All that `count` steps and their batches ask of the GPU, and each step's seconds on the host."""
+        plans, seconds = [self._planner.plan(0, BATCH * n, BATCH) for n in range(count * len(self._shards))], []
+        with null_gpu.counting() as counts, PassTimer(self._prefetcher.take, self.step) as timer:
+            self._prefetcher.follow(plans)
+            for number in range(count):
+                started = time.perf_counter()
+                self.step(number, 0.1, self._shards, timer.take)
+                seconds.append(time.perf_counter() - started)
+        return counts, seconds
+
+    def close(self) -> None:
+        self._prefetcher.close()
+        self.step.release_graphs()
+
+
+@contextmanager
+def drawn_store() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        draw_image_set(Path(scratch) / "images", train_per_class=10, val_per_class=1, short_side=48)
+        source = open_source(Path(scratch) / "images")
+        yield pack(source, Path(scratch) / "data", {"train": [STORED_SIZE]}, encoding="raw").root
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipes", nargs="*", default=["fast-resnet50", "dawn-1-machine", "swin-t"])
+    parser.add_argument("--steps", type=int, default=50)
+    arguments = parser.parse_args()
+    if not null_gpu.is_loaded():
+        environment = null_gpu.unavailable() or null_gpu.environment(copy_limit=COPY_LIMIT)
+        if isinstance(environment, str):
+            sys.exit(f"Not measured: {environment}.")
+        sys.exit(subprocess.call([sys.executable, "-m", "benchmarks.host_work", *sys.argv[1:]], env=environment))
+    torch.set_num_threads(1)
+    join_alone()
+    print("| recipe | path | launches and copies | waits | host ms | share |\n|---|---|---|---|---|---|")
+    with drawn_store() as data, join_world("cuda") as world:
+        for name in arguments.recipes:
+            fed, medians = FedStep(load_recipe(name, ["ranks=1"]), world, data), []
+            for path in ("plain", "captured"):
+                if path == "captured":
+                    fed.capture()
+                fed.take_steps(12)  # DDP times its first ten steps, with waits
+                counts, seconds = fed.take_steps(arguments.steps)
+                medians.append(statistics.median(seconds))
+                each = f"{counts.launches / arguments.steps:,.0f} | {counts.waits / arguments.steps:g}"
+                print(f"| `{name}` | {path} | {each} | {1000 * medians[-1]:.2f} | {medians[-1] / medians[0]:.3f} |")
+            fed.close()
+
+
+if __name__ == "__main__":
+    main()

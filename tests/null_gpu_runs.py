@@ -1,0 +1,126 @@
+"""The product on the null GPU, for test_gpu_budgets.py to judge. Each group prints what it counted as JSON."""
+
+import contextlib
+import functools
+import io
+import json
+import os
+import sys
+from pathlib import Path
+
+import null_gpu
+import torch
+
+from benchmarks.harness import join_alone
+from benchmarks.host_work import FedStep, drawn_store
+from fastimagenet.cli.app import main
+from fastimagenet.schedule import builtin_recipes, load_recipe
+from fastimagenet.training.loop import Loop
+from fastimagenet.training.step.step import PassKind, Step
+from fastimagenet.training.world import join_world
+
+STEPS = 4
+TINY = ("arch=tiny:resnet", "ranks=1", "ema=0.9", "clip_grad=1")
+
+
+def steady(recipe, world, data, loader="auto"):
+    """The counts of one plain step and of `STEPS` captured ones, and the nodes of the step's last graph."""
+    fed, found = FedStep(recipe, world, data, loader), {}
+    fed.take_steps(11 if recipe.arch == "tiny:resnet" else 2)  # DDP times its first ten steps, with waits
+    found["plain"] = vars(fed.take_steps(1)[0])
+    fed.capture()
+    fed.take_steps(1)
+    found["captured"] = vars(fed.take_steps(STEPS)[0])
+    found["nodes"] = [
+        node._replace(detail=node.detail * node.name.startswith("nccl")) for node in null_gpu.last_graph()
+    ]
+    fed.close()
+    return found
+
+
+def recipes():
+    join_alone()
+    with drawn_store() as data, join_world("cuda") as world:
+        found = {name: steady(load_recipe(name, ["ranks=1"]), world, data) for name in builtin_recipes()}
+        return found | {"swin-t, unaugmented": steady(load_recipe("swin-t", ["ranks=1", "randaugment=0"]), world, data)}
+
+
+def variants():
+    join_alone()
+    keys = [
+        f"optimizer={name} precision={precision}"
+        for name in ("sgd", "adamw", "lars", "muon")
+        for precision in ("fp16", "bf16", "fp32")
+    ]
+    keys += ["max_momentum=0.95", "optimizer=adamw max_momentum=0.95", "loss=bce", "mixup=1", "cutmix=1", "ranks=3"]
+    with drawn_store() as data, join_world("cuda") as world:
+        found = {each: steady(load_recipe("demo", [*TINY, *each.split()]), world, data) for each in keys}
+        for loader in ("cpu", "device", "resident"):
+            found[loader] = steady(load_recipe("demo", TINY), world, data, loader)
+        step, allocated = FedStep(load_recipe("fast-resnet50", ["ranks=1"]), world, data).step, []
+        for sizes in ([176], range(88, 177, 8)):
+            step.capture([PassKind(256, size, True) for size in sizes])
+            pools = [each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != (0, 0)]
+            allocated.append(sum(each["total_size"] for each in pools))
+        step.release_graphs()
+    return {"variants": found, "pool_bytes": allocated}
+
+
+def among_eight():
+    join_alone()
+    os.environ.update(RANK="1", WORLD_SIZE="8", LOCAL_WORLD_SIZE="8")
+    null_gpu.imagine_peers()
+    with drawn_store() as data, join_world("cuda") as world:
+        return steady(load_recipe("fast-resnet50"), world, data)
+
+
+def whole_runs(store, recipe, folder):
+    """Each command's output, its counts, and those of the parts of its loop."""
+    parts = {}
+
+    def count_each_call(owner, name):
+        method = getattr(owner, name)
+
+        @functools.wraps(method)
+        def counted(*arguments):
+            with null_gpu.counting() as counts:
+                method(*arguments)
+            parts.setdefault(name, []).append(vars(counts))
+
+        setattr(owner, name, counted)
+
+    for owner, name in ((Loop, "_train"), (Loop, "_validate"), (Loop, "_save"), (Step, "load_state")):
+        count_each_call(owner, name)
+
+    def command(*words):
+        parts.clear()
+        join_alone()
+        out, err = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), null_gpu.counting() as counts:
+            try:
+                with null_gpu.small_values():
+                    main([*words, store, "--schedule", recipe, "--set=ranks=1", "--set=precision=fp16"])
+            except SystemExit as stop:
+                assert not stop.code, err.getvalue()
+        return {"out": out.getvalue(), "err": err.getvalue(), "all": vars(counts), **parts}
+
+    run = Path(folder) / "run"
+    found = {"forced": command("train", "--cuda-graphs", f"--out={run}")}
+    (run / "model.safetensors").unlink()
+    max(run.glob("checkpoints/*")).unlink()
+    found["resumed"] = command("train", "--cuda-graphs", f"--out={run}")
+    short = ("--set=size=16", "--set=batch=50", "--set=epochs=1")
+    found["default"] = command("train", f"--out={folder}/default", *short)
+    os.environ["HABIT"] = "read"
+    found["reading"] = command("train", f"--out={folder}/reading", "--set=arch=tiny:habitual", *short)
+    for flag in ("--cuda-graphs", "--no-cuda-graphs"):
+        found[f"doctor {flag}"] = command("doctor", "--json", "--seconds=0.3", flag, *short)
+    return found
+
+
+def steps():
+    return {"recipes": recipes(), **variants(), "among_eight": among_eight()}
+
+
+if __name__ == "__main__":
+    print(json.dumps({"steps": steps, "whole_runs": whole_runs}[sys.argv[1]](*sys.argv[2:])))
