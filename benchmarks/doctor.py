@@ -20,7 +20,7 @@ from torch import nn
 
 from benchmarks.accuracy.network import small_resnet
 from benchmarks.harness import control_group
-from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.runs.run_folder import RunFolder
 
 RECIPE = Path(__file__).parent / "accuracy" / "progressive.toml"
 FASTIMAGENET = [sys.executable, "-m", "fastimagenet"]

@@ -98,7 +98,7 @@ def check(scratch: Path, figures: dict) -> dict[str, bool]:
 
     tests = ["pytest", "-q", "-m", "gpu", "--tb=short", "--show-capture=no", f"--junitxml={scratch / 'tests.xml'}"]
     tests += [f"-n={min(8, len(os.sched_getaffinity(0)))}", "--maxschedchunk=1"]
-    tests += [f"tests/test_{name}.py" for name in GPU_TESTS]
+    tests += [str(path) for name in GPU_TESTS for path in Path("tests").rglob(f"test_{name}.py")]
     with ThreadPoolExecutor() as beside:  # neither is timed
         testing = beside.submit(run, "tests", tests, LIMIT_SECONDS / 2)
         if imagenette.exists():

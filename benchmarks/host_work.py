@@ -17,23 +17,23 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import join_alone
+from fastimagenet.distributed.world import World, join_world
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.plans import StoredImages
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.models.for_run import model_for_run
 from fastimagenet.schedule import Recipe, load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.sources.synthetic import draw_image_set
 from fastimagenet.store.pack import pack
 from fastimagenet.store.reader import Store
 from fastimagenet.training.data import training_planner
-from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.options import Options
 from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import pass_kinds
 from fastimagenet.training.timing import PassTimer
-from fastimagenet.training.world import World, join_world
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import null_gpu

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import join_alone
-from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.store.pack import pack

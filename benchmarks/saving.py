@@ -20,8 +20,9 @@ import torch
 import torchvision
 
 from fastimagenet.files import write_atomically
-from fastimagenet.training.checkpoints import CheckpointWriter, Description, Position
-from fastimagenet.training.keeper import Keeper
+from fastimagenet.models.weight_files import Description, Position
+from fastimagenet.training.checkpoints import CheckpointWriter
+from fastimagenet.training.run_writer import RunWriter
 
 STALL_SECONDS = 0.001  # a turn of the busy loop takes microseconds
 COLUMNS = {
@@ -93,7 +94,7 @@ def measure(rounds: int = 3) -> dict:
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
         thread = held.enter_context(ThreadPoolExecutor(1))
-        writer = held.enter_context(CheckpointWriter(Keeper(scratch, held)))
+        writer = held.enter_context(CheckpointWriter(RunWriter(scratch, held)))
 
         def library() -> Callable[[], None]:
             return save_with_library(state, scratch / "library.safetensors", thread)

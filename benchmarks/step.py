@@ -21,24 +21,24 @@ import torch.nn.functional as F
 import torchvision
 
 from benchmarks.harness import join_alone, link_photographs, print_comparison
+from fastimagenet.distributed.world import World, join_world
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.plans import StoredImages
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.models.blurpool import add_blurpool
+from fastimagenet.models.for_run import model_for_run
 from fastimagenet.schedule import Phase, Recipe, load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.sources.synthetic import draw_image_set
 from fastimagenet.store.pack import pack
 from fastimagenet.store.reader import Store
 from fastimagenet.training.data import training_planner
-from fastimagenet.training.models.blurpool import add_blurpool
-from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.options import Options
 from fastimagenet.training.run import build_step
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
-from fastimagenet.training.world import World, join_world
 
 ON_GPU = torch.cuda.is_available()
 STEPS, WARM_UP_STEPS, RATE = (12, 5, 1e-3) if ON_GPU else (4, 1, 0.01)

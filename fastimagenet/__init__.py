@@ -6,7 +6,7 @@ from fastimagenet.errors import UserError
 
 if TYPE_CHECKING:
     from fastimagenet.loading.loader import Loader
-    from fastimagenet.training.models.trained import load_model
+    from fastimagenet.models.trained import load_model
 
 __version__ = "0.1.0"
 __all__ = ["Loader", "UserError", "__version__", "load_model"]
@@ -19,7 +19,7 @@ def __getattr__(name: str) -> Any:
 
         return Loader
     if name == "load_model":
-        from fastimagenet.training.models.trained import load_model
+        from fastimagenet.models.trained import load_model
 
         return load_model
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -21,16 +21,6 @@ def available_cpus() -> int:
     return max(1, math.ceil(min(len(job_affinity()), cpu_quota())))
 
 
-def local_ranks() -> int:
-    """Return how many ranks torchrun started on this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
-def cpus_per_rank() -> int:
-    """This process's share of the cores, among the ranks on this machine."""
-    return max(1, available_cpus() // local_ranks())
-
-
 def bind_threads(cores: frozenset[int]) -> None:
     """Keep every thread of this process on `cores`. Those started later inherit that."""
     _given_before[cores] = job_affinity()

@@ -1,6 +1,7 @@
 """The error that users can act on, and help with wording it."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -57,3 +58,17 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 def printable(text: str) -> str:
     """`text` with control characters spelt out, so that a file's name cannot command the terminal."""
     return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+
+
+_DISK_FULL = "Free some space and run the same command again; finished work is kept."
+_REMEDIES = {errno.ENOSPC: _DISK_FULL, errno.EDQUOT: _DISK_FULL, errno.EFBIG: _DISK_FULL}
+
+
+def explain(error: Exception) -> str | None:
+    """The message to show for an error that the user can mend, or None for a bug."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno:
+        place = f"{error.filename}: " if error.filename else ""
+        return f"{place}{error.strerror}. {_REMEDIES.get(error.errno, 'Check the path and its permissions.')}"
+    return None

@@ -2,8 +2,8 @@
 
 import json
 
-from fastimagenet.results.row import Row
-from fastimagenet.results.table import format_tsv
+from fastimagenet.runs.row import Row
+from fastimagenet.runs.table import format_tsv
 
 TABLE = "epoch\thours\ttop1Accuracy\ttop5Accuracy\n0\t0.5\t40\t70\n1\t1.0\t76.5\t93.0\n2\t1.5\t76.0\t93.2\n"
 RECIPE = (

@@ -14,10 +14,10 @@ import torch
 from benchmarks.harness import join_alone
 from benchmarks.host_work import FedStep, drawn_store
 from fastimagenet.cli.app import main
+from fastimagenet.distributed.world import join_world
 from fastimagenet.schedule import builtin_recipes, load_recipe
 from fastimagenet.training.loop import Loop
 from fastimagenet.training.step.step import PassKind, Step
-from fastimagenet.training.world import join_world
 
 STEPS = 4
 TINY = ("arch=tiny:resnet", "ranks=1", "ema=0.9", "clip_grad=1")

@@ -12,7 +12,7 @@ from support import Outcome
 from fastimagenet.cli.app import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fastimagenet.training.run", "fastimagenet.training.evaluate"])
+_CONTEXT.set_forkserver_preload(["fastimagenet.training.run", "fastimagenet.evaluation.evaluate"])
 # Settings that a test may have made since the server started.
 _CURRENT = ("AWS_", "FASTIMAGENET_", "no_proxy")
 

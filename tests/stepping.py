@@ -3,13 +3,13 @@
 import tiny
 import torch
 
+from fastimagenet.distributed.world import World
 from fastimagenet.loading.prefetch import Batch
+from fastimagenet.models.layers import DTYPES
 from fastimagenet.schedule import load_recipe
 from fastimagenet.training.checkpoints import snapshot
 from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step.precision import DTYPES
 from fastimagenet.training.step.step import Step
-from fastimagenet.training.world import World
 
 BATCH = 8
 

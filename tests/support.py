@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from fastimagenet.results.report import read_results
+from fastimagenet.reports.report import read_results
 
 ROOT = Path(__file__).parents[1]
 SHARED = Path(os.environ.get("FASTIMAGENET_TEST_DATA", ROOT.parent / "shared" / "data"))

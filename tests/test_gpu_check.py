@@ -17,7 +17,7 @@ def test_without_a_gpu_nothing_is_given_as_measured(tmp_path):
 
 def test_it_runs_every_file_that_has_gpu_tests():
     uses_a_gpu = re.compile(r"mark\.gpu|^def test_\w+\([^)]*\b(device|capturing)\b", re.MULTILINE)
-    files = [path for path in ROOT.glob("tests/test_*.py") if uses_a_gpu.search(path.read_text())]
+    files = [path for path in ROOT.glob("tests/**/test_*.py") if uses_a_gpu.search(path.read_text())]
     assert {path.stem.removeprefix("test_") for path in files} - {"gpu_check"} == set(GPU_TESTS)
 
 

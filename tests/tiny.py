@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from fastimagenet.training import loop, slowness
+from fastimagenet.diagnostics import slowness
+from fastimagenet.training import loop
 
 
 def resnet(num_classes, dropout=0.2):

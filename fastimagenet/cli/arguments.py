@@ -1,12 +1,14 @@
 """What several commands' definitions share."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.loading.renderers import RendererName
-from fastimagenet.training.options import CompileChoice, DeviceChoice
+from fastimagenet.training.options import CompileChoice
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A store made by `prep resize-imagenet`.")]
 DataAnywhere = Annotated[str, typer.Argument(metavar="DATA", help="A packed store: a folder, or an s3:// address.")]
@@ -53,3 +55,15 @@ Timeout = Annotated[int, typer.Option(min=1, metavar="SECONDS", help="How long t
 
 def command_group(about: str, example: str) -> typer.Typer:
     return typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=f"{about}\n\nExample: fastimagenet {example}")
+
+
+def as_words(command: Any, given: Mapping[str, Any], leave_out: Collection[str]) -> list[str]:
+    """The options of `command` that `given` has at other values than their defaults, to pass on."""
+    words = []
+    for parameter in command.params:
+        value = given.get(parameter.name, parameter.default)
+        if parameter.name not in leave_out and value != parameter.default:
+            for each in value if parameter.multiple else [value]:
+                name = (parameter.secondary_opts if each is False else parameter.opts)[0]
+                words.append(name if isinstance(each, bool) else f"{name}={each}")
+    return words

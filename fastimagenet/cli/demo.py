@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from fastimagenet.cli.ranks import run_ranks
 from fastimagenet.cli.report import report
+from fastimagenet.launchers.one_machine import run_ranks
 
 TRAIN_PER_CLASS, VAL_PER_CLASS = 160, 40
 PROCESSES = 2

@@ -1,7 +1,6 @@
 """`fastimagenet doctor`"""
 
 import json
-import os
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -20,15 +19,20 @@ from fastimagenet.cli.arguments import (
     Rescale,
     Timeout,
     Workers,
+    as_words,
 )
-from fastimagenet.cli.output import Json, format_table, is_first_rank
-from fastimagenet.cli.ranks import as_words, run_ranks
+from fastimagenet.cli.output import Json, format_table
+from fastimagenet.distributed.ranks import (
+    is_first_rank,
+    under_torchrun,
+)
 from fastimagenet.errors import UserError, printable
+from fastimagenet.launchers.one_machine import run_ranks
 from fastimagenet.launchers.workers import RESULT_MARK
 from fastimagenet.training.options import Options
 
 if TYPE_CHECKING:
-    from fastimagenet.doctor.examine import Diagnosis
+    from fastimagenet.diagnostics.doctor.examine import Diagnosis
 
 
 def doctor(
@@ -58,7 +62,7 @@ def doctor(
     Example: fastimagenet doctor /data/packed --schedule dawn-1-machine
     """
     started = time.monotonic()
-    from fastimagenet.remote.locate import find_store
+    from fastimagenet.runs.locate import find_store
     from fastimagenet.schedule import load_recipe
 
     if (overrides or epochs) and not schedule:
@@ -70,9 +74,9 @@ def doctor(
         find_store(data)  # before the seconds that importing torch takes
     import torch
 
-    from fastimagenet.doctor.examine import examine
+    from fastimagenet.diagnostics.doctor.examine import examine
 
-    if "RANK" not in os.environ and (gpus or procs or (device != "cpu" and torch.cuda.device_count() > 1)):
+    if not under_torchrun() and (gpus or procs or (device != "cpu" and torch.cuda.device_count() > 1)):
         words = as_words(context.command, context.params, leave_out={"data", "gpus", "procs", "device"})
         run_ranks("doctor", [*words, *(["--", data] if data else [])], gpus, procs, max_restarts=0, timeout=timeout)
         return
@@ -92,13 +96,13 @@ def doctor(
 
 
 def _lines(diagnosis: "Diagnosis", as_json: bool) -> list[str]:
-    from fastimagenet.doctor import wording
+    from fastimagenet.diagnostics.doctor import formatting
 
     if as_json:
-        return [json.dumps(wording.as_json(diagnosis))]
-    parts = [*wording.check_lines(diagnosis), ""]
+        return [json.dumps(formatting.as_json(diagnosis))]
+    parts = [*formatting.check_lines(diagnosis), ""]
     if diagnosis.speeds:
         ranks = len(diagnosis.machines)
         title = f"Images/s{f' over {ranks} ranks' * (ranks > 1)}, of each part alone:"
-        parts += [title, *format_table(*wording.speed_grid(diagnosis)), ""]
-    return printable("\n".join([*parts, *wording.conclusion(diagnosis)])).split("\n")
+        parts += [title, *format_table(*formatting.speed_grid(diagnosis)), ""]
+    return printable("\n".join([*parts, *formatting.conclusion(diagnosis)])).split("\n")

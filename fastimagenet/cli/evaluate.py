@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 import typer
 
 from fastimagenet.cli.arguments import DataAnywhere, Device, Workers
-from fastimagenet.cli.output import Json, is_first_rank, print_json
+from fastimagenet.cli.output import Json, print_json
+from fastimagenet.distributed.ranks import is_first_rank
 
 
 def evaluate(
@@ -37,12 +38,12 @@ def evaluate(
 
     Example: fastimagenet evaluate /data/packed --weights runs/first
     """
-    from fastimagenet.remote.locate import find_store
+    from fastimagenet.runs.locate import find_store
     from fastimagenet.store.format import parse_size
 
     stored_size = parse_size(source) if source else None
     find_store(data)  # before the seconds that importing torch takes
-    from fastimagenet.training.evaluate import evaluate as run
+    from fastimagenet.evaluation.evaluate import evaluate as run
 
     score = run(
         data,

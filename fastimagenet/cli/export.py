@@ -22,7 +22,7 @@ def export(
 
     Example: fastimagenet export runs/first --out exported --onnx
     """
-    from fastimagenet.training.export import export as write
+    from fastimagenet.models.export import export as write
 
     names = write(weights, out, arch=arch, onnx=onnx)
     if as_json:

@@ -27,7 +27,7 @@ def status(cluster_file: ClusterFile, run: Run, as_json: Json = False) -> None:
     from fastimagenet.launchers.job import LAST_WORDS
     from fastimagenet.launchers.slurm import SlurmJob
     from fastimagenet.launchers.supervisor import Supervisor
-    from fastimagenet.remote.s3 import S3Prefix, is_s3
+    from fastimagenet.storage.s3 import S3Prefix, is_s3
 
     run, machines, rented = _find(cluster_file, run)
     if isinstance(machines, SlurmJob):
@@ -109,7 +109,7 @@ def _find(cluster_file: Path, run: str) -> tuple[str, "Fleet | SlurmJob", "Resou
     from fastimagenet.launchers.ec2.launch import rented_for
     from fastimagenet.launchers.fleet import Fleet
     from fastimagenet.launchers.slurm import SlurmJob
-    from fastimagenet.remote.locate import tidy
+    from fastimagenet.runs.locate import tidy
 
     cluster, run = config.load_cluster(cluster_file), run and tidy(run)
     if isinstance(cluster, config.OneMachine):

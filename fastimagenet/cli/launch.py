@@ -1,4 +1,4 @@
-"""`fastimagenet launch`: starting a run. Its other commands are in jobs.py and node.py."""
+"""`fastimagenet launch`: starting a run. Its other commands are in jobs.py."""
 
 import copy
 import logging
@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fastimagenet.cli import jobs, node, train
-from fastimagenet.cli.arguments import ClusterFile, Gpus, Procs, command_group
-from fastimagenet.cli.ranks import as_words, count_processes, run_ranks
+from fastimagenet.cli import jobs, train
+from fastimagenet.cli.arguments import ClusterFile, Gpus, Procs, as_words, command_group
 from fastimagenet.errors import UserError
+from fastimagenet.launchers import node_runtime
+from fastimagenet.launchers.one_machine import count_processes, run_ranks
 from fastimagenet.launchers.workers import DEFAULT_RESTARTS
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def one_machine(
         print(f"# As {procs or gpus or 'one'} processes{'' if procs or gpus else ' a GPU'}, under torchrun's agent:")
         print(shlex.join(["fastimagenet", name, *words]))
         return
-    from fastimagenet.remote.locate import local_store
+    from fastimagenet.runs.locate import local_store
 
     count_processes(gpus, procs)  # before the minutes that staging may take
     local_store(given["data"], recipe, given.get("out"))
@@ -100,7 +101,7 @@ def cluster(
 app.command()(jobs.status)
 app.command()(jobs.logs)
 app.command()(jobs.stop)
-app.command(hidden=True)(node.node)
+app.command(hidden=True)(node_runtime.node)
 
 
 def _passed_on(context: typer.Context, doctor: bool) -> tuple[Literal["train", "doctor"], dict[str, Any], Any]:
@@ -125,9 +126,9 @@ def _passed_on(context: typer.Context, doctor: bool) -> tuple[Literal["train", "
 
 def _job(context: typer.Context, machines: "Ssh | Slurm | Ec2", doctor: bool) -> "Job":
     from fastimagenet.launchers.job import Job
-    from fastimagenet.remote.locate import find_run_info, find_store, tidy
-    from fastimagenet.remote.s3 import is_s3
+    from fastimagenet.runs.locate import find_run_info, find_store, tidy
     from fastimagenet.schedule import dump_recipe, load_recipe, override_warnings
+    from fastimagenet.storage.s3 import is_s3
 
     name, given, command = _passed_on(context, doctor)
     recipe = load_recipe(given["schedule"], given["overrides"] or (), given["epochs"])
@@ -136,7 +137,7 @@ def _job(context: typer.Context, machines: "Ssh | Slurm | Ec2", doctor: bool) ->
     options = as_words(command, given, leave_out={"data", "schedule", "out", "overrides", "epochs"})
     data, run = tidy(given["data"]), DOCTOR_RUN if doctor else tidy(given["out"])
     if machines.kind != "ssh" and ":" not in recipe.arch:
-        from fastimagenet.training.models.build import require_known
+        from fastimagenet.models.build import require_known
 
         require_known(recipe.arch)  # before a queue or a bill
     # Hosts of your own may reach an S3 that this machine cannot, and check for themselves.

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -10,13 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def print_json(value: Any) -> None:

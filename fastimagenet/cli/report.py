@@ -12,12 +12,12 @@ import typer
 
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
-from fastimagenet.results import wording
-from fastimagenet.results.history import FILES
-from fastimagenet.results.reading import Hints, Metric, Unit
-from fastimagenet.results.report import read_results, told_apart
-from fastimagenet.results.result import Result
-from fastimagenet.results.target import Target
+from fastimagenet.reports import formatting
+from fastimagenet.reports.history import FILES
+from fastimagenet.reports.reading import Hints, Metric, Unit
+from fastimagenet.reports.report import read_results, told_apart
+from fastimagenet.reports.result import Result
+from fastimagenet.runs.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def report(
         raise UserError("--author, --model and the like describe a DAWNBench entry. Add --dawnbench DIR to write it.")
     results = _read_all(runs, _prices(cost_per_hour or [], len(runs)), Hints(unit, lone_accuracy))
     if dawnbench:
-        from fastimagenet.results.dawnbench import Details, entry_files, write_entry
+        from fastimagenet.reports.dawnbench import Details, entry_files, write_entry
 
         if len(results) > 1:
             raise UserError(f"A DAWNBench entry is of one run, and here are {len(results)}. Give one at a time.")
@@ -84,11 +84,11 @@ def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | Non
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html names the page to write, and {html} is not one. End its name with .html.")
     if plot:
-        from fastimagenet.results.figures import figure_format
+        from fastimagenet.reports.figures import figure_format
 
         figure_format(plot)
     if tensorboard:
-        from fastimagenet.results.events import require_tensorboard
+        from fastimagenet.reports.events import require_tensorboard
 
         require_tensorboard()
     for file in (html, plot):
@@ -128,7 +128,7 @@ def _read_all(runs: Sequence[str], prices: Sequence[float | None], hints: Hints)
 def _read(run: str, hints: Hints) -> list[Result]:
     if not run.startswith("s3://"):
         return read_results(Path(run).expanduser(), hints)
-    from fastimagenet.remote.locate import is_finished, local_copy
+    from fastimagenet.runs.locate import is_finished, local_copy
 
     with local_copy(run, only=FILES) as path:
         if path.is_dir() and is_finished(run):
@@ -140,17 +140,17 @@ def _write_views(
     results: Sequence[Result], goal: Target, html: Path | None, plot: Path | None, tensorboard: Path | None
 ) -> None:
     if html:
-        from fastimagenet.results.page import write_page
+        from fastimagenet.reports.page import write_page
 
         write_page(results, goal, html)
         log.info("Wrote %s.", html)
     if plot:
-        from fastimagenet.results.plot import write_plot
+        from fastimagenet.reports.plot import write_plot
 
         write_plot(results, goal, plot)
         log.info("Wrote %s.", plot)
     if tensorboard:
-        from fastimagenet.results.events import write_events
+        from fastimagenet.reports.events import write_events
 
         write_events(results, tensorboard)
         log.info("Wrote event files. See them with: tensorboard --logdir %s", tensorboard)
@@ -158,16 +158,16 @@ def _write_views(
 
 def _print_run(result: Result, goal: Target) -> None:
     if result.rows:
-        print_table(*wording.epoch_grid(result))
+        print_table(*formatting.epoch_grid(result))
     if result.phases:
         print(end="\n" * bool(result.rows))
         _print_phases(result)
         print()
-    print(wording.verdict(result, goal))
+    print(formatting.verdict(result, goal))
 
 
 def _print_comparison(results: Sequence[Result], goal: Target) -> None:
-    print_table(*wording.comparison(results, goal), left=(0,))
+    print_table(*formatting.comparison(results, goal), left=(0,))
     for result in results:
         if result.phases:
             print(f"\n{result.label}")
@@ -175,5 +175,5 @@ def _print_comparison(results: Sequence[Result], goal: Target) -> None:
 
 
 def _print_phases(result: Result) -> None:
-    print_table(*wording.phase_grid(result))
-    print(wording.time_sentence(result.seconds or {}))
+    print_table(*formatting.phase_grid(result))
+    print(formatting.time_sentence(result.seconds or {}))

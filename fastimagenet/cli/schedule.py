@@ -55,7 +55,7 @@ def show(
         log.warning("%s", warning)
     planned = plan_epochs(recipe, images)
     if plot:
-        from fastimagenet.results.schedule_plot import write_schedule_plot
+        from fastimagenet.reports.schedule_plot import write_schedule_plot
 
         write_schedule_plot(planned, f"{Path(schedule).name}, {_cost(recipe.cost)}", plot)
         log.info("Wrote %s.", plot)

@@ -61,7 +61,7 @@ def train(
     started = time.monotonic()
     check_inputs(data, schedule, overrides, epochs)
     if tensorboard:
-        from fastimagenet.results.events import require_tensorboard
+        from fastimagenet.reports.events import require_tensorboard
 
         require_tensorboard()
     from fastimagenet.training.run import train as run
@@ -86,7 +86,7 @@ def train(
 
 def check_inputs(data: str, schedule: str, overrides: list[str] | None, epochs: int | None = None) -> "Recipe":
     """Catch a mistyped path or recipe before the seconds that importing torch takes."""
-    from fastimagenet.remote.locate import find_store
+    from fastimagenet.runs.locate import find_store
     from fastimagenet.schedule import load_recipe
 
     recipe = load_recipe(schedule, overrides or (), epochs)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from fastimagenet.files import PARTIAL_SUFFIX, sole_writer
-from fastimagenet.results.run_folder import RunFolder, is_run_file
+from fastimagenet.runs.run_folder import RunFolder, is_run_file
 
 
 def send_run(root: Path, stream: IO[bytes]) -> None:

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT
 from fastimagenet.errors import UserError, did_you_mean
-from fastimagenet.launchers.workers import DEFAULT_RESTARTS, DEFAULT_TIMEOUT
+from fastimagenet.launchers.workers import DEFAULT_RESTARTS
 
 MAX_FILE_BYTES = 1 << 20
 # The launching shell's settings for these reach every node.

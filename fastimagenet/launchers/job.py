@@ -5,8 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
-from fastimagenet.launchers.workers import DEFAULT_RESTARTS, DEFAULT_TIMEOUT
+from fastimagenet.launchers.workers import DEFAULT_RESTARTS
 
 # In a RUN on S3: why a job ended, left there by machines that are about to end themselves.
 LAST_WORDS = "last-failure.txt"

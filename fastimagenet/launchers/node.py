@@ -17,10 +17,10 @@ from fastimagenet.launchers.archive import receive_run, send_run
 from fastimagenet.launchers.daemon import Daemon
 from fastimagenet.launchers.job import Job
 from fastimagenet.launchers.package import code_version
-from fastimagenet.remote.locate import find_run_info, find_store, local_store, sizes_to_read
-from fastimagenet.remote.s3 import is_s3
-from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.runs.locate import find_run_info, find_store, local_store, sizes_to_read
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import parse_recipe
+from fastimagenet.storage.s3 import is_s3
 
 # Starts each reply, since a login script may print to the same stream.
 MARKER = "fastimagenet-reply "
@@ -64,7 +64,7 @@ def _check(request: Request) -> None:
     facts["address"] = [*os.environ.get("SSH_CONNECTION", "").split()[2:3], None][0]
     if not job.procs:
         # In a process of its own, since a broken driver can take that down.
-        program = "from fastimagenet.training.gpus import print_survey; print_survey()"
+        program = "from fastimagenet.distributed.gpus import print_survey; print_survey()"
         facts["gpus"], fault = json.loads(subprocess.check_output([sys.executable, "-c", program]))
         facts["problems"] += [fault] if fault else []
     try:

@@ -10,7 +10,7 @@ import fastimagenet
 from fastimagenet.schedule import builtin_recipes
 
 ROOT = Path(fastimagenet.__file__).parent
-# tests/test_cluster_files.py holds this against pyproject.toml.
+# tests/launchers/test_cluster_files.py holds this against pyproject.toml.
 REQUIRED = (
     *("boto3", "filelock", "isal", "jinja2", "matplotlib", "numba", "numpy", "pillow", "psutil", "pydantic"),
     *("rich", "safetensors", "scipy", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),

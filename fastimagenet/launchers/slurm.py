@@ -15,9 +15,9 @@ from fastimagenet.files import write_atomically
 from fastimagenet.launchers.config import Slurm
 from fastimagenet.launchers.job import Job, Seat, job_name
 from fastimagenet.launchers.watch import print_line
-from fastimagenet.remote.locate import absolute, find_store, is_finished, sizes_to_read
-from fastimagenet.remote.s3 import is_s3
+from fastimagenet.runs.locate import absolute, find_store, is_finished, sizes_to_read
 from fastimagenet.schedule import parse_recipe
+from fastimagenet.storage.s3 import is_s3
 
 # srun gives the highest of its tasks' statuses, so the one that should decide is the highest.
 ERROR_STATUS = 78

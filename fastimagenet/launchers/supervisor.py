@@ -18,8 +18,8 @@ from fastimagenet.launchers.ssh import Host, on_all, on_each
 from fastimagenet.launchers.transport import Statuses, Transport
 from fastimagenet.launchers.watch import Watch
 from fastimagenet.processes import undisturbed
-from fastimagenet.remote.s3 import is_s3
 from fastimagenet.schedule import parse_recipe
+from fastimagenet.storage.s3 import is_s3
 
 COPY_PATIENCE_SECONDS = 60  # for which a failing copy is tried again, and Ctrl-C has no effect
 

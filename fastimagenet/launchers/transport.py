@@ -10,7 +10,7 @@ from typing import Any
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.archive import receive_run, send_run
 from fastimagenet.launchers.ssh import Host
-from fastimagenet.results.run_folder import RunFolder
+from fastimagenet.runs.run_folder import RunFolder
 
 Statuses = dict[Host, dict[str, Any] | UserError]
 RETRY_SECONDS = 3

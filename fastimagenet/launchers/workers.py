@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fastimagenet.cpus import available_cpus
+from fastimagenet.distributed.ranks import (
+    DEFAULT_TIMEOUT,
+    under_torchrun,
+)
 
 AGENT_VARIABLE = "FASTIMAGENET_AGENT_PID"
 # Starts a line of a node's log that the launcher is to print on stdout, without the mark.
 RESULT_MARK = "fastimagenet-result "
 DEFAULT_RESTARTS = 3
-DEFAULT_TIMEOUT = 300
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Group:
 
 def launching_agent() -> int | None:
     """The id of our launcher's process, if that is what started this one."""
-    return int(os.environ[AGENT_VARIABLE]) if AGENT_VARIABLE in os.environ and "RANK" in os.environ else None
+    return int(os.environ[AGENT_VARIABLE]) if AGENT_VARIABLE in os.environ and under_torchrun() else None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Self
 import torch
 import torch.distributed as dist
 
+from fastimagenet.distributed import ranks
 from fastimagenet.errors import UserError
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.loading.plans import VAL_RESIZE, Plan, StoredImages, TrainingPlanner, ValidationPlanner
@@ -146,7 +147,7 @@ def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         own, count = dist.get_rank(), dist.get_world_size()
     else:  # made before init_process_group, every rank would otherwise get the same batches
-        own, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        own, count = ranks.global_rank(), ranks.world_size()
     if rank is None and world_size not in (None, 1, count):
         raise UserError(f"Loader: world_size is {world_size}, so rank has to be given too.")
     world_size = count if world_size is None else world_size

@@ -1,7 +1,7 @@
 """Decoding just one region of a JPEG, with the libjpeg-turbo that Pillow's wheels carry.
 
 Pillow decodes whole images only, one Python call at a time, so kernels call its library directly. All that is
-used here is libjpeg's public interface (libjpeg.txt); tests/test_jpeg.py holds the layouts against its headers.
+used here is libjpeg's public interface (libjpeg.txt); tests/pixels/test_jpeg.py holds the layouts against its headers.
 """
 
 import ctypes

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from fastimagenet.errors import UserError
 from fastimagenet.schedule.checks import doubts
 
 Pixels = Annotated[int, Field(ge=8, le=8192)]
@@ -24,7 +25,7 @@ _FRACTION = "a number that is 0 or more and below 1"
 _OR_OFF = "a number above 0, or 0 for none"
 
 
-class RecipeError(ValueError):
+class RecipeError(UserError, ValueError):
     """A recipe that cannot be used. Its text gives the place, the cause and the remedy."""
 
 

@@ -35,7 +35,7 @@ COMMIT_SECONDS = 3.0
 log = logging.getLogger(__name__)
 
 
-class Job:
+class PackJob:
     def __init__(
         self,
         root: Path,

@@ -27,7 +27,7 @@ from fastimagenet.store.format import (
     read_document,
     sorted_sizes,
 )
-from fastimagenet.store.job import Job, no_size_asked
+from fastimagenet.store.job import PackJob, no_size_asked
 from fastimagenet.store.reader import Store
 from fastimagenet.store.split_writer import different_source, read_catalog
 
@@ -90,7 +90,7 @@ def pack(
                 codecs[split] = _still_to_make(root, manifest, split, wanted, insisted)
         if not codecs:
             raise no_size_asked(source)
-        job = Job(root, source, manifest, journal, codecs, skip_bad, files)
+        job = PackJob(root, source, manifest, journal, codecs, skip_bad, files)
         job.run(survey, workers or available_cpus())
         order = _label_order(root, source, job.classes_found, listed)
         warn_of_surprises(order, job.classes_found, listed or manifest.classes or None)

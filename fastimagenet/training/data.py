@@ -4,15 +4,15 @@ import logging
 import shlex
 from collections.abc import Iterator, Sequence
 
+from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
+from fastimagenet.evaluation.validation import VAL_BATCH
 from fastimagenet.loading.plans import Plan, StoredImages, TrainingPlanner, ValidationPlanner
-from fastimagenet.results.run_folder import Pin
+from fastimagenet.runs.run_folder import Pin
 from fastimagenet.schedule import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.store.format import parse_size, sorted_sizes
 from fastimagenet.store.reader import Store
-from fastimagenet.training.evaluation import VAL_BATCH
 from fastimagenet.training.shards import shards_of
-from fastimagenet.training.world import World
 
 Pins = dict[str, dict[str, Pin]]
 

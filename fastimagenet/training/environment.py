@@ -12,9 +12,9 @@ import torch.cuda.nccl
 
 import fastimagenet
 from fastimagenet.cpus import available_cpus
+from fastimagenet.distributed.world import World
 from fastimagenet.loading.renderers.base import Renderer
 from fastimagenet.training.options import Options
-from fastimagenet.training.world import World
 
 
 def describe_start(

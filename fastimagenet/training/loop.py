@@ -8,15 +8,16 @@ from dataclasses import dataclass, field
 
 import torch
 
+from fastimagenet.diagnostics.slowness import UsageMeter
 from fastimagenet.errors import StoppedError, UserError
+from fastimagenet.evaluation.validation import validate
 from fastimagenet.loading.prefetch import Batch, Prefetcher
-from fastimagenet.results.target import Target
+from fastimagenet.models.weight_files import Description, Position
+from fastimagenet.runs.target import Target
 from fastimagenet.schedule import Epoch, Phase, Recipe
-from fastimagenet.training.checkpoints import CheckpointWriter, Description, Position
+from fastimagenet.training.checkpoints import CheckpointWriter
 from fastimagenet.training.data import RunData
-from fastimagenet.training.evaluation import validate
 from fastimagenet.training.monitor import Monitor
-from fastimagenet.training.slowness import UsageMeter
 from fastimagenet.training.step.precision import STRAIN_LIMIT
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog

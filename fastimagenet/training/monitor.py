@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from fastimagenet.diagnostics.forecast import Forecast
+from fastimagenet.evaluation.validation import Score
+from fastimagenet.models.weight_files import Position
 from fastimagenet.progress import Progress
-from fastimagenet.results.row import Row
+from fastimagenet.runs.row import Row
 from fastimagenet.schedule import Epoch
-from fastimagenet.training.checkpoints import Position
-from fastimagenet.training.evaluation import Score
-from fastimagenet.training.forecast import Forecast
 from fastimagenet.training.recorder import Recorder
 
 log = logging.getLogger(__name__)

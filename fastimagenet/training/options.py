@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
+from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, DeviceChoice
 from fastimagenet.errors import UserError
-from fastimagenet.launchers.workers import DEFAULT_TIMEOUT
 from fastimagenet.loading.renderers import RendererName
 
-DeviceChoice = Literal["auto", "cpu", "cuda"]
 CompileChoice = Literal["off", "auto", "on"]
 
 

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+from fastimagenet.diagnostics.forecast import validation_shape
 from fastimagenet.errors import UserError
+from fastimagenet.evaluation.validation import evaluating
+from fastimagenet.models.failures import explained, explained_training, memory_advice, shape_advice
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.data import RunData
-from fastimagenet.training.evaluation import evaluating
-from fastimagenet.training.failures import explained, explained_training, memory_advice, shape_advice
-from fastimagenet.training.forecast import validation_shape
 from fastimagenet.training.shapes import Shape, best_seconds, shapes_of
 from fastimagenet.training.step.step import Step
 
@@ -30,7 +30,7 @@ class Preflight:
         for shape in self.shapes:
             say(f"trying {shape}")
             with self.explained(shape):
-                shape.rehearse(self._step)
+                shape.dry_run(self._step)
         for epoch in self._validated:
             planner = self._data.validation[epoch.phase]
             # The largest tries the memory, but a network may take that shape and not the others.

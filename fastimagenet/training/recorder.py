@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from fastimagenet.results.events import EventWriter
-from fastimagenet.results.row import Row
-from fastimagenet.results.run_folder import RunFolder
-from fastimagenet.results.table import console_lines
+from fastimagenet.reports.events import EventWriter
+from fastimagenet.runs.row import Row
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.runs.table import console_lines
 
 
 class Recorder:

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.remote.locate import local_copy
-from fastimagenet.remote.s3 import is_s3
-from fastimagenet.results.run_folder import RunFolder, RunInfo
+from fastimagenet.models.weight_files import Checkpoint, Position, newest_checkpoint, read_checkpoint
+from fastimagenet.runs.locate import local_copy
+from fastimagenet.runs.run_folder import RunFolder, RunInfo
 from fastimagenet.schedule import Recipe, dump_recipe
+from fastimagenet.storage.s3 import is_s3
 from fastimagenet.store.format import MANIFEST_NAME
 from fastimagenet.store.reader import Store
-from fastimagenet.training.checkpoints import Checkpoint, Position, newest_checkpoint, read_checkpoint
 from fastimagenet.training.data import pin_sources
-from fastimagenet.training.keeper import Keeper
-from fastimagenet.training.world import World
+from fastimagenet.training.run_writer import RunWriter
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ class Start:
     finished: bool = False
 
 
-def agree_on_start(keeper: Keeper | None, request: Request, world: World) -> Start:
+def agree_on_start(run_writer: RunWriter | None, request: Request, world: World) -> Start:
     """Every rank begins from whichever machine's copy of the run has come furthest."""
     own: Start | None = None
 
     def look() -> tuple[int, ...]:
         nonlocal own
-        if keeper is None:
+        if run_writer is None:
             return ()
-        own = _find_start(keeper.folder, request)
+        own = _find_start(run_writer.folder, request)
         return own.finished, own.position.epoch, own.position.step, len(own.info.starts)
 
     found = world.from_each(look)

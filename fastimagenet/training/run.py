@@ -1,4 +1,4 @@
-"""A training run from start to finish: check, build, rehearse, loop, export."""
+"""A training run from start to finish: check, build, dry_run, loop, export."""
 
 import logging
 import time
@@ -10,37 +10,38 @@ from pathlib import Path
 
 from torch import nn
 
+from fastimagenet.diagnostics.forecast import Forecast
+from fastimagenet.diagnostics.profiling import profiling
+from fastimagenet.diagnostics.slowness import UsageMeter
+from fastimagenet.diagnostics.step_times import measure_step_times
+from fastimagenet.distributed.gpus import claim_device
+from fastimagenet.distributed.world import World, join_world
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.models.for_run import model_for_run
+from fastimagenet.models.weight_files import Description, write_tensors
 from fastimagenet.progress import Progress
-from fastimagenet.remote.locate import local_store
+from fastimagenet.runs.locate import local_store
 from fastimagenet.schedule import Phase, Recipe, load_recipe, override_warnings, plan_epochs
 from fastimagenet.store.reader import Store
-from fastimagenet.training.checkpoints import CheckpointWriter, Description, snapshot, write_tensors
+from fastimagenet.training.checkpoints import CheckpointWriter, snapshot
 from fastimagenet.training.data import RunData
 from fastimagenet.training.environment import describe_start
 from fastimagenet.training.fast_path.choice import PathChoice
 from fastimagenet.training.fast_path.restart import TrialMark
-from fastimagenet.training.forecast import Forecast
-from fastimagenet.training.gpus import claim_device
-from fastimagenet.training.keeper import Keeper, appoint_keeper
 from fastimagenet.training.loop import Loop, Pace
-from fastimagenet.training.models.for_run import model_for_run
 from fastimagenet.training.monitor import Monitor
 from fastimagenet.training.options import Options
 from fastimagenet.training.preflight import Preflight
-from fastimagenet.training.pricing import price_shapes
-from fastimagenet.training.profiling import profiling
 from fastimagenet.training.recorder import Recorder
 from fastimagenet.training.resume import Request, Start, agree_on_start
+from fastimagenet.training.run_writer import RunWriter, appoint_run_writer
 from fastimagenet.training.shards import shards_per_process
-from fastimagenet.training.slowness import UsageMeter
 from fastimagenet.training.step import graphs
 from fastimagenet.training.step.precision import choose_dtype
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog
-from fastimagenet.training.world import World, join_world
 
 CPU_LOG_STEPS = 10
 # Rarely enough that waiting for the device costs nothing, and often enough to stop within seconds.
@@ -80,12 +81,14 @@ def train(
         store = local_store(data, recipe, out)
         world = held.enter_context(join_world(options.device, options.timeout))
         recipe = fit_to_world(recipe, world, options.rescale)
-        keeper = appoint_keeper(out, world, held)
-        start = agree_on_start(keeper, Request(store, recipe, schedule_arguments, seed, options.continue_from), world)
+        run_writer = appoint_run_writer(out, world, held)
+        start = agree_on_start(
+            run_writer, Request(store, recipe, schedule_arguments, seed, options.continue_from), world
+        )
         if start.finished:
             log.info("%s is already finished; nothing to do.", out)
         else:
-            _carry_out(start, recipe, store, keeper, world, options, started, watchdog, TrialMark(str(out), world))
+            _carry_out(start, recipe, store, run_writer, world, options, started, watchdog, TrialMark(str(out), world))
             log.info("Finished. The weights are in %s/model.safetensors.", out)
 
 
@@ -93,15 +96,15 @@ def _carry_out(
     start: Start,
     recipe: Recipe,
     store: Store,
-    keeper: Keeper | None,
+    run_writer: RunWriter | None,
     world: World,
     options: Options,
     started: float,
     watchdog: Watchdog,
     mark: TrialMark,
 ) -> None:
-    position, folder = start.position, keeper.folder if keeper else None
-    # Only keepers have held their store against the run, and a machine may have a store of its own.
+    position, folder = start.position, run_writer.folder if run_writer else None
+    # Only run writers have held their store against the run, and a machine may have a store of its own.
     start.info.require_same("--out", recipe, start.info.seed, store.fingerprint)
     epochs = plan_epochs(recipe, store.split("train").images)
     remaining = epochs[position.epoch :]
@@ -118,13 +121,13 @@ def _carry_out(
     renderer = make_renderer(options.loader, world.device, options.workers, data.sources)
     with ExitStack() as held:
         prefetcher = held.enter_context(Prefetcher(renderer, replace(normalisation, dtype=step.dtype)))
-        writer = held.enter_context(CheckpointWriter(keeper))
+        writer = held.enter_context(CheckpointWriter(run_writer))
         progress = held.enter_context(Progress(visible=world.leads))
         built, preflight = time.monotonic(), Preflight(step, remaining, data, options.rescale)
         preflight.run(progress.show)
         path = PathChoice(step, preflight, options, progress.show)
         path.make(mark)
-        forecast = Forecast(epochs, *price_shapes(remaining, preflight, data, prefetcher, world))
+        forecast = Forecast(epochs, *measure_step_times(remaining, preflight, data, prefetcher, world))
         writer.reserve(step.state())
         prefetcher.follow(data.plans(remaining, position.step))
         # Only now: a recipe that cannot run leaves the folder free for a mended one.
@@ -146,10 +149,10 @@ def _carry_out(
         loop = Loop(recipe, step, data, prefetcher, monitor, writer, describe, pace, stop, watchdog, usage, after_step)
         loop.run(remaining, position.step)
     step.release_graphs()
-    if keeper:
+    if run_writer:
         last_validated = epochs[monitor.rows[-1].epoch].phase
-        write_tensors(keeper.folder.weights_path, snapshot(step.published_state()), describe(last_validated))
-        keeper.publish()
+        write_tensors(run_writer.folder.weights_path, snapshot(step.published_state()), describe(last_validated))
+        run_writer.publish()
 
 
 def _pace(recipe: Recipe, world: World, options: Options) -> Pace:

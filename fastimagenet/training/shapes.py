@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from fastimagenet.distributed.world import World
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.shards import Shard
 from fastimagenet.training.step.step import PassKind, Step, pass_kinds
-from fastimagenet.training.world import World
 
 # A timing is the best of this many tries, or of as many as begin within this time.
 TRIES, TRIES_SECONDS = 3, 1.0
@@ -43,18 +43,18 @@ class Shape:
     def __str__(self) -> str:
         return f"{self.batch} images of {self.size} pixels"
 
-    def rehearse(self, step: Step) -> float:
+    def dry_run(self, step: Step) -> float:
         """Take a step that changes nothing, and return about how long a whole one would take this rank."""
         sample = self.sample
         batches = [step.noise(shard.images, (self.size, self.size)) for shard in sample]
         step.world.synchronize()
         started = time.perf_counter()
-        step(0, 0.0, sample, iter(batches).__next__, rehearsal=True)
+        step(0, 0.0, sample, iter(batches).__next__, dry_run=True)
         step.world.synchronize()
         return (time.perf_counter() - started) * len(self.shards) / len(sample)
 
     def seconds_a_step(self, step: Step) -> float:
-        return best_seconds(lambda: self.rehearse(step), step.world)
+        return best_seconds(lambda: self.dry_run(step), step.world)
 
 
 def shapes_of(epochs: Sequence[Epoch], shards: Mapping[Phase, Sequence[Shard]]) -> dict[tuple[int, int], Shape]:

@@ -2,13 +2,14 @@
 
 import logging
 import os
-import platform
 import signal
 import sys
 import threading
 import time
 import traceback
 from typing import Any, Self
+
+from fastimagenet.distributed.ranks import rank_and_host
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +74,8 @@ class Watchdog:
                     self.beat()
                     continue
                 log.critical(
-                    "Rank %s on %s has made no progress for %.0f s, and is ending. If steps really take that long, "
+                    "%s has made no progress for %.0f s, and is ending. If steps really take that long, "
                     "raise --timeout. It was at:\n%s",
-                    *(os.environ.get("RANK", 0), platform.node(), self._seconds, where),
+                    *(rank_and_host(), self._seconds, where),
                 )
                 os._exit(1)  # the stuck thread cannot be made to raise

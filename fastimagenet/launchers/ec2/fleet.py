@@ -15,7 +15,7 @@ from fastimagenet.launchers.ec2.survey import Site
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.package import as_tarball, pinned_requirements
 from fastimagenet.launchers.ssh import Host, on_all
-from fastimagenet.remote.s3 import is_s3
+from fastimagenet.storage.s3 import is_s3
 
 CODE, ENVIRONMENT = "fastimagenet-code", "fastimagenet-env"  # in the nodes' home folders
 INSTALL_SECONDS = 1800

@@ -17,8 +17,8 @@ from fastimagenet.launchers.job import Job, job_name
 from fastimagenet.launchers.supervisor import Supervisor, describe_commands
 from fastimagenet.launchers.transport import NotSavedError
 from fastimagenet.processes import undisturbed
-from fastimagenet.remote.locate import absolute, is_finished
-from fastimagenet.remote.s3 import is_s3
+from fastimagenet.runs.locate import absolute, is_finished
+from fastimagenet.storage.s3 import is_s3
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from fastimagenet.errors import UserError
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.job import Job
-from fastimagenet.remote.locate import find_store, sizes_to_read
-from fastimagenet.remote.s3 import is_s3
-from fastimagenet.remote.staging import bytes_to_stage
+from fastimagenet.runs.locate import find_store, sizes_to_read
 from fastimagenet.schedule import parse_recipe
+from fastimagenet.storage.s3 import is_s3
+from fastimagenet.store.staging import bytes_to_stage
 
 AMI_PARAMETER = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
 # Beside the image itself: torch and its CUDA libraries, and checkpoints.

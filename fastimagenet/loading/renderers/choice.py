@@ -5,7 +5,7 @@ from typing import get_args
 
 import torch
 
-from fastimagenet.cpus import cpus_per_rank
+from fastimagenet.distributed.ranks import cpus_per_rank
 from fastimagenet.errors import UserError
 from fastimagenet.loading.plans import StoredImages
 from fastimagenet.loading.renderers import RendererName

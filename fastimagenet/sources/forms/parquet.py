@@ -9,7 +9,7 @@ from fastimagenet.errors import UserError, some_of
 from fastimagenet.extras import require
 from fastimagenet.sources.base import Classes, Source, SourceImage, SplitSurvey, Survey, first_few
 from fastimagenet.sources.containers.base import Absent, File, Listing
-from fastimagenet.sources.forms.shards import find_shards
+from fastimagenet.sources.forms.sharded import find_shards
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "cls")
 BATCH_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.sources.base import Classes, Source, SourceImage, Survey, survey_stream
 from fastimagenet.sources.containers.base import File, Listing, UnreadableImageError, read_content
 from fastimagenet.sources.containers.tars import Member, members
-from fastimagenet.sources.forms.shards import find_shards
+from fastimagenet.sources.forms.sharded import find_shards
 from fastimagenet.sources.names import is_image, is_tar
 
 _MEMBERS_TO_LOOK_AT = 12

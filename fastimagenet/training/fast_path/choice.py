@@ -152,7 +152,7 @@ class PathChoice:
         self._step.forward.compiled_shapes |= _compile_keys(shape)
         with self._preflight.explained(shape) if self._options.compile == "on" else nullcontext():
             for images, size in sorted(_compile_keys(shape)):
-                self._step.rehearse_alone(images, size)
+                self._step.dry_run_alone(images, size)
         self._world.synchronize()
         seconds = time.monotonic() - started
         self.compile_seconds += seconds

@@ -13,12 +13,12 @@ from pydantic import BaseModel
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastimagenet.distributed.world import World
 from fastimagenet.files import write_atomically
 from fastimagenet.training.environment import describe_device
 from fastimagenet.training.shapes import Shape, best_seconds
 from fastimagenet.training.step.compilation import cache_location, compile_static
 from fastimagenet.training.step.step import Step
-from fastimagenet.training.world import World
 
 
 class Estimate(NamedTuple):

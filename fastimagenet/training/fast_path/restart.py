@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fastimagenet.distributed.world import World
 from fastimagenet.errors import RestartError, UserError, root_cause
-from fastimagenet.training.world import World
 
 
 class TrialMark:

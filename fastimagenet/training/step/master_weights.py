@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.training.models.layers import batch_norms, cast_network
+from fastimagenet.models.layers import batch_norms, cast_network
 
 # Elements. Fast kernels want their tensors aligned.
 _ALIGNMENT = 64

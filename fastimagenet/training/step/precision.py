@@ -5,8 +5,7 @@ import logging
 import torch
 
 from fastimagenet.errors import UserError
-
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+from fastimagenet.models.layers import DTYPES
 
 DYNAMIC_START = 2.0**16
 DYNAMIC_GROWTH_STEPS = 2000

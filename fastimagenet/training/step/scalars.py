@@ -18,12 +18,10 @@ class Scalars:
             self.average_weight,  # of this step's weights in the moving average
             self.shard_weight,
             self.passes,  # that this process makes in this step
-            self.rehearsal,
+            self.dry_run,
         ) = self._all.unbind()
 
-    def set(
-        self, number: int, rate: float, shard_weight: float = 1.0, passes: int = 1, rehearsal: bool = False
-    ) -> None:
+    def set(self, number: int, rate: float, shard_weight: float = 1.0, passes: int = 1, dry_run: bool = False) -> None:
         """Send the values for a pass of step `number` to the device, in one copy that the host does not wait for."""
         recipe = self._recipe
         share_of_peak = rate / self._peak_rate if self._peak_rate else 0.0
@@ -31,5 +29,5 @@ class Scalars:
         momentum = highest - (highest - recipe.momentum) * share_of_peak
         # Early on the average forgets faster, or a short run would end with much of its random start.
         average_weight = 1 - min(recipe.ema, (1 + number) / (10 + number))
-        values = [rate, momentum, recipe.weight_decay * share_of_peak, average_weight, shard_weight, passes, rehearsal]
+        values = [rate, momentum, recipe.weight_decay * share_of_peak, average_weight, shard_weight, passes, dry_run]
         self._all.copy_(torch.tensor(values, dtype=self._all.dtype, pin_memory=self._all.is_cuda), non_blocking=True)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from fastimagenet.training.models.layers import batch_norms
-from fastimagenet.training.world import World
+from fastimagenet.distributed.world import World
+from fastimagenet.models.layers import batch_norms
 
 
 class RunningStatistics:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from fastimagenet.distributed.world import World
 from fastimagenet.errors import first_line
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
@@ -27,7 +28,6 @@ from fastimagenet.training.step.optimizers import OPTIMIZERS
 from fastimagenet.training.step.precision import LossScale
 from fastimagenet.training.step.scalars import Scalars
 from fastimagenet.training.step.statistics import RunningStatistics
-from fastimagenet.training.world import World
 
 
 class PassKind(NamedTuple):
@@ -81,15 +81,15 @@ class Step:
             self._generators.append(torch.cuda.default_generators[world.device.index])
 
     def __call__(
-        self, number: int, rate: float, shards: Sequence[Shard], take: Callable[[], Batch], *, rehearsal: bool = False
+        self, number: int, rate: float, shards: Sequence[Shard], take: Callable[[], Batch], *, dry_run: bool = False
     ) -> torch.Tensor:
         """Step `number` of the run, on one batch from `take` for each shard. Returns this process's mean loss.
 
-        A rehearsal does all the work, and then skips the update.
+        A dry_run does all the work, and then skips the update.
         """
         self._clear_sums()
         for shard in shards:
-            self.scalars.set(number, rate, shard.weight, len(shards), rehearsal)
+            self.scalars.set(number, rate, shard.weight, len(shards), dry_run)
             for generator in self._generators:
                 generator.manual_seed(derive_key("dropout", self._seed, number, shard.number))
             batch, last = self._mix(take()), shard is shards[-1]
@@ -108,7 +108,7 @@ class Step:
         self._buckets = GradientBuckets(self.weights, self.world.size) if self._ddp else None
         # Smaller passes then fit into the memory that the largest has taken.
         kinds = sorted(kinds, key=lambda kind: (kind.images * kind.size**2, kind.last), reverse=True)
-        inputs = {kind: self._rehearsal_batch(kind.images, kind.size) for kind in kinds}
+        inputs = {kind: self._dry_run_batch(kind.images, kind.size) for kind in kinds}
         for kind in kinds:  # what the libraries set up at first use must not be recorded
             self._pass(inputs[kind], kind.last, self._buckets)
         self.graph_pool = pool = graphs.GraphPool(self.world.device)
@@ -120,15 +120,15 @@ class Step:
         """Go back to the plain path. NCCL cannot shut down while a graph holds its collectives."""
         self._graphs, self.graph_pool, self._buckets = {}, None, None
 
-    def rehearse_alone(self, images: int, size: int) -> None:
+    def dry_run_alone(self, images: int, size: int) -> None:
         """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
-        self._pass(self._rehearsal_batch(images, size), last=False)
+        self._pass(self._dry_run_batch(images, size), last=False)
 
     def fuse(self, images: int, size: int) -> str | None:
         """Switch a network that `can_fuse` to the fused kernels, or return why some rank cannot run them."""
         self.forward.fused, failure = True, None
         try:
-            self.rehearse_alone(images, size)
+            self.dry_run_alone(images, size)
         except Exception as error:  # whatever importing Triton, or building its launcher with a C compiler, raises
             failure = f"Triton does not run here: {first_line(error)}"
         failure = self.world.first_objection(failure)
@@ -139,7 +139,7 @@ class Step:
         """Why a graph could not repeat a pass of the shape that has just run, on any rank. All call this together."""
         if self.optimizer.waits_for_the_device:
             return f"{self.recipe.optimizer} makes the host wait for each step's overflow check"
-        work = partial(self._pass, self._rehearsal_batch(images, size), last=False)
+        work = partial(self._pass, self._dry_run_batch(images, size), last=False)
         return self.world.first_objection(graphs.why_not_recordable(self.network, work, self.world.device))
 
     def noise(self, count: int, shape: tuple[int, int], generator: torch.Generator | None = None) -> Batch:
@@ -212,13 +212,13 @@ class Step:
         scalars = self.scalars
         # Both terms are the same on every rank, so all ranks skip together.
         overflowed = ~(self.weights.gradient_sum() + self._statistics.average(scalars.passes)).isfinite()
-        rehearsal = scalars.rehearsal.bool()
-        skip = overflowed | rehearsal
+        dry_run = scalars.dry_run.bool()
+        skip = overflowed | dry_run
         self.optimizer.update(self.scale.value if self._ddp else self.scale.value * scalars.passes, skip)
         self._statistics.end_step(skip)
         if self._average:
             self._average.update(scalars.average_weight * ~skip)
-        self.scale.update(overflowed, unless=rehearsal)
+        self.scale.update(overflowed, unless=dry_run)
 
     def _clear_sums(self) -> None:
         self._loss_sum.zero_()
@@ -226,9 +226,9 @@ class Step:
         if self._accumulates:
             torch._foreach_zero_([block.gradient for block in self.weights.blocks])
 
-    def _rehearsal_batch(self, images: int, size: int) -> TrainingBatch:
+    def _dry_run_batch(self, images: int, size: int) -> TrainingBatch:
         """Noise in tensors of its own. Until the next step, passes change nothing."""
-        self.scalars.set(0, 0.0, rehearsal=True)
+        self.scalars.set(0, 0.0, dry_run=True)
         return TrainingBatch(*(tensor.clone() for tensor in self._mix(self.noise(images, (size, size)))))
 
     def _distribute(self) -> DistributedDataParallel:

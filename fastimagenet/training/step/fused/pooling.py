@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fastimagenet.training.models.blurpool import blurred
+from fastimagenet.models.blurpool import blurred
 from fastimagenet.training.step.fused.batch_norm import CHANNELS, dense
 
 PIXELS = tl.constexpr(16)  # of a program

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from fastimagenet.training.models.blurpool import MaxBlurPool, blur_input
+from fastimagenet.models.blurpool import MaxBlurPool, blur_input
 
 _CHANNEL_MULTIPLE = 64
 _BLOCK_PARTS = {BasicBlock: "conv1 bn1 relu conv2 bn2", Bottleneck: "conv1 bn1 conv2 bn2 conv3 bn3 relu"}

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from fastimagenet.distributed.world import World
 from fastimagenet.schedule import Recipe
 from fastimagenet.training.step.master_weights import Block, MasterWeights
 from fastimagenet.training.step.scalars import Scalars
-from fastimagenet.training.world import World
 
 
 class Optimizer:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from fastimagenet.training.world import World
+from fastimagenet.distributed.world import World
 
 NEWTON_SCHULZ_STEPS = 5
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)

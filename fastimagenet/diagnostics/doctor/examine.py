@@ -1,0 +1,171 @@
+"""The doctor's visit: every rank measures, and all get the same diagnosis."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from fastimagenet.diagnostics.doctor.checks import check_machines
+from fastimagenet.diagnostics.doctor.disk import measure_disk
+from fastimagenet.diagnostics.doctor.figures import Check, Disk, Finding, Machine, Prediction, Speeds
+from fastimagenet.diagnostics.doctor.machine import describe_machine
+from fastimagenet.diagnostics.doctor.parts import Feed, Model
+from fastimagenet.diagnostics.doctor.prediction import predict, shapes_to_measure
+from fastimagenet.diagnostics.doctor.timing import seconds_each
+from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks
+from fastimagenet.distributed.ranks import local_rank
+from fastimagenet.distributed.world import World, join_world
+from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.loading.plans import StoredImages
+from fastimagenet.loading.prefetch import Prefetcher
+from fastimagenet.loading.renderers.choice import default_workers, make_renderer
+from fastimagenet.models.failures import explained_training
+from fastimagenet.models.for_run import model_for_run
+from fastimagenet.progress import Progress
+from fastimagenet.runs.locate import find_store, local_store
+from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs
+from fastimagenet.schedule.recipe import REFERENCE_SIZE
+from fastimagenet.store.reader import Store
+from fastimagenet.training.data import validation_planner
+from fastimagenet.training.options import Options
+from fastimagenet.training.run import fit_to_world, settle_device
+
+# Of each shape's time. The rest goes to warming up.
+DISK, LOADER, MODEL, TOGETHER, VALIDATION, ALL_REDUCE = 0.1, 0.1, 0.15, 0.35, 0.05, 0.02
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    machines: list[Machine]  # by rank
+    checks: list[Check]
+    speeds: list[Speeds]
+    epochs: list[Epoch]  # of the recipe, if one was given
+    prediction: Prediction | None
+    findings: list[Finding]
+
+
+def examine(
+    data: str | Path | None, recipe: Recipe | None, options: Options, seconds: float, started: float
+) -> Diagnosis:
+    """Measure for about `seconds`, alone or as one of torchrun's ranks. Nothing is written, bar a store from S3.
+
+    `started` is the `time.monotonic()` at which the process began, since a run would spend that time too.
+    """
+    on_gpu = options.device != "cpu" and torch.cuda.device_count()
+    workers = options.workers or default_workers("cuda" if on_gpu else "cpu")
+    if on_gpu and (unusable := _without_kernels(workers)):
+        return unusable
+    # Compiling takes minutes, so unlike a run, the doctor does it only when told to.
+    options = settle_device(replace(options, compile=options.compile or "off"))
+    has_recipe = recipe is not None
+    recipe = recipe or (_for_each_size(find_store(data)) if data else None)
+    store = local_store(data, recipe, None) if data and recipe else None
+    with join_world(options.device, options.timeout) as world:
+        machines = world.from_each(lambda: describe_machine(world.device, workers, store.root if store else None))
+        if recipe is None:
+            return Diagnosis(machines, check_machines(machines, None), [], [], None, [])
+        if has_recipe:
+            recipe = fit_to_world(recipe, world, options.rescale)
+        epochs = plan_epochs(recipe, store.split("train").images if store else IMAGENET_TRAIN_IMAGES)
+        visit = _Visit(store, recipe, world, options, with_model=has_recipe)
+        start = world.greatest(time.monotonic() - started)
+        speeds = visit.measure(shapes_to_measure(epochs), seconds)
+        if visit.model:
+            visit.model.release_graphs()
+    stored = max((each.disk.nbytes for each in speeds if each.disk), default=None)
+    checks = check_machines(machines, stored)
+    if not (store and visit.model):
+        return Diagnosis(machines, checks, speeds, epochs if has_recipe else [], None, [])
+    prediction = predict(epochs, speeds, start + visit.model.warming_seconds, min(each.memory for each in machines))
+    return Diagnosis(
+        machines, checks, speeds, epochs, prediction, find_bottlenecks(prediction, machines, recipe, options)
+    )
+
+
+class _Visit:
+    def __init__(self, store: Store | None, recipe: Recipe, world: World, options: Options, with_model: bool) -> None:
+        self._recipe, self._world, self._options = recipe, world, options
+        self._images: dict[tuple[str, object], StoredImages] = {}
+        if store:
+            for split in ("train", "val") if with_model else ("train",):
+                for size in recipe.stored_sizes()[split]:
+                    self._images[split, size] = StoredImages(store, split, store.size_at_least(split, size))
+        self._disks: dict[object, Disk] = {}
+        self.model: Model | None = None
+        if with_model:
+            classes = store.classes if store else [str(number) for number in range(1000)]
+            network, _ = model_for_run(recipe.model_copy(update={"pretrained": False}), classes, 0, world)
+            self.model = Model(network, recipe, len(classes), world, options)
+
+    def measure(self, shapes: Sequence[Epoch], seconds: float) -> list[Speeds]:
+        world, options, speeds = self._world, self._options, []
+        with ExitStack() as held:
+            progress, feed = held.enter_context(Progress(visible=world.leads)), None
+            if self._images:
+                renderer = make_renderer(options.loader, world.device, options.workers, list(self._images.values()))
+                normalisation = Normalisation(dtype=self.model.dtype) if self.model else Normalisation()
+                feed = Feed(held.enter_context(Prefetcher(renderer, normalisation)), self._recipe, world)
+            for number, epoch in enumerate(shapes):
+                progress.show(
+                    f"measuring {epoch.phase.batch} images of {epoch.phase.size} pixels", number / len(shapes)
+                )
+                with explained_training(self._recipe, epoch.phase_number, epoch.phase, options.rescale):
+                    speeds.append(self._measure_shape(epoch, feed, seconds / len(shapes)))
+        return speeds
+
+    def _measure_shape(self, epoch: Epoch, feed: Feed | None, seconds: float) -> Speeds:
+        world, phase, model = self._world, epoch.phase, self.model
+        speeds = Speeds(phase)
+        if feed:
+            images = self._images["train", phase.source]
+            if images.size not in self._disks:
+                workers = self._options.workers or default_workers(world.device)
+                self._disks[images.size] = measure_disk(images.column, workers, DISK * seconds, world)
+            feed.train_on(images, phase, phase.batch, LOADER * seconds)
+            speed = phase.batch / seconds_each(feed.prefetcher.take, LOADER * seconds, world)
+            feed.pause()
+            speeds = replace(speeds, disk=self._disks[images.size], loaders=world.from_each(lambda: speed))
+        if not model:
+            return speeds
+        shards = model.shards_within(phase, MODEL * seconds / 2)
+        batch, count = shards[0].images, len(shards) * shards[0].images
+        own = count / model.seconds_alone(phase, shards, MODEL * seconds)
+        speeds = replace(
+            speeds, models=world.from_each(lambda: own), batch_tried=batch if batch < phase.batch else None
+        )
+        if world.device.type == "cuda":
+            host = world.size / world.greatest(model.seconds_to_launch_an_image(phase, shards))
+            speeds = replace(speeds, host=host, captured=model.captured)
+        if world.size > 1:
+            speeds = replace(speeds, all_reduce=epoch.global_batch / model.seconds_to_reduce(ALL_REDUCE * seconds))
+        if not feed:
+            return speeds
+        feed.train_on(images, phase, batch, LOADER * seconds)
+        each, waiting = model.seconds_together(phase, feed, shards, TOGETHER * seconds)
+        planner = validation_planner(self._images["val", phase.val_source], phase, world)
+        validation = model.seconds_to_validate(planner, feed, batch, VALIDATION * seconds)
+        feed.pause()
+        return replace(speeds, together=world.size * count / each, waiting=waiting, validation_seconds=validation)
+
+
+def _without_kernels(workers: int) -> Diagnosis | None:
+    """Where a GPU is there and cannot run anything, the checks are all that there is to say."""
+    # The count comes from the driver, which may be too old for torch to reach the GPU.
+    device = torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
+    machine = describe_machine(device, workers, None)
+    checks = check_machines([machine], None)
+    failed = any(check.name == "device" and not check.ok for check in checks)
+    return Diagnosis([machine], checks, [], [], None, []) if failed else None
+
+
+def _for_each_size(store: Store) -> Recipe:
+    """Stands in for a recipe, so that the loader can be timed on every stored size."""
+    phases = []
+    for source in store.split("train").sizes:
+        size = REFERENCE_SIZE if source == "full" else min(source, REFERENCE_SIZE)
+        sizes = {"size": size, "source": source, "val_size": size, "val_source": source}
+        phases.append(Phase.model_validate({"epochs": 1, "batch": 128, "lr": 0.0, **sizes}))
+    return Recipe.model_validate({"phases": tuple(phases)})

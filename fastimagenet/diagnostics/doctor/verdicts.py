@@ -1,0 +1,124 @@
+"""Naming the bottleneck. In a healthy run the model sets the pace, and that is no finding."""
+
+from collections.abc import Iterator, Sequence
+
+from fastimagenet.diagnostics.doctor.checks import cores_wanted, describe_cores, is_confined, is_remote
+from fastimagenet.diagnostics.doctor.figures import Finding, Machine, Prediction
+from fastimagenet.diagnostics.slowness import WAIT_SHARE, straggler
+from fastimagenet.schedule import Recipe
+from fastimagenet.training.options import Options
+
+# Of the training time, from which a part is worth mending.
+LOSS_SHARE = WAIT_SHARE
+# Images/s below which a model counts as heavy. At 224 pixels, ResNet-50 in fp16 passes the first on a V100.
+HEAVY_ON_A_GPU, HEAVY_ON_A_CORE = 500, 25
+
+_MORE_CORES = (
+    "Allow the job more cores: look at taskset, docker's --cpus and --cpuset-cpus, a pod's CPU limit, or srun's "
+    "--cpus-per-task."
+)
+
+
+def find_bottlenecks(
+    prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
+) -> list[Finding]:
+    """The costliest first."""
+    losses = sorted(_losses(prediction, machines, recipe, options), key=lambda loss: -loss[0])
+    findings = list({finding.bottleneck: finding for _, finding in losses}.values())
+    return findings or list(_heavy_model(prediction, machines, recipe, options))
+
+
+def _losses(
+    prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
+) -> Iterator[tuple[float, Finding]]:
+    """Each finding, after the share of the training time that it costs."""
+    whole = prediction.training + prediction.disk
+    if (share := prediction.disk / whole) >= LOSS_SHARE:
+        yield share, _disk(share, machines)
+    if (share := _lost_to_the_loader(prediction) / whole) >= LOSS_SHARE:
+        yield share, _loader(share, prediction, machines, recipe)
+    for machine in machines:
+        if machine.allowed < (wanted := cores_wanted(machine)):
+            remedy = _MORE_CORES if machine.allowed < machine.cores else "Start fewer processes."
+            yield (
+                1 - machine.allowed / wanted,
+                Finding("cores", f"On {machine.host}: {describe_cores(machine)}", remedy),
+            )
+    if slow := straggler(prediction.models):
+        rank, ratio = slow
+        if (share := (1 - 1 / ratio) * prediction.models[rank] / whole) >= LOSS_SHARE:
+            yield share, _rank(rank, ratio, machines[rank])
+    if (share := prediction.exposed_all_reduce / whole) >= LOSS_SHARE:
+        yield share, _network(share, machines)
+    if (share := prediction.host_bound / whole) >= LOSS_SHARE:
+        yield share, _host(share, options)
+
+
+def _lost_to_the_loader(prediction: Prediction) -> float:
+    """Where it works on the model's own cores or GPU, a slow loader slows the model, and nothing is seen to wait."""
+    loader, model = max(prediction.loaders), max(prediction.models)
+    crowding = prediction.training - model - prediction.exposed_all_reduce if loader > model else 0.0
+    return max(prediction.waiting, min(crowding, loader))
+
+
+def _network(share: float, machines: Sequence[Machine]) -> Finding:
+    remedy = "Use a larger batch a rank, or fewer ranks."
+    if len({each.host for each in machines}) > 1:
+        variables = "NCCL_DEBUG=INFO, NCCL_SOCKET_IFNAME" if machines[0].on_gpu else "GLOO_SOCKET_IFNAME"
+        remedy = f"Check that the machines talk over their fast interface ({variables}). {remedy}"
+    return Finding("network", f"Ranks spend {share:.0%} of the time waiting for the all-reduce.", remedy)
+
+
+def _host(share: float, options: Options) -> Finding:
+    if options.cuda_graphs is False:
+        remedy = "Leave out --no-cuda-graphs, so that a step is one launch."
+    else:
+        remedy = "Mend what keeps the step from running as CUDA graphs, if a warning above names something."
+    evidence = f"For {min(share, 1):.0%} of the training time, the GPU runs kernels as fast as Python launches them."
+    return Finding("host-bound", evidence, f"{remedy} A larger batch a rank also gives each launch more to do.")
+
+
+def _disk(share: float, machines: Sequence[Machine]) -> Finding:
+    remote = next((each.file_system for each in machines if is_remote(each.file_system)), None)
+    move = f"Copy the store from {remote} to a local SSD." if remote else "Move the store to a faster disk."
+    remedy = f"{move} A store that fits in memory is read only once; a smaller size or --quality shrinks it."
+    return Finding("disk", f"Training will spend {share:.0%} of its time waiting for the disk.", remedy)
+
+
+def _loader(share: float, prediction: Prediction, machines: Sequence[Machine], recipe: Recipe) -> Finding:
+    machine = machines[prediction.loaders.index(max(prediction.loaders))]
+    evidence = f"The loader costs {share:.0%} of the training time. On {machine.host}: {describe_cores(machine)}"
+    if is_confined(machine):
+        return Finding("cores", evidence, _MORE_CORES)
+    remedy = "Read a smaller stored size, or pack with --encoding raw."
+    remedy += " RandAugment is part of the loader's work." * bool(recipe.randaugment)
+    if 2 * machine.processes * machine.workers <= machine.allowed:
+        remedy = f"Leave out --workers, to use every core. {remedy}"
+    return Finding("loader", evidence, remedy + " --loader dali or device moves work to the GPU." * machine.on_gpu)
+
+
+def _rank(rank: int, ratio: float, machine: Machine) -> Finding:
+    look = "nvidia-smi for other programs, heat or a power cap" if machine.on_gpu else "top for other programs"
+    evidence = f"Rank {rank} on {machine.host} takes {ratio:.1f} times as long over a batch as the others."
+    return Finding("rank", evidence, f"All ranks wait for it. Look in {look}, or leave that machine out.")
+
+
+def _heavy_model(
+    prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
+) -> Iterator[Finding]:
+    machine, seconds = machines[0], max(prediction.models)
+    speed = prediction.images / seconds
+    cores = sum(each.allowed / each.processes for each in machines)
+    if speed >= (HEAVY_ON_A_GPU * len(machines) if machine.on_gpu else HEAVY_ON_A_CORE * cores):
+        return
+    remedies = ["a smaller arch", "more of the epochs at small sizes", "more GPUs" if machine.on_gpu else "a GPU"]
+    if machine.on_gpu:
+        remedies[:0] = ["--set precision=bf16"] * (recipe.precision == "fp32") + ["--compile on"] * (
+            options.compile in (None, "off")
+        )
+    yield Finding(
+        "model",
+        f"{recipe.arch} alone trains at {speed:,.0f} images/s, and the loader could feed "
+        f"{seconds / max(prediction.loaders):,.0f} times that.",
+        f"Faster data will not help. Try {', '.join(remedies[:-1])} or {remedies[-1]}.",
+    )

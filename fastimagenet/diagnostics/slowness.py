@@ -1,0 +1,137 @@
+"""Noticing, while a run trains, that it waits for data or for one rank."""
+
+import logging
+import platform
+import resource
+import statistics
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fastimagenet.cpus import available_cpus
+from fastimagenet.distributed.ranks import cpus_per_rank
+from fastimagenet.distributed.world import World
+from fastimagenet.training.timing import PassTimer
+
+# A warning needs this many windows in a row, each this long, so that a hiccup gives none.
+WINDOWS, WINDOW_SECONDS = 3, 4.0
+WAIT_SHARE = 0.2
+STRAGGLER_RATIO = 1.3
+# Threads that keep this share of their cores busy are short of cores, and not of bytes.
+BUSY_SHARE = 0.7
+
+log = logging.getLogger(__name__)
+
+
+class Usage(NamedTuple):
+    """One rank's figures over some steps."""
+
+    seconds: float
+    waiting: float
+    working: float
+    cpu: float  # seconds, of all its threads
+    reads: float  # page faults that needed storage, and blocks read
+
+
+class RankResources(NamedTuple):
+    host: str
+    workers: int
+    cores: int  # its share
+    machine_cores: int  # that the job may use there
+
+
+def straggler(seconds: Sequence[float]) -> tuple[int, float] | None:
+    """The rank that takes much longer over the same work than the others do, and how many times as long."""
+    slowest = int(np.argmax(seconds))
+    others = [each for rank, each in enumerate(seconds) if rank != slowest]
+    if others and (usual := statistics.median(others)) and seconds[slowest] >= STRAGGLER_RATIO * usual:
+        return slowest, seconds[slowest] / usual
+    return None
+
+
+class SlownessWatch:
+    """Gives each kind of warning once."""
+
+    def __init__(self, resources: Sequence[RankResources]) -> None:
+        self._resources = resources
+        self._window = np.zeros((len(resources), len(Usage._fields)))
+        self._recent: list[np.ndarray] = []
+        self._warned_of_data = self._warned_of_rank = False
+
+    def observe(self, usages: Sequence[Usage]) -> None:
+        self._window = self._window + np.array(usages)
+        if Usage(*self._window[0]).seconds < WINDOW_SECONDS:
+            return
+        self._recent, self._window = [*self._recent, self._window][-WINDOWS:], np.zeros_like(self._window)
+        if len(self._recent) < WINDOWS:
+            return
+        windows = [[Usage(*row) for row in window] for window in self._recent]
+        overall = [Usage(*row) for row in np.sum(self._recent, axis=0)]
+        starved = all(max(each.waiting / each.seconds for each in window) >= WAIT_SHARE for window in windows)
+        if starved and not self._warned_of_data:
+            self._warned_of_data = True
+            self._warn_of_data(overall)
+        stragglers = [straggler([each.working for each in window]) for window in windows]
+        found = [each for each in stragglers if each]
+        if len(found) == WINDOWS and len({rank for rank, _ in found}) == 1 and not self._warned_of_rank:
+            self._warned_of_rank = True
+            log.warning(
+                "Rank %d on %s takes %.1f times as long over a batch as the others, which wait for it. Its device is "
+                "likely throttled, or shared with another program. `fastimagenet doctor` measures each rank alone.",
+                found[0][0],
+                self._resources[found[0][0]].host,
+                statistics.mean(ratio for _, ratio in found),
+            )
+
+    def _warn_of_data(self, usages: Sequence[Usage]) -> None:
+        rank = max(range(len(usages)), key=lambda each: usages[each].waiting)
+        usage, own = usages[rank], self._resources[rank]
+        cores = usage.cpu / usage.seconds
+        if cores >= BUSY_SHARE * min(own.workers, own.cores):
+            cause = (
+                f"decoding: its {own.workers} loader threads are busy, on {own.cores} cores. Give it more of "
+                "either, or read a smaller or raw stored size"
+            )
+        elif usage.reads:
+            cause = "the disk: its threads wait for reads. Unless the store is only cold, move it to a local SSD"
+        else:
+            cause = (
+                f"too few cores: it gets {cores:.1f} of the {own.machine_cores} that the job may use there. "
+                "Allow the job more, or stop what else is running"
+            )
+        log.warning(
+            "Rank %d on %s has waited for data %.0f%% of the last %.0f s. The likely cause is %s. "
+            "`fastimagenet doctor` measures each part.",
+            *(rank, own.host, 100 * usage.waiting / usage.seconds, usage.seconds, cause),
+        )
+
+
+class UsageMeter:
+    """Gathers every rank's usage since the last lap, and has it watched."""
+
+    def __init__(self, world: World, workers: int) -> None:
+        self._world = world
+        resources = world.from_each(lambda: RankResources(platform.node(), workers, cpus_per_rank(), available_cpus()))
+        self._watch = SlownessWatch(resources)
+        self.restart()
+
+    def restart(self) -> None:
+        self._before = _counters()
+
+    def lap(self, timer: PassTimer) -> float:
+        """Returns the longest wait for data: one starved rank holds up all."""
+        before, self._before = self._before, _counters()
+        seconds, cpu, reads = self._before - before
+        table = torch.zeros(self._world.size, len(Usage._fields))
+        table[self._world.rank] = torch.tensor([seconds, timer.waiting.lap(), timer.working_lap(), cpu, reads])
+        usages = [Usage(*row) for row in self._world.sum_(table.to(self._world.device)).tolist()]
+        self._watch.observe(usages)
+        return max(usage.waiting for usage in usages)
+
+
+def _counters() -> np.ndarray:
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    return np.array([time.monotonic(), own.ru_utime + own.ru_stime, own.ru_majflt + own.ru_inblock])

@@ -1,0 +1,44 @@
+"""What each shape's steps and validations will cost, timed before the first step, for the forecast."""
+
+import time
+
+from fastimagenet.diagnostics.forecast import Costs, training_shape, validation_shape
+from fastimagenet.distributed.world import World
+from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.prefetch import Prefetcher
+from fastimagenet.loading.renderers.base import BATCHES_AHEAD
+from fastimagenet.schedule import Epoch
+from fastimagenet.training.data import RunData
+from fastimagenet.training.preflight import Preflight
+
+
+def measure_step_times(
+    epochs: list[Epoch], preflight: Preflight, data: RunData, prefetcher: Prefetcher, world: World
+) -> tuple[Costs, Costs]:
+    """Of training and of validation. This leaves the prefetcher with nothing to follow."""
+
+    def together(network: float, loader: float) -> float:
+        # A GPU works while the cores load. Without one, the same cores do both.
+        return world.greatest(max(network, loader) if world.device.type == "cuda" else network + loader)
+
+    training, validation = Costs(), Costs()
+    for shape, phase in {training_shape(epoch.phase): epoch.phase for epoch in epochs}.items():
+        shards = data.shards[phase]
+        loading = _seconds_to_load(data.training[phase].plan(0, shards[0].start, shards[0].images), prefetcher, world)
+        training.in_preflight[shape] = together(preflight.seconds_a_step(phase), len(shards) * loading)
+    for shape, phase in {validation_shape(epoch.phase): epoch.phase for epoch in epochs if epoch.validates}.items():
+        planner = data.validation[phase]
+        batches = planner.pixels / planner.largest.pixels
+        loading = _seconds_to_load(planner.plan(planner.largest), prefetcher, world)
+        validation.in_preflight[shape] = together(batches * preflight.seconds_to_validate(phase), batches * loading)
+    return training, validation
+
+
+def _seconds_to_load(plan: Plan, prefetcher: Prefetcher, world: World) -> float:
+    for count in (1, BATCHES_AHEAD):  # the first brings its images into the page cache
+        started = time.monotonic()
+        prefetcher.follow([plan] * count)
+        for _ in range(count):
+            prefetcher.take()
+        world.synchronize()
+    return (time.monotonic() - started) / BATCHES_AHEAD

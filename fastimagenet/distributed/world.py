@@ -1,0 +1,120 @@
+"""This process among the others that torchrun started, and its device."""
+
+import datetime
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fastimagenet.distributed.failures import collective_failure, is_lost_peer
+from fastimagenet.distributed.gpus import claim_device
+from fastimagenet.distributed.ranks import (
+    DEFAULT_TIMEOUT,
+    DeviceChoice,
+    local_ranks,
+    under_torchrun,
+)
+from fastimagenet.errors import UserError
+
+Value = TypeVar("Value")
+# Later versions of torch have renamed it.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    grouped: bool = False  # under torchrun; even one rank then takes the path that many would
+    group: Any = None  # torch's, where these ranks are not all that there are
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the one process that prints."""
+        return self.rank == 0
+
+    def sum_(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self.grouped:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def gather_rows_(self, rows: torch.Tensor) -> None:
+        """Give every rank all of `rows`, of which each has filled the one with its number."""
+        if self.grouped:
+            _all_gather(rows.view(-1), rows[self.rank], self.group)
+
+    def on_this_machine(self) -> "World":
+        """The ranks that share this machine, or this one alone if the machines have unequal numbers of ranks."""
+        counts = set(self.from_each(local_ranks))
+        if not self.grouped or counts == {self.size}:
+            return self
+        if len(counts) > 1 or counts == {1}:
+            return World(self.device)
+        (count,) = counts
+        return World(self.device, self.rank % count, count, grouped=True, group=dist.new_subgroups(count)[0])
+
+    def greatest(self, value: float) -> float:
+        tensor = torch.tensor(value, device=self.device)
+        if self.grouped:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return tensor.item()
+
+    def from_rank(self, rank: int, value: Value) -> Value:
+        """The `value` that `rank` gave."""
+        carried = [value]
+        if self.grouped:
+            dist.broadcast_object_list(carried, group=self.group, group_src=rank)
+        return carried[0]
+
+    def from_each(self, produce: Callable[[], Value]) -> list[Value]:
+        """Run `produce` on every rank. All get all the results, or all raise the first UserError among them."""
+        own: Any
+        try:
+            own = produce()
+        except UserError as error:
+            own = type(error)(f"{error} (on {platform.node()})" if self.rank else str(error))
+        results = [own] * self.size
+        if self.grouped:
+            dist.all_gather_object(results, own, self.group)
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
+
+    def first_objection(self, own: str | None) -> str | None:
+        """The objection of the lowest rank that has one."""
+        return next(filter(None, self.from_each(lambda: own)), None)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+@contextmanager
+def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) -> Iterator[World]:
+    """Under torchrun, join the other ranks: over NCCL on GPUs, over Gloo on CPUs."""
+    device = claim_device(choice)
+    on_gpu = device.type == "cuda"
+    # CUDA cannot capture its default stream, and DDP ties the backward pass to the stream that it was built on.
+    with torch.cuda.stream(torch.cuda.Stream(device)) if on_gpu else nullcontext():
+        if not under_torchrun():
+            yield World(device)
+            return
+        backend, patience, starting = "nccl" if on_gpu else "gloo", datetime.timedelta(seconds=timeout), True
+        try:
+            dist.init_process_group(backend, timeout=patience, device_id=device if on_gpu else None)
+            world = World(device, dist.get_rank(), dist.get_world_size(), grouped=True)
+            world.greatest(0.0)  # NCCL opens its connections for the first collective
+            starting = False
+            yield world
+        except RuntimeError as error:
+            if not is_lost_peer(error):
+                raise
+            raise collective_failure(error, starting) from None
+        # Not after an error: tearing down can wait for ranks that are stuck in a collective.
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""Measuring a network's accuracy, during a run or afterwards."""

@@ -1,0 +1,107 @@
+"""`evaluate`: the accuracy of trained weights on a store's validation images."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from fastimagenet.distributed.ranks import DeviceChoice
+from fastimagenet.distributed.world import join_world
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.evaluation.validation import VAL_BATCH, Score, validate
+from fastimagenet.loading.plans import StoredImages, ValidationPlanner
+from fastimagenet.loading.prefetch import Batch, Prefetcher
+from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.models.failures import explained
+from fastimagenet.models.layers import DTYPES, cast_network
+from fastimagenet.models.trained import Trained, load_trained
+from fastimagenet.progress import CountingProgress
+from fastimagenet.runs.locate import find_store
+from fastimagenet.storage.s3 import is_s3
+from fastimagenet.store.format import Size, parse_size
+from fastimagenet.store.reader import Store
+from fastimagenet.store.staging import stage
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    data: str | Path,
+    weights: str,
+    *,
+    size: int | None = None,
+    source: Size | None = None,
+    rect: bool | None = None,
+    arch: str | None = None,
+    flip_average: bool | None = None,
+    batch: int = VAL_BATCH,
+    precision: str = "fp32",
+    device: DeviceChoice = "auto",
+    workers: int | None = None,
+) -> Score:
+    """Alone or under torchrun. Our own weights are by default scored as their run's last phase validated."""
+    store = find_store(data)
+    stored = store.split("val").sizes
+    with join_world(device) as world:
+        trained = load_trained(weights, arch, size, rect)
+        ours = trained.description
+        as_in_the_run = ours is not None and size in (None, ours.val_size)
+        if source is None:
+            source = (
+                parse_size(str(ours.val_source)) if ours and as_in_the_run and ours.val_source in stored else stored[-1]
+            )
+        rect = bool(ours and ours.rect_val) if rect is None else rect
+        flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
+        source = store.size_at_least("val", source)
+        if is_s3(data):
+            store = Store(stage(str(data), store.manifest, {"val": [source]}))
+        images = StoredImages(store, "val", source)
+        images.labels = _as_outputs(images.labels, store, trained)
+        planner = ValidationPlanner(images, size or trained.size, batch, rect, world.rank, world.size)
+        log.info(
+            "Evaluating %s crops of %d pixels, from the stored size %s.",
+            "rectangular" if rect else "centre",
+            planner.size,
+            images.size,
+        )
+
+        network = cast_network(trained.network, world.device, DTYPES[precision])
+        normalisation = dataclasses.replace(trained.normalisation, dtype=DTYPES[precision])
+        own_images = sum(len(each.samples) for each in planner.batches)
+        with (
+            Prefetcher(make_renderer("cpu", world.device, workers, [images]), normalisation) as prefetcher,
+            CountingProgress("evaluated", own_images, visible=world.leads) as progress,
+            explained(f"Evaluating at {planner.size} pixels", "Lower --batch.", "Change --size, or leave out --rect."),
+        ):
+
+            def take() -> Batch:
+                taken = prefetcher.take()
+                progress.advance(len(taken.labels))
+                return taken
+
+            prefetcher.follow(map(planner.plan, planner.batches))
+            score = validate(network, planner, take, world, flip_average=flip_average)
+    assert score  # nothing asks it to stop
+    if score.not_finite:
+        log.warning("%d images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
+    return score
+
+
+def _as_outputs(labels: np.ndarray, store: Store, trained: Trained) -> np.ndarray:
+    """The network's output for each label. Names decide where both sides have the same ones."""
+    present = [store.classes[label] for label in np.unique(labels)]
+    output_of = {name: output for output, name in enumerate(trained.classes or ())}
+    unknown = [name for name in present if name not in output_of]
+    if not unknown:
+        if store.classes != trained.classes:
+            log.info("The store's classes are matched to the network's %d outputs by name.", trained.outputs)
+        return np.array([output_of.get(name, -1) for name in store.classes])[labels]
+    if trained.outputs != len(store.classes) or trained.description:
+        raise UserError(
+            f"The network has {trained.outputs} classes, and {store.root} has {len(store.classes)}, among them "
+            f"{some_of(unknown, 3)}, which the weights do not name. Pack the images with --classes FILE, "
+            "listing the network's classes in its order."
+        )
+    log.warning("The weights do not name the store's classes. Taking label order to be the network's output order.")
+    return labels

@@ -1,0 +1,108 @@
+"""Carrying out a 2018 command line: translate it, pack its data, then train or evaluate as the other commands do."""
+
+import dataclasses
+import logging
+import os
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
+from fastimagenet.cli.evaluate import evaluate
+from fastimagenet.distributed.ranks import is_first_rank
+from fastimagenet.errors import UserError
+from fastimagenet.legacy.folders import STATE_DICTS, checkpoint_to_continue, run_folder, weights_to_evaluate
+from fastimagenet.legacy.ranks import recipe_ranks, refuse_separate_copies, torchrun_size
+from fastimagenet.legacy.recipes import Flags, translate
+from fastimagenet.runs.locate import find_run_info
+from fastimagenet.schedule import Recipe, dump_recipe
+from fastimagenet.storage.s3 import is_s3
+from fastimagenet.store.format import Size
+from fastimagenet.training.options import Options
+
+log = logging.getLogger(__name__)
+
+
+def carry_out(line: Namespace) -> None:
+    if not line.data and not line.print_schedule:
+        raise UserError("DATA is missing. Give the folder of images, or --print-schedule to see only the recipe.")
+    flags = Flags(**{field.name: getattr(line, field.name) for field in dataclasses.fields(Flags)})
+    trains = line.print_schedule or not line.evaluate
+    if not trains:
+        flags = dataclasses.replace(flags, pretrained=False)  # it then names what to score
+    recipe, notes = translate(flags, recipe_ranks(line) if trains else 1, line.overrides)
+    if line.prof:
+        notes.append("--prof traces a few steps into the run folder, and does not cut the run short.")
+    for note in line.notes:
+        log.info("Note: %s", note)
+    for note in notes if trains else ():
+        log.warning("%s", note)
+    if line.print_schedule:
+        if is_first_rank():
+            print(dump_recipe(recipe), end="")
+        return
+    refuse_separate_copies(line)
+    if not is_s3(line.data) and not os.path.exists(os.path.expanduser(line.data)):
+        raise UserError(f"{line.data} does not exist. Give DATA as a folder of images, or as a packed store.")
+    (_train if trains else _evaluate)(line, recipe)
+
+
+def _train(line: Namespace, recipe: Recipe) -> None:
+    run = run_folder(line)
+    options = Options(
+        device=line.device,
+        workers=_workers(line),
+        half_on_cpu=line.half_on_cpu,
+        log_every=line.print_freq,
+        timeout=line.timeout,
+        profile=line.prof,
+        continue_from=checkpoint_to_continue(line, run),
+    )
+    # What can be refused is refused before the hour that packing may take.
+    if info := find_run_info(run):
+        info.require_same(run, recipe, line.seed)
+    from fastimagenet.models.build import require_known
+    from fastimagenet.training.run import settle_device, train
+
+    if ":" not in recipe.arch:
+        require_known(recipe.arch)
+    settle_device(options)
+    with _packed(line, recipe.stored_sizes()) as store:
+        log.info("The run folder is %s.", run)
+        train(store, recipe, run, seed=line.seed, options=options)
+
+
+def _evaluate(line: Namespace, recipe: Recipe) -> None:
+    weights = weights_to_evaluate(line)
+    arch = recipe.arch if line.arch or Path(weights).suffix in STATE_DICTS else None
+    with _packed(line, {"val": {recipe.phases[-1].val_source}}, any_size=True) as store:
+        evaluate(store, weights, rect=line.val_ar, arch=arch, device=line.device, workers=_workers(line))
+
+
+@contextmanager
+def _packed(line: Namespace, sizes: dict[str, set[Size]], any_size: bool = False) -> Iterator[str]:
+    """The store to read, once every machine has one. With `any_size`, a DATA that is a store will do as it is."""
+    from fastimagenet.legacy import packing
+
+    data = store = os.path.expanduser(line.data)
+    if packing.is_store(data):
+        if line.packed:
+            log.warning("--packed has no effect: %s is packed already.", data)
+        prepare = partial(packing.require_sizes, data, {} if any_size else sizes)
+    else:
+        root = Path(line.packed).expanduser() if line.packed else packing.place_of_copy(data, sizes)
+        store, prepare = str(root), partial(packing.pack_once, data, root, sizes)
+    with ExitStack() as held:
+        if torchrun_size():
+            from fastimagenet.legacy.barrier import all_machines_ready
+
+            held.enter_context(all_machines_ready(prepare, line.timeout))
+        else:
+            prepare()
+        yield store
+
+
+def _workers(line: Namespace) -> int | None:
+    """-j 0 loaded in the training process. One thread is the nearest that there is."""
+    return None if line.workers is None else max(line.workers, 1)

@@ -1,0 +1,24 @@
+"""Finding and casting a network's layers."""
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+
+def batch_norms(model: nn.Module) -> list[_BatchNorm]:
+    """By type: names miss some, such as ResNet's `downsample.1`."""
+    return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """Move `model` to `device`, channels_last, with all but BatchNorm in `dtype`."""
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    for module in model.modules():
+        if not isinstance(module, _BatchNorm):
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if tensor.is_floating_point():
+                    tensor.data = tensor.data.to(dtype)
+    return model
+
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

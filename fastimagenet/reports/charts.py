@@ -1,0 +1,181 @@
+"""The charts of a report, each drawn on axes that the caller provides. Importing this imports matplotlib."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from fastimagenet.reports.history import History
+from fastimagenet.reports.phases import PhaseTimes
+from fastimagenet.reports.result import Result
+from fastimagenet.runs.target import Target
+
+# Told apart with the common kinds of colour blindness; dashes take over when they run out.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
+Dashes = Literal["solid", "dashed", "dotted", "dashdot"]
+_DASHES: tuple[Dashes, ...] = ("solid", "dashed", "dotted", "dashdot")
+PART_COLOURS = {
+    "start": "#9aa5b1",
+    "data": "#d1495b",
+    "compute": "#3d6a8f",
+    "validate": "#edae49",
+    "save": "#66a182",
+    "other": "#d3d8de",
+}
+INK, FAINT, _RULE = "#1f2933", "#5f6b7a", "#d9dee4"
+_MAX_POINTS, _MAX_DOTS = 600, 24
+_LOG_SCALE_RATIO = 20  # between the longest run and the shortest, beyond which the short would be a sliver
+
+Across = Literal["hours", "epochs"]
+
+
+class Chart(NamedTuple):
+    title: str
+    draw: Callable[[Axes], None]
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def dashes(index: int) -> Dashes:
+    return _DASHES[index // len(_COLOURS) % len(_DASHES)]
+
+
+def charts_of(results: Sequence[Result], target: Target, shaded: Sequence[int]) -> list[Chart]:
+    """Those for which some run has figures. `shaded` numbers the runs whose phases are drawn."""
+    charts = []
+    metrics = sorted(("top1", "top5"), key=lambda metric: metric != target.metric)
+    for metric in (metric for metric in metrics if any(result.best(metric) is not None for result in results)):
+        for across in ("hours", "epochs"):
+            draw = partial(_accuracy, results, target, shaded, metric, across)
+            charts.append(Chart(f"Top-{metric[-1]} accuracy against {across}", draw))
+    curves = {"lr": "Learning rate", "loss": "Training loss", "images_per_second": "Throughput, images/s"}
+    for key, title in curves.items():
+        if any(result.history and _curve(result.history, key) for result in results):
+            charts.append(Chart(title, partial(_training, results, shaded, key)))
+    return charts
+
+
+def tidy(axes: Axes) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(_RULE)
+    axes.tick_params(which="both", colors=FAINT, length=0, pad=5)
+    axes.xaxis.label.set_color(FAINT)
+    axes.yaxis.label.set_color(FAINT)
+    axes.set_axisbelow(True)
+
+
+def _accuracy(
+    results: Sequence[Result], target: Target, shaded: Sequence[int], metric: str, across: Across, axes: Axes
+) -> None:
+    for index, result in enumerate(results):
+        points = {
+            row: (row.hours if across == "hours" else result.epochs_done_at(row), score)
+            for row in result.rows
+            if (score := getattr(row, metric)) is not None
+        }
+        _line(axes, index, list(points.values()))
+        if metric == target.metric and (reached := result.first_to_reach(target)):
+            ring: dict[str, Any] = {"marker": "o", "markersize": 7, "markerfacecolor": "white", "markeredgewidth": 1.8}
+            axes.plot(*points[reached], color=colour(index), gid=f"run-{index}", zorder=4, **ring)
+    if metric == target.metric:
+        axes.axhline(target.percent, color=INK, linewidth=0.9, linestyle=(0, (4, 3)), gid="target")
+        label, place = f"target {target.percent:g}%", (0, target.percent)
+        text = axes.annotate(label, place, (4, 4), axes.get_yaxis_transform(), "offset points", fontsize=9, zorder=5)
+        text.set_bbox({"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1})  # a fast curve passes behind it
+    highest = max(axes.dataLim.y1, target.percent if metric == target.metric else 1)
+    axes.set_ylim(0, min(1.1 * highest, 104))
+    axes.set_ylabel(f"top-{metric[-1]}, %" + " (flip-averaged)" * all(result.flip_averaged for result in results))
+    _finish(axes, results, shaded, across)
+
+
+def _training(results: Sequence[Result], shaded: Sequence[int], key: str, axes: Axes) -> None:
+    for index, result in enumerate(results):
+        points = _curve(result.history, key) if result.history else []
+        _line(axes, index, _thinned(points))
+    axes.set_ylim(0, 1.08 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}"))
+    _finish(axes, results, shaded, "epochs")
+
+
+def _line(axes: Axes, index: int, points: Sequence[tuple[float, float]]) -> None:
+    if points:
+        axes.plot(
+            *zip(*points, strict=True),
+            color=colour(index),
+            linestyle=dashes(index),
+            linewidth=1.6,
+            marker="o" if len(points) <= _MAX_DOTS else "",
+            markersize=3,
+            gid=f"run-{index}",
+        )
+
+
+def _curve(history: History, key: str) -> list[tuple[float, float]]:
+    """Against epochs done. An unfinished epoch is taken to be as long, in images, as the one before."""
+    epochs, steps = history.of_kind("epoch"), history.of_kind("steps")
+    lengths = {record["epoch"]: record["step"] for record in epochs}
+    if steps and (last := steps[-1])["epoch"] not in lengths:
+        lengths[last["epoch"]] = last["step"]
+        if epochs and (done := last["images_seen"] - epochs[-1]["images_seen"]) > 0:
+            whole = epochs[-1]["images_seen"] - (epochs[-2]["images_seen"] if len(epochs) > 1 else 0)
+            lengths[last["epoch"]] *= max(whole / done, 1)
+    return [
+        (record["epoch"] + record["step"] / lengths[record["epoch"]], record[key])
+        for record in steps or epochs
+        if record.get(key) is not None and lengths.get(record["epoch"])
+    ]
+
+
+def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    width = max(math.ceil(len(points) / _MAX_POINTS), 1)
+    groups = (zip(*points[start : start + width], strict=True) for start in range(0, len(points), width))
+    return [(statistics.fmean(places), statistics.fmean(values)) for places, values in groups]
+
+
+def _finish(axes: Axes, results: Sequence[Result], shaded: Sequence[int], across: Across) -> None:
+    tidy(axes)
+    axes.grid(axis="y", color=_RULE, linewidth=0.6)
+    lengths = [result.rows[-1].hours for result in results if result.rows and result.rows[-1].hours > 0]
+    if across == "hours" and lengths and max(lengths) > _LOG_SCALE_RATIO * min(lengths):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set_xlabel("hours (log scale)")
+        axes.set_xlim(axes.get_xlim())
+    else:
+        axes.set_xlim(0, 1.03 * axes.dataLim.x1 if axes.dataLim.x1 > 0 else 1)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=across == "epochs", steps=[1, 2, 5, 10]))
+        axes.set_xlabel("hours" if across == "hours" else "epochs done")
+    for index in shaded:
+        _shade(axes, index, results[index].phases, across)
+
+
+def _shade(axes: Axes, index: int, phases: Sequence[PhaseTimes], across: Across) -> None:
+    """Alternate phases are tinted, and image sizes stand above them where they fit."""
+    left, right = axes.get_xlim()
+    gid = f"phases-{index}"
+
+    def span(phase: PhaseTimes) -> tuple[float, float]:
+        start, end = phase.hours if across == "hours" else (phase.epochs[0], phase.epochs[1] + 1)
+        return min(max(start, left), right), min(max(end, left), right)
+
+    def along(place: float) -> float:
+        return float((axes.transData + axes.transAxes.inverted()).transform((place, 0))[0])
+
+    for count, phase in enumerate(phases):
+        axes.axvspan(*span(phase), color=colour(index), alpha=0.12 if count % 2 else 0.04, linewidth=0, gid=gid)
+    for size, group in itertools.groupby(phases, lambda phase: phase.size_label):
+        same = list(group)
+        start, end = along(span(same[0])[0]), along(span(same[-1])[1])
+        label = next((text for text in (f"{size} px", size) if end - start > 0.02 * len(text)), None)
+        if label and same[0].sizes:
+            axes.text(
+                (start + end) / 2, 1.015, label, transform=axes.transAxes, ha="center", color=FAINT, fontsize=9, gid=gid
+            )

@@ -1,0 +1,98 @@
+"""The tables and sentences that the terminal and the page share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fastimagenet.reports.phases import PHASE_PARTS, shares
+from fastimagenet.reports.result import Result
+from fastimagenet.runs.target import Target
+
+PART_NAMES = {
+    "start": "start-up",
+    "data": "data wait",
+    "compute": "compute",
+    "validate": "validate",
+    "save": "save",
+    "other": "other",
+}
+
+
+class Grid(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+
+def figure(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{seconds:.2f} s" if seconds < 10 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def comparison(results: Sequence[Result], target: Target) -> Grid:
+    """Columns that no run has a figure for are left out, other than the first five."""
+    reached = [result.first_to_reach(target) for result in results]
+    columns = {
+        "run": [result.label for result in results],
+        "epochs": [_progress(result) for result in results],
+        "best top-1": [figure(result.best("top1"), ".3f") for result in results],
+        "best top-5": [figure(result.best("top5"), ".3f") for result in results],
+        f"hours to {target}": [figure(row.hours if row else None, ".5f") for row in reached],
+    }
+    optional = {
+        "cost to target": [figure(result.cost_to(target), ",.2f") for result in results],
+        "images/s": [figure(result.images_per_second, ",.0f") for result in results],
+    }
+    columns |= {name: cells for name, cells in optional.items() if set(cells) != {"-"}}
+    return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+
+
+def _progress(result: Result) -> str:
+    if not result.unfinished:
+        return str(result.epochs)
+    return f"{result.epochs} of {result.setup.epochs}" if result.setup else f"{result.epochs} so far"
+
+
+def epoch_grid(result: Result) -> Grid:
+    flipped = " (flip-averaged)" * result.flip_averaged
+    rows = [
+        [str(row.epoch), f"{row.hours:.5f}", figure(row.top1, ".3f"), figure(row.top5, ".3f")] for row in result.rows
+    ]
+    return Grid(["epoch", "hours", f"top-1{flipped}", f"top-5{flipped}"], rows)
+
+
+def phase_grid(result: Result) -> Grid:
+    header = ["phase", "epochs", "size", "batch", "images/s", "time", *(PART_NAMES[part] for part in PHASE_PARTS)]
+    rows = [
+        [
+            str(phase.number),
+            phase.epochs_label,
+            phase.size_label,
+            figure(phase.batch, ".0f"),
+            figure(phase.images_per_second, ",.0f"),
+            duration(sum(phase.seconds.values())),
+            *(f"{share:.1%}" for share in shares(phase.seconds).values()),
+        ]
+        for phase in result.phases
+    ]
+    return Grid(header, rows)
+
+
+def time_sentence(seconds: dict[str, float]) -> str:
+    parts = [f"{PART_NAMES[part]} {share:.1%}" for part, share in shares(seconds).items() if share >= 0.0005]
+    return f"In all {duration(sum(seconds.values()))}: {', '.join(parts)}."
+
+
+def verdict(result: Result, target: Target) -> str:
+    so_far = f" It is unfinished; epochs done: {_progress(result)}." * result.unfinished
+    if reached := result.first_to_reach(target):
+        time = f"{reached.hours:.5f} hours ({duration(3600 * reached.hours)})"
+        cost = "" if (amount := result.cost_to(target)) is None else f", at a cost of {amount:,.2f}"
+        return f"{result.label} reached {target} in epoch {reached.epoch}, after {time}{cost}.{so_far}"
+    if not result.rows:
+        return f"{result.label} has no validated epoch yet.{so_far}"
+    if (best := result.best(target.metric)) is None:
+        return f"{result.label} has no top-{target.metric[-1]} figure to hold against {target}.{so_far}"
+    return f"{result.label} has not reached {target}; its best is {best:.3f}%.{so_far}"

@@ -1,0 +1,147 @@
+"""What a run folder says beyond its table. It may be read in the middle of a write, so nothing in it is required."""
+
+import json
+import math
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.runs import FORMAT
+
+FILES = ("run.json", "metrics.jsonl", "log.tsv")
+MAX_METRICS_BYTES = 256 << 20
+_FIGURES = ("loss", "lr", "images_per_second", "images_seen", "top1", "top5", "phase", "batch", "size")
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    epochs: int
+    sizes: tuple[int, int]  # first and last
+    batch: int  # per rank
+
+
+@dataclass(frozen=True)
+class Setup:
+    """From run.json."""
+
+    arch: str
+    ranks: int
+    phases: list[PlannedPhase]
+    recipe: dict[str, Any]
+    hardware: str | None
+    versions: dict[str, Any]
+
+    @property
+    def epochs(self) -> int:
+        return sum(phase.epochs for phase in self.phases)
+
+    def phase_of(self, epoch: int) -> int:
+        """Counted from 1."""
+        for number, phase in enumerate(self.phases, 1):
+            if (epoch := epoch - phase.epochs) < 0:
+                return number
+        return len(self.phases)
+
+
+@dataclass(frozen=True)
+class History:
+    setup: Setup | None
+    records: list[Record]  # `steps` and `epoch` records all have `phase` and `images_seen`
+    finished: bool
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: Path, origin: str) -> "History":
+        notes: list[str] = []
+        setup = _read_setup(folder / "run.json", f"{origin}/run.json", notes)
+        records = _read_records(folder / "metrics.jsonl", f"{origin}/metrics.jsonl", notes)
+        _complete_older_records(records, setup)
+        return cls(setup, records, (folder / "model.safetensors").exists(), notes)
+
+    def of_kind(self, kind: str) -> list[Record]:
+        return [record for record in self.records if record["kind"] == kind]
+
+
+def training_seconds(record: Record) -> float:
+    return record["seconds"].get("data", 0) + record["seconds"].get("compute", 0)
+
+
+def _read_setup(path: Path, origin: str, notes: list[str]) -> Setup | None:
+    if not path.exists():
+        return None
+    try:
+        info = json.loads(path.read_bytes())
+        if info["format"] > FORMAT:
+            raise UserError(f"{origin} has run format {info['format']}, too new. Upgrade fastimagenet.")
+        recipe = tomllib.loads(info["recipe"])
+        phases: list[PlannedPhase] = []
+        keys: dict[str, Any] = {}
+        for table in recipe["phase"]:
+            keys |= table  # keys left out carry over
+            first, last = keys["size"] if isinstance(keys["size"], list) else [keys["size"]] * 2
+            phases.append(PlannedPhase(int(keys["epochs"]), (int(first), int(last)), int(keys["batch"])))
+        start = (info.get("starts") or [{}])[-1]
+        hardware, versions = _describe_hardware(start.get("hardware")), dict(start.get("versions", {}))
+        return Setup(str(recipe["arch"]), int(recipe["ranks"]), phases, recipe, hardware, versions)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        notes.append(f"{origin} is cut off or damaged, so the recipe and the hardware are left out.")
+        return None
+
+
+def _describe_hardware(hardware: dict[str, Any] | None) -> str | None:
+    if not hardware:
+        return None
+    device = str(hardware["device"])
+    return device if device.endswith("CPU") else f"{hardware['processes']} x {device}"
+
+
+def _read_records(path: Path, origin: str, notes: list[str]) -> list[Record]:
+    if not path.exists():
+        return []
+    if path.stat().st_size > MAX_METRICS_BYTES:
+        notes.append(f"{origin} is over 256 MiB, so speeds and times are left out. Train with a larger --log-every.")
+        return []
+    lines = path.read_bytes().split(b"\n")
+    records, damaged = [], []
+    for number, line in enumerate(lines, 1):
+        if record := _parse_record(line):
+            records.append(record)
+        elif line.strip() and number < len(lines):  # the last line may still be being written
+            damaged.append(number)
+    if damaged:
+        notes.append(f"{origin}, line {some_of(damaged)}: damaged, and left out of speeds and times.")
+    return records
+
+
+def _parse_record(line: bytes) -> Record | None:
+    try:
+        record = json.loads(line)
+        if not (isinstance(record["kind"], str) and isinstance(record["epoch"], int)):
+            return None
+        if not all(map(math.isfinite, (record["step"], record["hours"], *record.setdefault("seconds", {}).values()))):
+            return None
+        unusable = [key for key in _FIGURES if record.get(key) is not None and not math.isfinite(record[key])]
+        return record | dict.fromkeys(unusable)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _complete_older_records(records: list[Record], setup: Setup | None) -> None:
+    seen, place = 0, (-1, 0)  # images, and the epoch and step at which they were counted
+    for record in records:
+        if record["kind"] not in ("steps", "epoch"):
+            continue
+        if record.get("phase") is None:
+            record["phase"] = setup.phase_of(record["epoch"]) if setup else 1
+        if record.get("images_seen") is None:
+            steps = record["step"] - (place[1] if place[0] == record["epoch"] else 0)
+            if setup and setup.phases:
+                seen += steps * setup.ranks * setup.phases[setup.phase_of(record["epoch"]) - 1].batch
+            elif steps:
+                seen += round((record.get("images_per_second") or 0) * training_seconds(record))
+            record["images_seen"] = seen
+        seen, place = record["images_seen"], (record["epoch"], record["step"])

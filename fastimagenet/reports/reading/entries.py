@@ -1,0 +1,137 @@
+"""The rows of a file in the order in which they were written, picked out from whatever surrounds them."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fastimagenet.errors import UserError
+from fastimagenet.reports.reading.columns import METRICS, BadLine, Columns, is_number, to_number
+from fastimagenet.runs.row import Row
+
+MAX_TABLE_BYTES = 64 << 20
+MAX_ROWS = 100_000
+_MAX_EPOCH = _MAX_HOURS = 1_000_000
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# Launchers put a rank or a time before the mark. Longer runs of tildes are rules, or a traceback's underlining.
+_MARK = re.compile(r'("?)(?<!~)~~(?![~^])')
+_SCORES_2018 = re.compile(r"\* Prec@1 (\d+\.\d+) Prec@5 (\d+\.\d+)")
+
+
+@dataclass
+class Entry:
+    row: Row
+    line: int
+    header_line: int
+    says_percent: bool
+    flip_averaged: bool
+    last_cell: str
+    printed: tuple[float, float] | None = None  # top-1 and top-5, as the 2018 scripts print them after a row
+
+
+@dataclass
+class Listing:
+    """`notes` says what had to be assumed or left out."""
+
+    origin: str
+    marked: bool = False  # a console log, whose table is its `~~` lines
+    entries: list[Entry] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, line: int, text: str) -> None:
+        self.notes.append(f"{self.origin}, line {line}: {text}")
+
+    def error(self, line: int, text: str) -> UserError:
+        return UserError(f"{self.origin}, line {line}: {text}")
+
+
+def read_entries(path: Path, origin: str) -> Listing:
+    text = _read_text(path, origin)
+    lines = text.split("\n" if "\n" in text else "\r")
+    listing, columns, header_line = Listing(origin), None, 0
+    for number, whole in enumerate(lines, 1):
+        line, marked = _unmark(whole.rstrip("\r"))
+        if listing.marked and not marked:
+            if listing.entries and (scores := _SCORES_2018.search(line)) and not listing.entries[-1].printed:
+                listing.entries[-1].printed = float(scores[1]), float(scores[2])
+            continue
+        unended = number == len(lines)
+        try:
+            if header := Columns.from_header(line):
+                columns, header_line, listing.marked = header, number, marked
+            elif columns and (entry := _entry(columns, line, marked, number, header_line)):
+                if not unended or _is_whole(entry, listing):
+                    listing.entries.append(entry)
+            elif not columns and marked and len(line.split()) > 2 and all(map(is_number, line.split())):
+                raise listing.error(number, "this row has no header above it. Add one: ~~epoch hours top1 top5")
+        except BadLine as problem:
+            if not (unended and columns):
+                raise listing.error(number, f"{problem}. Mend or remove the line.") from None
+            listing.note(number, f"left out, since the file ends in the middle of this line ({problem}).")
+        if len(listing.entries) > MAX_ROWS:
+            raise UserError(f"{origin} has over {MAX_ROWS:,} rows. Give a table with one row an epoch.")
+    if columns is None:
+        if "\0" in text or "\ufffd" in text:
+            raise UserError(f"{origin} is not UTF-8 text; it may be UTF-16 or a workbook. Save it as UTF-8 TSV or CSV.")
+        raise UserError(f"{origin} has no table. It needs a header line with epoch, hours and top1Accuracy.")
+    return listing
+
+
+def _read_text(path: Path, origin: str) -> str:
+    with path.open("rb") as file:
+        content = file.read(MAX_TABLE_BYTES + 1)
+    if len(content) > MAX_TABLE_BYTES:
+        raise UserError(f"{origin} is over 64 MiB, too large for a table. Of a log, keep the lines that have ~~.")
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _unmark(line: str) -> tuple[str, bool]:
+    line = line.lstrip("\ufeff")  # files joined end to end keep their byte-order marks
+    if "~~" not in line or not (marks := list(_MARK.finditer(line))):
+        return line, False
+    rest = _COLOUR.sub("", line[marks[-1].end() :]).partition("\r")[0]
+    return marks[-1][1] + rest, True
+
+
+def _entry(columns: Columns, line: str, marked: bool, number: int, header_line: int) -> Entry | None:
+    try:
+        cells = columns.cells(line)
+    except BadLine:
+        if columns.resembles_row(line) or (marked and line.lstrip('"')[:1].isdigit()):
+            raise
+        return None
+    if cells is None:
+        return None
+    if "," in cells["hours"] and any("." in cell for cell in cells.values()):
+        raise BadLine(f"the comma in {cells['hours']} hours may mark decimals or thousands, as other cells have points")
+    values = {name: to_number(cell) for name, cell in cells.items()}
+    epoch, hours, top1, top5 = values["epoch"], values["hours"], values.get("top1"), values.get("top5")
+    if not (0 <= epoch <= _MAX_EPOCH and epoch.is_integer()):
+        raise BadLine(f"the epoch, {cells['epoch']}, must be a whole number from 0 to {_MAX_EPOCH:,}")
+    if not 0 <= hours <= _MAX_HOURS or "%" in cells["hours"]:
+        raise BadLine(f"the hours, {cells['hours']}, must be a number from 0 to {_MAX_HOURS:,}")
+    if not all(0 <= values.get(name, 0) <= 100 for name in METRICS):
+        raise BadLine("accuracies must be percentages from 0 to 100")
+    if (top1 or 0) > (math.inf if top5 is None else top5):
+        raise BadLine(f"top-1 ({cells['top1']}) is above top-5 ({cells['top5']}), so a column is misnamed or cut short")
+    says_percent = columns.says_percent or any("%" in cell for cell in cells.values())
+    last_cell = list(cells.values())[-1]
+    row = Row(int(epoch), hours, top1, top5)
+    return Entry(row, number, header_line, says_percent, bool(values.get("flipaveraged")), last_cell)
+
+
+def _is_whole(entry: Entry, listing: Listing) -> bool:
+    """Whether to keep a last row that no line end follows. Editors leave whole rows so, and a kill leaves half."""
+
+    def decimals(each: Entry) -> int:
+        return len(each.last_cell.replace(",", ".").partition(".")[2])
+
+    usual = {decimals(each) for each in listing.entries} or ({3} if listing.marked else {0})
+    if decimals(entry) >= max(usual) or entry.last_cell.endswith("%"):
+        return True
+    if len(usual) == 1 and (listing.marked or len(listing.entries) > 1):
+        listing.note(entry.line, f"left out, since {entry.last_cell} looks cut short. If it is whole, end the line.")
+        return False
+    if decimals(entry) < 3:  # no report shows more
+        listing.note(entry.line, f"the file ends at {entry.last_cell}, which may be cut short. It is read as it is.")
+    return True

@@ -1,0 +1,95 @@
+"""Results from whatever `report` is given: run folders, TSVs and console logs, each under a name of its own."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from fastimagenet.errors import UserError
+from fastimagenet.reports.history import History
+from fastimagenet.reports.reading import Hints, Table, read_tables
+from fastimagenet.reports.result import Result
+
+
+def read_results(path: Path, hints: Hints | None = None, source: str | None = None) -> list[Result]:
+    """The run in a folder, or the runs in a file. `source` is where `path` was copied from, if it was."""
+    source = source or str(path)
+    if not path.exists():
+        raise UserError(f"{source} does not exist. Give a run folder, a DAWNBench TSV or a console log.")
+    if path.is_dir():
+        return _read_folder(path, hints, source, source.rstrip("/"))
+    if path.name == "log.tsv":
+        return _read_folder(path.parent, hints, source, source.rpartition("/")[0] or ".")
+    results = _from_tables(path.stem, source, read_tables(path, hints, source))
+    return [_with_entry_details(result, path.with_suffix(".json")) for result in results]
+
+
+def _read_folder(folder: Path, hints: Hints | None, source: str, origin: str) -> list[Result]:
+    name, table = folder.resolve().name, folder / "log.tsv"
+    # A run that is still compiling has only its lock.
+    starting = [entry.name for entry in folder.iterdir()] == [".lock"]
+    ours = starting or (folder / "run.json").exists() or (folder / "metrics.jsonl").exists()
+    history = History.read(folder, origin) if ours else None
+    if history and not (table.exists() and table.stat().st_size):
+        return [Result(name, [], source, history=history, notes=history.notes)]
+    if not table.exists():
+        raise UserError(f"{origin} is no run folder: it has no log.tsv. Name the runs, TSVs or logs within it.")
+    results = _from_tables(name, source, read_tables(table, hints, f"{origin}/log.tsv"))
+    if history is None:
+        return results
+    return [replace(each, first_epoch=0, history=history, notes=each.notes + history.notes) for each in results]
+
+
+def _from_tables(name: str, source: str, tables: Sequence[Table]) -> list[Result]:
+    names = [name] if len(tables) == 1 else [f"{name}#{number}" for number in range(1, len(tables) + 1)]
+    return [
+        Result(each, table.rows, source, table.first_epoch, table.flip_averaged, notes=table.notes)
+        for each, table in zip(names, tables, strict=True)
+    ]
+
+
+def _with_entry_details(result: Result, path: Path) -> Result:
+    """A DAWNBench entry keeps its price, and any word of flip averaging, in the JSON beside its TSV."""
+    if not path.is_file() or path.stat().st_size > 1 << 20:
+        return result
+    try:
+        entry = json.loads(path.read_bytes())
+        if not (isinstance(entry, dict) and "authorEmail" in entry):
+            return result
+        price = None if entry.get("costPerHour") is None else float(entry["costPerHour"])
+        if price is not None and not 0 <= price < math.inf:
+            raise ValueError(price)
+    except (ValueError, TypeError):
+        return replace(result, notes=[*result.notes, f"{path} is not a valid DAWNBench entry, and is left out."])
+    flipped = isinstance(entry.get("misc"), dict) and entry["misc"].get("flipAveraged") is True
+    return replace(result, cost_per_hour=price, flip_averaged=result.flip_averaged or flipped)
+
+
+def told_apart(results: Sequence[Result]) -> list[Result]:
+    """Runs of one name get as much of their paths as makes them differ, and failing that a number."""
+    names = [result.name for result in results]
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        paths = {index: _path_parts(result) for index, result in enumerate(results) if result.name == name}
+        depth = 1
+        while len({parts[-depth:] for parts in paths.values()}) < len(set(paths.values())):
+            depth += 1
+        for index, parts in paths.items():
+            names[index] = "/".join(parts[-depth:])
+    taken: set[str] = set()
+    for index, name in enumerate(names):
+        number = 1
+        while names[index] in taken:
+            number += 1
+            names[index] = f"{name} ({number})"
+        taken.add(names[index])
+    return [replace(result, name=name) for result, name in zip(results, names, strict=True)]
+
+
+def _path_parts(result: Result) -> tuple[str, ...]:
+    remote = result.source.startswith("s3://")
+    parts = (PurePosixPath(result.source) if remote else Path(result.source).resolve()).parts[1:]
+    *folders, last = parts[:-1] if parts[-1] == "log.tsv" and len(parts) > 1 else parts
+    run_number = result.name.removeprefix(PurePosixPath(last).stem)
+    return (*folders, last + run_number * (run_number.startswith("#") and result.name != last))

@@ -1,0 +1,94 @@
+"""One run's results, whatever they were read from: best accuracies, and time and cost to a target."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from fastimagenet.errors import printable
+from fastimagenet.reports.history import History, Setup
+from fastimagenet.reports.phases import PhaseTimes, counted_once, images_per_second, phase_times, run_seconds
+from fastimagenet.runs.row import Row
+from fastimagenet.runs.target import Target
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    rows: list[Row]
+    source: str = ""  # as the user gave it
+    first_epoch: int = 0
+    flip_averaged: bool = False
+    cost_per_hour: float | None = None
+    history: History | None = None  # only our run folders have one
+    notes: list[str] = field(default_factory=list)  # what reading had to assume or leave out
+
+    @property
+    def label(self) -> str:
+        """The name, on one line, for wherever it stands beside an accuracy."""
+        name = printable(self.name).replace("\n", "\\n").replace("\t", "\\t")
+        return name + " (flip-averaged)" * self.flip_averaged
+
+    @property
+    def setup(self) -> Setup | None:
+        return self.history.setup if self.history else None
+
+    @property
+    def unfinished(self) -> bool:
+        return bool(self.history and not self.history.finished)
+
+    @property
+    def epochs(self) -> int:
+        """How many were trained, validated or not."""
+        logged = [record["epoch"] + 1 for record in self.history.of_kind("epoch")] if self.history else []
+        return max([*logged, *map(self.epochs_done_at, self.rows)], default=0)
+
+    @property
+    def hours(self) -> float | None:
+        logged = [record["hours"] for record in self.history.records] if self.history else []
+        return max([*logged, *(row.hours for row in self.rows)], default=None)
+
+    @cached_property
+    def phases(self) -> list[PhaseTimes]:
+        return phase_times(self.history) if self.history else []
+
+    @property
+    def seconds(self) -> dict[str, float] | None:
+        return run_seconds(self.history, self.phases) if self.history and self.history.records else None
+
+    @property
+    def images_per_second(self) -> float | None:
+        return images_per_second(counted_once(self.history)) if self.history else None
+
+    def epochs_done_at(self, row: Row) -> int:
+        return row.epoch + 1 - self.first_epoch
+
+    def best(self, metric: str) -> float | None:
+        return max((score for row in self.rows if (score := getattr(row, metric)) is not None), default=None)
+
+    def first_to_reach(self, target: Target) -> Row | None:
+        return next((row for row in self.rows if (getattr(row, target.metric) or 0) >= target.percent), None)
+
+    def cost_to(self, target: Target) -> float | None:
+        reached = self.first_to_reach(target)
+        return reached.hours * self.cost_per_hour if reached and self.cost_per_hour is not None else None
+
+    def summary(self, target: Target) -> dict[str, Any]:
+        reached = self.first_to_reach(target)
+        return {
+            "name": self.name,
+            "epochs": self.epochs,
+            "best_top1": self.best("top1"),
+            "best_top5": self.best("top5"),
+            "hours_to_target": reached.hours if reached else None,
+            "epochs_to_target": self.epochs_done_at(reached) if reached else None,
+            "cost_to_target": self.cost_to(target),
+            "cost_per_hour": self.cost_per_hour,
+            "flip_averaged": self.flip_averaged,
+            "hours": self.hours,
+            "finished": self.history.finished if self.history else None,
+            "images_per_second": self.images_per_second,
+            "seconds": self.seconds,
+            "phases": [phase.summary() for phase in self.phases] if self.history else None,
+            "source": self.source,
+            "notes": self.notes,
+        }

@@ -1,0 +1,126 @@
+"""The files of a run folder, other than its weights and checkpoints."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.files import write_atomically
+from fastimagenet.runs import FORMAT
+from fastimagenet.runs.row import Row
+from fastimagenet.runs.table import format_tsv
+from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
+
+# In the order in which to copy them: run.json marks a run folder, and the weights a finished one.
+_PLAIN_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", "trace.json.gz")
+_WEIGHTS = "model.safetensors"
+_CHECKPOINT = re.compile(r"checkpoints/epoch-(\d+)-step-(\d+)\.safetensors")
+
+
+def is_run_file(name: str) -> bool:
+    return name in (*_PLAIN_FILES, _WEIGHTS) or bool(_CHECKPOINT.fullmatch(name))
+
+
+class Pin(BaseModel):
+    """The stored size that a run reads for a size that its recipe asks for."""
+
+    size: int | str
+    checksum: int  # of that size's index, which covers its pixels
+
+
+class RunInfo(BaseModel):
+    """run.json: what makes this run this run, and each start of it."""
+
+    format: int = FORMAT
+    recipe: str  # TOML; schedule.toml is a copy for people, who may edit it
+    seed: int
+    data_fingerprint: str
+    sources: dict[str, dict[str, Pin]]  # by split, then by the size asked for
+    continued_from: str | None = None
+    starts: list[dict[str, Any]] = []  # command, versions and hardware
+
+    def identity(self) -> str:
+        """Equal for two copies of one run."""
+        parts = [dump_recipe(parse_recipe(self.recipe)), self.seed, self.data_fingerprint, self.continued_from]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def require_same(self, folder: str, recipe: Recipe, seed: int, data_fingerprint: str | None = None) -> None:
+        if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):
+            other = f"a different recipe ({some_of(changes, 3)})"
+        elif data_fingerprint not in (None, self.data_fingerprint):
+            other = "a different data set"
+        elif self.seed != seed:
+            other = f"a different seed ({self.seed}, not {seed})"
+        else:
+            return
+        raise UserError(f"{folder} holds a run with {other}. Repeat its command to resume it, or choose another --out.")
+
+
+def parse_info(text: bytes, origin: str | Path) -> RunInfo:
+    try:
+        content = json.loads(text)
+        if content["format"] > FORMAT:
+            raise UserError(f"{origin} has run format {content['format']}, too new. Upgrade fastimagenet.")
+        return RunInfo.model_validate(content)
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{origin} is damaged or not ours. Restore it, or choose another --out.") from None
+
+
+class RunFolder:
+    def __init__(self, root: Path, shown_as: str | None = None) -> None:
+        self.root, self.name = root, shown_as or str(root)
+        self.info_path = root / "run.json"
+        self.recipe_path = root / "schedule.toml"
+        self.table_path = root / "log.tsv"
+        self.metrics_path = root / "metrics.jsonl"
+        self.trace_path = root / "trace.json.gz"
+        self.events_path = root / "tensorboard"
+        self.weights_path = root / _WEIGHTS
+        self.checkpoints_path = root / "checkpoints"
+
+    def read_info(self) -> RunInfo | None:
+        """What run this folder holds, or None if a new run may have it."""
+        if not self.info_path.exists():
+            ours = (self.recipe_path, self.table_path, self.metrics_path, self.weights_path, self.checkpoints_path)
+            if taken := [path.name for path in ours if path.exists()]:
+                raise UserError(f"{self.name} is not a run folder but has {some_of(taken)}. Choose another --out.")
+            return None
+        return parse_info(self.info_path.read_bytes(), f"{self.name}/run.json")
+
+    def file_names(self) -> list[str]:
+        checkpoints = sorted(f"checkpoints/{path.name}" for path in self.checkpoints_path.glob("*"))
+        names = (*_PLAIN_FILES, *checkpoints, _WEIGHTS)
+        return [name for name in names if is_run_file(name) and (self.root / name).exists()]
+
+    def progress(self) -> list[int]:
+        """Greater for a copy that has come further: whether it is finished, then its newest checkpoint."""
+        places = [[*map(int, match.groups())] for name in self.file_names() if (match := _CHECKPOINT.fullmatch(name))]
+        return [self.weights_path.exists(), *max(places, default=[0, 0])]
+
+    def write_info(self, info: RunInfo) -> None:
+        write_atomically(self.info_path, json.dumps(info.model_dump(), indent=1) + "\n")
+        write_atomically(self.recipe_path, info.recipe)
+
+    def write_table(self, rows: Sequence[Row], flip_averaged: bool = False) -> None:
+        write_atomically(self.table_path, format_tsv(rows, flip_averaged))
+
+    def append_metrics(self, record: dict[str, Any]) -> None:
+        with self.metrics_path.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        records = []
+        for line in self.metrics_path.read_bytes().splitlines() if self.metrics_path.exists() else []:
+            try:
+                records.append(json.loads(line))
+            except ValueError:
+                continue  # cut off by a kill, or still being written
+        return records
+
+    def write_metrics(self, records: Sequence[dict[str, Any]]) -> None:
+        write_atomically(self.metrics_path, "".join(json.dumps(record) + "\n" for record in records))

@@ -1,0 +1,61 @@
+"""Which ranks write the run folder: one for every file system that the ranks have."""
+
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from fastimagenet.distributed.ranks import local_rank
+from fastimagenet.distributed.world import World
+from fastimagenet.files import sole_writer
+from fastimagenet.runs.mirror import Mirror
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.storage.s3 import is_s3
+
+
+class RunWriter:
+    """A run folder that this process alone may write."""
+
+    def __init__(self, out: str | Path, held: ExitStack) -> None:
+        self._mirror = held.enter_context(Mirror(str(out))) if is_s3(out) else None
+        self.folder = self._mirror.folder if self._mirror else RunFolder(Path(out).expanduser())
+        if not self._mirror:
+            held.enter_context(sole_writer(self.folder.root))
+
+    def publish(self) -> None:
+        """Bring a folder on S3 up to date."""
+        if self._mirror:
+            self._mirror.push()
+
+
+def appoint_run_writer(out: str | Path, world: World, held: ExitStack) -> RunWriter | None:
+    """Every machine keeps a copy unless it shares the folder with another, so losing one loses no checkpoint."""
+    keeps = world.leads if is_s3(out) else _first_to_see(Path(out).expanduser(), world)
+    run_writer = None
+
+    def claim() -> None:
+        nonlocal run_writer
+        run_writer = RunWriter(out, held) if keeps else None
+
+    world.from_each(claim)
+    return run_writer
+
+
+def _first_to_see(root: Path, world: World) -> bool:
+    """Whether no lower rank has the same folder. Each machine leaves a mark in its own, and looks for the others'."""
+    first_here = world.leads or local_rank() == 0
+    mark = root / f".mark-{uuid.uuid4().hex}"
+
+    def leave_mark() -> str | None:
+        if first_here:
+            root.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        return mark.name if first_here else None
+
+    try:
+        marks = world.from_each(leave_mark)
+        shared = any(name and (root / name).exists() for name in marks[: world.rank])
+        world.from_each(lambda: None)  # all have looked
+    finally:
+        with suppress(OSError):
+            mark.unlink()
+    return first_here and not shared

@@ -1,0 +1,141 @@
+"""Plots, DAWNBench entries and TensorBoard events."""
+
+import datetime
+import json
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_runs import TABLE, made_records, make_run
+from PIL import Image
+from support import ROOT, files_of
+
+from fastimagenet.reports.events import EventWriter
+from fastimagenet.reports.file_names import slug
+
+AUTHOR = ("--author", "Ada Lovelace", "--email", "ada@example.org")
+
+
+def test_names_in_a_plot_stay_text(cli, tmp_path):
+    name = r"_$\oops$ <b>&"
+    cli("report", make_run(tmp_path / name, flip_averaged=True), "--plot", tmp_path / "new/plot.SVG").ok()
+    texts = [each.text for each in ElementTree.parse(tmp_path / "new/plot.SVG").findall(".//{*}text")]
+    assert f"{name} (flip-averaged), phases shaded" in texts
+    assert {"target 93%", "128-192 px", "Learning rate", "Training loss", "Where the time went"} <= set(texts)
+
+
+def test_a_png_of_a_run_with_nothing_yet(cli, tmp_path):
+    cli("report", make_run(tmp_path / "run", []), "--plot", tmp_path / "plot.png").ok()
+    with Image.open(tmp_path / "plot.png") as image:
+        assert image.format == "PNG" and image.convert("L").getextrema()[0] < 100
+
+
+def test_a_bad_request_writes_nothing(cli, tmp_path, monkeypatch):
+    folder = make_run(tmp_path / "run")
+    before, page = files_of(tmp_path), ("--html", tmp_path / "page.html")
+    cli("report", "--html", folder / "log.tsv", folder).refused(".html")
+    cli("report", folder, *page, "--plot", tmp_path / "plot.jpg").refused(".png or .svg")
+    cli("report", folder, *page, "--tensorboard", folder / "log.tsv").refused("is a file")
+    cli("report", folder, *page, *AUTHOR).refused("--dawnbench")
+    entry = (*page, "--dawnbench", tmp_path / "entry")
+    cli("report", folder, *entry).refused("--author, --email")
+    cli("report", folder, folder, *entry, *AUTHOR).refused("one run")
+    for option, value in (("--email", "ada"), ("--date", "7/9/2018"), ("--misc", "note"), ("--model", "../")):
+        cli("report", folder, *entry, *AUTHOR, option, value).refused(option)
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    cli("report", folder, *page, "--tensorboard", tmp_path / "events").refused("fastimagenet[tensorboard]")
+    assert files_of(tmp_path) == before
+
+
+def test_a_dawnbench_entry(cli, tmp_path):
+    folder = make_run(tmp_path / "run", flip_averaged=True)
+    command = ("report", folder, "--dawnbench", tmp_path / "entry", *AUTHOR, "--code-url", "https://example.org/code")
+    cli(*command, "--cost-per-hour", 24, "--misc", "note=a=b").ok()
+    description, table = sorted((tmp_path / "entry").iterdir())
+    assert table.name == "ada-lovelace_resnet50_2-x-nvidia-h100_pytorch.tsv" and description.stem == table.stem
+    entry = json.loads(description.read_text())
+    misc, day = entry.pop("misc"), entry.pop("timestamp")
+    assert entry == {
+        "version": "v1.0",
+        "author": "Ada Lovelace",
+        "authorEmail": "ada@example.org",
+        "framework": "PyTorch",
+        "codeURL": "https://example.org/code",
+        "model": "resnet50",
+        "hardware": "2 x NVIDIA H100",
+        "costPerHour": 24,
+    }
+    assert datetime.datetime.strptime(day, "%Y-%m-%d").year >= 2025
+    assert (misc["flipAveraged"], misc["note"]) == (True, "a=b") and "private" not in description.read_text()
+    assert table.read_text().splitlines()[0] == "epoch\thours\ttop1Accuracy\ttop5Accuracy"
+    ours, read_back = (
+        cli("report", folder, "--cost-per-hour", 24, "--json").json(),
+        cli("report", table, "--json").json(),
+    )
+    for key in ("epochs", "best_top1", "hours_to_target", "cost_to_target", "flip_averaged"):
+        assert read_back[0][key] == ours[0][key]
+
+    cli(*command).refused(description, "--force")
+    assert "costPerHour" in description.read_text()
+    cli(*command, "--force").ok()
+    assert "costPerHour" not in description.read_text()
+
+
+def test_an_entry_from_a_table(cli, tmp_path):
+    table = tmp_path / "theirs.tsv"
+    table.write_text("epoch hours top1 top5\n1 0.5 76 92.9996\n")
+    command = ("report", table, "--dawnbench", tmp_path, *AUTHOR, "--date", "2018-09-07")
+    cli(*command).refused("--framework, --model, --hardware")
+    command += ("--framework", "TF", "--model", "../Res_Net", "--hardware", "1 K80")
+    assert "would not rank" in cli(*command).ok().err
+    assert (tmp_path / "ada-lovelace_res-net_1-k80_tf.tsv").read_text().endswith("\t92.9996\n")
+    assert json.loads((tmp_path / "ada-lovelace_res-net_1-k80_tf.json").read_text())["timestamp"] == "2018-09-07"
+    table.write_text("epoch hours top1\n1 0.5 76\n")
+    cli(*command).refused("top-1 and top-5")
+
+
+@given(st.text())
+def test_any_words_make_a_short_plain_file_name(text):
+    name = slug(text * 20, keep="_.")
+    assert "/" not in name and name.isprintable() and not name.startswith(".") and len(name.encode()) < 60
+
+
+def points(folder):
+    """By tag, as TensorBoard's own reader finds them, without its purging of doubles."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
+    return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def test_events_count_images(cli, tmp_path):
+    (tmp_path / "theirs.tsv").write_text(TABLE)
+    runs = make_run(tmp_path / "new", flip_averaged=True), ROOT / "tests/format-1/run", tmp_path / "theirs.tsv"
+    for _ in range(2):
+        assert "assume ImageNet" in cli("report", *runs, "--tensorboard", tmp_path / "events").ok().err
+    new, old, theirs = (points(tmp_path / "events" / name) for name in ("new", "run", "theirs"))
+    assert new["val/top5_flip_averaged"] == [(4000, 70), (8000, 93.5), (10_000, 93.25)] and "val/top5" not in new
+    assert [step for step, _ in new["train/loss"]] == list(range(1000, 10_001, 1000))
+    assert old["val/top5"] == [(24, 50), (48, 60), (72, 80)]
+    assert theirs["val/top1"][1] == (2 * 1_281_167, 76.5)
+
+
+@pytest.mark.parametrize("resumed_at", [0, 5, 6, 7, 10])
+def test_a_resume_leaves_each_point_once(tmp_path, resumed_at):
+    def write(folder, records):
+        writer = EventWriter(tmp_path / folder)
+        for record in records:
+            writer.write(record)
+        writer.close()
+
+    records = made_records()
+    write("unbroken", records)
+    write("resumed", records[:12])
+    (killed,) = (tmp_path / "resumed").iterdir()
+    killed.write_bytes(killed.read_bytes()[:-9])
+    (tmp_path / "resumed/events.out.tfevents.1.theirs").touch()
+    write("resumed", [records[0], *records[resumed_at:]])
+    assert points(tmp_path / "resumed") == points(tmp_path / "unbroken")
+    assert (tmp_path / "resumed/events.out.tfevents.1.theirs").exists()

@@ -1,0 +1,148 @@
+"""The product's CUDA code on the null GPU: what it launches, waits for and copies, and how it fails.
+
+All of it runs as a rank whose device is not 0. Starting torch takes seconds, so a test judges many counts at once.
+"""
+
+import json
+import sys
+
+import null_gpu
+import pytest
+from null_gpu_runs import STEPS
+from support import FASTIMAGENET, run
+
+from benchmarks.host_work import COPY_LIMIT
+from fastimagenet.schedule import builtin_recipes, load_recipe
+
+pytestmark = pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gpu.unavailable()))
+
+LAUNCHES_A_STEP, RANDAUGMENT_LAUNCHES = 30, 60
+# With the plain path's Muon, blurpool and bf16, on 2.11 and 2.14 alike.
+PLAIN_LAUNCHES = {"fast-resnet50": 1500, "swin-t": 1700, "swin-t, unaugmented": 1700}
+
+
+def counted(*words, **options):
+    environment = null_gpu.environment(gpus=8, local_rank=1, **options)
+    return run(sys.executable, "-m", "null_gpu_runs", *words, env=environment).json()
+
+
+def assert_within(counts, what, launches, waits=0, pageable_copies=0):
+    budget = {"launches": launches, "waits": waits, "pageable_copies": pageable_copies, "wrong_device": 0}
+    assert counts["launches"], what
+    assert {key: counts[key] for key in budget if counts[key] > budget[key]} == {}, (what, counts["by_name"])
+
+
+def places_of(nodes, name):
+    return [place for place, (each, _, _) in enumerate(nodes) if each.startswith(name)]
+
+
+def test_steps_keep_their_budgets():
+    found = counted("steps", copy_limit=COPY_LIMIT)
+    recipes = found["recipes"]
+    assert set(recipes) >= set(builtin_recipes())
+    for name, paths in recipes.items():
+        assert_within(paths["plain"], name, PLAIN_LAUNCHES.get(name, 900), waits=8)  # DDP times its first steps
+        assert paths["captured"]["graph_launches"] == STEPS
+        if name != "swin-t":
+            assert_within(paths["captured"], name, STEPS * LAUNCHES_A_STEP)
+    unaugmented = recipes["swin-t, unaugmented"]["captured"]["launches"]
+    assert_within(recipes["swin-t"]["captured"], "RandAugment", unaugmented + STEPS * RANDAUGMENT_LAUNCHES)
+
+    for name, paths in found["variants"].items():
+        passes = 3 if name == "ranks=3" else 1
+        assert_within(paths["plain"], name, 350)
+        assert_within(paths["captured"], name, STEPS * passes * LAUNCHES_A_STEP)
+        assert paths["captured"]["graph_launches"] == STEPS * passes
+
+    one_size, twelve_sizes = found["pool_bytes"]
+    assert 0 < twelve_sizes <= 1.1 * one_size
+
+    # Most of the gradient leaves in half precision, on NCCL's stream, while the backward pass still has work to do.
+    nodes, half = found["among_eight"]["nodes"], {"fp16": "float16", "bf16": "bfloat16"}
+    last_backward = places_of(nodes, "cudnnConvolutionBackward")[-1]
+    early = [nodes[place] for place in places_of(nodes, "ncclAllReduce") if place < last_backward]
+    assert {detail.split()[0] for _, _, detail in early} == {half[load_recipe("fast-resnet50").precision]}
+    assert sum(int(detail.split()[1]) for _, _, detail in early) > 0.8 * 25_557_032
+    assert nodes[last_backward][1] not in {stream for _, stream, _ in early}
+    assert_within(found["among_eight"]["captured"], "among eight", STEPS * LAUNCHES_A_STEP)
+    alone = recipes["fast-resnet50"]["nodes"]
+    assert 0 < len(places_of(nodes, "cublas")) < len(places_of(alone, "cublas")) / 4  # its share of Muon
+
+
+def test_whole_runs_keep_their_budgets(store, recipe, tmp_path):
+    found = counted("whole_runs", store, recipe, tmp_path)
+    assert [name for name, each in found.items() if each["all"]["wrong_device"]] == []
+
+    forced, resumed = found["forced"], found["resumed"]
+    assert (forced["all"]["captures"], resumed["all"]["captures"]) == (3, 1)  # once for each shape that is to come
+    for epoch in (*forced["_train"], *resumed["_train"]):  # the first of a phase is like any other
+        assert (epoch["graph_launches"] in (13, 25), epoch["captures"]) == (True, 0)
+        # Logging waits and copies at the epoch's end. The last checkpoint's thread may also wait meanwhile.
+        assert_within(epoch, "an epoch", epoch["graph_launches"] * LAUNCHES_A_STEP, waits=5, pageable_copies=3)
+    # cuDNN waits while it times its kernels for a new shape. The second validation brings none.
+    assert_within(forced["_validate"][1], "a validation of 4 batches", 200, waits=2, pageable_copies=2)
+    for save in forced["_save"]:
+        assert_within(save, "a checkpoint", 30, waits=1)  # the wait is the writer's thread's
+    assert "Resuming at epoch 3" in resumed["err"]
+    assert_within(resumed["load_state"][0], "a resume of 43 tensors", 60, waits=43, pageable_copies=43)
+
+    # The null GPU's graphs compute nothing, which is as wrong as a fast path can be.
+    assert "the captured step disagreed with the plain step" in found["default"]["err"]
+    assert "makes the host wait for the GPU" in found["reading"]["err"]
+    for name in ("default", "reading"):
+        assert not any(epoch["graph_launches"] for epoch in found[name]["_train"])
+
+    plain, captured = (json.loads(found[f"doctor {flag}"]["out"]) for flag in ("--no-cuda-graphs", "--cuda-graphs"))
+    assert (plain["shapes"][0]["captured"], captured["shapes"][0]["captured"]) == (False, True)
+    assert "host-bound" in [each["bottleneck"] for each in plain["findings"]]  # this GPU takes no time
+
+
+@pytest.fixture
+def train(store, recipe, tmp_path):
+    short = ("--set=size=16", "--set=batch=100", "--set=ranks=1", "--set=epochs=1")
+    return (store, "--schedule", recipe, "--out", tmp_path / "run", *short)
+
+
+@pytest.mark.parametrize(
+    ("start", "habit", "cause"),
+    [
+        ("train", "spoil", "illegal memory access"),
+        pytest.param("launch one-machine --max-restarts=0", "synchronize", "captur", marks=pytest.mark.slow),
+    ],
+)
+def test_a_spoilt_context_leads_to_a_restart_on_the_plain_path(train, tmp_path, start, habit, cause):
+    environment = null_gpu.environment(small_values=True) | {"HABIT": habit}
+    said = run(*FASTIMAGENET, *start.split(), *train, "--set=arch=tiny:habitual", env=environment).ok().err
+    assert said.count("The fast path failed") == 1
+    (start,) = json.loads((tmp_path / "run/run.json").read_text())["starts"]
+    assert (start["step"]["captured"], cause in start["step"]["notes"][0]) == (False, True)
+    assert (tmp_path / "run/model.safetensors").exists()
+
+
+def test_nccls_own_account_of_a_failed_start_is_shown_and_nothing_restarts(train):
+    outcome = run(
+        *FASTIMAGENET, "launch", "one-machine", *train, env=null_gpu.environment(nccl_error=True, small_values=True)
+    )
+    outcome.refused("Last error: Error while creating shared memory segment /dev/shm/", "--shm-size")
+    assert "Restarting" not in outcome.err
+    assert "another machine" not in outcome.err
+
+
+WITHOUT_STAGING = """
+import sys
+from fastimagenet.cli.app import main
+from fastimagenet.runs import locate
+locate.local_store = lambda *_: sys.exit("Staging began.")
+for start in (["train"], ["launch", "one-machine"]):
+    try:
+        main([*start, *sys.argv[1:]])
+    except SystemExit as stop:
+        print(stop.code)
+"""
+
+
+def test_a_v100_is_told_which_build_and_driver_to_use_before_any_staging(train):
+    outcome = run(sys.executable, "-c", WITHOUT_STAGING, *train, env=null_gpu.environment(capability=(7, 0)))
+    assert outcome.out.split() == ["1", "1"]
+    for phrase in ("Error: torch has no kernels", "compute capability 7.0", "cu126", "driver from 525 to 580"):
+        assert outcome.err.count(phrase) == 2, outcome.err
