@@ -30,7 +30,7 @@ from fastimagenet.store.pack import pack
 from fastimagenet.store.reader import Store
 from fastimagenet.training.data import training_planner
 from fastimagenet.training.options import Options
-from fastimagenet.training.run import build_step
+from fastimagenet.training.setup import build_step
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import pass_kinds
 from fastimagenet.training.timing import PassTimer
@@ -66,11 +66,11 @@ class FedStep:
     def take_steps(self, count: int) -> tuple[null_gpu.Counts, list[float]]:
         """All that `count` steps and their batches ask of the GPU, and each step's seconds on the host."""
         plans, seconds = [self._planner.plan(0, BATCH * n, BATCH) for n in range(count * len(self._shards))], []
-        with null_gpu.counting() as counts, PassTimer(self._prefetcher.take, self.step) as timer:
+        with null_gpu.counting() as counts, PassTimer(self.step) as timer:
             self._prefetcher.follow(plans)
             for number in range(count):
                 started = time.perf_counter()
-                self.step(number, 0.1, self._shards, timer.take)
+                self.step(number, 0.1, self._shards, lambda: timer.take(self._prefetcher.take))
                 seconds.append(time.perf_counter() - started)
         return counts, seconds
 

@@ -10,12 +10,11 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import join_alone
+from fastimagenet import train
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.store.pack import pack
-from fastimagenet.training.options import Options
-from fastimagenet.training.run import train
 
 KEYS = (
     "ranks=1 batch=128 precision=bf16 blurpool=true optimizer=muon nesterov=true weight_decay=0.1 no_bias_wd=true "
@@ -31,16 +30,13 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments, results = parser.parse_args(), []
-    recipe, options = (
-        load_recipe("imagenette-cpu", KEYS.split(), arguments.epochs),
-        Options(cuda_graphs=arguments.cuda_graphs),
-    )
+    recipe = load_recipe("imagenette-cpu", KEYS.split(), arguments.epochs)
     with tempfile.TemporaryDirectory() as scratch:
         store = pack(open_source(arguments.imagenette), Path(scratch) / "data", {"train": [96], "val": [96]})
         for seed in range(arguments.seeds):
             join_alone()
             run = RunFolder(Path(scratch) / str(seed))
-            train(store.root, recipe, run.root, seed=seed, options=options)
+            train(store.root, recipe, run.root, seed=seed, cuda_graphs=arguments.cuda_graphs)
             start, *_, last = run.read_metrics()
             path = run.read_info().starts[0]["step"]
             results.append({"seed": seed, "top1": last["top1"], "start_seconds": start["seconds"], "step": path})

@@ -35,7 +35,7 @@ from fastimagenet.store.pack import pack
 from fastimagenet.store.reader import Store
 from fastimagenet.training.data import training_planner
 from fastimagenet.training.options import Options
-from fastimagenet.training.run import build_step
+from fastimagenet.training.setup import build_step
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
@@ -85,8 +85,8 @@ def ours(
     planner, numbers = training_planner(images, step.recipe, phase, 0), itertools.count()
     with Prefetcher(make_renderer("auto", step.world.device, None, [images]), Normalisation(step.dtype)) as prefetcher:
         prefetcher.follow(planner.plan(0, start, phase.batch) for start in itertools.count(0, phase.batch))
-        with PassTimer(prefetcher.take, step) as timer:
-            yield lambda: step(next(numbers), RATE, shards, timer.take), timer.waiting.lap
+        with PassTimer(step) as timer:
+            yield lambda: step(next(numbers), RATE, shards, partial(timer.take, prefetcher.take)), timer.waiting.lap
     step.release_graphs()
 
 

@@ -1,25 +1,61 @@
-"""Fast, reproducible ImageNet training with progressive resizing."""
+"""Fast, reproducible ImageNet training with progressive resizing. The names in `__all__` are the public interface."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from fastimagenet.errors import UserError
+from fastimagenet.errors import StoppedError, UserError
 
 if TYPE_CHECKING:
+    from fastimagenet.api.packing import pack
+    from fastimagenet.api.training import Result, train
+    from fastimagenet.evaluation.evaluate import evaluate
+    from fastimagenet.evaluation.validation import Score
     from fastimagenet.loading.loader import Loader
     from fastimagenet.models.trained import load_model
+    from fastimagenet.schedule import Recipe
+    from fastimagenet.training.callbacks import Callback, Run
+    from fastimagenet.training.objective import TrainingBatch
 
 __version__ = "0.1.0"
-__all__ = ["Loader", "UserError", "__version__", "load_model"]
+__all__ = [
+    "Callback",
+    "Loader",
+    "Recipe",
+    "Result",
+    "Run",
+    "Score",
+    "StoppedError",
+    "TrainingBatch",
+    "UserError",
+    "__version__",
+    "evaluate",
+    "load_model",
+    "pack",
+    "train",
+]
+
+# Importing torch takes seconds and most commands do without it, so each name is imported when it is first used.
+_MODULES = {
+    "Callback": "training.callbacks",
+    "Loader": "loading.loader",
+    "Recipe": "schedule",
+    "Result": "api.training",
+    "Run": "training.callbacks",
+    "Score": "evaluation.validation",
+    "TrainingBatch": "training.objective",
+    "evaluate": "evaluation.evaluate",
+    "load_model": "models.trained",
+    "pack": "api.packing",
+    "train": "api.training",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, and most commands do without it.
-    if name == "Loader":
-        from fastimagenet.loading.loader import Loader
-
-        return Loader
-    if name == "load_model":
-        from fastimagenet.models.trained import load_model
-
-        return load_model
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+def __dir__() -> list[str]:
+    return __all__

@@ -68,7 +68,9 @@ def explain(error: Exception) -> str | None:
     """The message to show for an error that the user can mend, or None for a bug."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, OSError) and error.errno:
+    from fastimagenet.user_code import raised_by_user
+
+    if isinstance(error, OSError) and error.errno and not raised_by_user(error):
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. {_REMEDIES.get(error.errno, 'Check the path and its permissions.')}"
     return None

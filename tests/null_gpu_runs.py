@@ -16,8 +16,9 @@ from benchmarks.host_work import FedStep, drawn_store
 from fastimagenet.cli.app import main
 from fastimagenet.distributed.world import join_world
 from fastimagenet.schedule import builtin_recipes, load_recipe
-from fastimagenet.training.loop import Loop
+from fastimagenet.training.checkpointer import Checkpointer
 from fastimagenet.training.step.step import PassKind, Step
+from fastimagenet.training.trainer import Trainer
 
 STEPS = 4
 TINY = ("arch=tiny:resnet", "ranks=1", "ema=0.9", "clip_grad=1")
@@ -89,7 +90,7 @@ def whole_runs(store, recipe, folder):
 
         setattr(owner, name, counted)
 
-    for owner, name in ((Loop, "_train"), (Loop, "_validate"), (Loop, "_save"), (Step, "load_state")):
+    for owner, name in ((Trainer, "_train"), (Trainer, "_validate"), (Checkpointer, "_save"), (Step, "load_state")):
         count_each_call(owner, name)
 
     def command(*words):

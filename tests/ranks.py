@@ -12,7 +12,7 @@ from support import Outcome
 from fastimagenet.cli.app import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fastimagenet.training.run", "fastimagenet.evaluation.evaluate"])
+_CONTEXT.set_forkserver_preload(["fastimagenet.api.training", "fastimagenet.evaluation.evaluate"])
 # Settings that a test may have made since the server started.
 _CURRENT = ("AWS_", "FASTIMAGENET_", "no_proxy")
 
@@ -29,6 +29,8 @@ def on_ranks(count, *arguments, before=None, meddle=None, homes=None, **environm
         environment = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count} | environment
         environment = {name: os.environ[name] for name in os.environ if name.startswith(_CURRENT)} | environment
         probe.close()
+        for name in ("1", "2"):  # a rank may be killed before it opens them
+            Path(scratch, name).touch()
         places = [{"RANK": n, "LOCAL_RANK": n} for n in range(count)]
         for place, home in zip(places, homes or (), strict=False):
             place |= {"LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "HOME": home}

@@ -27,7 +27,8 @@ def batches(device, dtype=torch.float32, size=16, seed=1):
     generator = torch.Generator().manual_seed(seed)
     while True:
         images = torch.randn(BATCH, size, size, 3, generator=generator).permute(0, 3, 1, 2)
-        yield Batch(images.to(device, dtype), torch.randint(10, (BATCH,), generator=generator).to(device))
+        labels = torch.randint(10, (BATCH,), generator=generator).to(device)
+        yield Batch(images.to(device, dtype), labels, torch.arange(BATCH, device=device))
 
 
 def advance(step, count, ranks=1, feed=None, **options):

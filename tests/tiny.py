@@ -15,7 +15,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from fastimagenet.diagnostics import slowness
-from fastimagenet.training import loop
+from fastimagenet.training import trainer
 
 
 def resnet(num_classes, dropout=0.2):
@@ -62,7 +62,8 @@ def without_dropout(num_classes):
 def _training_in_earnest(module):
     """Whether this is a pass of the run itself, and not of its preflight, whose number of passes varies."""
     return module.training and any(
-        frame.f_globals["__name__"] == loop.__name__ for frame, _ in traceback.walk_stack(None)
+        frame.f_globals["__name__"] == trainer.__name__ and frame.f_code.co_name == "_train"
+        for frame, _ in traceback.walk_stack(None)
     )
 
 

@@ -7,7 +7,8 @@ import typer
 import fastimagenet
 from fastimagenet.cli import demo, doctor, evaluate, export, launch, legacy, prep, report, schedule, train
 from fastimagenet.cli.failures import reporting_failures
-from fastimagenet.cli.output import show_messages
+from fastimagenet.distributed.ranks import is_first_rank
+from fastimagenet.messages import show_messages
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -47,6 +48,6 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    show_messages()
+    show_messages(is_first_rank())
     with reporting_failures(owns_process=arguments is None):
         app(arguments, prog_name="fastimagenet")

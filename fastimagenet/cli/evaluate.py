@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import fastimagenet
 from fastimagenet.cli.arguments import DataAnywhere, Device, Workers
 from fastimagenet.cli.output import Json, print_json
 from fastimagenet.distributed.ranks import is_first_rank
@@ -43,9 +44,7 @@ def evaluate(
 
     stored_size = parse_size(source) if source else None
     find_store(data)  # before the seconds that importing torch takes
-    from fastimagenet.evaluation.evaluate import evaluate as run
-
-    score = run(
+    score = fastimagenet.evaluate(
         data,
         weights,
         size=size,

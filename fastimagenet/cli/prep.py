@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
+import fastimagenet
 from fastimagenet.cli.arguments import Data, Overrides, command_group
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError, printable, some_of
@@ -58,23 +59,18 @@ def resize_imagenet(
     Example: fastimagenet prep resize-imagenet ~/imagenet /data/packed --for dawn-1-machine
     """
     from fastimagenet.schedule import load_recipe
-    from fastimagenet.sources import open_source
-    from fastimagenet.sources.classes import read_class_list
-    from fastimagenet.store.format import Size, parse_sizes
-    from fastimagenet.store.pack import DEFAULT_SIZES, pack
+    from fastimagenet.store.format import parse_sizes
 
     if overrides and not schedules:
         raise UserError("--set changes the recipe of --for. Add --for SCHEDULE, or leave --set out.")
-    both = parse_sizes(sizes)
-    wanted: dict[str, list[Size]] = {"train": [*both], "val": [*both, *parse_sizes(val_sizes)]}
-    for schedule in schedules or ():
-        for split, read in load_recipe(schedule, overrides or ()).stored_sizes().items():
-            wanted[split] += read
-    pack(
-        open_source(src, labels, store=data),
+    fastimagenet.pack(
+        src,
         data,
-        wanted if wanted["val"] else DEFAULT_SIZES,
-        classes=read_class_list(classes) if classes else None,
+        parse_sizes(sizes),
+        val_sizes=parse_sizes(val_sizes),
+        recipes=[load_recipe(schedule, overrides or ()) for schedule in schedules or ()],
+        classes=classes,
+        labels=labels,
         encoding=encoding,
         quality=quality,
         workers=workers,

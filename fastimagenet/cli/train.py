@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import fastimagenet
 from fastimagenet.cli.arguments import (
     Compile,
     CudaGraphs,
@@ -52,6 +53,8 @@ def train(
     ] = Options.checkpoint_minutes,
     timeout: Timeout = Options.timeout,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Write event files to RUN/tensorboard.")] = False,
+    wandb: Annotated[str | None, typer.Option(metavar="PROJECT", help="Log to this Weights & Biases project.")] = None,
+    mlflow: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Log to this MLflow experiment.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Trace a few steps into RUN/trace.json.gz.")] = False,
 ) -> None:
     """Train in this process, alone or as one of torchrun's ranks.
@@ -60,13 +63,13 @@ def train(
     """
     started = time.monotonic()
     check_inputs(data, schedule, overrides, epochs)
-    if tensorboard:
-        from fastimagenet.reports.events import require_tensorboard
-
-        require_tensorboard()
-    from fastimagenet.training.run import train as run
-
-    options = Options(
+    fastimagenet.train(
+        data,
+        schedule,
+        out,
+        overrides=overrides or (),
+        epochs=epochs,
+        seed=seed,
         device=device,
         workers=workers,
         loader=loader,
@@ -79,9 +82,12 @@ def train(
         timeout=timeout,
         continue_from=continue_from,
         tensorboard=tensorboard,
+        wandb=wandb,
+        mlflow=mlflow,
         profile=profile,
+        exit_when_stuck=True,
+        started=started,
     )
-    run(data, schedule, out, overrides=overrides or (), epochs=epochs, seed=seed, options=options, started=started)
 
 
 def check_inputs(data: str, schedule: str, overrides: list[str] | None, epochs: int | None = None) -> "Recipe":

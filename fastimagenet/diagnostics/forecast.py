@@ -5,15 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fastimagenet.schedule import Epoch, Phase
-
-
-def training_shape(phase: Phase) -> Hashable:
-    """Equal for phases whose steps cost the same."""
-    return phase.size, phase.batch, phase.source
-
-
-def validation_shape(phase: Phase) -> Hashable:
-    return phase.val_size, phase.batch, phase.val_source, phase.rect_val
+from fastimagenet.training.data import training_shape, validation_shape
 
 
 @dataclass

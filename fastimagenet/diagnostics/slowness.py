@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from fastimagenet.cpus import available_cpus
 from fastimagenet.distributed.ranks import cpus_per_rank
-from fastimagenet.distributed.world import World
-from fastimagenet.training.timing import PassTimer
+from fastimagenet.training.callbacks import Callback, Metrics, Run
+from fastimagenet.training.parts import Parts
 
 # A warning needs this many windows in a row, each this long, so that a hiccup gives none.
 WINDOWS, WINDOW_SECONDS = 3, 4.0
@@ -109,27 +108,24 @@ class SlownessWatch:
         )
 
 
-class UsageMeter:
-    """Gathers every rank's usage since the last lap, and has it watched."""
+class SlownessWarning(Callback):
+    """Gathers every rank's usage at each logged step, and has it watched."""
 
-    def __init__(self, world: World, workers: int) -> None:
-        self._world = world
-        resources = world.from_each(lambda: RankResources(platform.node(), workers, cpus_per_rank(), available_cpus()))
-        self._watch = SlownessWatch(resources)
-        self.restart()
+    def __init__(self, parts: Parts) -> None:
+        self._world, self._timer = parts.setup.world, parts.timer
+        own = RankResources(platform.node(), parts.renderer.workers, cpus_per_rank(), available_cpus())
+        self._watch = SlownessWatch(self._world.from_each(lambda: own))
 
-    def restart(self) -> None:
+    def on_start(self, run: Run) -> None:
         self._before = _counters()
 
-    def lap(self, timer: PassTimer) -> float:
-        """Returns the longest wait for data: one starved rank holds up all."""
+    def on_epoch(self, run: Run, metrics: Metrics) -> None:
+        self._before = _counters()  # validation is no part of it
+
+    def on_log(self, run: Run, metrics: Metrics) -> None:
         before, self._before = self._before, _counters()
-        seconds, cpu, reads = self._before - before
-        table = torch.zeros(self._world.size, len(Usage._fields))
-        table[self._world.rank] = torch.tensor([seconds, timer.waiting.lap(), timer.working_lap(), cpu, reads])
-        usages = [Usage(*row) for row in self._world.sum_(table.to(self._world.device)).tolist()]
-        self._watch.observe(usages)
-        return max(usage.waiting for usage in usages)
+        counters = zip(self._world.gather((self._before - before).tolist()), self._timer.laps, strict=True)
+        self._watch.observe([Usage(seconds, *lap, cpu, reads) for (seconds, cpu, reads), lap in counters])
 
 
 def _counters() -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import time
 
-from fastimagenet.diagnostics.forecast import Costs, training_shape, validation_shape
+from fastimagenet.diagnostics.forecast import Costs
 from fastimagenet.distributed.world import World
 from fastimagenet.loading.plans import Plan
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD
 from fastimagenet.schedule import Epoch
-from fastimagenet.training.data import RunData
+from fastimagenet.training.data import RunData, training_shape, validation_shape
 from fastimagenet.training.preflight import Preflight
 
 

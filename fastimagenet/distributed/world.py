@@ -1,8 +1,10 @@
 """This process among the others that torchrun started, and its device."""
 
 import datetime
+import itertools
+import os
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,8 +17,10 @@ from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.ranks import (
     DEFAULT_TIMEOUT,
     DeviceChoice,
+    global_rank,
     local_ranks,
     under_torchrun,
+    world_size,
 )
 from fastimagenet.errors import UserError
 
@@ -47,6 +51,14 @@ class World:
         """Give every rank all of `rows`, of which each has filled the one with its number."""
         if self.grouped:
             _all_gather(rows.view(-1), rows[self.rank], self.group)
+
+    def gather(self, own: Sequence[float]) -> list[list[float]]:
+        """Return every rank's numbers."""
+        if not self.grouped:
+            return [list(own)]
+        table = torch.zeros(self.size, len(own), pin_memory=self.device.type == "cuda")
+        table[self.rank] = torch.tensor(own)
+        return self.sum_(table.to(self.device, non_blocking=True)).tolist()
 
     def on_this_machine(self) -> "World":
         """The ranks that share this machine, or this one alone if the machines have unequal numbers of ranks."""
@@ -102,12 +114,19 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
     on_gpu = device.type == "cuda"
     # CUDA cannot capture its default stream, and DDP ties the backward pass to the stream that it was built on.
     with torch.cuda.stream(torch.cuda.Stream(device)) if on_gpu else nullcontext():
+        if dist.is_initialized():  # by the program that called us, which will also end it
+            yield World(device, dist.get_rank(), dist.get_world_size(), grouped=True)
+            return
         if not under_torchrun():
             yield World(device)
             return
         backend, patience, starting = "nccl" if on_gpu else "gloo", datetime.timedelta(seconds=timeout), True
         try:
-            dist.init_process_group(backend, timeout=patience, device_id=device if on_gpu else None)
+            store, joins = _rendezvous_store(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), patience)
+            # A script may train and then evaluate. Its second group must not find the first one's addresses.
+            fresh = dist.PrefixStore(f"fastimagenet/{next(joins)}", store)
+            place: dict[str, Any] = {"rank": global_rank(), "world_size": world_size(), "store": fresh}
+            dist.init_process_group(backend, timeout=patience, device_id=device if on_gpu else None, **place)
             world = World(device, dist.get_rank(), dist.get_world_size(), grouped=True)
             world.greatest(0.0)  # NCCL opens its connections for the first collective
             starting = False
@@ -118,3 +137,15 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
             raise collective_failure(error, starting) from None
         # Not after an error: tearing down can wait for ranks that are stuck in a collective.
         dist.destroy_process_group()
+
+
+_stores: dict[tuple[str | None, str | None], tuple[dist.Store, Iterator[int]]] = {}
+
+
+def _rendezvous_store(
+    address: str | None, port: str | None, patience: datetime.timedelta
+) -> tuple[dist.Store, Iterator[int]]:
+    """Return the store at which the ranks meet, which stays open, and a count of the groups made on it."""
+    if (address, port) not in _stores:
+        _stores[address, port] = next(dist.rendezvous("env://", timeout=patience))[0], itertools.count()
+    return _stores[address, port]

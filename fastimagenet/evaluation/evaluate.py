@@ -3,16 +3,18 @@
 import dataclasses
 import logging
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
-from fastimagenet.distributed.ranks import DeviceChoice
+from fastimagenet.distributed.ranks import DeviceChoice, is_first_rank
 from fastimagenet.distributed.world import join_world
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.evaluation.validation import VAL_BATCH, Score, validate
 from fastimagenet.loading.plans import StoredImages, ValidationPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.messages import show_messages
 from fastimagenet.models.failures import explained
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.trained import Trained, load_trained
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 def evaluate(
     data: str | Path,
-    weights: str,
+    weights: str | Path,
     *,
     size: int | None = None,
     source: Size | None = None,
@@ -40,11 +42,27 @@ def evaluate(
     device: DeviceChoice = "auto",
     workers: int | None = None,
 ) -> Score:
-    """Alone or under torchrun. Our own weights are by default scored as their run's last phase validated."""
+    """Score `weights` on the validation images of the store `data`, alone or under torchrun.
+
+    Args:
+        weights: A run folder, a weights file, or "timm:NAME". Our own are by default scored as their run validated.
+        size: The side of the crops, in pixels.
+        source: The stored size to cut them from.
+        rect: Cut rectangles that follow the images' aspect ratios.
+        arch: The network, for a file that does not name it, or to allow importing a `module:function` one.
+        flip_average: Average each image's outputs with its mirror image's.
+    """
+    show_messages(is_first_rank(), unless_configured=True)
+    for name, value, allowed in (("precision", precision, list(DTYPES)), ("device", device, get_args(DeviceChoice))):
+        if value not in allowed:
+            raise UserError(f"{name} cannot be {value!r}. Make it one of {', '.join(allowed)}.")
+    for name, number in (("batch", batch), ("size", size), ("workers", workers)):
+        if number is not None and number < 1:
+            raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
     store = find_store(data)
     stored = store.split("val").sizes
     with join_world(device) as world:
-        trained = load_trained(weights, arch, size, rect)
+        trained = load_trained(str(weights), arch, size, rect)
         ours = trained.description
         as_in_the_run = ours is not None and size in (None, ours.val_size)
         if source is None:
@@ -75,7 +93,7 @@ def evaluate(
             explained(f"Evaluating at {planner.size} pixels", "Lower --batch.", "Change --size, or leave out --rect."),
         ):
 
-            def take() -> Batch:
+            def take(_: int) -> Batch:
                 taken = prefetcher.take()
                 progress.advance(len(taken.labels))
                 return taken

@@ -1,30 +1,44 @@
 """Accuracy over a validation set, counted in integers so that it is exact on any number of processes."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fastimagenet.distributed.world import World
 from fastimagenet.loading.plans import ValidationPlanner
 from fastimagenet.loading.prefetch import Batch
+from fastimagenet.models.outputs import logits_of
 
 VAL_BATCH = 128
+# Losses are added up as integers, in units this small, so that their order does not matter.
+LOSS_UNIT = 2.0**-24
 
 
 class Score(NamedTuple):
+    """How a network did on the validation images. Accuracies are in percent."""
+
     images: int
-    top1: float  # percent
+    top1: float
     top5: float
     not_finite: int  # images with NaN or infinite outputs, which count as wrong
-    flip_averaged: bool = False
+    flip_averaged: bool
+    loss: float  # the mean cross-entropy, without label smoothing
+    per_class: dict[str, float]  # top-1 by class name, for the classes that have validation images
+
+    @property
+    def mean_per_class(self) -> float:
+        return statistics.fmean(self.per_class.values())
 
 
 @contextmanager
 def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]:
-    tuning, training = torch.backends.cudnn.benchmark, network.training
+    tuning, modes = torch.backends.cudnn.benchmark, {module: module.training for module in network.modules()}
     # Tuning convolutions pays for a shape that recurs, and not for dozens of rectangles.
     torch.backends.cudnn.benchmark = tuning and len({batch.shape for batch in planner.all_batches}) == 1
     network.eval()
@@ -32,38 +46,54 @@ def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]
         with torch.no_grad():
             yield
     finally:
-        network.train(training)
+        for module, training in modes.items():  # a frozen layer stays in evaluation mode
+            module.training = training
         torch.backends.cudnn.benchmark = tuning
 
 
 def validate(
     network: nn.Module,
     planner: ValidationPlanner,
-    take: Callable[[], Batch],
+    take: Callable[[int], Batch],
     world: World,
     stop_asked: Callable[[], bool] = lambda: False,
     *,
     flip_average: bool = False,
 ) -> Score | None:
-    """Score this rank's batches of `planner`, which `take` gives in order, and add up over all ranks.
+    """Score this rank's batches of `planner`, which `take` gives by number, and add up over all ranks.
 
     None, on every rank, if any of them was asked to stop.
     """
-    counts = torch.zeros(4, dtype=torch.int64, device=world.device)
+    store = planner.images.store
+    # One column for each of the network's outputs that is some image's label.
+    totals = torch.zeros(5, int(planner.images.labels.max()) + 1, dtype=torch.int64, device=world.device)
     with evaluating(network, planner):
-        for _ in planner.batches:
+        for number in range(len(planner.batches)):
             if stop_asked():
                 break
-            images, labels = take()
-            logits = network(images).float()
+            batch = take(number)
+            logits = logits_of(network(batch.images)).float()
             if flip_average:
-                logits = logits + network(images.flip(3)).float()
-            finite = logits.isfinite().all(1)
-            hits = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]) & finite[:, None]
-            counts += torch.stack([torch.ones_like(finite), hits[:, 0], hits.any(1), ~finite]).sum(1)
-    seen, top1, top5, not_finite, stopping = world.sum_(torch.cat([counts, counts.new_tensor([stop_asked()])])).tolist()
+                logits = (logits + logits_of(network(batch.images.flip(3))).float()) / 2
+            totals.index_add_(1, batch.labels, _figures_by_image(logits, batch.labels))
+    *flat, stopping = world.sum_(torch.cat([totals.flatten(), totals.new_tensor([stop_asked()])])).tolist()
     if stopping:
         return None
+    by_class = np.array(flat).reshape(totals.shape)
+    seen, top1, top5, not_finite, loss = by_class.sum(1).tolist()
     if seen != len(planner.images):
         raise RuntimeError(f"Validation saw {seen} images of {len(planner.images)}.")
-    return Score(seen, 100 * top1 / seen, 100 * top5 / seen, not_finite, flip_average)
+    # `evaluate` may have mapped the store's labels to other outputs.
+    outputs, examples = np.unique(planner.images.labels, return_index=True)
+    names = (store.classes[label] for label in store.labels(planner.images.split)[examples])
+    per_class = dict(zip(names, (100 * by_class[1, outputs] / by_class[0, outputs]).tolist(), strict=True))
+    mean_loss = loss * LOSS_UNIT / max(seen - not_finite, 1)
+    return Score(seen, 100 * top1 / seen, 100 * top5 / seen, not_finite, flip_average, mean_loss, per_class)
+
+
+def _figures_by_image(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Return rows of integers: ones, whether top-1 and top-5 are right, whether an output is not finite, the loss."""
+    finite = logits.isfinite().all(1)
+    hits = (logits.topk(min(5, logits.shape[1])).indices == labels[:, None]) & finite[:, None]
+    losses = F.cross_entropy(logits, labels, reduction="none").clamp(max=1e5).masked_fill(~finite, 0) / LOSS_UNIT
+    return torch.cat([torch.stack([torch.ones_like(finite), hits[:, 0], hits.any(1), ~finite]), losses.long()[None]])

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import fastimagenet
 from fastimagenet.cli.evaluate import evaluate
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
@@ -50,27 +51,32 @@ def carry_out(line: Namespace) -> None:
 
 def _train(line: Namespace, recipe: Recipe) -> None:
     run = run_folder(line)
-    options = Options(
-        device=line.device,
-        workers=_workers(line),
-        half_on_cpu=line.half_on_cpu,
-        log_every=line.print_freq,
-        timeout=line.timeout,
-        profile=line.prof,
-        continue_from=checkpoint_to_continue(line, run),
-    )
+    continue_from = checkpoint_to_continue(line, run)
     # What can be refused is refused before the hour that packing may take.
     if info := find_run_info(run):
         info.require_same(run, recipe, line.seed)
     from fastimagenet.models.build import require_known
-    from fastimagenet.training.run import settle_device, train
+    from fastimagenet.training.setup import settle_device
 
     if ":" not in recipe.arch:
         require_known(recipe.arch)
-    settle_device(options)
+    settle_device(Options(device=line.device))
     with _packed(line, recipe.stored_sizes()) as store:
         log.info("The run folder is %s.", run)
-        train(store, recipe, run, seed=line.seed, options=options)
+        fastimagenet.train(
+            store,
+            recipe,
+            run,
+            seed=line.seed,
+            device=line.device,
+            workers=_workers(line),
+            half_on_cpu=line.half_on_cpu,
+            log_every=line.print_freq,
+            timeout=line.timeout,
+            profile=line.prof,
+            continue_from=continue_from,
+            exit_when_stuck=True,
+        )
 
 
 def _evaluate(line: Namespace, recipe: Recipe) -> None:

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -16,13 +16,18 @@ from fastimagenet.distributed import ranks
 from fastimagenet.errors import UserError
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.loading.plans import VAL_RESIZE, Plan, StoredImages, TrainingPlanner, ValidationPlanner
-from fastimagenet.loading.prefetch import Batch, Prefetcher
+from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers import RendererName
 from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.store.format import Size, parse_size, size_rank
 from fastimagenet.store.reader import Store
 
 log = logging.getLogger(__name__)
+
+
+class LabelledImages(NamedTuple):
+    images: torch.Tensor  # N x 3 x H x W, channels_last
+    labels: torch.Tensor
 
 
 class Loader:
@@ -110,7 +115,7 @@ class Loader:
     def __len__(self) -> int:
         return self._steps
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[LabelledImages]:
         if self._process != os.getpid():
             raise UserError("A Loader's threads do not survive a fork. Make the Loader in the process that uses it.")
         if not self._stop_threads.alive:
@@ -133,14 +138,14 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pass(self, epoch: int, this_pass: object) -> Iterator[Batch]:
+    def _pass(self, epoch: int, this_pass: object) -> Iterator[LabelledImages]:
         for step in range(self._steps):
             if this_pass is not self._current_pass:
                 raise UserError("This pass was ended by closing the Loader or starting another. Use one for each loop.")
             batch = self._prefetcher.take()
             if step == self._steps - 1:
                 self._queued_epoch = epoch + 1
-            yield batch
+            yield LabelledImages(batch.images, batch.labels)
 
 
 def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:

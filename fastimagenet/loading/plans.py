@@ -44,6 +44,14 @@ class Augmentation(NamedTuple):
     choices: np.ndarray  # for each image, an operation for each turn
 
 
+class Place(NamedTuple):
+    """Where a batch belongs in a run."""
+
+    split: str
+    epoch: int
+    step: int  # within that epoch's training or validation
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     images: StoredImages
@@ -52,6 +60,7 @@ class Plan:
     crops: np.ndarray
     shape: tuple[int, int]  # height and width of the batch
     augmentation: Augmentation | None = None
+    place: Place | None = None
 
     def __len__(self) -> int:
         return len(self.samples)

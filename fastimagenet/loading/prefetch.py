@@ -6,10 +6,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from fastimagenet.loading.normalise import Normalisation, Normaliser
-from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.plans import Place, Plan
 from fastimagenet.loading.readahead import ReadAhead
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD, Finish, Renderer
 
@@ -17,6 +18,8 @@ from fastimagenet.loading.renderers.base import BATCHES_AHEAD, Finish, Renderer
 class Batch(NamedTuple):
     images: torch.Tensor  # N x 3 x H x W, channels_last
     labels: torch.Tensor
+    indices: torch.Tensor  # each image's position in its split
+    place: Place | None = None
 
 
 class Prefetcher:
@@ -42,7 +45,7 @@ class Prefetcher:
         """The next plan's batch, or its error. This is no iterator, so no error can pass for the end of the data."""
         batch, ready = self._pending.popleft().result()
         self._top_up()
-        self._transfer.hand_over(batch, ready)
+        self._transfer.hand_over([batch.images, batch.labels], ready)  # the indices share the labels' memory
         return batch
 
     def close(self, wait: bool = True) -> None:
@@ -69,5 +72,5 @@ class Prefetcher:
 
                 pixels = augment(pixels, plan.augmentation, self._transfer)
             images = self._normalise(pixels) if self._normalise else pixels
-            labels = self._transfer.upload(torch.from_numpy(plan.labels))
-            return Batch(images.permute(0, 3, 1, 2), labels), self._transfer.ready_event()
+            labels, indices = self._transfer.upload(torch.from_numpy(np.stack([plan.labels, plan.samples])))
+            return Batch(images.permute(0, 3, 1, 2), labels, indices, plan.place), self._transfer.ready_event()

@@ -8,6 +8,7 @@ import torch
 from fastimagenet.distributed.failures import is_lost_peer
 from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.schedule import Phase, Recipe
+from fastimagenet.user_code import raised_by_user
 
 
 @contextmanager
@@ -17,7 +18,10 @@ def explained(what: str, for_memory: str, otherwise: str) -> Iterator[None]:
     except (RuntimeError, ValueError, AssertionError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
             raise UserError(f"{what} does not fit in memory. {for_memory}") from None
-        if is_lost_peer(error):
+        if is_lost_peer(error) or isinstance(error, UserError):
+            raise
+        if raised_by_user(error) and not isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            error.add_note(f"This happened in: {what}.")
             raise
         if isinstance(error, torch._dynamo.exc.TorchDynamoException):
             otherwise = "torch.compile needs a C++ compiler and a network that it can trace. Use --compile off."

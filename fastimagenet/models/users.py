@@ -1,30 +1,24 @@
 """A network of the user's own, named as `module:function`."""
 
-import importlib
+import copy
 import inspect
 import logging
-import os
-import sys
 
 import torch
 from torch import nn
 
+from fastimagenet import user_code
 from fastimagenet.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 def build_users_model(arch: str, classes: int) -> nn.Module:
-    module, _, function = arch.partition(":")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # as `python -m` would have it, but shadowing nothing
-    try:
-        build = getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
-        raise UserError(
-            f"Cannot load arch {arch!r}: {error}. Write module:function, with the module in the current folder "
-            "or on PYTHONPATH."
-        ) from None
+    build, function = user_code.load("arch", arch), arch.partition(":")[2]
+    if isinstance(build, nn.Module):  # given to `train`, and copied so that the caller's keeps its weights and type
+        model = copy.deepcopy(build)
+        _reset_before_each_batch(model, arch)
+        return model
     if not _can_call(build, num_classes=classes):
         raise UserError(f"arch {arch!r} cannot be called as {function}(num_classes={classes}). Make it take that.")
     model = build(num_classes=classes)

@@ -5,6 +5,7 @@ import logging
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -27,7 +28,9 @@ class Description(BaseModel):
 
     format: int = FORMAT
     arch: str
+    arch_options: dict[str, Any] = {}
     classes: list[str]
+    subset: bool = False  # whether the run took only these of its store's classes
     val_size: int
     val_source: int | str
     rect_val: bool
@@ -45,6 +48,8 @@ class Position(BaseModel):
     step: int = 0
     hours: float = 0.0
     rows: list[Row] = []
+    best_top1: float | None = None  # of best.safetensors
+    stopping: bool = False  # whether the run is to end early
 
 
 @dataclass(frozen=True)

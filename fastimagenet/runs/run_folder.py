@@ -17,7 +17,7 @@ from fastimagenet.runs.table import format_tsv
 from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
 
 # In the order in which to copy them: run.json marks a run folder, and the weights a finished one.
-_PLAIN_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", "trace.json.gz")
+_PLAIN_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", "trace.json.gz", "best.safetensors")
 _WEIGHTS = "model.safetensors"
 _CHECKPOINT = re.compile(r"checkpoints/epoch-(\d+)-step-(\d+)\.safetensors")
 
@@ -48,6 +48,11 @@ class RunInfo(BaseModel):
         """Equal for two copies of one run."""
         parts = [dump_recipe(parse_recipe(self.recipe)), self.seed, self.data_fingerprint, self.continued_from]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def run_id(self) -> str:
+        """A name that stays the same when the run resumes, and differs when it is repeated from the start."""
+        first = self.starts[0]
+        return first.get("id") or hashlib.sha256(f"{self.identity()} {first['time']}".encode()).hexdigest()[:16]
 
     def require_same(self, folder: str, recipe: Recipe, seed: int, data_fingerprint: str | None = None) -> None:
         if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):
@@ -81,6 +86,7 @@ class RunFolder:
         self.trace_path = root / "trace.json.gz"
         self.events_path = root / "tensorboard"
         self.weights_path = root / _WEIGHTS
+        self.best_path = root / "best.safetensors"
         self.checkpoints_path = root / "checkpoints"
 
     def read_info(self) -> RunInfo | None:
@@ -108,6 +114,10 @@ class RunFolder:
 
     def write_table(self, rows: Sequence[Row], flip_averaged: bool = False) -> None:
         write_atomically(self.table_path, format_tsv(rows, flip_averaged))
+
+    def read_table(self) -> list[Row]:
+        lines = self.table_path.read_text().splitlines()[1:] if self.table_path.exists() else []
+        return [Row(int(epoch), *map(float, figures[:3])) for epoch, *figures in map(str.split, filter(None, lines))]
 
     def append_metrics(self, record: dict[str, Any]) -> None:
         with self.metrics_path.open("a") as file:

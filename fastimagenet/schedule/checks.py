@@ -21,6 +21,8 @@ def contradictions(recipe: "Recipe") -> Iterator[str]:
         yield 'lr_shape = "step" needs the epochs at which the rate drops. Add them, as lr_steps = [30, 60].'
     if recipe.max_momentum and not 0 < recipe.momentum <= recipe.max_momentum:
         yield "max_momentum is the momentum at a rate of 0. Make momentum, at the peak rate, above 0 and no larger."
+    if recipe.objective and recipe.teacher:
+        yield "teacher is for the built-in objective. With an objective of your own, load the teacher there."
     if recipe.nesterov and (recipe.optimizer == "adamw" or not recipe.momentum):
         yield 'nesterov needs a momentum above 0, and an optimizer other than "adamw". Set nesterov = false.'
 
@@ -46,6 +48,10 @@ def doubts(recipe: "Recipe") -> Iterator[str]:
         "lr_step_factor": ('lr_shape = "step"', recipe.lr_shape == "step"),
         "beta2": ('optimizer = "adamw" or "muon"', recipe.optimizer in ("adamw", "muon")),
         "lars_trust": ('optimizer = "lars"', recipe.optimizer == "lars"),
+        "teacher_arch": ("a teacher", recipe.teacher),
+        "distill_weight": ("a teacher", recipe.teacher),
+        "distill_temperature": ("a teacher", recipe.teacher),
+        **dict.fromkeys(("loss", "label_smoothing", "class_weights"), ("the built-in objective", not recipe.objective)),
         "mix_switch": ("both mixup and cutmix", recipe.mixup and recipe.cutmix),
         "randaugment_ops": ("a randaugment magnitude", recipe.randaugment),
     }

@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +43,7 @@ _ALWAYS_DUMPED = {
     *("arch", "ranks", "precision", "loss_scale", "init_bn0", "no_bn_wd", "optimizer", "momentum", "weight_decay")
 }
 
+Overrides = Sequence[str] | Mapping[str, Any]  # KEY=VALUE as typed, or values by key
 Table = TypeVar("Table", Phase, Recipe)
 
 
@@ -52,8 +53,11 @@ def builtin_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.toml"))}
 
 
-def load_recipe(schedule: str | Path, overrides: Sequence[str] = (), epochs: int | None = None) -> Recipe:
-    """The recipe with this built-in name or at this path, after `KEY=VALUE` overrides, stretched to `epochs`."""
+def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs: int | None = None) -> Recipe:
+    """Return a built-in recipe, a file's or the one given, after `overrides`, stretched to `epochs`."""
+    if isinstance(schedule, Recipe):
+        recipe = parse_recipe(dump_recipe(schedule), overrides=overrides) if overrides else schedule
+        return recipe if epochs is None else recipe.stretched(epochs)
     builtins = builtin_recipes()
     path = builtins.get(str(schedule), Path(schedule))
     if not path.is_file():
@@ -71,7 +75,7 @@ def load_recipe(schedule: str | Path, overrides: Sequence[str] = (), epochs: int
     return recipe if epochs is None else recipe.stretched(epochs)
 
 
-def parse_recipe(text: str, origin: str = "recipe", overrides: Sequence[str] = ()) -> Recipe:
+def parse_recipe(text: str, origin: str = "recipe", overrides: Overrides = ()) -> Recipe:
     try:
         top = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -83,8 +87,8 @@ def parse_recipe(text: str, origin: str = "recipe", overrides: Sequence[str] = (
     _check_keys(top, TOP_KEYS, origin)
     if not (isinstance(written, list) and written and all(isinstance(phase, dict) for phase in written)):
         raise RecipeError(f"{origin} has no phases. Start each phase with the line [[phase]], in double brackets.")
-    for override in overrides:
-        _apply(override, top, written)
+    for place, key, value in _changes(overrides):
+        _apply(place, key, value, top, written)
     if overrides:
         origin += " with --set"
 
@@ -127,7 +131,7 @@ def dump_recipe(recipe: Recipe) -> str:
     return "\n".join(blocks)
 
 
-def override_warnings(schedule: str | Path, overrides: Sequence[str]) -> list[str]:
+def override_warnings(schedule: str | Path | Recipe, overrides: Overrides) -> list[str]:
     """What `overrides` do to a recipe that their author may not have meant."""
     try:
         before, after = load_recipe(schedule), load_recipe(schedule, overrides)
@@ -143,7 +147,7 @@ def override_warnings(schedule: str | Path, overrides: Sequence[str]) -> list[st
             f"--set changes the global batch (ranks x batch) of phase {', '.join(map(str, unmatched))} and not the "
             "rate, which costs accuracy. Change ranks and batch in inverse proportion, or scale lr as well."
         )
-    keys = {override.partition("=")[0].strip() for override in overrides}
+    keys = {key for _, key, _ in _changes(overrides)}
     if "lr" in keys and after.lr_shape == "constant" and len({phase.lr for phase in before.phases}) > 1:
         warnings.append(
             "--set lr applies to each phase, in place of the recipe's warm-up and decay. To keep a decay, add "
@@ -162,15 +166,23 @@ def _dump_table(keys: dict[str, Any]) -> str:
     )
 
 
-def _apply(override: str, top: dict[str, Any], phases: list[dict[str, Any]]) -> None:
-    key, equals, text = (part.strip() for part in override.partition("="))
-    place = f"--set {override}"
-    if not equals:
-        raise RecipeError(f"{place}: write KEY=VALUE, such as precision=bf16, min_scale=0.2 or phase.2.lr=0.5.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text  # the shell has eaten the quotes
+def _changes(overrides: Overrides) -> Iterator[tuple[str, str, Any]]:
+    """Yield how to name each override in a message, its key and its value."""
+    if isinstance(overrides, Mapping):
+        yield from ((f"overrides[{key!r}]", key, value) for key, value in overrides.items())
+        return
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        place = f"--set {override}"
+        if not equals:
+            raise RecipeError(f"{place}: write KEY=VALUE, such as precision=bf16, min_scale=0.2 or phase.2.lr=0.5.")
+        try:
+            yield place, key, tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            yield place, key, text  # the shell has eaten the quotes
+
+
+def _apply(place: str, key: str, value: Any, top: dict[str, Any], phases: list[dict[str, Any]]) -> None:
     if key.startswith("phase."):
         number, _, key = key.removeprefix("phase.").partition(".")
         if not number.isdecimal() or not 1 <= int(number) <= len(phases):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from fastimagenet.errors import UserError
 from fastimagenet.schedule.checks import doubts
+from fastimagenet.user_code import is_reference
 
 Pixels = Annotated[int, Field(ge=8, le=8192)]
 StoredSize = Pixels | Literal["full"]
@@ -22,6 +23,8 @@ _PIXELS = "a whole number of pixels from 8 to 8192"
 _STORED_SIZE = f'{_PIXELS}, or "full"'
 _SWITCH = "true or false"
 _FRACTION = "a number that is 0 or more and below 1"
+_CODE = r"^([\w.]+:[\w.<>]+)?$"
+_CODE_IN_WORDS = 'your own code as "module:function", or "" for none'
 _OR_OFF = "a number above 0, or 0 for none"
 
 
@@ -63,6 +66,9 @@ class Phase(_Table):
 
 class Recipe(_Table):
     arch: str = Field("resnet50", min_length=1, description='a model\'s name in quotes, such as "resnet50"')
+    arch_options: dict[str, Any] = Field(
+        {}, description="a table of the model's own arguments, such as {drop_rate = 0.1}"
+    )
     ranks: int = Field(8, ge=1, le=65_536, description="a whole number from 1 to 65536")
     precision: Literal["fp16", "bf16", "fp32"] = Field("fp16", description='"fp16", "bf16" or "fp32"')
     loss_scale: Annotated[float, Field(gt=0)] | Literal["dynamic"] = Field(
@@ -99,6 +105,14 @@ class Recipe(_Table):
     lr_step_factor: float = Field(0.1, gt=0, le=1, description="a number above 0 and at most 1")
 
     loss: Literal["cross-entropy", "bce"] = Field("cross-entropy", description='"cross-entropy" or "bce"')
+    class_weights: Literal["none", "balanced"] | tuple[Rate, ...] = Field(
+        "none", description='"none", "balanced", or a list with a number for each class'
+    )
+    objective: str = Field("", pattern=_CODE, description=_CODE_IN_WORDS)
+    teacher: str = Field("", description='a run folder, a weights file or "timm:NAME" in quotes, or "" for none')
+    teacher_arch: str = Field("", description="the teacher's network in quotes, for a file that does not name it")
+    distill_weight: float = Field(0.5, gt=0, le=1, description="the teacher's share of the loss, above 0 and at most 1")
+    distill_temperature: float = Field(1.0, gt=0, description="a number above 0")
     label_smoothing: float = Field(0.0, ge=0, lt=1, description=_FRACTION)
     mixup: float = Field(0.0, ge=0, le=100, description="the Beta distribution's alpha, such as 0.2, or 0 for none")
     cutmix: float = Field(0.0, ge=0, le=100, description="the Beta distribution's alpha, such as 1, or 0 for none")
@@ -107,6 +121,20 @@ class Recipe(_Table):
     randaugment_ops: int = Field(2, ge=1, le=16, description="a whole number from 1 to 16")
     flip: Flip = Field("random", description='"random", "alternating" or "none"')
 
+    augment: str = Field("", pattern=_CODE, description=_CODE_IN_WORDS)
+    color_jitter: float = Field(0.0, ge=0, le=1, description="a strength up to 1, such as 0.4, or 0 for none")
+    random_erasing: float = Field(0.0, ge=0, le=1, description="the share of images that get it, from 0 to 1")
+
+    classes: tuple[str, ...] = Field((), description="a list of class names, or the path of a file that lists them")
+    fraction: float = Field(1.0, gt=0, le=1, description="the share of each class to train on, above 0 and at most 1")
+    sampling: Literal["shuffle", "balanced"] = Field("shuffle", description='"shuffle" or "balanced"')
+
+    callbacks: tuple[Annotated[str, Field(pattern=_CODE, min_length=1)], ...] = Field(
+        (), description='a list of your callbacks, such as ["mine:Watch"]'
+    )
+    patience: int = Field(
+        0, ge=0, description="the number of validations without gain that ends the run, or 0 for none"
+    )
     flip_average: bool = Field(False, description=_SWITCH)
     val_every: int = Field(1, ge=1, description="a whole number of epochs from 1")
     stop_at: str = Field(
@@ -116,7 +144,7 @@ class Recipe(_Table):
     )
     phases: tuple[Phase, ...]
 
-    @field_validator("lr_steps", mode="before")
+    @field_validator("lr_steps", "class_weights", "classes", "callbacks", mode="before")
     @classmethod
     def _as_tuple(cls, steps: Any) -> Any:
         return tuple(steps) if isinstance(steps, list) else steps
@@ -133,6 +161,13 @@ class Recipe(_Table):
     @property
     def peak_rate(self) -> float:
         return max(rate for phase in self.phases for rate in phase.lr)
+
+    def user_code(self) -> list[tuple[str, str]]:
+        """Return each key that names code of the user's, with its `module:function`."""
+        named = [(key, getattr(self, key)) for key in ("arch", "objective", "optimizer", "augment", "teacher_arch")]
+        return [
+            (key, name) for key, name in named + [("callbacks", each) for each in self.callbacks] if is_reference(name)
+        ]
 
     def input_sizes(self) -> list[int]:
         """Every square size that the network is given."""

@@ -43,11 +43,30 @@ class CheckpointWriter:
             self.wait()
             self._buffers.begin(live)()
 
-    def save(self, description: Description, position: Position, live: dict[str, torch.Tensor]) -> None:
+    def save(
+        self,
+        description: Description,
+        position: Position,
+        live: dict[str, torch.Tensor],
+        on_host: dict[str, torch.Tensor] | None = None,
+        best: dict[str, str] | None = None,
+    ) -> None:
+        """Start saving the `live` tensors, which training goes on changing, and those `on_host`, which it does not.
+
+        `best` maps a model's names to those in `live`, and also has those tensors saved as best.safetensors.
+        """
         if run_writer := self._run_writer:
             self.wait()
             copies = self._buffers.begin(live)
-            self._writing = self._thread.submit(lambda: _write(run_writer, Checkpoint(description, position, copies())))
+            self._writing = self._thread.submit(
+                lambda: _write(run_writer, Checkpoint(description, position, copies() | (on_host or {})), best)
+            )
+
+    def save_final(self, description: Description, weights: dict[str, torch.Tensor]) -> None:
+        self.wait()
+        if self._run_writer:
+            write_tensors(self._run_writer.folder.weights_path, snapshot(weights), description)
+            self._run_writer.publish()
 
     def newest(self) -> str | None:
         """Where the user will find the last checkpoint."""
@@ -71,7 +90,10 @@ class CheckpointWriter:
         self._thread.shutdown()
 
 
-def _write(run_writer: RunWriter, checkpoint: Checkpoint) -> None:
+def _write(run_writer: RunWriter, checkpoint: Checkpoint, best: dict[str, str] | None) -> None:
+    if best:  # first, since a run that resumes from the checkpoint does not come back to this validation
+        weights = {name: checkpoint.tensors[saved_as] for name, saved_as in best.items()}
+        write_tensors(run_writer.folder.best_path, weights, checkpoint.description)
     folder, position = run_writer.folder.checkpoints_path, checkpoint.position.model_dump_json()
     folder.mkdir(exist_ok=True)
     path = folder / f"epoch-{checkpoint.position.epoch:05}-step-{checkpoint.position.step:07}.safetensors"

@@ -2,12 +2,15 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.evaluation.validation import VAL_BATCH
-from fastimagenet.loading.plans import Plan, StoredImages, TrainingPlanner, ValidationPlanner
+from fastimagenet.loading.plans import Place, Plan, StoredImages, TrainingPlanner, ValidationPlanner
+from fastimagenet.runs.locate import local_store
 from fastimagenet.runs.run_folder import Pin
 from fastimagenet.schedule import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.store.format import parse_size, sorted_sizes
@@ -17,6 +20,11 @@ from fastimagenet.training.shards import shards_of
 Pins = dict[str, dict[str, Pin]]
 
 log = logging.getLogger(__name__)
+
+
+def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
+    """Return the images that `recipe` trains and validates on, staged first if they are on S3."""
+    return local_store(data, recipe, run)
 
 
 def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> Pins:
@@ -52,9 +60,10 @@ class RunData:
             training, validation = self.training[epoch.phase], self.validation[epoch.phase]
             for step in range(first_step if epoch is epochs[0] else 0, epoch.steps):
                 for shard in self.shards[epoch.phase]:
-                    yield training.plan(epoch.number, step * epoch.global_batch + shard.start, shard.images)
-            if epoch.validates:
-                yield from map(validation.plan, validation.batches)
+                    plan = training.plan(epoch.number, step * epoch.global_batch + shard.start, shard.images)
+                    yield replace(plan, place=Place("train", epoch.number, step))
+            for step, batch in enumerate(validation.batches if epoch.validates else ()):
+                yield replace(validation.plan(batch), place=Place("val", epoch.number, step))
 
 
 def training_planner(images: StoredImages, recipe: Recipe, phase: Phase, seed: int) -> TrainingPlanner:
@@ -78,3 +87,12 @@ def _open_pinned(store: Store, split: str, wanted: str, pin: Pin) -> StoredImage
     if str(pin.size) != wanted:
         log.info("The recipe asks for %s images of size %s; reading the next size up, %s.", split, wanted, pin.size)
     return StoredImages(store, split, parse_size(str(pin.size)))
+
+
+def training_shape(phase: Phase) -> Hashable:
+    """Equal for phases whose steps cost the same."""
+    return phase.size, phase.batch, phase.source
+
+
+def validation_shape(phase: Phase) -> Hashable:
+    return phase.val_size, phase.batch, phase.val_source, phase.rect_val

@@ -4,12 +4,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from fastimagenet.diagnostics.forecast import validation_shape
 from fastimagenet.errors import UserError
 from fastimagenet.evaluation.validation import evaluating
 from fastimagenet.models.failures import explained, explained_training, memory_advice, shape_advice
+from fastimagenet.models.outputs import logits_of
 from fastimagenet.schedule import Epoch, Phase
-from fastimagenet.training.data import RunData
+from fastimagenet.training.data import RunData, validation_shape
 from fastimagenet.training.shapes import Shape, best_seconds, shapes_of
 from fastimagenet.training.step.step import Step
 
@@ -66,7 +66,7 @@ class Preflight:
         with evaluating(network, self._data.validation[phase]):
             images = self._step.noise(count, shape).images
             started = time.monotonic()
-            outputs = network(images)
+            outputs = logits_of(network(images))
             self._step.world.synchronize()
         if outputs.shape != (count, self._data.classes):
             raise UserError(

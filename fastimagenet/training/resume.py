@@ -9,6 +9,7 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.models.weight_files import Checkpoint, Position, newest_checkpoint, read_checkpoint
 from fastimagenet.runs.locate import local_copy
+from fastimagenet.runs.row import Row
 from fastimagenet.runs.run_folder import RunFolder, RunInfo
 from fastimagenet.schedule import Recipe, dump_recipe
 from fastimagenet.storage.s3 import is_s3
@@ -36,6 +37,7 @@ class Start:
     checkpoint: Checkpoint | None = None
     metrics: list[dict[str, Any]] = field(default_factory=list)  # up to `position`
     finished: bool = False
+    table: list[Row] = field(default_factory=list)  # of a finished run
 
 
 def agree_on_start(run_writer: RunWriter | None, request: Request, world: World) -> Start:
@@ -59,7 +61,7 @@ def agree_on_start(run_writer: RunWriter | None, request: Request, world: World)
 def _find_start(folder: RunFolder, request: Request) -> Start:
     store, recipe = request.store, request.recipe
     borrowed = request.continue_from
-    borrowed = str(Path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed
+    borrowed = str(Path(borrowed).expanduser().resolve()) if borrowed and not is_s3(borrowed) else borrowed
     if info := folder.read_info():
         info.require_same(folder.name, recipe, request.seed, store.fingerprint)
         if borrowed not in (None, info.continued_from):
@@ -82,7 +84,10 @@ def _find_start(folder: RunFolder, request: Request) -> Start:
     # Time spent on work that a crash threw away was still spent.
     hours = max([position.hours, *(record["hours"] for record in metrics)])
     kept = [record for record in metrics if _comes_before(record, position)]
-    return Start(info, position.model_copy(update={"hours": hours}), checkpoint, kept, finished)
+    # The checkpoint has the accuracies unrounded, but a finished run's may have been deleted.
+    table = folder.read_table() if finished else []
+    table = position.rows if len(position.rows) >= len(table) else table
+    return Start(info, position.model_copy(update={"hours": hours}), checkpoint, kept, finished, table)
 
 
 def _comes_before(record: dict[str, Any], position: Position) -> bool:
@@ -112,4 +117,5 @@ def _borrowed_checkpoint(location: str, store: Store, recipe: Recipe) -> Checkpo
         raise UserError(f"{location} has done {checkpoint.position.epoch} epochs. Continue it with a longer recipe.")
     # The loss scale's trouble is left behind. So is a place within the epoch, which may have other steps now.
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("scale.")}
-    return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update={"step": 0}), tensors)
+    afresh = {"step": 0, "best_top1": None, "stopping": False}
+    return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update=afresh), tensors)

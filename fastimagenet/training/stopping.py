@@ -43,7 +43,7 @@ class StopRequest:
 
 
 class Watchdog:
-    """Says where a process is that has not called `beat` for `seconds`, and while `fatal` also ends it.
+    """Says where a process is that has not called `beat` for `seconds`, and once armed can also end it.
 
     A collective has its own timeout. This is for the rest: a hung disk, device or network of the user's.
     """
@@ -51,8 +51,12 @@ class Watchdog:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._closed = seconds, threading.Event()
         self._watched = threading.get_ident()
-        self.fatal = False  # staging and compiling may take any time
+        self._fatal = False  # staging and compiling may take any time
         self.beat()
+
+    def arm(self, fatal: bool) -> None:
+        self.beat()
+        self._fatal = fatal
 
     def beat(self) -> None:
         self._deadline = time.monotonic() + self._seconds
@@ -69,7 +73,7 @@ class Watchdog:
         while not self._closed.wait(self._seconds / 20):
             if time.monotonic() > self._deadline:
                 where = "".join(traceback.format_stack(sys._current_frames()[self._watched], limit=6))
-                if not self.fatal:
+                if not self._fatal:
                     log.warning("No progress for %.0f s. Still at:\n%s", self._seconds, where)
                     self.beat()
                     continue

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -39,14 +39,22 @@ class Stopwatch:
         return event
 
 
+class Lap(NamedTuple):
+    """One rank's seconds over some steps."""
+
+    waiting: float
+    working: float
+
+
 class PassTimer:
     """Takes batches, and times how long the device is `waiting` for them and working on them.
 
     Work ends with the first layer's gradient, so it leaves out the wait for other ranks that follows.
     """
 
-    def __init__(self, take: Callable[[], Batch], step: Step) -> None:
-        self._take, self._step, self._passes = take, step, 0
+    def __init__(self, step: Step) -> None:
+        self._step, self._passes = step, 0
+        self.laps: list[Lap] = []
         self.waiting, self._working = Stopwatch(step.world.device), Stopwatch(step.world.device)
 
     def __enter__(self) -> Self:
@@ -57,16 +65,20 @@ class PassTimer:
     def __exit__(self, *_: object) -> None:
         self._hook.remove()
 
-    def take(self) -> Batch:
+    def take(self, take: Callable[[], Batch]) -> Batch:
         self.waiting.start()
-        batch = self._take()
+        batch = take()
         self.waiting.stop()
         self._working.start()
         self._passes += 1
         return batch
 
-    def working_lap(self) -> float:
-        """Seconds of work since the last lap. The device must have caught up."""
+    def lap_all_ranks(self) -> list[Lap]:
+        """Return each rank's times since the last lap, and keep them as `laps`. The device must have caught up."""
+        self.laps = [Lap(*row) for row in self._step.world.gather([self.waiting.lap(), self._working_lap()])]
+        return self.laps
+
+    def _working_lap(self) -> float:
         passes, self._passes, pool = self._passes, 0, self._step.graph_pool
         # A graph calls no hook, and keeps only its latest pass's time, which then stands for the others.
         return passes * pool.seconds_to_mark(self._working.started) if pool else self._working.lap()

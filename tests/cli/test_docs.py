@@ -43,15 +43,14 @@ def command_lines(page):
 @pytest.fixture(scope="module")
 def prepared(shapes, tmp_path_factory):
     """A folder with a store that has the sizes of the manual, and a finished run."""
+    from fastimagenet import train
     from fastimagenet.sources import open_source
     from fastimagenet.store.pack import pack
-    from fastimagenet.training.options import Options
-    from fastimagenet.training.run import train
 
     folder, sizes = tmp_path_factory.mktemp("manual"), [32, 160, "full"]
     pack(open_source(shapes), folder / "DATA", {"train": sizes, "val": sizes})
     (folder / "mine.toml").write_text(TINY)
-    train(folder / "DATA", str(folder / "mine.toml"), folder / "RUN", options=Options(device="cpu"))
+    train(folder / "DATA", str(folder / "mine.toml"), folder / "RUN", device="cpu")
     shutil.copytree(folder / "RUN", folder / "runs/first")
     shutil.copytree(ROOT / "launch", folder / "launch")
     shutil.copy(ROOT / "launch/ssh.toml", folder / "CLUSTER.toml")

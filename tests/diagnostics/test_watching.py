@@ -8,11 +8,12 @@ import pytest
 from ranks import on_ranks
 
 from fastimagenet.diagnostics import slowness
-from fastimagenet.diagnostics.forecast import Costs, Forecast, training_shape, validation_shape
+from fastimagenet.diagnostics.forecast import Costs, Forecast
 from fastimagenet.diagnostics.slowness import RankResources, SlownessWatch, Usage
 from fastimagenet.loading.renderers import cpu
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import load_recipe, plan_epochs
+from fastimagenet.training.data import training_shape, validation_shape
 
 HEALTHY = Usage(seconds=5, waiting=0.1, working=4.5, cpu=20, reads=0)
 

@@ -15,7 +15,7 @@ from support import assert_same_run, checkpoints_in, files_of, run, wait_until
 
 from fastimagenet.models.weight_files import newest_checkpoint
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.training import loop
+from fastimagenet.training import trainer
 
 
 @pytest.fixture
@@ -71,9 +71,9 @@ def test_a_signal_to_one_rank_stops_all_at_the_same_step(store, recipe, tmp_path
 
 def test_a_stop_during_validation_does_not_wait_for_it(cli, store, recipe, tmp_path, monkeypatch):
     command = ("train", store, "--schedule", recipe, "--device", "cpu", "--out")
-    validate, asks = loop.validate, iter([False, True, True])
+    validate, asks = trainer.validate, iter([False, True, True])
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "validate", lambda *given, **_: validate(*given[:-1], lambda: next(asks)))
+        patch.setattr(trainer, "validate", lambda *given, **_: validate(*given[:-1], lambda: next(asks)))
         assert cli(*command, tmp_path / "run").code == 75
     assert checkpoints_in(tmp_path / "run") == ["epoch-00000-step-0000004.safetensors"]
     for out in ("run", "unbroken"):

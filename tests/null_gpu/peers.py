@@ -1,8 +1,5 @@
 """One real process as any rank of a larger world."""
 
-import functools
-import os
-
 import torch.distributed as dist
 
 NCCL_ID_BYTES = 128
@@ -26,7 +23,8 @@ class _AnsweringStore(dist.Store):
 
 
 def imagine_peers():
-    store, place = _AnsweringStore(), {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
-    dist.init_process_group = functools.partial(dist.init_process_group, store=store, **place)
+    store = _AnsweringStore()
+    dist.rendezvous = lambda *args, **kwargs: iter([(store, None, None)])
+    dist.PrefixStore = lambda prefix, store: store
     # What another rank would send is taken to be what this one holds.
     dist.broadcast_object_list = lambda *args, **kwargs: None

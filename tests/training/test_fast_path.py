@@ -68,7 +68,7 @@ class FaultyPool(TracedPool):
                 case "stale weights":
                     patch.setattr(MasterWeights, "refresh_network", lambda _: None)
                 case "no overflow check":
-                    patch.setattr(MasterWeights, "gradient_sum", lambda _: torch.zeros(()))
+                    patch.setattr(MasterWeights, "gradient_norm", lambda _: torch.zeros(()))
                     patch.setattr(step._statistics, "average", lambda *given: average(step, *given).nan_to_num())
                 case "a lost layer":
                     patch.setattr(GradientBuckets, "receive", partial(lose_a_layer, step, GradientBuckets.receive))
@@ -162,8 +162,8 @@ def test_a_launcher_passes_either_flag_on(cli, store, recipe):
 @pytest.mark.parametrize(
     ("habit", "phrase"),
     [
-        ("count", "assigns to 8.passes"),
-        ("rebind", "assigns to 8.level"),
+        ("count", "changes network.8.passes"),
+        ("rebind", "changes network.8.level"),
         ("draw", "random numbers on the CPU"),
         pytest.param("read", "makes the host wait", marks=pytest.mark.gpu),
     ],

@@ -20,7 +20,8 @@ from fastimagenet.models.blurpool import add_blurpool
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import dump_recipe, load_recipe, parse_recipe, plan_epochs
 from fastimagenet.store.reader import Store
-from fastimagenet.training.objective import Mixer, RecipeLoss, TrainingBatch
+from fastimagenet.training.augmentation import BatchAugmentation
+from fastimagenet.training.objective import RecipeLoss, TrainingBatch
 
 TWO_PHASES = "ranks = 1\n[[phase]]\nepochs = 4\nsize = 16\nbatch = 10\nlr = 2\n[[phase]]\nepochs = 6\nsize = 32\n"
 
@@ -82,7 +83,7 @@ def test_stretching_keeps_every_phase_and_its_share(name, epochs):
 def test_losses_are_timms(device):
     losses = pytest.importorskip("timm.loss")
     logits, labels = torch.randn(6, 10, device=device), torch.arange(6, device=device)
-    batch = TrainingBatch(logits, labels, labels)
+    batch = TrainingBatch(logits, labels, labels, None, None, None)
     smoothed = RecipeLoss(recipe_with("label_smoothing=0.1"))(nn.Identity(), batch)
     torch.testing.assert_close(smoothed, losses.LabelSmoothingCrossEntropy(0.1)(logits, labels))
     bce = RecipeLoss(recipe_with("label_smoothing=0.1", "loss=bce"))(nn.Identity(), batch)
@@ -92,10 +93,10 @@ def test_losses_are_timms(device):
 @pytest.mark.parametrize(("keys", "cut"), [("mixup=5", 0), ("cutmix=5", 1), ("mixup=5 cutmix=5 mix_switch=0.25", 0.25)])
 def test_mixed_labels_have_the_shares_of_the_mixed_pixels(device, keys, cut):
     torch.manual_seed(0)
-    mix, labels = Mixer(recipe_with(*keys.split()), 3), torch.arange(3, device=device)
+    mix, labels = BatchAugmentation(recipe_with(*keys.split()), 3), torch.arange(3, device=device)
     # Each image is white in its label's channel.
     images = torch.eye(3, device=device)[:, :, None, None].repeat(1, 1, 16, 16)
-    batches = [mix(Batch(images, labels))[:2] for _ in range(100)]
+    batches = [mix(Batch(images, labels, labels)) for _ in range(100)]
     for mixed, shares in batches:
         torch.testing.assert_close(mixed.mean((2, 3)), shares)
         assert shares.max() < 1

@@ -25,13 +25,13 @@ from fastimagenet.loading.renderers.choice import default_workers, make_renderer
 from fastimagenet.models.failures import explained_training
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.progress import Progress
-from fastimagenet.runs.locate import find_store, local_store
+from fastimagenet.runs.locate import find_store
 from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.schedule.recipe import REFERENCE_SIZE
 from fastimagenet.store.reader import Store
-from fastimagenet.training.data import validation_planner
+from fastimagenet.training.data import store_for, validation_planner
 from fastimagenet.training.options import Options
-from fastimagenet.training.run import fit_to_world, settle_device
+from fastimagenet.training.setup import fit_to_world, objective_for, settle_device
 
 # Of each shape's time. The rest goes to warming up.
 DISK, LOADER, MODEL, TOGETHER, VALIDATION, ALL_REDUCE = 0.1, 0.1, 0.15, 0.35, 0.05, 0.02
@@ -62,7 +62,7 @@ def examine(
     options = settle_device(replace(options, compile=options.compile or "off"))
     has_recipe = recipe is not None
     recipe = recipe or (_for_each_size(find_store(data)) if data else None)
-    store = local_store(data, recipe, None) if data and recipe else None
+    store = store_for(data, recipe, None) if data and recipe else None
     with join_world(options.device, options.timeout) as world:
         machines = world.from_each(lambda: describe_machine(world.device, workers, store.root if store else None))
         if recipe is None:
@@ -97,8 +97,9 @@ class _Visit:
         self.model: Model | None = None
         if with_model:
             classes = store.classes if store else [str(number) for number in range(1000)]
-            network, _ = model_for_run(recipe.model_copy(update={"pretrained": False}), classes, 0, world)
-            self.model = Model(network, recipe, len(classes), world, options)
+            network, normalisation = model_for_run(recipe.model_copy(update={"pretrained": False}), classes, 0, world)
+            objective = objective_for(recipe, store, normalisation, world) if store else None
+            self.model = Model(network, objective, recipe, len(classes), world, options)
 
     def measure(self, shapes: Sequence[Epoch], seconds: float) -> list[Speeds]:
         world, options, speeds = self._world, self._options, []

@@ -19,8 +19,9 @@ from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD
 from fastimagenet.schedule import Phase, Recipe
 from fastimagenet.training.data import training_planner
+from fastimagenet.training.objective import Objective
 from fastimagenet.training.options import Options
-from fastimagenet.training.run import build_step
+from fastimagenet.training.setup import build_step
 from fastimagenet.training.shards import Shard, shards_of
 from fastimagenet.training.step.fused.resnet import can_fuse
 from fastimagenet.training.step.step import Step, pass_kinds
@@ -71,13 +72,23 @@ class Feed:
 class Model:
     """One network for a rank alone, and one under DDP. Both do all of a step's work, and then skip its update."""
 
-    def __init__(self, network: nn.Module, recipe: Recipe, classes: int, world: World, options: Options) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: Objective | None,
+        recipe: Recipe,
+        classes: int,
+        world: World,
+        options: Options,
+    ) -> None:
         self._recipe, self._world, self._compiles = recipe, world, options.compile != "off"
         self.captured = options.cuda_graphs is not False
         self._fuses = options.cuda_graphs is None and not self._compiles and can_fuse(network)
         twin = copy.deepcopy(network) if world.grouped else network
-        self._alone = build_step(twin, recipe, classes, World(world.device), options, 0)
-        self._grouped = build_step(network, recipe, classes, world, options, 0) if world.grouped else self._alone
+        self._alone = build_step(twin, recipe, classes, World(world.device), options, 0, objective)
+        self._grouped = (
+            build_step(network, recipe, classes, world, options, 0, objective) if world.grouped else self._alone
+        )
         self.dtype = self._alone.dtype
         self.warming_seconds = 0.0  # of first passes and of compiling, which a run also has
 
@@ -133,10 +144,10 @@ class Model:
         """Of a step, and the share of them for which the most starved rank waits."""
         if self._grouped is not self._alone:
             self._prepare(self._grouped, phase, shards)
-        with PassTimer(feed.prefetcher.take, self._grouped) as timer:
+        with PassTimer(self._grouped) as timer:
 
             def step() -> None:
-                self._grouped(0, 0.0, shards, timer.take, dry_run=True)
+                self._grouped(0, 0.0, shards, lambda: timer.take(feed.prefetcher.take), dry_run=True)
 
             self._timed(step)
             feed.drain()

@@ -7,8 +7,8 @@ import numpy as np
 
 from fastimagenet.diagnostics.doctor.checks import CACHE_SHARE
 from fastimagenet.diagnostics.doctor.figures import Prediction, Speeds
-from fastimagenet.diagnostics.forecast import training_shape, validation_shape
 from fastimagenet.schedule import Epoch
+from fastimagenet.training.data import training_shape, validation_shape
 
 # A step waits for its host when launching it takes this share of its time.
 HOST_SHARE = 0.85

@@ -85,10 +85,11 @@ class SelfCheck:
         return dict(zip(changes, on_host, strict=True))
 
     def _noise(self, count: int, generator: torch.Generator, disturbed: bool) -> Batch:
-        images, labels = self._step.noise(count, (self._shape.size,) * 2, generator)
+        batch = self._step.noise(count, (self._shape.size,) * 2, generator)
+        images = batch.images
         # A GPU's fp32 convolutions round as fp16 does.
         rounding = torch.finfo(torch.float16 if images.is_cuda and images.itemsize == 4 else images.dtype).eps
-        return Batch(images + rounding * images.flip(0) if disturbed else images, labels)
+        return batch._replace(images=images + rounding * images.flip(0)) if disturbed else batch
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,7 +37,16 @@ class Forward(nn.Module):
         self.compiled_shapes: set[tuple[int, int]] = set()
         self._compiled: Callable[..., Any] | None = None
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
+    def __getattr__(self, name: str) -> Any:
+        """An objective may use the network's own layers and methods."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("network"), name)
+
+    def forward(self, images: torch.Tensor, *more: Any, **options: Any) -> Any:
+        if more or options:
+            return self.network(images, *more, **options)
         if self.fused:
             return fused_forward(self.network, images)
         if (len(images), images.shape[-1]) not in self.compiled_shapes:

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
-from torch import nn
 
 from fastimagenet.errors import some_of
+from fastimagenet.training.step.host_state import HostState
 
 # Each pass that the host queues ahead of the GPU keeps a batch in memory.
 MAX_QUEUED_PASSES = 3
@@ -54,24 +54,26 @@ class GraphPool:
         return since.elapsed_time(self._marked) / 1000
 
 
-def why_not_recordable(network: nn.Module, work: Callable[[], object], device: torch.device) -> str | None:
-    """Run `work`, which trains `network`, and say what it did that a graph could not repeat.
+def why_not_recordable(
+    host_state: Callable[[], HostState], work: Callable[[], object], device: torch.device
+) -> str | None:
+    """Run `work`, a training pass, and say what it did that a graph could not repeat.
 
     Trying to record it is no way to find out: a failed recording can leave CUDA unusable, and a graph that lacks the
     host's part of the work records without complaint.
     """
-    generators, attributes = _host_generators(device), _attributes(network)
+    generators, before = _host_generators(device), host_state()
     try:
         with _waits_forbidden(device):
             work()
     except RuntimeError as error:
         if "synchronizing CUDA operation" not in str(error):
             raise
-        return "the network makes the host wait for the GPU, as .item() or a copy from the CPU does"
+        return "the network or objective makes the host wait for the GPU, as .item() or a copy from the CPU does"
     if _host_generators(device) != generators:
-        return "the network draws random numbers on the CPU, and a graph would repeat one draw for ever"
-    if changed := [name for name, value in _attributes(network).items() if _differs(value, attributes.get(name))]:
-        return f"the network assigns to {some_of(changed, 3)} as it runs, and a graph would not"
+        return "the network or objective draws random numbers on the CPU, and a graph would repeat one draw for ever"
+    if changed := host_state().changes_since(before):
+        return f"a training pass changes {some_of(changed, 3)} in Python, and a graph would not"
     return None
 
 
@@ -92,17 +94,3 @@ def _waits_forbidden(device: torch.device) -> Iterator[None]:
 def _host_generators(device: torch.device) -> bytes:
     torchs = None if device.type == "cpu" else torch.get_rng_state().numpy()
     return pickle.dumps((torchs, random.getstate(), np.random.get_state()))
-
-
-def _attributes(network: nn.Module) -> dict[str, object]:
-    """The numbers and tensors that the network's modules keep between passes. Activations are left out."""
-    return {
-        f"{prefix}.{name}".lstrip("."): value
-        for prefix, module in network.named_modules()
-        for name, value in (*vars(module).items(), *module.named_buffers(recurse=False))
-        if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and not value.requires_grad)
-    }
-
-
-def _differs(new: object, old: object) -> bool:
-    return new is not old and (torch.is_tensor(new) or torch.is_tensor(old) or new != old)

@@ -94,9 +94,15 @@ class MasterWeights:
         torch._foreach_div_(sums, batches)
         torch._foreach_copy_(last, sums)
 
-    def gradient_sum(self) -> torch.Tensor:
-        """Finite exactly when every gradient is."""
-        return torch.stack([block.gradient.sum() for block in self.blocks]).sum()
+    def gradient_norm(self) -> torch.Tensor:
+        """Return the norm of all the gradients together, which is not finite if any of them is not."""
+        return torch.nn.utils.get_total_norm([block.gradient for block in self.blocks])
+
+    def adopt_network_changes(self) -> None:
+        """Where something has changed the network's weights, such as a callback that prunes, change the masters too."""
+        for block in self.blocks:
+            unchanged = block.weights == block.master.to(block.weights.dtype)
+            torch.where(unchanged, block.master, block.weights, out=block.master)
 
     def refresh_network(self) -> None:
         for block in self.blocks:

@@ -1,11 +1,13 @@
 """One update from one global batch."""
 
 import inspect
+import random
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -13,16 +15,19 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 from fastimagenet.distributed.world import World
-from fastimagenet.errors import first_line
+from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
+from fastimagenet.models.layers import cast_network
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.objective import Mixer, Objective, RecipeLoss, TrainingBatch
+from fastimagenet.training.augmentation import BatchAugmentation
+from fastimagenet.training.objective import Objective, RecipeLoss, TrainingBatch, split_terms
 from fastimagenet.training.shards import Shard, shards_per_process
 from fastimagenet.training.step import graphs
 from fastimagenet.training.step.average import MovingAverage
 from fastimagenet.training.step.buckets import GradientBuckets, bucket_bytes
 from fastimagenet.training.step.compilation import Forward
+from fastimagenet.training.step.host_state import HostState
 from fastimagenet.training.step.master_weights import MasterWeights
 from fastimagenet.training.step.optimizers import OPTIMIZERS
 from fastimagenet.training.step.precision import LossScale
@@ -40,6 +45,21 @@ class PassKind(NamedTuple):
 
 def pass_kinds(shards: Sequence[Shard], size: int) -> list[PassKind]:
     return list(dict.fromkeys(PassKind(shard.images, size, shard is shards[-1]) for shard in shards))
+
+
+class _Loss(nn.Module):
+    """What DDP wraps. With the objective inside, gradients are averaged however it calls the network's layers."""
+
+    def __init__(self, forward: Forward, objective: Objective) -> None:
+        super().__init__()
+        # A partial keeps a teacher's weights out of DDP's sight.
+        self.run_network, self._objective = forward, partial(objective)
+
+    def forward(self, batch: TrainingBatch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        wrapper = self.run_network
+        return split_terms(
+            self._objective(wrapper if wrapper.fused or wrapper.compiled_shapes else wrapper.network, batch)
+        )
 
 
 class Step:
@@ -71,36 +91,71 @@ class Step:
         self._graphs: dict[PassKind, tuple[TrainingBatch, Callable[[], None]]] = {}
         self._statistics = RunningStatistics(self.network, world)
         self._accumulates = shards_per_process(recipe.ranks, world.size) > 1
+        self._objective = _on_device(objective or RecipeLoss(recipe), world.device, dtype)
+        self._loss = _Loss(self.forward, self._objective)
         self._ddp = self._distribute() if world.grouped else None
         self._buckets: GradientBuckets | None = None
-        self._mix, self._objective = Mixer(recipe, classes), objective or RecipeLoss(recipe)
+        self._augment = BatchAugmentation(recipe, classes)
         self._average = MovingAverage(self.weights, self._statistics) if recipe.ema else None
         self._loss_sum = torch.zeros((), device=world.device)
+        self._gradient_norm = torch.zeros_like(self._loss_sum)
+        self._term_sums: dict[str, torch.Tensor] = {}
+        self._runs_user_code = bool(recipe.user_code())
         self._generators = [torch.default_generator]
         if world.device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[world.device.index])
 
     def __call__(
-        self, number: int, rate: float, shards: Sequence[Shard], take: Callable[[], Batch], *, dry_run: bool = False
+        self,
+        number: int,
+        rate: float,
+        shards: Sequence[Shard],
+        take: Callable[[], Batch],
+        *,
+        dry_run: bool = False,
+        epoch: int = 0,
     ) -> torch.Tensor:
         """Step `number` of the run, on one batch from `take` for each shard. Returns this process's mean loss.
 
-        A dry_run does all the work, and then skips the update.
+        A dry run does all the work, and then skips the update.
         """
         self._clear_sums()
         for shard in shards:
-            self.scalars.set(number, rate, shard.weight, len(shards), dry_run)
-            for generator in self._generators:
-                generator.manual_seed(derive_key("dropout", self._seed, number, shard.number))
-            batch, last = self._mix(take()), shard is shards[-1]
+            self.scalars.set(number, rate, shard.weight, len(shards), dry_run, epoch)
+            self._seed_generators(derive_key("dropout", self._seed, number, shard.number))
+            batch, last = self._training_batch(take()), shard is shards[-1]
             if captured := self._graphs.get(PassKind(len(batch.images), batch.images.shape[-1], last)):
                 inputs, replay = captured
-                for own, given in zip(inputs, batch, strict=True):
-                    own.copy_(given)
+                inputs.images.copy_(batch.images)
+                inputs.targets.copy_(batch.targets)
+                torch._foreach_copy_([inputs.labels, inputs.indices], [batch.labels, batch.indices])
                 replay()
             else:
                 self._pass(batch, last)
         return self._loss_sum / len(shards)
+
+    def read_metrics(self, losses: Sequence[torch.Tensor]) -> dict[str, float]:
+        """Return the figures of the steps that gave `losses`, which are all since the last call. The host waits.
+
+        The loss and the objective's terms are means over those steps and all ranks. The gradient's norm is the last's.
+        """
+        passes = len(losses) * shards_per_process(self.recipe.ranks, self.world.size)
+        own = torch.stack([torch.stack(list(losses)).mean(), *(each / passes for each in self._term_sums.values())])
+        latest = {
+            "gradient_norm": self._gradient_norm,
+            "loss_scale": self.scale.value,
+            "skipped_so_far": self.scale.skipped,
+        }
+        values = torch.cat([self.world.sum_(own) / self.world.size, torch.stack(list(latest.values()))]).tolist()
+        self.clear_metrics()
+        return dict(zip(["loss", *self._term_sums, *latest], [*values[:-1], int(values[-1])], strict=True))
+
+    def clear_metrics(self) -> None:
+        for total in self._term_sums.values():
+            total.zero_()
+
+    def host_state(self) -> HostState:
+        return HostState(network=self.network, objective=self._objective)
 
     def capture(self, kinds: Iterable[PassKind]) -> None:
         """Record a graph for each of `kinds`, in place of any earlier ones. All ranks call this together."""
@@ -140,25 +195,29 @@ class Step:
         if self.optimizer.waits_for_the_device:
             return f"{self.recipe.optimizer} makes the host wait for each step's overflow check"
         work = partial(self._pass, self._dry_run_batch(images, size), last=False)
-        return self.world.first_objection(graphs.why_not_recordable(self.network, work, self.world.device))
+        return self.world.first_objection(graphs.why_not_recordable(self.host_state, work, self.world.device))
 
     def noise(self, count: int, shape: tuple[int, int], generator: torch.Generator | None = None) -> Batch:
         """A batch of random images and labels."""
         device = self.world.device
         images = torch.randn(count, *shape, 3, device=device, dtype=self.dtype, generator=generator)
         labels = torch.randint(self.classes, (count,), device=device, generator=generator)
-        return Batch(images.permute(0, 3, 1, 2), labels)
+        return Batch(images.permute(0, 3, 1, 2), labels, torch.zeros_like(labels))
 
     def as_published(self) -> AbstractContextManager[None]:
         """Within this, the network has the weights that are validated and saved at the end: the average, if any."""
         return self._average.in_network() if self._average else nullcontext()
 
-    def published_state(self) -> dict[str, torch.Tensor]:
-        state, averages = self.weights.state(), self._average.state() if self._average else {}
+    def published_names(self) -> dict[str, str]:
+        """Map each name in the network's state dict to the name in `state` of the tensor that is published under it."""
         live = self.network.state_dict(keep_vars=True)
         # By tensor and not by name, since a shared weight has several names.
-        average_of = {live[name]: average for name, average in averages.items()}
-        return {name: average_of.get(live[name], tensor) for name, tensor in state.items()}
+        average_of = {live[name]: f"ema.{name}" for name in (self._average.state() if self._average else ())}
+        return {name: average_of.get(tensor, f"model.{name}") for name, tensor in live.items()}
+
+    def published_state(self) -> dict[str, torch.Tensor]:
+        state = self.state()
+        return {name: state[saved_as] for name, saved_as in self.published_names().items()}
 
     def state(self) -> dict[str, torch.Tensor]:
         """Live tensors: all that a checkpoint has to hold."""
@@ -194,7 +253,8 @@ class Step:
                 self._ddp.no_sync() if self._ddp and not by_ddp else nullcontext(),
                 by_buckets.sending(passes) if by_buckets else nullcontext(),
             ):
-                loss = self._objective(self._ddp or self.forward, batch) * self.scalars.shard_weight
+                loss, terms = (self._ddp or self._loss)(batch)
+                loss = loss * self.scalars.shard_weight
                 (loss * self.scale.value).backward()
             after_backward()
             if by_buckets:
@@ -205,16 +265,23 @@ class Step:
         finally:
             self.weights.drop_network_gradients()
         self._loss_sum += loss.detach()
+        for name, term in terms.items():
+            if name not in self._term_sums:
+                self._term_sums[name] = torch.zeros_like(self._loss_sum)
+            self._term_sums[name] += term.detach() * self.scalars.shard_weight
         if last:
             self._update()
 
     def _update(self) -> None:
         scalars = self.scalars
+        norm = self.weights.gradient_norm()
         # Both terms are the same on every rank, so all ranks skip together.
-        overflowed = ~(self.weights.gradient_sum() + self._statistics.average(scalars.passes)).isfinite()
+        overflowed = ~(norm + self._statistics.average(scalars.passes)).isfinite()
         dry_run = scalars.dry_run.bool()
         skip = overflowed | dry_run
-        self.optimizer.update(self.scale.value if self._ddp else self.scale.value * scalars.passes, skip)
+        divisor = self.scale.value if self._ddp else self.scale.value * scalars.passes
+        torch.div(norm, divisor, out=self._gradient_norm)
+        self.optimizer.update(divisor, skip, norm)
         self._statistics.end_step(skip)
         if self._average:
             self._average.update(scalars.average_weight * ~skip)
@@ -229,14 +296,28 @@ class Step:
     def _dry_run_batch(self, images: int, size: int) -> TrainingBatch:
         """Noise in tensors of its own. Until the next step, passes change nothing."""
         self.scalars.set(0, 0.0, dry_run=True)
-        return TrainingBatch(*(tensor.clone() for tensor in self._mix(self.noise(images, (size, size)))))
+        batch = self._training_batch(self.noise(images, (size, size)))
+        return batch._replace(
+            **{name: getattr(batch, name).clone() for name in ("images", "targets", "labels", "indices")}
+        )
+
+    def _training_batch(self, batch: Batch) -> TrainingBatch:
+        return TrainingBatch(*self._augment(batch), batch.labels, batch.indices, self.scalars.epoch, self.scalars.step)
+
+    def _seed_generators(self, key: int) -> None:
+        """Make a pass's random numbers depend only on its place in the run, and not on which process makes it."""
+        for generator in self._generators:
+            generator.manual_seed(key)
+        if self._runs_user_code:
+            random.seed(key)
+            np.random.seed(key % 2**32)
 
     def _distribute(self) -> DistributedDataParallel:
         # DDP would hand rank 0's statistics to the others; ours are averaged. torch 2.13 renamed the switch.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         options["bucket_cap_mb"] = bucket_bytes(self.weights) / 2**20
-        ddp = DistributedDataParallel(self.forward, gradient_as_bucket_view=True, **options)
+        ddp = DistributedDataParallel(self._loss, gradient_as_bucket_view=True, **options)
         for block in self.weights.blocks:
             # Random initial values can differ between kinds of CPU, and DDP has only evened out the network's.
             dist.broadcast(block.master, 0)
@@ -248,3 +329,15 @@ class Step:
         """Earlier shards join each bucket as it fills, so the all-reduce still overlaps the last backward pass."""
         self.weights.fold_sum_into(bucket.parameters(), self.scalars.passes)  # type: ignore[arg-type]
         return allreduce_hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
+
+
+def _on_device(objective: Objective, device: torch.device, dtype: torch.dtype) -> Objective:
+    """An objective that is a module, such as one with a teacher, runs in the network's precision and in eval mode."""
+    if not isinstance(objective, nn.Module):
+        return objective
+    if trainable := [name for name, each in objective.named_parameters() if each.requires_grad]:
+        raise UserError(
+            f"The objective has parameters, {some_of(trainable, 2)}, and only the network's are trained. Move them "
+            "into the network, or freeze them with requires_grad_(False)."
+        )
+    return cast_network(objective, device, dtype).eval()

@@ -35,7 +35,7 @@ def groups(network, decay=DECAY):
 
 
 def train_plainly(network, device, *optimizers, before_update=lambda rate: None, after_update=lambda number: None):
-    for number, (images, labels) in zip(range(STEPS), batches(device), strict=False):
+    for number, (images, labels, *_) in zip(range(STEPS), batches(device), strict=False):
         network.zero_grad()
         F.cross_entropy(network(images), labels).backward()
         before_update(0.1 / (number + 1))
@@ -162,8 +162,8 @@ def test_the_average_is_torchs_and_leaves_training_alone(device):
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lars", "muon"])
 def test_a_skipped_step_changes_nothing(device, optimizer, more):
     step = make_step(device, *PEAK, f"optimizer={optimizer}", "ema=0.9", "clip_grad=1", more)
-    before, (images, labels) = advance(step, 2), next(batches(device))
-    step(2, 0.1, shards_of(0, 1, 1, BATCH), lambda: Batch(images * torch.inf, labels))
+    before, (images, labels, *_) = advance(step, 2), next(batches(device))
+    step(2, 0.1, shards_of(0, 1, 1, BATCH), lambda: Batch(images * torch.inf, labels, labels))
     after = snapshot(step.state())
     assert after.pop("scale.skipped") == 1
     assert all(torch.equal(tensor, before[name]) for name, tensor in after.items() if not name.startswith("scale."))

@@ -37,7 +37,7 @@ def test_updates_are_those_of_a_plain_pytorch_loop(device, ranks):
     optimizer = torch.optim.SGD([{"params": others, "weight_decay": 0.05}, {"params": norms}], momentum=0.9)
     for number in range(4):
         replicas = [copy.deepcopy(plain) for _ in range(ranks)]
-        for replica, (images, labels) in zip(replicas, feed, strict=False):
+        for replica, (images, labels, *_) in zip(replicas, feed, strict=False):
             F.cross_entropy(replica(images), labels).backward()
         for name, parameter in plain.named_parameters():
             parameter.grad = sum(replica.get_parameter(name).grad for replica in replicas) / ranks
@@ -80,9 +80,9 @@ def test_masters_keep_updates_too_small_for_fp16(device):
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_an_overflow_in_the_very_first_step_changes_nothing_but_the_count(device, where):
     step = make_step(device, "precision=fp16")
-    before, (images, labels) = snapshot(step.state()), next(batches(device, torch.float16))
+    before, (images, labels, *_) = snapshot(step.state()), next(batches(device, torch.float16))
     step.scale.value.fill_(1e30 if where == "backward" else 1024)
-    after = advance(step, 1, feed=iter([Batch(images * (6e4 if where == "forward" else 1), labels)]))
+    after = advance(step, 1, feed=iter([Batch(images * (6e4 if where == "forward" else 1), labels, labels)]))
     torch.testing.assert_close(weights_and_momenta(after), weights_and_momenta(before), rtol=0, atol=0)
     assert after["scale.skipped"] == 1
     step.scale.value.fill_(1024)
@@ -154,7 +154,7 @@ def test_only_batchnorm_is_spared_weight_decay(no_bn_wd):
         nn.init.ones_(parameter)
     step = make_step("cpu", f"no_bn_wd={no_bn_wd}", network=network)
     step.scalars.set(0, rate=1.0)
-    step.optimizer.update(torch.tensor(1.0), skip=torch.tensor(False))  # with gradients of zero
+    step.optimizer.update(torch.tensor(1.0), skip=torch.tensor(False), norm=torch.tensor(0.0))  # with gradients of zero
     for name, parameter in network.named_parameters():
         spared = no_bn_wd == "true" and ("bn" in name or "downsample.1" in name)
         assert parameter.unique().tolist() == [pytest.approx(1 if spared else 0.95)]

@@ -20,10 +20,9 @@ class Optimizer:
         self._buffers: dict[str, dict[Block, torch.Tensor]] = {}
         self._build()
 
-    def update(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        """Step along the gradient over `divisor` and refresh the network, unless `skip`."""
+    def update(self, divisor: torch.Tensor, skip: torch.Tensor, norm: torch.Tensor) -> None:
+        """Step along the gradient over `divisor` and refresh the network, unless `skip`. `norm` is the gradient's."""
         if self._recipe.clip_grad:
-            norm = torch.nn.utils.get_total_norm([block.gradient for block in self._weights.blocks])
             # A divisor of NaN could reach the padding between gradients, and stay there to fail every later step.
             divisor = torch.maximum(divisor, (norm / self._recipe.clip_grad).nan_to_num())
         if self._recipe.decoupled_decay:

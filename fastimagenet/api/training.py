@@ -1,0 +1,113 @@
+"""`fastimagenet.train`"""
+
+import logging
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+from torch import nn
+
+from fastimagenet import user_code
+from fastimagenet.diagnostics.imbalance import ImbalanceWarning
+from fastimagenet.diagnostics.profiling import Profiler
+from fastimagenet.diagnostics.progress_bar import ProgressBar
+from fastimagenet.diagnostics.slowness import SlownessWarning
+from fastimagenet.diagnostics.time_left import TimeLeft
+from fastimagenet.distributed.ranks import is_first_rank
+from fastimagenet.errors import UserError
+from fastimagenet.messages import show_messages
+from fastimagenet.progress import Progress
+from fastimagenet.runs.row import Row
+from fastimagenet.schedule import Recipe, load_recipe, override_warnings
+from fastimagenet.trackers.choice import trackers_for
+from fastimagenet.training.augmentation import Augment
+from fastimagenet.training.callback_list import CallbackList, check_callbacks
+from fastimagenet.training.callbacks import Callback
+from fastimagenet.training.early_stopping import EarlyStopping
+from fastimagenet.training.objective import Objective
+from fastimagenet.training.options import OptionKeys, Options
+from fastimagenet.training.parts import Parts
+from fastimagenet.training.setup import RunRequest, open_run
+from fastimagenet.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. The accuracies are in percent, and `top1` and `top5` are those of the final weights."""
+
+    out: str
+    top1: float
+    top5: float
+    hours: float
+    best_top1: float
+    best_epoch: int
+    history: list[Row]  # the epoch, hours, top1 and top5 of each validation
+
+
+def train(
+    data: str | Path,
+    recipe: str | Path | Recipe,
+    out: str | Path,
+    *,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    epochs: int | None = None,
+    seed: int = 0,
+    network: nn.Module | Callable[..., nn.Module] | None = None,
+    objective: Objective | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    augment: Augment | None = None,
+    callbacks: Sequence[Callback] = (),
+    **options: Unpack[OptionKeys],
+) -> Result:
+    """Train a classifier on the store `data`, and keep the run in the folder `out`. The same call resumes it.
+
+    It runs in this process, alone or as one of torchrun's ranks. Bad input raises `UserError`. Ctrl-C or SIGTERM saves
+    a checkpoint and raises `StoppedError`.
+
+    Args:
+        recipe: The name of a built-in recipe, the path of a TOML file, or a `Recipe`.
+        overrides: Recipe keys to change, such as `{"arch": "resnet18", "phase.2.lr": 0.5}`.
+        epochs: Stretch or shrink the recipe to this many epochs.
+        seed: Decides the initial weights, the order of the images, their crops, and dropout.
+        network: A network, or a function that builds one for `num_classes`, in place of the recipe's `arch`.
+        objective: `objective(network, batch)` returns the loss, or a dict of "loss" and other terms to log.
+        optimizer: `optimizer(parameter_groups, lr=...)` returns a torch optimizer. A class such as `Adam` will do.
+        augment: `augment(images, labels)` changes a batch on the device, and returns images or (images, targets).
+        callbacks: `Callback` objects, which are told of the run's progress.
+        options: The other options of `fastimagenet train`, such as `device="cpu"` or `tensorboard=True`.
+    """
+    show_messages(is_first_rank(), unless_configured=True)
+    objects = {"arch": network, "objective": objective, "optimizer": optimizer, "augment": augment}
+    for key, code in objects.items():
+        if code is not None and not callable(code):
+            raise UserError(f"{code!r} cannot be called. To give a name, use overrides={{{key!r}: {code!r}}}.")
+    with user_code.supplying({key: code for key, code in objects.items() if code is not None}) as references:
+        chosen = load_recipe(load_recipe(recipe, overrides, epochs), references)
+        for warning in override_warnings(recipe, overrides):
+            log.warning("%s", warning)
+        typed = isinstance(recipe, str | Path) and not isinstance(overrides, Mapping)
+        words = [str(recipe), *(word for each in overrides for word in ("--set", each))] if typed else ["SCHEDULE"]
+        request = RunRequest(data, chosen, out, operator.index(seed), Options.checked(options), words)
+        return _carry_out(request, check_callbacks(callbacks))
+
+
+def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
+    trackers = trackers_for(request.options)
+    with open_run(request) as setup:
+        rows = setup.start.table
+        if setup.start.finished:
+            log.info("%s is already finished; nothing to do.", request.out)
+        else:
+            with Parts(setup) as parts, Progress(visible=setup.world.leads) as progress:
+                parts.prepare(progress.show)
+                first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]
+                outputs = [*trackers, ProgressBar(progress), *[Profiler()] * setup.options.profile]
+                Trainer(parts, CallbackList(parts.run, parts.step, first, callbacks, outputs)).fit()
+            rows = parts.run.history
+            log.info("Finished. The weights are in %s/model.safetensors.", request.out)
+    last, best = rows[-1], max(rows, key=lambda row: row.top1 or 0.0)
+    return Result(str(request.out), last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)

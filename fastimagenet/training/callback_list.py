@@ -1,0 +1,159 @@
+"""Calling a run's callbacks, saving their state, and keeping the user's from silently spoiling the run."""
+
+import copy
+import io
+import json
+import logging
+import pickle
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from fastimagenet import user_code
+from fastimagenet.errors import UserError, did_you_mean, some_of
+from fastimagenet.training.callbacks import Callback, Metrics, Run
+from fastimagenet.training.step.step import Step
+
+HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
+STATE_PREFIX = "callbacks."
+
+log = logging.getLogger(__name__)
+
+
+def check_callbacks(callbacks: Sequence[Callback] | Callback) -> list[Callback]:
+    """Refuse what is not a callback, and warn of a method that is named like a hook but will never be called."""
+    listed = list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise UserError(f"{callback!r} is not a callback. Give an instance of a subclass of fastimagenet.Callback.")
+        user_code.note_files_of(callback)
+        for name in (name for name in dir(type(callback)) if name.startswith("on_") and name not in HOOKS):
+            advice = did_you_mean(name, HOOKS) or f" The hooks are {', '.join(HOOKS)}."
+            log.warning("%s.%s is not a hook, so the run will not call it.%s", type(callback).__name__, name, advice)
+    return listed
+
+
+class CallbackList:
+    """Each hook goes to the `first` callbacks, then to the recipe's and the `given` ones, and then to the `last`.
+
+    The first and last are the product's own. All ranks make this together.
+    """
+
+    def __init__(
+        self, run: Run, step: Step, first: Sequence[Callback], given: Sequence[Callback], last: Sequence[Callback]
+    ) -> None:
+        self._run, self._step, self._first, self._last = run, step, first, last
+        self._callbacks = [*check_callbacks([_build(each) for each in run.recipe.callbacks]), *given]
+        # Ranks may have different callbacks, but must all take part in the checks that follow a hook.
+        self._used_hooks = set().union(*step.world.from_each(self._overridden_hooks))
+        seen = Counter[str]()
+        self._by_name = {}
+        for callback in self._callbacks:
+            seen[kind := type(callback).__name__] += 1
+            self._by_name[f"{STATE_PREFIX}{kind}.{seen[kind]}"] = callback
+
+    def start(self, checkpoint: Mapping[str, torch.Tensor]) -> None:
+        self._load_state(checkpoint)
+        self.call("on_start")
+        self.state()  # a state that cannot be saved fails now, and not after an epoch
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        self._call_each(self._first, hook, *arguments)
+        self._call_users(hook, *arguments)
+        self._call_each(self._last, hook, *arguments)
+
+    def call_with_metrics(self, hook: str, metrics: Metrics) -> None:
+        """The user's callbacks get a copy, so that they can add to the run's figures but not change them."""
+        self._call_each(self._first, hook, metrics)
+        self._call_users(hook, edited := copy.deepcopy(metrics))
+        metrics |= {str(name): _as_json(name, value) for name, value in edited.items() if name not in metrics}
+        self._call_each(self._last, hook, metrics)
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """Return each callback's `state_dict` as a tensor of bytes, for a checkpoint."""
+        states = {name: callback.state_dict() for name, callback in self._by_name.items()}
+        return {name: _as_bytes(state, self._by_name[name]) for name, state in states.items() if state}
+
+    def _call_each(self, callbacks: Sequence[Callback], hook: str, *arguments: Any) -> None:
+        for callback in callbacks:
+            getattr(callback, hook)(self._run, *arguments)
+
+    def _call_users(self, hook: str, *arguments: Any) -> None:
+        if hook in self._used_hooks:
+            with nullcontext() if hook in ("on_end", "on_error") else self._following_changes():
+                self._call_each(self._callbacks, hook, *arguments)
+
+    def _load_state(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        saved = {name: tensor for name, tensor in tensors.items() if name.startswith(STATE_PREFIX)}
+        if missing := [name.split(".")[1] for name in saved if name not in self._by_name]:
+            log.warning("The checkpoint has the state of %s, which is no longer a callback.", some_of(missing))
+        for name in saved.keys() & self._by_name.keys():
+            self._by_name[name].load_state_dict(_from_bytes(saved[name], self._step.world.device))
+
+    def _overridden_hooks(self) -> set[str]:
+        def overrides(callback: Callback, hook: str) -> bool:
+            return hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)
+
+        return {hook for hook in HOOKS for callback in self._callbacks if overrides(callback, hook)}
+
+    @contextmanager
+    def _following_changes(self) -> Iterator[None]:
+        """Carry what a callback does to the network or the objective over into the step."""
+        step = self._step
+        modes = {module: module.training for module in step.network.modules()}
+        before = step.host_state() if step.graph_pool else None
+        yield
+        if not step.network.training:  # a forgotten eval() would switch off dropout and BatchNorm's updates
+            for module, training in modes.items():
+                module.training = training
+        step.weights.adopt_network_changes()
+        changed = some_of(step.host_state().changes_since(before), 3) if before else None
+        if before and (changed := step.world.first_objection(changed)):
+            step.release_graphs()
+            step.forward.fused = False
+            log.warning(
+                "Going on without CUDA graphs, because a callback changed %s, and a graph would keep the old value. "
+                "To keep the graphs, hold the value in a tensor on the device and change it in place.",
+                changed,
+            )
+
+
+def _build(reference: str) -> Any:
+    make = user_code.load("callbacks", reference)
+    if isinstance(make, Callback):
+        return make
+    user_code.require_signature("callbacks", reference, make)
+    return make()
+
+
+def _as_json(name: str, value: Any) -> Any:
+    try:
+        plain = value.tolist() if hasattr(value, "tolist") else value
+        return json.loads(json.dumps(plain), parse_constant=lambda _: None)  # NaN is not JSON
+    except TypeError:
+        raise UserError(f"A callback set the metric {name!r} to {value!r}. Make it a number or text.") from None
+
+
+def _as_bytes(state: dict[str, Any], callback: Callback) -> torch.Tensor:
+    try:
+        torch.save(state, file := io.BytesIO())
+        saved = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+        _from_bytes(saved, torch.device("cpu"))  # fail now, and not when the run has to resume
+    except (pickle.PickleError, TypeError, AttributeError):
+        raise UserError(
+            f"{type(callback).__name__}.state_dict() holds something that a checkpoint cannot. Return only Python "
+            "numbers, text and tensors, in lists and dicts. NumPy's numbers need float() or int()."
+        ) from None
+    return saved
+
+
+def _from_bytes(saved: torch.Tensor, device: torch.device) -> dict[str, Any]:
+    """Tensors that were on a GPU go to this rank's device. Loading runs no code from the file."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device.index)
+
+    return torch.load(io.BytesIO(saved.numpy().tobytes()), place, weights_only=True)

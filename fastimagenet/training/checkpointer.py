@@ -1,0 +1,66 @@
+"""When a run saves, and what goes into its checkpoints and weights."""
+
+import time
+
+from fastimagenet.models.weight_files import Description, Position
+from fastimagenet.schedule import Epoch, Phase
+from fastimagenet.training.callback_list import CallbackList
+from fastimagenet.training.metrics import MetricsLog
+from fastimagenet.training.parts import Parts
+
+
+class Checkpointer:
+    def __init__(self, parts: Parts, metrics: MetricsLog, callbacks: CallbackList) -> None:
+        self._parts, self._metrics, self._callbacks = parts, metrics, callbacks
+        self._best_top1 = parts.setup.start.position.best_top1
+        self._last_saved = time.monotonic()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last_saved >= 60 * self._parts.setup.options.checkpoint_minutes
+
+    def save(self, epoch: Epoch, steps_done: int) -> None:
+        """Save in the middle of `epoch`."""
+        self._save(epoch.phase, epoch.number, steps_done, is_best=False)
+
+    def save_after(self, epoch: Epoch) -> None:
+        """Save at the end of `epoch`. If no validation has been better, its weights become best.safetensors."""
+        top1 = self._parts.run.history[-1].top1 if epoch.validates else None
+        if is_best := top1 is not None and (self._best_top1 is None or top1 > self._best_top1):
+            self._best_top1 = top1
+        self._save(epoch.phase, epoch.number + 1, 0, is_best)
+
+    def save_final_weights(self) -> None:
+        parts = self._parts
+        description = self._describe(parts.epochs[parts.run.history[-1].epoch].phase)
+        # All ranks wait, so that any of them can read the weights as soon as `train` returns.
+        parts.setup.world.from_each(
+            lambda: parts.checkpoint_writer.save_final(description, parts.step.published_state())
+        )
+
+    def _save(self, phase: Phase, epochs_done: int, steps_done: int, is_best: bool) -> None:
+        run, step = self._parts.run, self._parts.step
+        position = Position(
+            epoch=epochs_done,
+            step=steps_done,
+            hours=self._metrics.hours,
+            rows=run.history,
+            best_top1=self._best_top1,
+            stopping=run.stopping,
+        )
+        best = step.published_names() if is_best else None
+        self._parts.checkpoint_writer.save(self._describe(phase), position, step.state(), self._callbacks.state(), best)
+        self._last_saved = time.monotonic()
+        self._metrics.add_save()
+
+    def _describe(self, phase: Phase) -> Description:
+        setup, normalisation = self._parts.setup, self._parts.normalisation
+        return Description(
+            classes=setup.store.classes,
+            subset=bool(setup.recipe.classes),
+            built_for=setup.recipe.phases[-1].val_size,
+            val_source=setup.start.info.sources["val"][str(phase.val_source)].size,
+            mean=normalisation.mean,
+            std=normalisation.std,
+            **setup.recipe.model_dump(include={"arch", "arch_options", "blurpool", "flip_average"}),
+            **phase.model_dump(include={"val_size", "rect_val"}),
+        )

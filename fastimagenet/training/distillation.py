@@ -1,0 +1,63 @@
+"""Knowledge distillation (Hinton, Vinyals and Dean, 2015), written as any user's objective would be."""
+
+import logging
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.models.outputs import logits_of
+from fastimagenet.models.trained import Trained, load_trained
+from fastimagenet.schedule import Recipe
+from fastimagenet.training.objective import RecipeLoss, TrainingBatch
+
+log = logging.getLogger(__name__)
+
+
+class Distillation(nn.Module):
+    """Mixes the recipe's loss with the divergence from a teacher, which sees the same augmented images."""
+
+    outputs: torch.Tensor
+    scale: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(self, recipe: Recipe, label_loss: RecipeLoss, classes: list[str], student: Normalisation) -> None:
+        super().__init__()
+        size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
+        teacher = load_trained(recipe.teacher, recipe.teacher_arch or None, size, rect=len(sizes) > 1)
+        self.teacher, self.label_loss = teacher.network.requires_grad_(False), label_loss
+        self.weight, self.temperature = recipe.distill_weight, recipe.distill_temperature
+        self.register_buffer("outputs", _outputs_for(classes, teacher))
+        # From the student's normalisation to the teacher's.
+        ours, theirs = (
+            torch.tensor([each.mean, each.std])[..., None, None] for each in (student, teacher.normalisation)
+        )
+        self.register_buffer("scale", ours[1] / theirs[1])
+        self.register_buffer("shift", (ours[0] - theirs[0]) / theirs[1])
+
+    def forward(self, network: nn.Module, batch: TrainingBatch) -> dict[str, torch.Tensor]:
+        taught = logits_of(self.teacher(torch.addcmul(self.shift, batch.images, self.scale))).float()[:, self.outputs]
+        logits = logits_of(network(batch.images)).float()
+        student, teacher = (F.log_softmax(each / self.temperature, 1) for each in (logits, taught))
+        # The square keeps the gradient's size the same at any temperature.
+        divergence = F.kl_div(student, teacher, reduction="batchmean", log_target=True) * self.temperature**2
+        label_loss = self.label_loss.of_logits(logits, batch.targets)
+        loss = torch.lerp(label_loss, divergence, self.weight)
+        return {"loss": loss, "label_loss": label_loss, "distillation_loss": divergence}
+
+
+def _outputs_for(classes: list[str], teacher: Trained) -> torch.Tensor:
+    """Return the teacher's output for each of the student's classes."""
+    output_of = {name: output for output, name in enumerate(teacher.classes or ())}
+    unknown = [name for name in classes if name not in output_of]
+    if not unknown:
+        return torch.tensor([output_of[name] for name in classes])
+    if teacher.outputs != len(classes) or teacher.description:
+        raise UserError(
+            f"The teacher has {teacher.outputs} classes, and does not name {some_of(unknown, 3)}. "
+            "Choose a teacher that was trained on all of this run's classes."
+        )
+    log.warning("The teacher's weights do not name the store's classes. Taking its outputs to be in label order.")
+    return torch.arange(len(classes))

@@ -1,0 +1,43 @@
+"""Ending a run whose numbers are no longer finite, with advice on how to go on."""
+
+import shlex
+
+from fastimagenet.errors import UserError
+from fastimagenet.evaluation.validation import Score
+from fastimagenet.schedule import Epoch
+from fastimagenet.training.checkpoints import CheckpointWriter
+from fastimagenet.training.step.precision import STRAIN_LIMIT
+from fastimagenet.training.step.step import Step
+
+
+class Divergence:
+    """Each check raises on all ranks or on none."""
+
+    def __init__(self, step: Step, checkpoints: CheckpointWriter) -> None:
+        self._world, self._scale, self._checkpoints = step.world, step.scale, checkpoints
+
+    def check_steps(self, epoch: Epoch) -> None:
+        if self._scale.strain >= STRAIN_LIMIT:
+            raise self._overflow(epoch)
+
+    def check_epoch(self, epoch: Epoch) -> None:
+        """A short run could end before `check_steps` notices. A dynamic scale may still be finding its level."""
+        scale = self._scale
+        if scale.skipped - scale.skipped_before == epoch.steps and not (scale.dynamic and scale.value > 1):
+            raise self._overflow(epoch)
+
+    def check_score(self, epoch: Epoch, score: Score) -> None:
+        if 2 * score.not_finite > score.images:
+            raise self._error(epoch, f"{score.not_finite} validation images gave NaN or infinite outputs")
+
+    def _overflow(self, epoch: Epoch) -> UserError:
+        return self._error(epoch, f"gradients keep overflowing, and {int(self._scale.skipped)} steps were skipped")
+
+    def _error(self, epoch: Epoch, sign: str) -> UserError:
+        newest = self._world.from_each(self._checkpoints.newest)[0]
+        remedy = f"Run again with another --out and {self._scale.advice()}"
+        if newest:
+            remedy += f". To go on from the last good checkpoint, add:\n  --continue-from {shlex.quote(newest)}"
+        else:
+            remedy += ". There is no checkpoint yet."
+        return UserError(f"Stopped in epoch {epoch.number}: {sign}. {remedy}")

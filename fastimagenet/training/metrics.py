@@ -1,0 +1,122 @@
+"""A run's metrics: adding them up, and writing them to log.tsv, metrics.jsonl and stdout."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from fastimagenet.evaluation.validation import Score
+from fastimagenet.runs.row import Row
+from fastimagenet.runs.table import console_lines
+from fastimagenet.schedule import Epoch
+from fastimagenet.training.callbacks import Metrics
+from fastimagenet.training.setup import RunSetup
+
+log = logging.getLogger(__name__)
+
+
+class MetricsLog:
+    """Every rank has one. Only the ranks that have the run folder write it, and only the first prints."""
+
+    def __init__(self, setup: RunSetup, rows: list[Row]) -> None:
+        self._start, self._folder, self._prints = setup.start, setup.folder, setup.world.leads
+        self._flip_averaged = setup.recipe.flip_average
+        self._origin = setup.started - 3600 * setup.start.position.hours
+        self._lap_started = time.monotonic()
+        self._seconds = Counter[str]()
+        self._images, self._loss_sum, self._losses = 0, 0.0, 0
+        self._score: Score | None = None
+        self.rows = rows
+
+    @property
+    def hours(self) -> float:
+        return (time.monotonic() - self._origin) / 3600
+
+    def begin(self, epochs: list[Epoch], seconds: dict[str, float]) -> None:
+        """Drop the records that a resumed run will make again, and record this start."""
+        position, done = self._start.position, 0
+        if self._folder:
+            self._folder.write_metrics(self._start.metrics)
+        self._write_table(console_lines(self.rows, self._flip_averaged))
+        for record in self._start.metrics:  # an epoch that is resumed midway still gets figures for the whole of it
+            if (record["kind"], record["epoch"]) == ("steps", position.epoch):
+                self._count(epochs[position.epoch], record["step"] - done, record["loss"], record["seconds"])
+                done = record["step"]
+        place = {"kind": "start", "epoch": position.epoch, "step": position.step, "hours": self.hours}
+        self.write(place | {"seconds": seconds})
+        self._lap()
+
+    def of_steps(self, epoch: Epoch, done: int, steps: int, waited: float, values: Mapping[str, float]) -> Metrics:
+        """Return the record of the last `steps` steps, with which `done` of this epoch's are done."""
+        seconds = self._lap()
+        split = {"data": waited, "compute": max(seconds - waited, 0.0)}
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self._count(epoch, steps, finite["loss"], split)
+        speed = steps * epoch.global_batch / seconds
+        return finite | self._place("steps", epoch, done) | {"images_per_second": speed, "seconds": split}
+
+    def add_validation(self, epoch: Epoch, score: Score) -> None:
+        self._seconds.update({"validate": self._lap()})
+        self._score = score
+        if score.not_finite:
+            log.warning("%d validation images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
+        self.rows.append(Row(epoch.number, self.hours, score.top1, score.top5))
+        self._write_table(console_lines(self.rows[-1:], self._flip_averaged, header=False))
+
+    def add_save(self) -> None:
+        self._seconds.update({"save": self._lap()})
+
+    def of_epoch(self, epoch: Epoch, skipped: int) -> Metrics:
+        """Return the epoch's record. Its `seconds` go on counting until `end_epoch`, and so include its checkpoint."""
+        if skipped:
+            log.info("Epoch %d skipped %d steps whose gradients overflowed.", epoch.number, skipped)
+        training, score = self._seconds["data"] + self._seconds["compute"], self._score
+        return self._place("epoch", epoch, epoch.steps) | {
+            "batch": epoch.phase.batch,
+            "loss": self._loss_sum / self._losses if self._losses else None,
+            "images_per_second": self._images / training if training else None,
+            "top1": score and score.top1,
+            "top5": score and score.top5,
+            "val_loss": score and score.loss,
+            "mean_per_class": score and score.mean_per_class,
+            "skipped_steps": skipped,
+            "seconds": self._seconds,
+        }
+
+    def end_epoch(self, record: Metrics) -> None:
+        self.write(record | {"hours": self.hours})
+        self._seconds, self._score = Counter(), None
+        self._images, self._loss_sum, self._losses = 0, 0.0, 0
+
+    def write(self, record: Metrics) -> None:
+        if self._folder:
+            self._folder.append_metrics(record)
+
+    def _count(self, epoch: Epoch, steps: int, loss: float | None, seconds: dict[str, float]) -> None:
+        self._seconds.update(seconds)
+        self._images += steps * epoch.global_batch
+        if loss is not None:
+            self._loss_sum, self._losses = self._loss_sum + loss * steps, self._losses + steps
+
+    def _lap(self) -> float:
+        before, self._lap_started = self._lap_started, time.monotonic()
+        return self._lap_started - before
+
+    def _place(self, kind: str, epoch: Epoch, done: int) -> Metrics:
+        return {
+            "kind": kind,
+            "epoch": epoch.number,
+            "step": done,
+            "hours": self.hours,
+            "phase": epoch.phase_number,
+            "size": epoch.phase.size,
+            "images_seen": epoch.images_before + done * epoch.global_batch,
+            "lr": epoch.rate(done - 1),
+        }
+
+    def _write_table(self, lines: list[str]) -> None:
+        if self._folder:
+            self._folder.write_table(self.rows, self._flip_averaged)
+        if self._prints:
+            print(*lines, sep="\n", flush=True)

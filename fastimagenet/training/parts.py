@@ -1,0 +1,104 @@
+"""Building all that the loop needs, and trying it out before the first step."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+from fastimagenet.loading.prefetch import Prefetcher
+from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.models.for_run import model_for_run
+from fastimagenet.schedule import plan_epochs
+from fastimagenet.training.callbacks import Run
+from fastimagenet.training.checkpoints import CheckpointWriter
+from fastimagenet.training.data import RunData
+from fastimagenet.training.environment import describe_code, describe_start
+from fastimagenet.training.fast_path.choice import PathChoice
+from fastimagenet.training.fast_path.restart import TrialMark
+from fastimagenet.training.preflight import Preflight
+from fastimagenet.training.setup import RunSetup, build_step, objective_for
+from fastimagenet.training.timing import PassTimer
+
+log = logging.getLogger(__name__)
+
+
+class Parts:
+    """The network and its step, the batches, and the checkpoint writer. Closing it stops their threads."""
+
+    def __init__(self, setup: RunSetup) -> None:
+        self.setup = setup
+        recipe, store, world, start = setup.recipe, setup.store, setup.world, setup.start
+        self.epochs = plan_epochs(recipe, store.split("train").images)
+        self.remaining = self.epochs[start.position.epoch :]
+        self.data = RunData(store, start.info.sources, recipe, start.info.seed, world)
+        resumed = start.checkpoint.description if start.checkpoint else None
+        network, self.normalisation = model_for_run(recipe, store.classes, start.info.seed, world, resumed)
+        objective = objective_for(recipe, store, self.normalisation, world)
+        self.step = build_step(network, recipe, len(store.classes), world, setup.options, start.info.seed, objective)
+        log.info(
+            "Training %s for %d epochs on %d %s processes.", recipe.arch, recipe.epochs, world.size, world.device.type
+        )
+        if start.checkpoint:
+            self.step.load_state(start.checkpoint.tensors)
+            log.info("Resuming at epoch %d, step %d.", start.position.epoch, start.position.step)
+        self.timer = PassTimer(self.step)
+        self.preflight = Preflight(self.step, self.remaining, self.data, setup.options.rescale)
+        self._held = ExitStack()
+
+    def __enter__(self) -> Self:
+        options = self.setup.options
+        self.renderer = make_renderer(options.loader, self.setup.world.device, options.workers, self.data.sources)
+        self.prefetcher = self._held.enter_context(
+            Prefetcher(self.renderer, replace(self.normalisation, dtype=self.step.dtype))
+        )
+        self.checkpoint_writer = self._held.enter_context(CheckpointWriter(self.setup.run_writer))
+        self._built_at = time.monotonic()
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._held.close()
+        if kind is None:
+            self.step.release_graphs()
+
+    def prepare(self, show_status: Callable[[str], None]) -> None:
+        """Try every shape, choose the fastest way to run the step, and record this start in run.json."""
+        setup, info = self.setup, self.setup.start.info
+        code = describe_code(setup.recipe, info.starts, setup.world)
+        self.preflight.run(show_status)
+        self._path = PathChoice(self.step, self.preflight, setup.options, show_status)
+        self._path.make(TrialMark(str(setup.out), setup.world))
+        self.checkpoint_writer.reserve(self.step.state())
+        # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
+        start = describe_start(setup.world, setup.options, self.step.dtype, self.renderer, self._path.describe())
+        info.starts.append(start | {"code": code})
+        if setup.folder:
+            setup.folder.write_info(info)
+        self.run = self._describe_run()
+
+    def seconds_to_start(self) -> dict[str, float]:
+        """Return the time so far, under the names that metrics.jsonl has for its parts."""
+        compiling = self._path.compile_seconds
+        trying = time.monotonic() - self._built_at - compiling
+        return {"setup": self._built_at - self.setup.started, "compile": compiling, "rehearsal": trying}
+
+    def _describe_run(self) -> Run:
+        setup, position, world = self.setup, self.setup.start.position, self.setup.world
+        return Run(
+            id=world.from_rank(0, setup.start.info.run_id()),
+            out=str(setup.out),
+            folder=setup.folder.root if setup.folder else None,
+            recipe=setup.recipe,
+            seed=setup.start.info.seed,
+            classes=setup.store.classes,
+            network=self.step.network,
+            device=world.device,
+            rank=world.rank,
+            world_size=world.size,
+            epoch=min(position.epoch, len(self.epochs) - 1),
+            step=sum(epoch.steps for epoch in self.epochs[: position.epoch]) + position.step,
+            total_steps=sum(epoch.steps for epoch in self.epochs),
+            history=list(position.rows),
+            stopping=position.stopping,
+        )

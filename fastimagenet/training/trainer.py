@@ -1,0 +1,142 @@
+"""The training loop. What a step computes is in objective.py and step/step.py."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+
+import torch
+
+from fastimagenet.errors import StoppedError
+from fastimagenet.evaluation.validation import validate
+from fastimagenet.loading.plans import Place
+from fastimagenet.loading.prefetch import Batch
+from fastimagenet.schedule import Epoch
+from fastimagenet.training.callback_list import CallbackList
+from fastimagenet.training.checkpointer import Checkpointer
+from fastimagenet.training.divergence import Divergence
+from fastimagenet.training.metrics import MetricsLog
+from fastimagenet.training.parts import Parts
+from fastimagenet.training.stopping import StopRequest
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Runs the epochs that remain. Every rank takes the same path through this, since they all reduce together."""
+
+    def __init__(self, parts: Parts, callbacks: CallbackList) -> None:
+        self.parts, self.callbacks = parts, callbacks
+        self.run, self.step, self.world = parts.run, parts.step, parts.setup.world
+        self.metrics = MetricsLog(parts.setup, self.run.history)
+        self.checkpointer = Checkpointer(parts, self.metrics, callbacks)
+        self.divergence = Divergence(self.step, parts.checkpoint_writer)
+        self.log_every, self.poll_every = parts.setup.log_and_poll_steps()
+        self.stop_request = StopRequest()
+
+    def fit(self) -> None:
+        with self._running():
+            for epoch in self.parts.remaining:
+                if self._stops_before(epoch):
+                    break
+                self.run.epoch = epoch.number
+                self._train(epoch)
+                if epoch.validates:
+                    self._validate(epoch)
+                self._end_epoch(epoch)
+            self.checkpointer.save_final_weights()
+
+    def _train(self, epoch: Epoch) -> None:
+        shards, losses = self.parts.data.shards[epoch.phase], []
+        for number in range(self.run.step - epoch.steps_before, epoch.steps):
+            take = partial(self.parts.timer.take, partial(self._take, Place("train", epoch.number, number)))
+            losses.append(self.step(self.run.step, epoch.rate(number), shards, take, epoch=epoch.number))
+            self.run.step, done = self.run.step + 1, number + 1
+            self.callbacks.call("on_step")
+
+            interrupted, save = self._poll() if done % self.poll_every == 0 else (False, False)
+            if interrupted or save or done % self.log_every == 0 or done == epoch.steps:
+                self._log(epoch, done, losses)
+                losses = []
+            if interrupted:
+                raise self._save_and_stop(epoch, done)
+            if save:
+                self.checkpointer.save(epoch, done)
+        self.divergence.check_epoch(epoch)
+
+    def _validate(self, epoch: Epoch) -> None:
+        with self.step.as_published():  # the moving average, if the recipe has one
+            score = validate(
+                self.step.network,
+                self.parts.data.validation[epoch.phase],
+                lambda number: self._take(Place("val", epoch.number, number)),
+                self.world,
+                lambda: self.stop_request.asked,
+                flip_average=self.run.recipe.flip_average,
+            )
+        if score is None:
+            raise self._save_and_stop(epoch, epoch.steps)
+        self.divergence.check_score(epoch, score)  # before saving, so that the last checkpoint is a good one
+        self.metrics.add_validation(epoch, score)
+        self.callbacks.call("on_validation", score)
+
+    def _end_epoch(self, epoch: Epoch) -> None:
+        record = self.metrics.of_epoch(epoch, self.step.scale.end_epoch())
+        self.callbacks.call_with_metrics("on_epoch", record)
+        self._poll()
+        self.checkpointer.save_after(epoch)
+        self.metrics.end_epoch(record)
+
+    def _take(self, place: Place) -> Batch:
+        """Return the next batch. The prefetcher makes them in the order of `RunData.plans`."""
+        self.parts.setup.watchdog.beat()
+        batch = self.parts.prefetcher.take()
+        if batch.place != place:
+            raise RuntimeError(f"The loop asked for {place} and got {batch.place}. Change RunData.plans to match it.")
+        return batch
+
+    def _log(self, epoch: Epoch, done: int, losses: list[torch.Tensor]) -> None:
+        values = self.step.read_metrics(losses)
+        waited = max(lap.waiting for lap in self.parts.timer.lap_all_ranks())
+        record = self.metrics.of_steps(epoch, done, len(losses), waited, values)
+        self.callbacks.call_with_metrics("on_log", record)
+        self.metrics.write(record)
+        self.parts.checkpoint_writer.check()
+        self.divergence.check_steps(epoch)
+
+    def _poll(self) -> tuple[bool, bool]:
+        """Return whether any rank got a signal, and whether any finds a checkpoint due. This also shares `run.stop`."""
+        own = [self.stop_request.asked, self.checkpointer.is_due(), self.run.stopping]
+        votes = self.world.sum_(torch.tensor(own, dtype=torch.int32, device=self.world.device))
+        interrupted, save, self.run.stopping = map(bool, votes.tolist())
+        return interrupted, save
+
+    def _stops_before(self, epoch: Epoch) -> bool:
+        """A run ends early only straight after a validation, so that its last accuracy is that of its weights."""
+        validated = [row.epoch for row in self.run.history[-1:]] == [epoch.number - 1]
+        return self.run.stopping and validated and self.run.step == epoch.steps_before
+
+    def _save_and_stop(self, epoch: Epoch, done: int) -> StoppedError:
+        self.checkpointer.save(epoch, done)
+        # torchrun ends a machine's ranks when the first of them exits, so none may before all have saved.
+        self.world.from_each(self.parts.checkpoint_writer.wait)
+        log.info("Saved after step %d of epoch %d.", done, epoch.number)
+        return StoppedError()
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        parts, start = self.parts, self.parts.setup.start
+        try:
+            self.callbacks.start(start.checkpoint.tensors if start.checkpoint else {})
+            parts.prefetcher.follow(parts.data.plans(parts.remaining, start.position.step))
+            parts.setup.watchdog.arm(parts.setup.options.exit_when_stuck)
+            self.step.clear_metrics()
+            self._poll()
+            with self.stop_request, parts.timer:
+                self.metrics.begin(parts.epochs, parts.seconds_to_start())
+                yield
+        except BaseException as error:
+            with suppress(Exception):  # the first error is the one to show
+                self.callbacks.call("on_error", error)
+            raise
+        self.callbacks.call("on_end")

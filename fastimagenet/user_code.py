@@ -1,0 +1,175 @@
+"""The user's own code: named in a recipe as `module:function`, or handed to `train` as an object."""
+
+import ast
+import functools
+import hashlib
+import importlib
+import inspect
+import os
+import pkgutil
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from fastimagenet.errors import UserError
+
+# What comes before the colon in names such as timm:resnet50, which are a library's and not the user's.
+LIBRARY_PREFIXES = ("timm:", "torch:")
+
+_supplied: dict[tuple[str, str], Any] = {}
+_loaded_files: set[str] = set()
+
+
+def is_reference(name: str) -> bool:
+    """Whether `name` has the form `module:function`, so that using it imports the user's code."""
+    return ":" in name and not name.startswith(LIBRARY_PREFIXES)
+
+
+def reference_to(code: Any) -> str:
+    """Return the `module:name` that a recipe records for a function, a class, or an instance of one."""
+    definition = _definition_of(code)
+    return f"{definition.__module__}:{definition.__qualname__}"
+
+
+@contextmanager
+def supplying(objects: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    """Give each object a reference, by recipe key. Within this, `load` finds the object without importing it."""
+    references = {key: reference_to(code) for key, code in objects.items()}
+    _supplied.update({(key, references[key]): code for key, code in objects.items()})
+    try:
+        yield references
+    finally:
+        for entry in references.items():
+            _supplied.pop(entry, None)
+
+
+def load(key: str, reference: str) -> Any:
+    """Return the object that the recipe's `key` names. An error within the user's module keeps its traceback."""
+    _loaded_files.update(map(str, source_files(reference).values()))
+    code = _supplied[key, reference] if (key, reference) in _supplied else _import(key, reference)
+    note_files_of(code)
+    return code
+
+
+def note_files_of(code: Any) -> None:
+    """Make errors that pass through `code` keep their tracebacks."""
+    definition = _definition_of(code)
+    # A class from a notebook has no file, but its methods do.
+    for each in vars(definition).values() if inspect.isclass(definition) else [definition]:
+        if inspect.isfunction(each):
+            _loaded_files.add(inspect.unwrap(each).__code__.co_filename)
+
+
+def load_callable(key: str, reference: str, *parameters: str) -> Any:
+    """Return something that can be called with `parameters`. A class is first instantiated, with no arguments."""
+    code = load(key, reference)
+    if inspect.isclass(code):
+        require_signature(key, reference, code)
+        code = code()
+    require_signature(key, reference, getattr(code, "forward", code), *parameters)
+    return code
+
+
+def require_signature(key: str, reference: str, code: Any, *parameters: str) -> None:
+    try:
+        inspect.signature(code).bind(*parameters)
+    except TypeError:
+        call = f"{reference.partition(':')[2]}({', '.join(parameters)})"
+        raise UserError(f"{key} {reference!r} cannot be called as {call}. Make it take exactly that.") from None
+
+
+def raised_by_user(error: BaseException) -> bool:
+    """Whether `error` came through the user's code, so that its traceback tells them more than our advice would."""
+    return any(frame.f_code.co_filename in _loaded_files for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def digest(key: str, reference: str) -> str:
+    """Return a hash of the source: of an object's own definition, or of a named module and its local imports."""
+    if (key, reference) in _supplied:
+        try:
+            source = inspect.getsource(_definition_of(_supplied[key, reference])).encode()
+        except (OSError, TypeError):  # typed at a prompt
+            source = b""
+    else:
+        source = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
+    return hashlib.sha256(source).hexdigest()[:16]
+
+
+def source_files(reference: str) -> dict[str, Path]:
+    """Return the files of the named module and of all that it imports from the same folder, without running them.
+
+    The keys are paths relative to that folder. A module that pip installed gives only its own file.
+    """
+    module = reference.partition(":")[0]
+    root = next((each for each in _search_path() if PathFinder.find_spec(module.partition(".")[0], [each])), None)
+    if root is None or module == "__main__":
+        return {}
+    found: dict[str, Path] = {}
+    pending = [module]
+    while pending:
+        for path in _files_of(pending.pop(), Path(root)):
+            name = path.relative_to(root)
+            if str(name) not in found and name.parts[0] != "fastimagenet":
+                found[str(name)] = path
+                pending += [] if is_installed(path) else _imports_in(path, name.parts[:-1])
+    return found
+
+
+def is_library_code(code: Any) -> bool:
+    """Whether a function, class or module is Python's, ours, or from a package that pip installed."""
+    module = inspect.getmodule(code)
+    if module is None or module.__name__ == "__main__":
+        return False
+    file = getattr(module, "__file__", None)
+    return not file or module.__name__.startswith("fastimagenet.") or is_installed(Path(file))
+
+
+@functools.cache
+def is_installed(path: Path) -> bool:
+    return any(path.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib"))
+
+
+def _search_path() -> list[str]:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as `python -m` would have it, but shadowing nothing
+    importlib.invalidate_caches()
+    return [os.path.abspath(each) for each in sys.path]
+
+
+def _import(key: str, reference: str) -> Any:
+    try:
+        return pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        if raised_by_user(error):
+            raise
+        raise UserError(
+            f"Cannot load {key} {reference!r}: {error}. Write module:function, with the module in the current folder "
+            "or on PYTHONPATH."
+        ) from None
+
+
+def _definition_of(code: Any) -> Any:
+    code = getattr(code, "func", code)  # of a functools.partial
+    return code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+
+
+def _files_of(module: str, root: Path) -> Iterator[Path]:
+    """Yield the files under `root` that importing `module` runs: its packages' and its own."""
+    for part in filter(str.isidentifier, module.split(".")):
+        root = root / part
+        yield from filter(Path.is_file, (root / "__init__.py", root.with_suffix(".py")))
+
+
+def _imports_in(path: Path, package: tuple[str, ...]) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # importing it reports that
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (each.name for each in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = package[: len(package) + 1 - node.level] if node.level else ()
+                yield from (".".join([*base, node.module or "", each.name]) for each in node.names)
