@@ -24,11 +24,12 @@ STEPS = 4
 TINY = ("arch=tiny:resnet", "ranks=1", "ema=0.9", "clip_grad=1")
 
 
-def steady(recipe, world, data, loader="auto"):
+def steady(recipe, world, data, loader="auto", fused=False):
     """The counts of one plain step and of `STEPS` captured ones, and the nodes of the step's last graph."""
     fed, found = FedStep(recipe, world, data, loader), {}
     fed.take_steps(11 if recipe.arch == "tiny:resnet" else 2)  # DDP times its first ten steps, with waits
     found["plain"] = vars(fed.take_steps(1)[0])
+    fed.step.forward.fused = fused
     fed.capture()
     fed.take_steps(1)
     found["captured"] = vars(fed.take_steps(STEPS)[0])
@@ -43,6 +44,7 @@ def recipes():
     join_alone()
     with drawn_store() as data, join_world("cuda") as world:
         found = {name: steady(load_recipe(name, ["ranks=1"]), world, data) for name in builtin_recipes()}
+        found["fused"] = steady(load_recipe("fast-resnet50", ["ranks=1"]), world, data, fused=True)
         return found | {"swin-t, unaugmented": steady(load_recipe("swin-t", ["ranks=1", "randaugment=0"]), world, data)}
 
 

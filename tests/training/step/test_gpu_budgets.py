@@ -17,8 +17,8 @@ from fastimagenet.schedule import builtin_recipes, load_recipe
 pytestmark = pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gpu.unavailable()))
 
 LAUNCHES_A_STEP, RANDAUGMENT_LAUNCHES = 30, 60
-# With the plain path's Muon, blurpool and bf16, on 2.11 and 2.14 alike.
-PLAIN_LAUNCHES = {"fast-resnet50": 1500, "swin-t": 1700, "swin-t, unaugmented": 1700}
+# The other recipes have 900.
+PLAIN_LAUNCHES = {"fast-resnet50": 1500, "fused": 1500, "swin-t": 1700, "swin-t, unaugmented": 1700}
 
 
 def counted(*words, **options):
@@ -45,6 +45,9 @@ def test_steps_keep_their_budgets():
         assert paths["captured"]["graph_launches"] == STEPS
         if name != "swin-t":
             assert_within(paths["captured"], name, STEPS * LAUNCHES_A_STEP)
+    fused = recipes["fused"]["nodes"]  # Triton has compiled these for an H100
+    assert (len(places_of(fused, "_normalise")), places_of(fused, "batch_norm")) == (53, [])
+    assert places_of(recipes["fast-resnet50"]["nodes"], "batch_norm")
     unaugmented = recipes["swin-t, unaugmented"]["captured"]["launches"]
     assert_within(recipes["swin-t"]["captured"], "RandAugment", unaugmented + STEPS * RANDAUGMENT_LAUNCHES)
 
