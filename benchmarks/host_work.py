@@ -59,7 +59,7 @@ class FedStep:
         self._prefetcher = Prefetcher(make_renderer(loader, world.device, 1, [images]), Normalisation(self.step.dtype))
 
     def capture(self) -> None:
-        if reason := self.step.why_not_capturable(BATCH, self._size):
+        if reason := self.step.why_not_capturable(pass_kinds(self._shards, self._size)):
             raise RuntimeError(reason)
         self.step.capture(pass_kinds(self._shards, self._size))
 

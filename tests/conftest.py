@@ -10,7 +10,9 @@ from hypothesis import HealthCheck, settings
 from ranks import on_ranks
 from support import SHARED, Outcome
 
+import fastimagenet as fi
 from fastimagenet.cli.app import main
+from fastimagenet.messages import show_messages
 from fastimagenet.sources import open_source
 from fastimagenet.sources.synthetic import draw_image_set
 from fastimagenet.store.pack import pack
@@ -155,3 +157,16 @@ def exact_convolutions():
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def quick_train(store, recipe, tmp_path):
+    """`fastimagenet.train` into a folder of `tmp_path`, for four epochs of two steps."""
+
+    show_messages(True)  # pytest has a log handler, so `train` would not add its own
+    short = {"ranks": 2, "size": 16, "source": 32, "batch": 25, "rect_val": False, "arch": "tiny:resnet"}
+
+    def run(name="run", keys=None, device="cpu", **arguments):
+        return fi.train(store, recipe, tmp_path / name, overrides=short | (keys or {}), device=device, **arguments)
+
+    return run

@@ -94,3 +94,8 @@ def checkpoints_in(run):
 def rows_of(run):
     (result,) = read_results(run)
     return result.rows
+
+
+def metrics_of(run, kind):
+    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [record for record in records if record["kind"] == kind]

@@ -10,6 +10,7 @@ import signal
 import time
 import traceback
 
+import numpy as np
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, ResNet
@@ -143,13 +144,18 @@ class Spiking(nn.Module):
         return sum(self.layers(images) for _ in range(2)) / 2
 
 
+_PASSES = [0]
+
+
 class Habit(nn.Module):
     """Does on the host, in each training pass, what $HABIT names. No graph can repeat that."""
 
     def __init__(self):
         super().__init__()
         self.passes = 0
+        self.chance, self.table = np.random.default_rng(0), torch.zeros(())
         self.register_buffer("level", torch.zeros(()))
+        self.register_buffer("unsaved", torch.zeros(()), persistent=False)
 
     def forward(self, features):
         match os.environ["HABIT"] if self.training else None:
@@ -159,6 +165,16 @@ class Habit(nn.Module):
                 self.level = 0.9 * self.level + features.detach().mean()
             case "draw":
                 random.random()
+            case "draw alone":
+                self.chance.random()
+            case "count globally":
+                _PASSES[0] += 1
+            case "cache" if self.table.shape != features.shape:
+                self.table = torch.zeros_like(features, requires_grad=False)
+            case "average":
+                self.level.lerp_(features.detach().mean(), 0.1)
+                self.unsaved.lerp_(features.detach().mean(), 0.1)
+                return features - self.level * self.unsaved
             case "read":
                 features.sum().item()
             case "synchronize":

@@ -28,6 +28,9 @@ class TracedPool:
         replay = Replay(make_fx(lambda: work())())
         return torch.no_grad()(replay.run)
 
+    def keep_alive(self, tensors):
+        pass
+
     def mark(self):
         pass
 

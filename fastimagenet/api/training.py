@@ -1,7 +1,7 @@
 """`fastimagenet.train`"""
 
 import logging
-import operator
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -85,13 +85,15 @@ def train(
     for key, code in objects.items():
         if code is not None and not callable(code):
             raise UserError(f"{code!r} cannot be called. To give a name, use overrides={{{key!r}: {code!r}}}.")
+    if not isinstance(seed, numbers.Integral):
+        raise UserError(f"seed cannot be {seed!r}. Make it a whole number.")
     with user_code.supplying({key: code for key, code in objects.items() if code is not None}) as references:
         chosen = load_recipe(load_recipe(recipe, overrides, epochs), references)
         for warning in override_warnings(recipe, overrides):
             log.warning("%s", warning)
         typed = isinstance(recipe, str | Path) and not isinstance(overrides, Mapping)
         words = [str(recipe), *(word for each in overrides for word in ("--set", each))] if typed else ["SCHEDULE"]
-        request = RunRequest(data, chosen, out, operator.index(seed), Options.checked(options), words)
+        request = RunRequest(data, chosen, out, int(seed), Options.checked(options), words)
         return _carry_out(request, check_callbacks(callbacks))
 
 
@@ -107,7 +109,7 @@ def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
                 first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]
                 outputs = [*trackers, ProgressBar(progress), *[Profiler()] * setup.options.profile]
                 Trainer(parts, CallbackList(parts.run, parts.step, first, callbacks, outputs)).fit()
-            rows = parts.run.history
+            rows = setup.world.from_rank(0, parts.run.history)  # each rank has its own clock
             log.info("Finished. The weights are in %s/model.safetensors.", request.out)
     last, best = rows[-1], max(rows, key=lambda row: row.top1 or 0.0)
     return Result(str(request.out), last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)

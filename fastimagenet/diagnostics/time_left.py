@@ -13,7 +13,10 @@ class TimeLeft(Callback):
 
     def on_start(self, run: Run) -> None:
         parts, self._steps_seen = self._parts, run.step
-        times = measure_step_times(parts.remaining, parts.preflight, parts.data, parts.prefetcher, parts.setup.world)
+        with parts.step.buffers_kept():
+            times = measure_step_times(
+                parts.remaining, parts.preflight, parts.data, parts.prefetcher, parts.setup.world
+            )
         self._forecast = Forecast(self._epochs, *times)
 
     def on_log(self, run: Run, metrics: Metrics) -> None:

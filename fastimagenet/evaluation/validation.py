@@ -37,17 +37,27 @@ class Score(NamedTuple):
 
 
 @contextmanager
-def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]:
-    tuning, modes = torch.backends.cudnn.benchmark, {module: module.training for module in network.modules()}
-    # Tuning convolutions pays for a shape that recurs, and not for dozens of rectangles.
-    torch.backends.cudnn.benchmark = tuning and len({batch.shape for batch in planner.all_batches}) == 1
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Afterwards each layer is in the mode that it had, so that a frozen one stays frozen."""
+    modes = {module: module.training for module in network.modules()}
     network.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes.items():  # a frozen layer stays in evaluation mode
+        for module, training in modes.items():
             module.training = training
+
+
+@contextmanager
+def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]:
+    tuning = torch.backends.cudnn.benchmark
+    # Tuning convolutions pays for a shape that recurs, and not for dozens of rectangles.
+    torch.backends.cudnn.benchmark = tuning and len({batch.shape for batch in planner.all_batches}) == 1
+    try:
+        with eval_mode(network):
+            yield
+    finally:
         torch.backends.cudnn.benchmark = tuning
 
 

@@ -66,9 +66,10 @@ class Parts:
         """Try every shape, choose the fastest way to run the step, and record this start in run.json."""
         setup, info = self.setup, self.setup.start.info
         code = describe_code(setup.recipe, info.starts, setup.world)
-        self.preflight.run(show_status)
-        self._path = PathChoice(self.step, self.preflight, setup.options, show_status)
-        self._path.make(TrialMark(str(setup.out), setup.world))
+        self._path = PathChoice(self.step, self.preflight, setup.options, setup.watchdog, show_status)
+        with self.step.buffers_kept():
+            self.preflight.run(show_status)
+            self._path.make(TrialMark(str(setup.out), setup.world))
         self.checkpoint_writer.reserve(self.step.state())
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         start = describe_start(setup.world, setup.options, self.step.dtype, self.renderer, self._path.describe())

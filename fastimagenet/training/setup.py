@@ -76,7 +76,7 @@ def open_run(request: RunRequest) -> Iterator[RunSetup]:
     started = options.started or time.monotonic()
     with ExitStack() as held:
         # It waits longer than the collectives, whose own error says more.
-        watchdog = held.enter_context(Watchdog(1.5 * options.timeout))
+        watchdog = held.enter_context(Watchdog(1.5 * options.timeout, options.exit_when_stuck))
         options = settle_device(options)  # before the minutes that staging may take
         store = store_for(request.data, request.recipe, out)
         world = held.enter_context(join_world(options.device, options.timeout))

@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from fastimagenet.distributed.ranks import rank_and_host
@@ -43,20 +45,25 @@ class StopRequest:
 
 
 class Watchdog:
-    """Says where a process is that has not called `beat` for `seconds`, and once armed can also end it.
+    """Says where a process is that has not called `beat` for `seconds`, and while armed, if `may_exit`, also ends it.
 
     A collective has its own timeout. This is for the rest: a hung disk, device or network of the user's.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._closed = seconds, threading.Event()
+    def __init__(self, seconds: float, may_exit: bool) -> None:
+        self._seconds, self._may_exit, self._closed = seconds, may_exit, threading.Event()
         self._watched = threading.get_ident()
         self._fatal = False  # staging and compiling may take any time
         self.beat()
 
-    def arm(self, fatal: bool) -> None:
+    @contextmanager
+    def armed(self) -> Iterator[None]:
         self.beat()
-        self._fatal = fatal
+        self._fatal = self._may_exit
+        try:
+            yield
+        finally:
+            self._fatal = False
 
     def beat(self) -> None:
         self._deadline = time.monotonic() + self._seconds

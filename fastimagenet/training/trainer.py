@@ -129,10 +129,9 @@ class Trainer:
         try:
             self.callbacks.start(start.checkpoint.tensors if start.checkpoint else {})
             parts.prefetcher.follow(parts.data.plans(parts.remaining, start.position.step))
-            parts.setup.watchdog.arm(parts.setup.options.exit_when_stuck)
             self.step.clear_metrics()
             self._poll()
-            with self.stop_request, parts.timer:
+            with self.stop_request, parts.timer, parts.setup.watchdog.armed():
                 self.metrics.begin(parts.epochs, parts.seconds_to_start())
                 yield
         except BaseException as error:

@@ -3,15 +3,22 @@
 import json
 import os
 import signal
+import time
 from functools import partial
 
 import pytest
 import torch
 from ranks import on_ranks
+from stepping import make_step
 from support import FASTIMAGENET, assert_same_run, run
+from torch import nn
 from tracing import TracedPool, trace_in_place_of_capturing
 
+from fastimagenet.schedule import plan_epochs
+from fastimagenet.training.fast_path import self_check
+from fastimagenet.training.fast_path.self_check import SelfCheck
 from fastimagenet.training.shapes import Shape
+from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step import compilation, graphs
 from fastimagenet.training.step.buckets import GradientBuckets
 from fastimagenet.training.step.master_weights import MasterWeights
@@ -72,9 +79,11 @@ class FaultyPool(TracedPool):
                     patch.setattr(step._statistics, "average", lambda *given: average(step, *given).nan_to_num())
                 case "a lost layer":
                     patch.setattr(GradientBuckets, "receive", partial(lose_a_layer, step, GradientBuckets.receive))
+                case "hang":
+                    time.sleep(600)
                 case "error":
                     raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-                case "SIGKILL" | "SIGTERM" as name:
+                case "SIGKILL" | "SIGUSR1" as name:
                     os.kill(os.getpid(), signal.Signals[name])
             return super().record(work)
 
@@ -139,6 +148,36 @@ def test_fused_kernels_are_taken_only_if_they_run_agree_and_are_faster(
     assert [objection in note for note in chosen["notes"]] == [True] * bool(objection)
 
 
+def test_the_check_leaves_no_trace_in_a_layers_own_buffers(cli, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HABIT", "average")
+    small = ("--set=arch=tiny:habitual", "--set=size=8", "--set=batch=50", "--set=ranks=1")
+    cli(*command(tmp_path / "plain", *small)).ok()
+    trace_in_place_of_capturing(monkeypatch.setattr)
+    cli(*command(tmp_path / "fast", *small)).ok()
+    assert choice_in(tmp_path / "fast")["captured"]
+    assert_same_run(tmp_path / "fast", tmp_path / "plain")
+
+
+def test_a_chaotic_network_is_checked_sharply_or_not_at_all(monkeypatch):
+    torch.manual_seed(0)
+    layers = [each for _ in range(24) for each in (nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU())]
+    network = nn.Sequential(nn.Conv2d(3, 16, 4, 4), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
+    step = make_step("cpu", "precision=bf16", "lr=0.01", network=network)
+    shape = Shape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, 8))
+    check = SelfCheck(step, shape, other_kernels=True)
+    assert check.fault() is None
+    network[4].weight.register_hook(torch.zeros_like)
+    assert "disagreed with the plain step on" in check.fault()
+    monkeypatch.setattr(self_check, "CALMING_SHIFT", 0)
+    monkeypatch.setattr(self_check, "CALMING_RATE", 1)
+    assert "could not be checked" in SelfCheck(step, shape, other_kernels=True).fault()
+
+
+def test_a_trial_that_hangs_ends_the_process(command, tmp_path):
+    outcome = on_ranks(1, *command(tmp_path, "--timeout=2"), before=with_a_fault, FAULT="hang")
+    assert (outcome.code, "has made no progress for 3 s, and is ending" in outcome.err) == (1, True)
+
+
 def test_the_flags_force_and_forbid_it(cli, command, tmp_path, monkeypatch):
     trace_in_place_of_capturing(monkeypatch.setattr, captured_seconds=2.0)
     found = {}
@@ -165,6 +204,9 @@ def test_a_launcher_passes_either_flag_on(cli, store, recipe):
         ("count", "changes network.8.passes"),
         ("rebind", "changes network.8.level"),
         ("draw", "random numbers on the CPU"),
+        ("draw alone", "changes network.8.chance"),
+        ("count globally", "changes network.8._PASSES.0"),
+        ("cache", "changes network.8.table"),
         pytest.param("read", "makes the host wait", marks=pytest.mark.gpu),
     ],
 )
@@ -182,7 +224,7 @@ def test_a_network_that_cannot_be_captured_trains_plainly_and_says_why(
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "cause"), [("error", 71, "not permitted"), ("SIGKILL", -9, "died"), ("SIGTERM", -15, "")]
+    ("fault", "status", "cause"), [("error", 71, "not permitted"), ("SIGKILL", -9, "died"), ("SIGUSR1", -10, "")]
 )
 def test_the_start_after_a_failed_trial_is_plain_unless_it_was_stopped(command, plain, tmp_path, fault, status, cause):
     assert on_ranks(1, *command(tmp_path), before=with_a_fault, FAULT=fault).code == status

@@ -178,7 +178,7 @@ class Model:
         self.release_graphs()
         for _ in range(2 * (self._compiles or self.captured)):  # DDP rebuilds its buckets in the second
             self._on_noise(step, phase, shards)()
-        if self.captured and (reason := step.why_not_capturable(shards[0].images, phase.size)):
+        if self.captured and (reason := step.why_not_capturable(pass_kinds(shards, phase.size))):
             log.warning("Measuring without CUDA graphs, because %s.", reason)
             self.captured = False
         if self.captured and self._fuses and (failure := step.fuse(shards[0].images, phase.size)):

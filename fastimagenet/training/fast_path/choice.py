@@ -17,7 +17,8 @@ from fastimagenet.training.options import Options
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.shapes import Shape
 from fastimagenet.training.step.fused.resnet import can_fuse
-from fastimagenet.training.step.step import Step
+from fastimagenet.training.step.step import PassKind, Step
+from fastimagenet.training.stopping import Watchdog
 
 # Finding out what compiling costs takes seconds itself, which a run shorter than this should not spend.
 LEAST_SECONDS_TO_PROBE = 60.0
@@ -28,9 +29,13 @@ log = logging.getLogger(__name__)
 class PathChoice:
     """Leaves `step` on the fastest path that `options` allow and that passes its self-check. All ranks choose alike."""
 
-    def __init__(self, step: Step, preflight: Preflight, options: Options, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, step: Step, preflight: Preflight, options: Options, watchdog: Watchdog, say: Callable[[str], None]
+    ) -> None:
         self._step, self._preflight, self._options, self._say = step, preflight, options, say
         self._world, self._shapes = step.world, preflight.shapes
+        self._kinds = [kind for shape in self._shapes for kind in shape.kinds]
+        self._watchdog = watchdog  # NCCL's own timeout does not cover graphs
         self._checks: dict[Shape, SelfCheck] = {}
         self._seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
         self._notes: list[str] = []
@@ -84,8 +89,7 @@ class PathChoice:
         return _compile_keys(shape) <= self._step.forward.compiled_shapes
 
     def _is_capturable(self) -> bool:
-        shape = self._shapes[-1]  # the one that has just run
-        if reason := self._step.why_not_capturable(shape.shards[-1].images, shape.size):
+        if reason := self._step.why_not_capturable(self._kinds):
             self._note(f"Training without CUDA graphs, because {reason}.")
         return not reason
 
@@ -95,7 +99,8 @@ class PathChoice:
             self._checks[shape] = SelfCheck(self._step, shape, other_kernels=other_kernels)
 
     def _fault(self, shape: Shape) -> str | None:
-        return self._checks[shape].fault() if shape in self._checks else None
+        with self._watchdog.armed():
+            return self._checks[shape].fault() if shape in self._checks else None
 
     def _try_fused(self) -> bool:
         step, last = self._step, self._shapes[-1]
@@ -131,7 +136,11 @@ class PathChoice:
     def _capture_all(self) -> None:
         """Every shape is captured or none, since plain steps beside the graphs would need their memory again."""
         self._say("capturing the step")
-        self._step.capture([kind for shape in self._shapes for kind in shape.kinds])
+        self._capture_kinds(self._kinds)
+
+    def _capture_kinds(self, kinds: list[PassKind]) -> None:
+        with self._watchdog.armed():
+            self._step.capture(kinds)
 
     def _any_fault(self) -> str | None:
         return next(filter(None, map(self._fault, self._shapes)), None)
@@ -161,12 +170,12 @@ class PathChoice:
 
     def _compile_where_it_pays(self) -> None:
         step, captures = self._step, self._captured
-        costs = CompileCosts(step) if self._world.leads else None
+        costs = CompileCosts(step, captures) if self._world.leads else None
         training = {shape: shape.steps * self._seconds[shape][self._path_of(shape)] for shape in self._shapes}
         passed_over = []
         # The longest first: what it costs and saves is then known for the others.
         for shape in sorted(training, key=training.__getitem__, reverse=True):
-            estimate, failure = self._on_all_ranks(lambda: costs and self._estimate(costs, shape, training[shape]))  # noqa: B023
+            estimate, failure = self._estimate(costs, shape, training[shape])
             if not failure and estimate and estimate.saving * training[shape] > estimate.seconds:
                 step.release_graphs()
                 failure = self._try_compiled(shape, captures, costs)
@@ -182,15 +191,19 @@ class PathChoice:
         if captures and not self._captured:
             self._capture()
 
-    def _estimate(self, costs: CompileCosts, shape: Shape, training_seconds: float) -> Estimate | None:
-        if (known := costs.known(shape)) or training_seconds < LEAST_SECONDS_TO_PROBE:
-            return known
+    def _estimate(
+        self, costs: CompileCosts | None, shape: Shape, training_seconds: float
+    ) -> tuple[Estimate | None, str | None]:
+        """Return what compiling `shape` should cost and save, and any failure of torch.compile."""
+        known = self._world.from_rank(0, costs.known(shape) if costs else None)
+        if known or training_seconds < LEAST_SECONDS_TO_PROBE:
+            return known, None
         self._say("measuring what compiling would cost")
+        self._step.release_graphs()  # destroying the probe's graphs frees cuBLAS's workspace, which the step's use too
         started = time.monotonic()
-        try:
-            return costs.probe(shape)
-        finally:
-            self.compile_seconds += time.monotonic() - started
+        found = self._on_all_ranks(lambda: costs and costs.probe(shape))
+        self.compile_seconds += time.monotonic() - started
+        return found
 
     def _try_compiled(self, shape: Shape, captures: bool, costs: CompileCosts | None) -> str | None:
         """Compile `shape`, and keep that if it is faster. Returns why nothing more should be compiled, if so."""
@@ -200,7 +213,7 @@ class PathChoice:
         cost, failure = self._on_all_ranks(lambda: self._compile(shape))
         if not failure:
             if captures:
-                step.capture(shape.kinds)
+                self._capture_kinds(shape.kinds)
             failure = (fault := self._fault(shape)) and f"the compiled step {fault}"
         saving = 0.0 if failure else 1 - self._time(shape, "compiled") / seconds["captured" if captures else "plain"]
         step.release_graphs()
@@ -235,7 +248,8 @@ class PathChoice:
         return "compiled" if self._is_compiled(shape) else "captured" if self._captured else "plain"
 
     def _time(self, shape: Shape, path: str) -> float:
-        self._seconds[shape][path] = shape.seconds_a_step(self._step)
+        with self._watchdog.armed():
+            self._seconds[shape][path] = shape.seconds_a_step(self._step)
         return self._seconds[shape][path]
 
     def _time_all(self) -> float:

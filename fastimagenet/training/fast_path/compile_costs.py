@@ -14,9 +14,11 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastimagenet.distributed.world import World
+from fastimagenet.evaluation.validation import eval_mode
 from fastimagenet.files import write_atomically
 from fastimagenet.training.environment import describe_device
 from fastimagenet.training.shapes import Shape, best_seconds
+from fastimagenet.training.step import graphs
 from fastimagenet.training.step.compilation import cache_location, compile_static
 from fastimagenet.training.step.step import Step
 
@@ -38,8 +40,8 @@ class _Measured(BaseModel):
 class CompileCosts:
     """The figures are kept within torch's cache of compiled code, so that they are deleted with it."""
 
-    def __init__(self, step: Step) -> None:
-        self._step, world = step, step.world
+    def __init__(self, step: Step, captured: bool) -> None:
+        self._step, self._captured, world = step, captured, step.world
         parts = (step.network, step.dtype, world.grouped, describe_device(world.device), torch.__version__)
         self._path = cache_location() / "costs" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.json"
         self._measured = _Measured()
@@ -71,8 +73,9 @@ class CompileCosts:
         eager, compiled = _pass_of(block, block, arguments), _pass_of(compile_static(block), block, arguments)
         eager()
         seconds = _timed(compiled, step.world) * _layers(step.network) / _layers(block)
-        if step.graph_pool:
-            eager, compiled = step.graph_pool.record(eager), step.graph_pool.record(compiled)
+        if self._captured:
+            pool = graphs.GraphPool(step.world.device)
+            eager, compiled = pool.record(eager), pool.record(compiled)
         alone = World(step.world.device)
         before, after = (best_seconds(lambda work=work: _timed(work, alone), alone) for work in (eager, compiled))  # type: ignore[misc]
         self._measured.cold = Estimate(seconds, 1 - after / before)
@@ -102,11 +105,8 @@ def _layers(module: nn.Module) -> int:
 
 def _arguments_of(block: nn.Module, network: nn.Module, images: torch.Tensor) -> tuple[Any, Any]:
     seen: list[tuple[Any, Any]] = []
-    with block.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True), torch.no_grad():
-        try:
-            network.eval()(images)
-        finally:
-            network.train()
+    with block.register_forward_pre_hook(lambda _, *given: seen.append(given), with_kwargs=True), eval_mode(network):
+        network(images)
     return tree_map_only(torch.Tensor, lambda each: each.clone().requires_grad_(each.is_floating_point()), seen[0])
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import RestartError, UserError, root_cause
+from fastimagenet.training.stopping import stop_signals
 
 
 class TrialMark:
@@ -35,7 +36,7 @@ class TrialMark:
             with self._removed_on_termination():
                 yield
         except (UserError, KeyboardInterrupt):
-            self._path.unlink()
+            self._path.unlink(missing_ok=True)
             raise
         except Exception as error:
             cause = root_cause(error)
@@ -51,14 +52,15 @@ class TrialMark:
 
         def terminate(number: int, _: object) -> None:
             self._path.unlink(missing_ok=True)
-            signal.signal(number, before)
+            signal.signal(number, before[number])
             signal.raise_signal(number)
 
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        before = signal.signal(signal.SIGTERM, terminate)
+        before = {int(number): signal.signal(number, terminate) for number in stop_signals()}
         try:
             yield
         finally:
-            signal.signal(signal.SIGTERM, before)
+            for number, handler in before.items():
+                signal.signal(number, handler)

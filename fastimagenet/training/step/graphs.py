@@ -23,6 +23,7 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._device, self._memory = device, torch.cuda.graph_pool_handle()
         self._queued: deque[torch.cuda.Event] = deque()
+        self._kept: list[object] = []
         self._marked = torch.cuda.Event(enable_timing=True, external=True)
 
     @staticmethod
@@ -44,6 +45,10 @@ class GraphPool:
             self._queued.append(torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)))
 
         return replay
+
+    def keep_alive(self, tensors: object) -> None:
+        """Hold on to tensors that a graph reads. Validation may make a layer replace one, which would free it."""
+        self._kept.append(tensors)
 
     def mark(self) -> None:
         """Within recorded work, make each replay note the time at which it reaches this point."""

@@ -1,11 +1,14 @@
 """The Python values that a step's code reads. A CUDA graph keeps those that it was recorded with."""
 
 import inspect
+import pickle
+import random
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -16,7 +19,7 @@ DEPTH, ITEMS = 4, 256
 
 
 class HostState:
-    """A snapshot of the numbers, switches and tensors' identities that can be reached from some named objects."""
+    """A snapshot of the numbers, random generators and tensors' identities that some named objects can reach."""
 
     def __init__(self, **roots: object) -> None:
         self._values = {name: value for key, root in roots.items() for name, value in _walk(key, root, DEPTH, set())}
@@ -31,6 +34,12 @@ def _walk(name: str, value: object, depth: int, seen: set[int]) -> Iterator[tupl
     elif isinstance(value, torch.Tensor):
         if not value.requires_grad:  # an activation that is kept for a later layer is no state
             yield name, value
+    elif isinstance(value, np.ndarray | np.generic):
+        yield name, value.flat[:ITEMS].tobytes()
+    elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        yield name, pickle.dumps(value)
+    elif isinstance(value, torch.Generator):
+        yield name, value.get_state().numpy().tobytes()
     elif depth and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, list | set):

@@ -1,9 +1,10 @@
 """One update from one global batch."""
 
+import gc
 import inspect
 import random
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -170,10 +171,13 @@ class Step:
         for kind in kinds:
             work = partial(self._pass, inputs[kind], kind.last, self._buckets, pool.mark)
             self._graphs[kind] = inputs[kind], pool.record(work)
+            pool.keep_alive(self.host_state())
 
     def release_graphs(self) -> None:
         """Go back to the plain path. NCCL cannot shut down while a graph holds its collectives."""
-        self._graphs, self.graph_pool, self._buckets = {}, None, None
+        had_graphs, self._graphs, self.graph_pool, self._buckets = bool(self._graphs), {}, None, None
+        if had_graphs:
+            gc.collect()  # destroying a graph later would free cuBLAS's workspace under the next ones
 
     def dry_run_alone(self, images: int, size: int) -> None:
         """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
@@ -190,12 +194,14 @@ class Step:
         self.forward.fused = not failure
         return failure
 
-    def why_not_capturable(self, images: int, size: int) -> str | None:
-        """Why a graph could not repeat a pass of the shape that has just run, on any rank. All call this together."""
+    def why_not_capturable(self, kinds: Iterable[PassKind]) -> str | None:
+        """Why graphs could not repeat passes of these `kinds`, which have all run before. All ranks call this."""
         if self.optimizer.waits_for_the_device:
             return f"{self.recipe.optimizer} makes the host wait for each step's overflow check"
-        work = partial(self._pass, self._dry_run_batch(images, size), last=False)
-        return self.world.first_objection(graphs.why_not_recordable(self.host_state, work, self.world.device))
+        # Every kind, since a layer may keep a table for one input size and replace it for the next.
+        works = (partial(self._pass, self._dry_run_batch(kind.images, kind.size), last=False) for kind in kinds)
+        reasons = (graphs.why_not_recordable(self.host_state, work, self.world.device) for work in works)
+        return self.world.first_objection(next(filter(None, reasons), None))
 
     def noise(self, count: int, shape: tuple[int, int], generator: torch.Generator | None = None) -> Batch:
         """A batch of random images and labels."""
@@ -203,6 +209,15 @@ class Step:
         images = torch.randn(count, *shape, 3, device=device, dtype=self.dtype, generator=generator)
         labels = torch.randint(self.classes, (count,), device=device, generator=generator)
         return Batch(images.permute(0, 3, 1, 2), labels, torch.zeros_like(labels))
+
+    @contextmanager
+    def buffers_kept(self) -> Iterator[None]:
+        """Undo what passes on noise do to the network's buffers. A layer of the user's may update its own."""
+        before = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
+        yield
+        for name, buffer in self.network.named_buffers():
+            if name in before and before[name].shape == buffer.shape:
+                buffer.detach().copy_(before[name])
 
     def as_published(self) -> AbstractContextManager[None]:
         """Within this, the network has the weights that are validated and saved at the end: the average, if any."""

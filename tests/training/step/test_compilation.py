@@ -156,11 +156,11 @@ def test_the_probe_compiles_one_repeated_block_and_is_remembered(device, monkeyp
     step = make_step(device, network=torchvision.models.resnet18(num_classes=10))
     shape = Shape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, 4))
     before = snapshot(step.state())
-    assert CompileCosts(step).known(shape) is None
-    estimate = CompileCosts(step).probe(shape)
+    assert CompileCosts(step, False).known(shape) is None
+    estimate = CompileCosts(step, False).probe(shape)
     assert isinstance(compiled[-1], BasicBlock)
     assert (estimate.seconds > 0, estimate.saving < 1) == (True, True)
-    assert CompileCosts(step).known(shape) == estimate
+    assert CompileCosts(step, False).known(shape) == estimate
     torch.testing.assert_close(snapshot(step.state()), before, rtol=0, atol=0)
 
 

@@ -1,0 +1,296 @@
+"""The user's objective, augmentation and callbacks, as objects and by name."""
+
+import json
+import os
+import random
+import signal
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from ranks import on_ranks
+from safetensors.torch import load_file
+from support import assert_same_run, metrics_of
+from torch import nn
+from torchvision.transforms import v2
+from tracing import trace_in_place_of_capturing
+
+import fastimagenet as fi
+from fastimagenet import user_code
+
+
+def cross_entropy(network, batch):
+    return F.cross_entropy(network(batch.images).float(), batch.targets)
+
+
+def with_terms(network, batch):
+    """Calls the layers itself, and reads everything that a batch carries."""
+    logits = batch.images
+    for layer in network.children():
+        logits = layer(logits)
+    loss = (F.cross_entropy(logits.float(), batch.targets, reduction="none") * (1 + batch.indices % 2)).mean()
+    return {"loss": loss / (1 + batch.step), "at_epoch": batch.epoch, "mean_index": batch.indices.float().mean()}
+
+
+def shake(images, labels):
+    return images * random.uniform(0.5, 1) + np.random.rand() * torch.randn_like(images)
+
+
+class Count(fi.Callback):
+    def __init__(self):
+        self.seen = {"steps": 0, "sum": torch.zeros(())}
+
+    def on_step(self, run):
+        self.seen["steps"] += 1
+        self.seen["sum"] += run.step
+        if os.environ.get("STOP_AT") == str(run.step):
+            signal.raise_signal(signal.SIGTERM)
+
+    def on_epoch(self, run, metrics):
+        metrics |= {"counted": self.seen["steps"], "sum": self.seen["sum"], "top1": -1}
+
+    def state_dict(self):
+        return self.seen
+
+    def load_state_dict(self, state):
+        self.seen = state
+
+
+def choice_in(run):
+    return json.loads((run / "run.json").read_text())["starts"][-1]["step"]
+
+
+@pytest.fixture
+def module(tmp_path, monkeypatch):
+    """Writes mine.py into the current folder, and forgets the one imported before."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(text, name="mine"):
+        (tmp_path / f"{name}.py").write_text(text)
+        for each in ("mine", name):
+            sys.modules.pop(each, None)
+
+    return write
+
+
+def test_an_objective_equal_to_the_built_in_one_gives_the_same_weights(quick_train, tmp_path):
+    quick_train("built-in", {"mixup": 0.5})
+    quick_train("own", {"mixup": 0.5}, objective=cross_entropy)
+    assert_same_run(tmp_path / "own", tmp_path / "built-in")
+
+
+def test_code_by_name_resumes_exactly_and_is_the_same_on_any_processes(store, recipe, tmp_path):
+    names = {"objective": "with_terms", "augment": "shake"}
+    keys = [f"--set={key}=api.test_own_code:{name}" for key, name in names.items()]
+    keys += ['--set=callbacks=["api.test_own_code:Count"]', "--device=cpu", "--checkpoint-minutes=0"]
+    command = ("train", store, "--schedule", recipe, *keys, "--out")
+    on_ranks(1, *command, tmp_path / "one").ok()
+    on_ranks(2, *command, tmp_path / "two").ok()
+    assert on_ranks(2, *command, tmp_path / "resumed", STOP_AT=6).code == 75
+    on_ranks(2, *command, tmp_path / "resumed").ok()
+    assert_same_run(tmp_path / "resumed", tmp_path / "two")
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("one", "two")), atol=1e-4, rtol=0
+    )
+    epochs = metrics_of(tmp_path / "resumed", "epoch")
+    assert [(each["counted"], each["sum"]) for each in epochs] == [(4, 10), (8, 36), (12, 78), (19, 190)]
+    assert min(each["top1"] for each in epochs) >= 0
+    one, two = (
+        [(each["at_epoch"], each["mean_index"]) for each in metrics_of(tmp_path / name, "steps")]
+        for name in ("one", "two")
+    )
+    assert np.allclose(one, two)
+    assert [epoch for epoch, _ in two] == [0, 1, 2, 3]
+
+
+def test_a_capturable_objective_is_captured(quick_train, tmp_path, monkeypatch, device, exact_convolutions):
+    arguments = {
+        "objective": with_terms,
+        "augment": v2.CutMix(num_classes=10),
+        "device": device,
+        "callbacks": [Count()],
+    }
+    quick_train("plain", cuda_graphs=False, **arguments)
+    if device == "cpu":
+        trace_in_place_of_capturing(monkeypatch.setattr)
+    quick_train("fast", compile="off", **arguments)
+    assert (choice_in(tmp_path / "fast")["captured"], choice_in(tmp_path / "fast")["checked"]) == (True, True)
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("fast", "plain")))
+    fast, plain = ([each["mean_index"] for each in metrics_of(tmp_path / name, "steps")] for name in ("fast", "plain"))
+    assert fast == plain
+
+
+@pytest.mark.parametrize("kept_as", ["number", "tensor"])
+def test_a_value_that_a_callback_changes_is_never_frozen(quick_train, tmp_path, monkeypatch, capsys, device, kept_as):
+    def train(name, **options):
+        setting = {"weight": 1.0 if kept_as == "number" else torch.ones((), device=device)}
+
+        class Halve(fi.Callback):
+            def on_epoch(self, run, metrics):
+                setting["weight"] *= 0.5
+
+        def weighted(network, batch):
+            return setting["weight"] * cross_entropy(network, batch)
+
+        quick_train(name, objective=weighted, callbacks=[Halve()], device=device, **options)
+        return load_file(tmp_path / name / "model.safetensors")
+
+    plain = train("plain", cuda_graphs=False)
+    if device == "cpu":
+        trace_in_place_of_capturing(monkeypatch.setattr)
+    torch.testing.assert_close(train("fast", cuda_graphs=True), plain, atol=1e-3, rtol=0)
+    assert ("a callback changed objective.setting.weight" in capsys.readouterr().err) == (kept_as == "number")
+
+
+def test_a_callback_may_change_weights_and_forget_eval_mode(quick_train, tmp_path):
+    class Prune(fi.Callback):
+        def on_step(self, run):
+            assert run.network.training
+            run.network.eval()[0].weight.data[:2] = 0
+
+    quick_train(keys={"precision": "bf16"}, callbacks=[Prune()], half_on_cpu=True)
+    weights = load_file(tmp_path / "run/model.safetensors")["0.weight"]
+    assert (weights[:2].any(), weights[2:].all()) == (False, True)
+    assert not torch.equal(weights, weights.bfloat16().float())  # the others kept their fp32 masters
+
+
+class Record(fi.Callback):
+    def __init__(self, stops_on_rank=0):
+        self.calls, self.stops_on_rank = [], stops_on_rank
+        for hook in ("on_start", "on_log", "on_validation", "on_epoch", "on_end", "on_error"):
+            setattr(self, hook, partial(self.note, hook))
+
+    def note(self, hook, run, *_):
+        self.calls.append((hook.removeprefix("on_"), run.epoch, run.step))
+        if hook == "on_log" and run.rank == self.stops_on_rank:
+            run.stop()
+
+
+def test_hooks_come_in_order_and_stop_waits_for_a_validation(quick_train):
+    result = quick_train(keys={"val_every": 2}, callbacks=[record := Record()])
+    first_epoch = [("start", 0, 0), ("log", 0, 2), ("epoch", 0, 2)]
+    assert record.calls == [*first_epoch, ("log", 1, 4), ("validation", 1, 4), ("epoch", 1, 4), ("end", 1, 4)]
+    assert [row.epoch for row in result.history] == [1]
+
+
+def stop_from_the_last_rank(store, recipe, out):
+    callbacks = [Record(stops_on_rank=1)] if os.environ["RANK"] == "1" else []
+    assert len(fi.train(store, recipe, out, callbacks=callbacks, device="cpu").history) == 1
+
+
+def test_a_callback_on_one_rank_stops_all(store, recipe, tmp_path):
+    on_ranks(2, before=partial(stop_from_the_last_rank, store, recipe, tmp_path)).ok()
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.body, self.other = tiny.resnet(num_classes), nn.Linear(num_classes, 1)
+
+    def forward(self, images):
+        logits = self.body(images)
+        return {"logits": logits, "other": self.other(logits)}
+
+
+def test_a_network_may_return_anything_that_has_logits(quick_train, tmp_path):
+    def both(network, batch):
+        output = network(batch.images)
+        return F.cross_entropy(output["logits"], batch.targets) + output["other"].square().mean()
+
+    network = TwoHeads(10)
+    before = network.other.weight.clone()
+    assert quick_train(network=network, objective=both).top5 > 0
+    assert torch.equal(network.other.weight, before)
+    assert not torch.equal(load_file(tmp_path / "run/model.safetensors")["other.weight"], before)
+    with pytest.raises(fi.UserError, match=r"does not depend on other\.weight"):
+        quick_train("unused", network=TwoHeads)
+
+
+class Unsavable(fi.Callback):
+    def state_dict(self):
+        return {"best": np.float32(1)}
+
+
+class Trainable(nn.Linear):
+    def forward(self, network, batch):
+        return cross_entropy(network, batch)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ({"objective": lambda outputs, targets, weights: 0}, "cannot be called as <lambda>(network, batch)"),
+        ({"objective": lambda network, batch: network(batch.images).sum(1)}, "'loss' has the shape [25]"),
+        ({"objective": lambda network, batch: {"total": cross_entropy(network, batch)}}, 'has the key "loss"'),
+        ({"objective": lambda network, batch: cross_entropy(network, batch).detach()}, "Do not detach"),
+        ({"objective": lambda *given: dict.fromkeys(["loss", "lr"], cross_entropy(*given))}, "a term named 'lr'"),
+        ({"objective": Trainable(1, 1)}, "only the network's are trained"),
+        ({"augment": lambda images, labels: images[:, :, :8]}, "images of the shape that it was given"),
+        ({"augment": lambda images, labels: (images, labels.float())}, "shares of shape [25, 10]"),
+        ({"callbacks": [Unsavable()]}, "Unsavable.state_dict() holds something"),
+        ({"keys": {"objective": "absent:loss"}}, "No module named 'absent'"),
+        ({"keys": {"callbacks": ["tiny:Neuron"]}}, "is not a callback"),
+    ],
+)
+def test_code_that_does_not_fit_is_refused_with_the_cause(quick_train, arguments, phrase):
+    with pytest.raises(fi.UserError) as refusal:
+        quick_train(**arguments)
+    assert phrase in str(refusal.value)
+
+
+BUGS = {
+    "arch": "import tiny\ndef code(num_classes):\n    network = tiny.resnet(num_classes)\n"
+    "    network.register_forward_pre_hook(lambda _, inputs: inputs[0].view(7))\n    return network\n",
+    "objective": "\n\ndef code(network, batch):\n    open('absent.txt')\n",
+    "augment": "\n\n\nimport absent_library\n",
+}
+
+
+@pytest.mark.parametrize("key", BUGS)
+def test_a_bug_in_the_users_code_keeps_its_line(cli, module, store, recipe, tmp_path, key):
+    module(BUGS[key])
+    with pytest.raises((RuntimeError, FileNotFoundError, ImportError)) as failure:
+        cli("train", store, "--schedule", recipe, "--out", tmp_path / "run", f"--set={key}=mine:code", "--device=cpu")
+    assert [entry.lineno + 1 for entry in failure.traceback if str(entry.path).endswith("mine.py")] == [4]
+
+
+def test_a_change_in_the_code_or_in_what_it_imports_is_reported(quick_train, module, tmp_path, capsys):
+    def start():
+        (tmp_path / "run/model.safetensors").unlink(missing_ok=True)
+        quick_train(keys={"objective": "mine:loss"})
+        return "The code of mine:loss has changed" in capsys.readouterr().err
+
+    module("SCALE = 1", "scales")
+    module("from scales import SCALE\ndef loss(network, batch):\n    return SCALE * network(batch.images).mean()\n")
+    assert [start(), start()] == [False, False]
+    module("SCALE = 2", "scales")
+    assert [start(), start()] == [True, False]
+    with pytest.raises(fi.UserError, match="objective was mine:loss, now"):
+        quick_train(objective=cross_entropy)
+
+
+def test_the_files_of_a_package_are_found_without_running_it(module, tmp_path):
+    files = {
+        "lab/__init__.py": "raise SystemExit",
+        "lab/losses/main.py": "import fastimagenet\nfrom . import near\nfrom ..far import x\ndef f(): import top",
+        **dict.fromkeys(["lab/losses/near.py", "lab/far.py", "top.py", "lab/unused.py"], ""),
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert user_code.source_files("lab.losses.main:f").keys() == files.keys() - {"lab/unused.py"}
+
+
+def test_a_misspelt_hook_is_pointed_out(quick_train, capsys):
+    class Watch(fi.Callback):
+        def on_epoch_end(self, run, metrics):
+            pass
+
+    quick_train(callbacks=[Watch()], epochs=3)
+    assert "Watch.on_epoch_end is not a hook" in capsys.readouterr().err
