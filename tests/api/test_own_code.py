@@ -106,7 +106,7 @@ def test_code_by_name_resumes_exactly_and_is_the_same_on_any_processes(store, re
         for name in ("one", "two")
     )
     assert np.allclose(one, two)
-    assert [epoch for epoch, _ in two] == [0, 1, 2, 3]
+    assert [epoch for epoch, _ in two] == [0] * 4 + [1] * 4 + [2] * 4 + [3] * 7
 
 
 def test_a_capturable_objective_is_captured(quick_train, tmp_path, monkeypatch, device, exact_convolutions):

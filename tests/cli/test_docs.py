@@ -1,10 +1,12 @@
 """The manual's commands and programs, and the examples in --help, run as written but for the size of the job."""
 
+import functools
 import itertools
 import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import typer
@@ -17,6 +19,7 @@ PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(RO
 SMALL = ["--set=ranks=1", "--set=batch=100", "--set=size=32", "--set=source=32", "--set=precision=fp32"]
 SMALL_ARCH = "shufflenet_v2_x0_5"
 TINY = f"arch = '{SMALL_ARCH}'\nranks = 1\n[[phase]]\nepochs = 1\nsize = 32\nbatch = 50\nlr = 0.1\n"
+SMALL_PROGRAM = {'"cuda"': '"cpu"', "batch=512": "batch=50", '"imagenette-cpu"': '"mine.toml"'}
 # These need machines, a download or files of their own, and have tests that supply them. Here they are only parsed.
 PARSED_ONLY = ("demo", "launch status", "launch logs", "launch stop", "timm:resnet50", "resnet50.pth", "CHECKPOINT")
 
@@ -64,6 +67,9 @@ def follow(cli, prepared, shapes, tmp_path, monkeypatch):
     """Runs one of the manual's lines, in a copy of `prepared`."""
     here = shutil.copytree(prepared, tmp_path / "here")
     monkeypatch.chdir(here)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
+    (here / "photos").symlink_to(shapes)
     places = {"~/imagenet": shapes, "/data/packed": "DATA"}
 
     def follow_line(line):
@@ -106,10 +112,15 @@ def on_a_small_scale(words):
 )
 def test_a_page_can_be_followed(follow, name):
     pytest.importorskip("timm")
-    for line in command_lines(PAGES[name]):
-        follow(line)
-    for program in blocks(PAGES[name], "python"):
-        exec(program.replace('"cuda"', '"cpu"').replace("batch=512", "batch=50"), {"DATA": "DATA"})
+    names = {"DATA": "DATA"}
+    for language, block in re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[name], re.DOTALL | re.MULTILINE):
+        if language == "sh":
+            for line in command_lines(f"```sh\n{block}```"):
+                follow(line)
+        elif file := re.match(r"# (\w+\.py)\n", block):
+            Path(file[1]).write_text(block)
+        else:
+            exec(functools.reduce(lambda text, change: text.replace(*change), SMALL_PROGRAM.items(), block), names)
 
 
 @pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
