@@ -50,3 +50,12 @@ def make_run(folder, records=None, flip_averaged=False):
     rows = [Row(each["epoch"], each["hours"], each["top1"], each["top5"]) for each in records if each.get("top1")]
     (folder / "log.tsv").write_text(format_tsv(rows, flip_averaged))
     return folder
+
+
+def event_points(path):
+    """The (step, value) pairs of each tag, as the reader in TensorBoard's server finds them."""
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(path), size_guidance={"tensors": 0}).Reload()
+    tags = events.Tags()["tensors"]
+    return {tag: [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(tag)] for tag in tags}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,11 @@ from fastimagenet.runs import FORMAT
 
 FILES = ("run.json", "metrics.jsonl", "log.tsv")
 MAX_METRICS_BYTES = 256 << 20
-_FIGURES = ("loss", "lr", "images_per_second", "images_seen", "top1", "top5", "phase", "batch", "size")
+# The keys that reports calculate with. A callback may have put text under one that its kind of record does not use.
+_NUMBER_KEYS = (
+    *("loss", "lr", "gradient_norm", "images_per_second", "images_seen", "phase", "batch", "size"),
+    *("top1", "top5", "val_loss", "mean_per_class"),
+)
 
 Record = dict[str, Any]
 
@@ -64,6 +69,11 @@ class History:
 
     def of_kind(self, kind: str) -> list[Record]:
         return [record for record in self.records if record["kind"] == kind]
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is a finite number."""
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
 def training_seconds(record: Record) -> float:
@@ -124,8 +134,7 @@ def _parse_record(line: bytes) -> Record | None:
             return None
         if not all(map(math.isfinite, (record["step"], record["hours"], *record.setdefault("seconds", {}).values()))):
             return None
-        unusable = [key for key in _FIGURES if record.get(key) is not None and not math.isfinite(record[key])]
-        return record | dict.fromkeys(unusable)
+        return record | {key: None for key in _NUMBER_KEYS if key in record and not is_number(record[key])}
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
 

@@ -1,27 +1,42 @@
 """`train --tensorboard`"""
 
-from fastimagenet.reports.events import EventWriter, require_tensorboard
-from fastimagenet.training.callbacks import Callback, Metrics, Run
+from fastimagenet.reports.events import FLUSH_SECONDS, EventWriter, require_tensorboard
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.trackers.base import Logged, Outcome, Point, Tracker
+from fastimagenet.training.callbacks import Metrics, Run
 
 
-class TensorBoard(Callback):
+class TensorBoard(Tracker):
+    name = "TensorBoard"
+    remedy = "Make that a folder that can be written, or leave out --tensorboard."
+
     def __init__(self) -> None:
+        super().__init__()
         require_tensorboard()
         self._events: EventWriter | None = None
+        self._purge_step = 0
 
-    def on_start(self, run: Run) -> None:
-        if run.folder:
-            self._events = EventWriter(run.folder / "tensorboard", run.recipe.flip_average)
+    def logs_here(self, run: Run) -> bool:
+        return run.folder is not None  # each machine's copy of the run folder gets the events
 
-    def on_log(self, run: Run, metrics: Metrics) -> None:
-        if self._events:
-            self._events.write(metrics)
+    def open(self, run: Run) -> Logged:
+        assert run.folder
+        self._folder = RunFolder(run.folder).events_path
+        self._folder.mkdir(exist_ok=True)
+        self._has_events = any(self._folder.iterdir())
+        return Logged()
 
-    on_epoch = on_log
+    def to_backfill(self, earlier: list[Metrics]) -> list[Metrics]:
+        """Purge from a little before the checkpoint, because a kill loses the events that were not yet flushed."""
+        if earlier and self._has_events:
+            unsure_from = earlier[-1]["hours"] - 2 * FLUSH_SECONDS / 3600
+            self._purge_step = next(record["images_seen"] for record in earlier if record["hours"] >= unsure_from)
+        return [record for record in earlier if record["images_seen"] >= self._purge_step]
 
-    def on_end(self, run: Run) -> None:
+    def send(self, point: Point) -> None:
+        self._events = self._events or EventWriter(self._folder, self._purge_step)
+        self._events.write(*point)
+
+    def close(self, outcome: Outcome) -> None:
         if self._events:
             self._events.close()
-
-    def on_error(self, run: Run, error: BaseException) -> None:
-        self.on_end(run)

@@ -5,14 +5,12 @@ import json
 import sys
 from xml.etree import ElementTree
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import TABLE, made_records, make_run
+from made_runs import TABLE, event_points, make_run
 from PIL import Image
 from support import ROOT, files_of
 
-from fastimagenet.reports.events import EventWriter
 from fastimagenet.reports.file_names import slug
 
 AUTHOR = ("--author", "Ada Lovelace", "--email", "ada@example.org")
@@ -102,40 +100,13 @@ def test_any_words_make_a_short_plain_file_name(text):
     assert "/" not in name and name.isprintable() and not name.startswith(".") and len(name.encode()) < 60
 
 
-def points(folder):
-    """By tag, as TensorBoard's own reader finds them, without its purging of doubles."""
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
-    return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
-
-
 def test_events_count_images(cli, tmp_path):
     (tmp_path / "theirs.tsv").write_text(TABLE)
     runs = make_run(tmp_path / "new", flip_averaged=True), ROOT / "tests/format-1/run", tmp_path / "theirs.tsv"
     for _ in range(2):
         assert "assume ImageNet" in cli("report", *runs, "--tensorboard", tmp_path / "events").ok().err
-    new, old, theirs = (points(tmp_path / "events" / name) for name in ("new", "run", "theirs"))
+    new, old, theirs = (event_points(tmp_path / "events" / name) for name in ("new", "run", "theirs"))
     assert new["val/top5_flip_averaged"] == [(4000, 70), (8000, 93.5), (10_000, 93.25)] and "val/top5" not in new
     assert [step for step, _ in new["train/loss"]] == list(range(1000, 10_001, 1000))
     assert old["val/top5"] == [(24, 50), (48, 60), (72, 80)]
     assert theirs["val/top1"][1] == (2 * 1_281_167, 76.5)
-
-
-@pytest.mark.parametrize("resumed_at", [0, 5, 6, 7, 10])
-def test_a_resume_leaves_each_point_once(tmp_path, resumed_at):
-    def write(folder, records):
-        writer = EventWriter(tmp_path / folder)
-        for record in records:
-            writer.write(record)
-        writer.close()
-
-    records = made_records()
-    write("unbroken", records)
-    write("resumed", records[:12])
-    (killed,) = (tmp_path / "resumed").iterdir()
-    killed.write_bytes(killed.read_bytes()[:-9])
-    (tmp_path / "resumed/events.out.tfevents.1.theirs").touch()
-    write("resumed", [records[0], *records[resumed_at:]])
-    assert points(tmp_path / "resumed") == points(tmp_path / "unbroken")
-    assert (tmp_path / "resumed/events.out.tfevents.1.theirs").exists()
