@@ -11,6 +11,7 @@ RECIPE = (
     "[[phase]]\nepochs = 3\nsize = [128, 192]\nbatch = 100\n[[phase]]\nepochs = 2\nsize = 224\nbatch = 50\n"
 )
 SCORES = {1: (40.0, 70.0), 3: (76.0, 93.5), 4: (76.5, 93.25)}
+ODD_TERM = r"<b>$\oops$</b>"
 
 
 def made_records():
@@ -47,7 +48,8 @@ def make_run(folder, records=None, flip_averaged=False):
     start = {"command": "fastimagenet train /private/path", "hardware": hardware, "versions": {"torch": "2.11.0"}}
     (folder / "run.json").write_text(json.dumps({"format": 1, "recipe": RECIPE, "starts": [start]}))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    rows = [Row(each["epoch"], each["hours"], each["top1"], each["top5"]) for each in records if each.get("top1")]
+    validated = [each for each in records if each["kind"] == "epoch" and each["top1"]]
+    rows = [Row(each["epoch"], each["hours"], each["top1"], each["top5"]) for each in validated]
     (folder / "log.tsv").write_text(format_tsv(rows, flip_averaged))
     return folder
 
@@ -59,3 +61,14 @@ def event_points(path):
     events = EventAccumulator(str(path), size_guidance={"tensors": 0}).Reload()
     tags = events.Tags()["tensors"]
     return {tag: [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors(tag)] for tag in tags}
+
+
+def with_added_metrics(records):
+    """The records with the keys that older runs lack, and with a user's terms of awkward names and values."""
+    for record in records:
+        if record["kind"] == "steps":
+            record |= {"gradient_norm": 2.0, ODD_TERM: -1.0 - record["epoch"], "batch": "text", "top1": [1, 2]}
+        elif record.get("top1"):
+            record |= {"val_loss": 5.0 - record["epoch"], "mean_per_class": record["top1"] / 2, "recall": {"cat": 1}}
+            record["ece"] = 0.1 if record["epoch"] > 1 else "unknown"
+    return records

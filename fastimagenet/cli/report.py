@@ -15,7 +15,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.reports import formatting
 from fastimagenet.reports.history import FILES
 from fastimagenet.reports.reading import Hints, Metric, Unit
-from fastimagenet.reports.report import read_results, told_apart
+from fastimagenet.reports.report import read_results, with_unique_names
 from fastimagenet.reports.result import Result
 from fastimagenet.runs.target import Target
 
@@ -80,7 +80,7 @@ def report(
 
 
 def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | None, dawnbench: Path | None) -> None:
-    """Before anything is written. The suffixes also keep `--html a.tsv b.tsv` from destroying a.tsv."""
+    """Refuse bad paths before writing anything. The suffixes keep `--html a.tsv b.tsv` from destroying a.tsv."""
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html names the page to write, and {html} is not one. End its name with .html.")
     if plot:
@@ -122,7 +122,7 @@ def _read_all(runs: Sequence[str], prices: Sequence[float | None], hints: Hints)
     ]
     for note in dict.fromkeys(note for result in results for note in result.notes):
         log.warning("%s", note)
-    return told_apart(results)
+    return with_unique_names(results)
 
 
 def _read(run: str, hints: Hints) -> list[Result]:
@@ -158,12 +158,12 @@ def _write_views(
 
 def _print_run(result: Result, goal: Target) -> None:
     if result.rows:
-        print_table(*formatting.epoch_grid(result))
+        print_table(*formatting.epoch_table(result))
     if result.phases:
         print(end="\n" * bool(result.rows))
         _print_phases(result)
         print()
-    print(formatting.verdict(result, goal))
+    print(formatting.target_sentence(result, goal))
 
 
 def _print_comparison(results: Sequence[Result], goal: Target) -> None:
@@ -175,5 +175,5 @@ def _print_comparison(results: Sequence[Result], goal: Target) -> None:
 
 
 def _print_phases(result: Result) -> None:
-    print_table(*formatting.phase_grid(result))
+    print_table(*formatting.phase_table(result))
     print(formatting.time_sentence(result.seconds or {}))

@@ -3,19 +3,21 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from fastimagenet.reports.history import History
+from fastimagenet.errors import printable
+from fastimagenet.reports.history import History, is_number
 from fastimagenet.reports.phases import PhaseTimes
 from fastimagenet.reports.result import Result
+from fastimagenet.reports.scalars import added_terms
 from fastimagenet.runs.target import Target
 
-# Told apart with the common kinds of colour blindness; dashes take over when they run out.
+# These suit the common kinds of colour blindness. Further runs get dashed lines.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
 Dashes = Literal["solid", "dashed", "dotted", "dashdot"]
 _DASHES: tuple[Dashes, ...] = ("solid", "dashed", "dotted", "dashdot")
@@ -28,10 +30,11 @@ PART_COLOURS = {
     "other": "#d3d8de",
 }
 INK, FAINT, _RULE = "#1f2933", "#5f6b7a", "#d9dee4"
-_MAX_POINTS, _MAX_DOTS = 600, 24
-_LOG_SCALE_RATIO = 20  # between the longest run and the shortest, beyond which the short would be a sliver
+_MAX_POINTS, _MAX_DOTS, _MAX_TERMS = 600, 24, 8
+_LOG_SCALE_RATIO = 20  # of the longest run's hours to the shortest's, above which hours get a log scale
 
-Across = Literal["hours", "epochs"]
+XAxis = Literal["hours", "epochs"]
+Curve = list[tuple[float, float]]  # epochs done, and a value
 
 
 class Chart(NamedTuple):
@@ -48,21 +51,42 @@ def dashes(index: int) -> Dashes:
 
 
 def charts_of(results: Sequence[Result], target: Target, shaded: Sequence[int]) -> list[Chart]:
-    """Those for which some run has figures. `shaded` numbers the runs whose phases are drawn."""
+    """Return the charts that some run has data for. `shaded` has the indices of the runs whose phases are drawn."""
     charts = []
     metrics = sorted(("top1", "top5"), key=lambda metric: metric != target.metric)
     for metric in (metric for metric in metrics if any(result.best(metric) is not None for result in results)):
-        for across in ("hours", "epochs"):
-            draw = partial(_accuracy, results, target, shaded, metric, across)
-            charts.append(Chart(f"Top-{metric[-1]} accuracy against {across}", draw))
-    curves = {"lr": "Learning rate", "loss": "Training loss", "images_per_second": "Throughput, images/s"}
-    for key, title in curves.items():
-        if any(result.history and _curve(result.history, key) for result in results):
-            charts.append(Chart(title, partial(_training, results, shaded, key)))
+        for x_axis in ("hours", "epochs"):
+            draw = partial(_draw_accuracy, results, target, shaded, metric, x_axis)
+            charts.append(Chart(f"Top-{metric[-1]} accuracy against {x_axis}", draw))
+    for title, curves in _metric_curves(results):
+        if any(curves):
+            charts.append(Chart(title, partial(_draw_curves, results, shaded, curves)))
     return charts
 
 
-def tidy(axes: Axes) -> None:
+def _metric_curves(results: Sequence[Result]) -> Iterator[tuple[str, list[Curve]]]:
+    """Yield the title of each chart other than top-1 and top-5, with a curve for each run."""
+
+    def training(key: str) -> list[Curve]:
+        return [_training_curve(result.history, key) if result.history else [] for result in results]
+
+    def validation(key: str) -> list[Curve]:
+        return [[(epoch + 1, value) for epoch, value in result.by_epoch(key).items()] for result in results]
+
+    yield "Mean per-class accuracy, %", validation("mean_per_class")
+    yield "Learning rate", training("lr")
+    yield "Training loss", training("loss")
+    yield "Validation loss", validation("val_loss")
+    yield "Gradient norm", training("gradient_norm")
+    yield "Throughput, images/s", training("images_per_second")
+    for kind, prefix, curves in (("steps", "Training", training), ("epoch", "Each epoch", validation)):
+        records = (record for result in results if result.history for record in result.history.of_kind(kind))
+        names = dict.fromkeys(name for record in records for name in added_terms(record) if name in record)
+        for name in list(names)[:_MAX_TERMS]:
+            yield f"{prefix}: {' '.join(printable(name).split())[:50]}", curves(name)
+
+
+def style_axes(axes: Axes) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.spines[["left", "bottom"]].set_color(_RULE)
     axes.tick_params(which="both", colors=FAINT, length=0, pad=5)
@@ -71,12 +95,12 @@ def tidy(axes: Axes) -> None:
     axes.set_axisbelow(True)
 
 
-def _accuracy(
-    results: Sequence[Result], target: Target, shaded: Sequence[int], metric: str, across: Across, axes: Axes
+def _draw_accuracy(
+    results: Sequence[Result], target: Target, shaded: Sequence[int], metric: str, x_axis: XAxis, axes: Axes
 ) -> None:
     for index, result in enumerate(results):
         points = {
-            row: (row.hours if across == "hours" else result.epochs_done_at(row), score)
+            row: (row.hours if x_axis == "hours" else result.epochs_done_at(row), score)
             for row in result.rows
             if (score := getattr(row, metric)) is not None
         }
@@ -92,19 +116,19 @@ def _accuracy(
     highest = max(axes.dataLim.y1, target.percent if metric == target.metric else 1)
     axes.set_ylim(0, min(1.1 * highest, 104))
     axes.set_ylabel(f"top-{metric[-1]}, %" + " (flip-averaged)" * all(result.flip_averaged for result in results))
-    _finish(axes, results, shaded, across)
+    _finish_axes(axes, results, shaded, x_axis)
 
 
-def _training(results: Sequence[Result], shaded: Sequence[int], key: str, axes: Axes) -> None:
-    for index, result in enumerate(results):
-        points = _curve(result.history, key) if result.history else []
-        _line(axes, index, _thinned(points))
-    axes.set_ylim(0, 1.08 * axes.dataLim.y1 if axes.dataLim.y1 > 0 else 1)
+def _draw_curves(results: Sequence[Result], shaded: Sequence[int], curves: Sequence[Curve], axes: Axes) -> None:
+    for index, points in enumerate(curves):
+        _line(axes, index, _downsampled(points))
+    low, high = 1.08 * min(axes.dataLim.y0, 0), 1.08 * max(axes.dataLim.y1, 0)  # a user's loss may be negative
+    axes.set_ylim(low, high if high > low else 1)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.6g}"))
-    _finish(axes, results, shaded, "epochs")
+    _finish_axes(axes, results, shaded, "epochs")
 
 
-def _line(axes: Axes, index: int, points: Sequence[tuple[float, float]]) -> None:
+def _line(axes: Axes, index: int, points: Curve) -> None:
     if points:
         axes.plot(
             *zip(*points, strict=True),
@@ -117,8 +141,8 @@ def _line(axes: Axes, index: int, points: Sequence[tuple[float, float]]) -> None
         )
 
 
-def _curve(history: History, key: str) -> list[tuple[float, float]]:
-    """Against epochs done. An unfinished epoch is taken to be as long, in images, as the one before."""
+def _training_curve(history: History, key: str) -> Curve:
+    """Return `key` against epochs done, assuming that an unfinished epoch has as many images as the one before."""
     epochs, steps = history.of_kind("epoch"), history.of_kind("steps")
     lengths = {record["epoch"]: record["step"] for record in epochs}
     if steps and (last := steps[-1])["epoch"] not in lengths:
@@ -129,21 +153,21 @@ def _curve(history: History, key: str) -> list[tuple[float, float]]:
     return [
         (record["epoch"] + record["step"] / lengths[record["epoch"]], record[key])
         for record in steps or epochs
-        if record.get(key) is not None and lengths.get(record["epoch"])
+        if is_number(record.get(key)) and lengths.get(record["epoch"])
     ]
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+def _downsampled(points: Curve) -> Curve:
     width = max(math.ceil(len(points) / _MAX_POINTS), 1)
     groups = (zip(*points[start : start + width], strict=True) for start in range(0, len(points), width))
     return [(statistics.fmean(places), statistics.fmean(values)) for places, values in groups]
 
 
-def _finish(axes: Axes, results: Sequence[Result], shaded: Sequence[int], across: Across) -> None:
-    tidy(axes)
+def _finish_axes(axes: Axes, results: Sequence[Result], shaded: Sequence[int], x_axis: XAxis) -> None:
+    style_axes(axes)
     axes.grid(axis="y", color=_RULE, linewidth=0.6)
     lengths = [result.rows[-1].hours for result in results if result.rows and result.rows[-1].hours > 0]
-    if across == "hours" and lengths and max(lengths) > _LOG_SCALE_RATIO * min(lengths):
+    if x_axis == "hours" and lengths and max(lengths) > _LOG_SCALE_RATIO * min(lengths):
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
@@ -151,19 +175,19 @@ def _finish(axes: Axes, results: Sequence[Result], shaded: Sequence[int], across
         axes.set_xlim(axes.get_xlim())
     else:
         axes.set_xlim(0, 1.03 * axes.dataLim.x1 if axes.dataLim.x1 > 0 else 1)
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=across == "epochs", steps=[1, 2, 5, 10]))
-        axes.set_xlabel("hours" if across == "hours" else "epochs done")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=x_axis == "epochs", steps=[1, 2, 5, 10]))
+        axes.set_xlabel("hours" if x_axis == "hours" else "epochs done")
     for index in shaded:
-        _shade(axes, index, results[index].phases, across)
+        _shade_phases(axes, index, results[index].phases, x_axis)
 
 
-def _shade(axes: Axes, index: int, phases: Sequence[PhaseTimes], across: Across) -> None:
-    """Alternate phases are tinted, and image sizes stand above them where they fit."""
+def _shade_phases(axes: Axes, index: int, phases: Sequence[PhaseTimes], x_axis: XAxis) -> None:
+    """Tint alternate phases, and write their image sizes above them where there is room."""
     left, right = axes.get_xlim()
     gid = f"phases-{index}"
 
     def span(phase: PhaseTimes) -> tuple[float, float]:
-        start, end = phase.hours if across == "hours" else (phase.epochs[0], phase.epochs[1] + 1)
+        start, end = phase.hours if x_axis == "hours" else (phase.epochs[0], phase.epochs[1] + 1)
         return min(max(start, left), right), min(max(end, left), right)
 
     def along(place: float) -> float:

@@ -1,4 +1,4 @@
-"""An entry for DAWNBench's ImageNet training task: a JSON file and a TSV of one name."""
+"""An entry for DAWNBench's ImageNet training task: a JSON file and a TSV with the same stem."""
 
 import datetime
 import json
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Details:
-    """What the user says. A run folder supplies the model, hardware and framework where these are None."""
+    """The entry's fields from the command line. A run folder supplies a missing model, hardware or framework."""
 
     author: str | None = None
     email: str | None = None
@@ -35,7 +35,7 @@ class Details:
 
 
 def entry_files(result: Result, details: Details, folder: Path, force: bool) -> dict[Path, str]:
-    """Checked and ready to write."""
+    """Check the entry, and return the text of its two files by path. Nothing is written."""
     if not result.rows:
         raise UserError(f"{result.source} has no validated epoch yet, and an entry needs one. Wait for the run.")
     if any(row.top1 is None or row.top5 is None for row in result.rows):

@@ -17,12 +17,12 @@ PART_NAMES = {
 }
 
 
-class Grid(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
 
-def figure(value: float | None, form: str) -> str:
+def format_number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
@@ -31,22 +31,22 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds < 10 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
-def comparison(results: Sequence[Result], target: Target) -> Grid:
-    """Columns that no run has a figure for are left out, other than the first five."""
+def comparison(results: Sequence[Result], target: Target) -> TextTable:
+    """Return a table with a row for each run. Cost and speed are left out if no run has them."""
     reached = [result.first_to_reach(target) for result in results]
     columns = {
         "run": [result.label for result in results],
         "epochs": [_progress(result) for result in results],
-        "best top-1": [figure(result.best("top1"), ".3f") for result in results],
-        "best top-5": [figure(result.best("top5"), ".3f") for result in results],
-        f"hours to {target}": [figure(row.hours if row else None, ".5f") for row in reached],
+        "best top-1": [format_number(result.best("top1"), ".3f") for result in results],
+        "best top-5": [format_number(result.best("top5"), ".3f") for result in results],
+        f"hours to {target}": [format_number(row.hours if row else None, ".5f") for row in reached],
     }
     optional = {
-        "cost to target": [figure(result.cost_to(target), ",.2f") for result in results],
-        "images/s": [figure(result.images_per_second, ",.0f") for result in results],
+        "cost to target": [format_number(result.cost_to(target), ",.2f") for result in results],
+        "images/s": [format_number(result.images_per_second, ",.0f") for result in results],
     }
     columns |= {name: cells for name, cells in optional.items() if set(cells) != {"-"}}
-    return Grid(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+    return TextTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
 
 
 def _progress(result: Result) -> str:
@@ -55,29 +55,36 @@ def _progress(result: Result) -> str:
     return f"{result.epochs} of {result.setup.epochs}" if result.setup else f"{result.epochs} so far"
 
 
-def epoch_grid(result: Result) -> Grid:
+def epoch_table(result: Result) -> TextTable:
     flipped = " (flip-averaged)" * result.flip_averaged
     rows = [
-        [str(row.epoch), f"{row.hours:.5f}", figure(row.top1, ".3f"), figure(row.top5, ".3f")] for row in result.rows
+        [str(row.epoch), f"{row.hours:.5f}", format_number(row.top1, ".3f"), format_number(row.top5, ".3f")]
+        for row in result.rows
     ]
-    return Grid(["epoch", "hours", f"top-1{flipped}", f"top-5{flipped}"], rows)
+    header = ["epoch", "hours", f"top-1{flipped}", f"top-5{flipped}"]
+    for key, name, form in (("mean_per_class", "mean per-class", ".3f"), ("val_loss", "val loss", ".4f")):
+        if values := result.by_epoch(key):
+            header.append(name + flipped)
+            for cells, row in zip(rows, result.rows, strict=True):
+                cells.append(format_number(values.get(row.epoch), form))
+    return TextTable(header, rows)
 
 
-def phase_grid(result: Result) -> Grid:
+def phase_table(result: Result) -> TextTable:
     header = ["phase", "epochs", "size", "batch", "images/s", "time", *(PART_NAMES[part] for part in PHASE_PARTS)]
     rows = [
         [
             str(phase.number),
             phase.epochs_label,
             phase.size_label,
-            figure(phase.batch, ".0f"),
-            figure(phase.images_per_second, ",.0f"),
+            format_number(phase.batch, ".0f"),
+            format_number(phase.images_per_second, ",.0f"),
             duration(sum(phase.seconds.values())),
             *(f"{share:.1%}" for share in shares(phase.seconds).values()),
         ]
         for phase in result.phases
     ]
-    return Grid(header, rows)
+    return TextTable(header, rows)
 
 
 def time_sentence(seconds: dict[str, float]) -> str:
@@ -85,7 +92,7 @@ def time_sentence(seconds: dict[str, float]) -> str:
     return f"In all {duration(sum(seconds.values()))}: {', '.join(parts)}."
 
 
-def verdict(result: Result, target: Target) -> str:
+def target_sentence(result: Result, target: Target) -> str:
     so_far = f" It is unfinished; epochs done: {_progress(result)}." * result.unfinished
     if reached := result.first_to_reach(target):
         time = f"{reached.hours:.5f} hours ({duration(3600 * reached.hours)})"
@@ -94,5 +101,5 @@ def verdict(result: Result, target: Target) -> str:
     if not result.rows:
         return f"{result.label} has no validated epoch yet.{so_far}"
     if (best := result.best(target.metric)) is None:
-        return f"{result.label} has no top-{target.metric[-1]} figure to hold against {target}.{so_far}"
+        return f"{result.label} has no top-{target.metric[-1]} accuracy to compare with {target}.{so_far}"
     return f"{result.label} has not reached {target}; its best is {best:.3f}%.{so_far}"

@@ -1,4 +1,4 @@
-"""What a run folder says beyond its table. It may be read in the middle of a write, so nothing in it is required."""
+"""Reading a run's run.json and metrics.jsonl. The run may be writing them, so either may be missing or cut off."""
 
 import json
 import math
@@ -31,7 +31,7 @@ class PlannedPhase:
 
 @dataclass(frozen=True)
 class Setup:
-    """From run.json."""
+    """The recipe, hardware and versions in run.json."""
 
     arch: str
     ranks: int
@@ -45,7 +45,7 @@ class Setup:
         return sum(phase.epochs for phase in self.phases)
 
     def phase_of(self, epoch: int) -> int:
-        """Counted from 1."""
+        """Return the number, from 1, of the phase that contains `epoch`."""
         for number, phase in enumerate(self.phases, 1):
             if (epoch := epoch - phase.epochs) < 0:
                 return number

@@ -46,7 +46,7 @@ def write_page(results: Sequence[Result], target: Target, path: Path) -> None:
 
 
 def _inline_svg(chart: Chart) -> Markup:
-    """Safe to insert as it is: charts hold no text of the user's, since the page has the legend."""
+    """Return the chart as SVG. It needs no escaping, since the user's text is only in the page's titles and legend."""
     figure = Figure(figsize=(4.9, 3.1))
     chart.draw(figure.add_axes((0.125, 0.15, 0.86, 0.78)))
     svg = render_figure(figure, "svg").decode()

@@ -8,7 +8,7 @@ from typing import Any
 from fastimagenet.reports.history import History, Record, training_seconds
 
 PHASE_PARTS = ("data", "compute", "validate", "save")
-# `other` is mostly work that a crash threw away, or that of the run which this one continues.
+# `other` is mostly work lost in a crash, or done before --continue-from.
 RUN_PARTS = ("start", *PHASE_PARTS, "other")
 
 
@@ -24,11 +24,11 @@ class PhaseTimes:
 
     @property
     def size_label(self) -> str:
-        return _span(self.sizes) if self.sizes else "-"
+        return _range_label(self.sizes) if self.sizes else "-"
 
     @property
     def epochs_label(self) -> str:
-        return _span(self.epochs)
+        return _range_label(self.epochs)
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -43,12 +43,12 @@ class PhaseTimes:
         }
 
 
-def _span(ends: tuple[int, int]) -> str:
+def _range_label(ends: tuple[int, int]) -> str:
     return str(ends[0]) if ends[0] == ends[1] else f"{ends[0]}-{ends[1]}"
 
 
-def counted_once(history: History) -> list[Record]:
-    """The record of each finished epoch, and the `steps` records of any other."""
+def records_without_overlap(history: History) -> list[Record]:
+    """Return records that cover the run once: each finished epoch's own, and the `steps` records of the rest."""
     finished = {record["epoch"] for record in history.of_kind("epoch")}
     return [
         record
@@ -58,7 +58,7 @@ def counted_once(history: History) -> list[Record]:
 
 
 def images_per_second(records: Sequence[Record]) -> float | None:
-    """Over the time spent training, which includes waiting for data."""
+    """Return the mean speed over the training time, which includes waiting for data."""
     timed = [(speed, training_seconds(record)) for record in records if (speed := record.get("images_per_second"))]
     total = sum(seconds for _, seconds in timed)
     return sum(speed * seconds for speed, seconds in timed) / total if total > 0 else None
@@ -67,7 +67,7 @@ def images_per_second(records: Sequence[Record]) -> float | None:
 def phase_times(history: History) -> list[PhaseTimes]:
     phases: list[PhaseTimes] = []
     planned = dict(enumerate(history.setup.phases, 1)) if history.setup else {}
-    for number, group in itertools.groupby(counted_once(history), lambda record: record["phase"]):
+    for number, group in itertools.groupby(records_without_overlap(history), lambda record: record["phase"]):
         records, plan = list(group), planned.get(number)
         first, last = records[0], records[-1]
         start = phases[-1].hours[1] if phases else max(first["hours"] - sum(first["seconds"].values()) / 3600, 0)
@@ -78,7 +78,7 @@ def phase_times(history: History) -> list[PhaseTimes]:
                 (first["epoch"], last["epoch"]),
                 (start, last["hours"]),
                 (sizes[0], sizes[-1]) if sizes else (plan.sizes if plan else None),
-                plan.batch if plan else first.get("batch"),
+                plan.batch if plan else next((each.get("batch") for each in records if each["kind"] == "epoch"), None),
                 images_per_second(records),
                 {part: sum(record["seconds"].get(part, 0.0) for record in records) for part in PHASE_PARTS},
             )
@@ -87,7 +87,7 @@ def phase_times(history: History) -> list[PhaseTimes]:
 
 
 def run_seconds(history: History, phases: Sequence[PhaseTimes]) -> dict[str, float]:
-    """By RUN_PARTS, which add up to the run's hours."""
+    """Return the seconds spent on each of RUN_PARTS. They add up to the run's time."""
     seconds = {"start": sum(sum(record["seconds"].values()) for record in history.of_kind("start"))}
     seconds |= {part: sum(phase.seconds[part] for phase in phases) for part in PHASE_PARTS}
     total = 3600 * max((record["hours"] for record in history.records), default=0)

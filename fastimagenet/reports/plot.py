@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
-from fastimagenet.reports.charts import INK, PART_COLOURS, Chart, charts_of, colour, dashes, tidy
+from fastimagenet.reports.charts import INK, PART_COLOURS, Chart, charts_of, colour, dashes, style_axes
 from fastimagenet.reports.figures import save_figure
 from fastimagenet.reports.formatting import PART_NAMES
 from fastimagenet.reports.phases import RUN_PARTS, shares
@@ -55,7 +55,7 @@ def _time_split(results: Sequence[Result], axes: Axes) -> None:
     axes.set(xlim=(0, 1), ylim=(len(results) - 0.3, -0.7))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=3, frameon=False, fontsize=9)
-    tidy(axes)
+    style_axes(axes)
 
 
 def _shortened(text: str, length: int) -> str:

@@ -1,4 +1,4 @@
-"""Results from whatever `report` is given: run folders, TSVs and console logs, each under a name of its own."""
+"""Reading run folders, TSVs and console logs into results, and giving each result a unique name."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from fastimagenet.reports.result import Result
 
 
 def read_results(path: Path, hints: Hints | None = None, source: str | None = None) -> list[Result]:
-    """The run in a folder, or the runs in a file. `source` is where `path` was copied from, if it was."""
+    """Read the run in a folder, or the runs in a file. If `path` is a local copy, `source` names the original."""
     source = source or str(path)
     if not path.exists():
         raise UserError(f"{source} does not exist. Give a run folder, a DAWNBench TSV or a console log.")
@@ -51,7 +51,7 @@ def _from_tables(name: str, source: str, tables: Sequence[Table]) -> list[Result
 
 
 def _with_entry_details(result: Result, path: Path) -> Result:
-    """A DAWNBench entry keeps its price, and any word of flip averaging, in the JSON beside its TSV."""
+    """Add the price and the flip-averaging flag from the JSON file beside a DAWNBench entry's TSV."""
     if not path.is_file() or path.stat().st_size > 1 << 20:
         return result
     try:
@@ -67,8 +67,8 @@ def _with_entry_details(result: Result, path: Path) -> Result:
     return replace(result, cost_per_hour=price, flip_averaged=result.flip_averaged or flipped)
 
 
-def told_apart(results: Sequence[Result]) -> list[Result]:
-    """Runs of one name get as much of their paths as makes them differ, and failing that a number."""
+def with_unique_names(results: Sequence[Result]) -> list[Result]:
+    """Rename runs that share a name, with enough of their paths to differ, or else with a number."""
     names = [result.name for result in results]
     for name in (name for name, count in Counter(names).items() if count > 1):
         paths = {index: _path_parts(result) for index, result in enumerate(results) if result.name == name}

@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from fastimagenet.errors import printable
-from fastimagenet.reports.history import History, Setup
-from fastimagenet.reports.phases import PhaseTimes, counted_once, images_per_second, phase_times, run_seconds
+from fastimagenet.reports.history import History, Setup, is_number
+from fastimagenet.reports.phases import PhaseTimes, images_per_second, phase_times, records_without_overlap, run_seconds
 from fastimagenet.runs.row import Row
 from fastimagenet.runs.target import Target
 
@@ -24,7 +24,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        """The name, on one line, for wherever it stands beside an accuracy."""
+        """The name on one printable line, marked if the accuracies are flip-averaged."""
         name = printable(self.name).replace("\n", "\\n").replace("\t", "\\t")
         return name + " (flip-averaged)" * self.flip_averaged
 
@@ -38,7 +38,7 @@ class Result:
 
     @property
     def epochs(self) -> int:
-        """How many were trained, validated or not."""
+        """The number of epochs trained, validated or not."""
         logged = [record["epoch"] + 1 for record in self.history.of_kind("epoch")] if self.history else []
         return max([*logged, *map(self.epochs_done_at, self.rows)], default=0)
 
@@ -57,13 +57,18 @@ class Result:
 
     @property
     def images_per_second(self) -> float | None:
-        return images_per_second(counted_once(self.history)) if self.history else None
+        return images_per_second(records_without_overlap(self.history)) if self.history else None
 
     def epochs_done_at(self, row: Row) -> int:
         return row.epoch + 1 - self.first_epoch
 
     def best(self, metric: str) -> float | None:
         return max((score for row in self.rows if (score := getattr(row, metric)) is not None), default=None)
+
+    def by_epoch(self, key: str) -> dict[int, float]:
+        """Return the values of `key` in the `epoch` records of metrics.jsonl that have it."""
+        records = self.history.of_kind("epoch") if self.history else []
+        return {record["epoch"]: record[key] for record in records if is_number(record.get(key))}
 
     def first_to_reach(self, target: Target) -> Row | None:
         return next((row for row in self.rows if (getattr(row, target.metric) or 0) >= target.percent), None)
@@ -79,6 +84,8 @@ class Result:
             "epochs": self.epochs,
             "best_top1": self.best("top1"),
             "best_top5": self.best("top5"),
+            "best_val_loss": min(self.by_epoch("val_loss").values(), default=None),
+            "best_mean_per_class": max(self.by_epoch("mean_per_class").values(), default=None),
             "hours_to_target": reached.hours if reached else None,
             "epochs_to_target": self.epochs_done_at(reached) if reached else None,
             "cost_to_target": self.cost_to(target),

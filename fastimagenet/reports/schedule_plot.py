@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fastimagenet.reports.charts import INK, colour, tidy
+from fastimagenet.reports.charts import INK, colour, style_axes
 from fastimagenet.reports.figures import save_figure
 from fastimagenet.schedule import Epoch
 
@@ -25,7 +25,7 @@ def write_schedule_plot(epochs: Sequence[Epoch], title: str, path: Path) -> None
         rate.plot(*zip(*_rates(epochs), strict=True), color=colour(0), linewidth=2)
         for axes, label in zip(panels, ("size in pixels", "global batch", "learning rate"), strict=True):
             axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]))
-            tidy(axes)
+            style_axes(axes)
         rate.set(xlabel="epochs", xlim=(0, len(epochs)))
         rate.xaxis.set_major_locator(MaxNLocator(integer=True))
         save_figure(figure, path)

@@ -2,8 +2,10 @@ import json
 import sys
 
 import pytest
-from made_runs import TABLE, made_records, make_run
+from made_runs import TABLE, made_records, make_run, with_added_metrics
 from support import ROOT, run
+
+import fastimagenet as fi
 
 
 @pytest.fixture
@@ -159,3 +161,22 @@ def test_light_commands_do_without_torch(arguments):
     assert "fastimagenet.cli.app" in imports
     for heavy in ("torch", "numba", "matplotlib", "jinja2", "tensorboardX"):
         assert f" {heavy}" not in imports
+
+
+def test_validation_loss_and_mean_per_class(cli, tmp_path):
+    folder = make_run(tmp_path / "run", with_added_metrics(made_records()))
+    (summary,) = cli("report", folder, "--json").json()
+    assert (summary["best_val_loss"], summary["best_mean_per_class"], summary["notes"]) == (1.0, 38.25, [])
+    header, first = (" ".join(line.split()) for line in cli("report", folder).ok().out.splitlines()[:2])
+    assert header.endswith("top-5 mean per-class val loss") and first.endswith("70.000 20.000 4.0000")
+
+
+def test_a_run_that_stopped_early_is_finished(cli, store, recipe, tmp_path):
+    class Stop(fi.Callback):
+        def on_validation(self, run, score):
+            run.stop()
+
+    fi.train(store, recipe, tmp_path, callbacks=[Stop()], device="cpu")
+    (summary,) = cli("report", tmp_path, "--json").json()
+    assert (summary["finished"], summary["epochs"]) == (True, 1)
+    assert "unfinished" not in cli("report", tmp_path).ok().out

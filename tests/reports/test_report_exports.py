@@ -1,13 +1,14 @@
 """Plots, DAWNBench entries and TensorBoard events."""
 
 import datetime
+import html
 import json
 import sys
 from xml.etree import ElementTree
 
 from hypothesis import given
 from hypothesis import strategies as st
-from made_runs import TABLE, event_points, make_run
+from made_runs import ODD_TERM, TABLE, event_points, made_records, make_run, with_added_metrics
 from PIL import Image
 from support import ROOT, files_of
 
@@ -110,3 +111,14 @@ def test_events_count_images(cli, tmp_path):
     assert [step for step, _ in new["train/loss"]] == list(range(1000, 10_001, 1000))
     assert old["val/top5"] == [(24, 50), (48, 60), (72, 80)]
     assert theirs["val/top1"][1] == (2 * 1_281_167, 76.5)
+
+
+def test_a_users_terms_are_charted_and_stay_text(cli, tmp_path):
+    folder = make_run(tmp_path / "run", with_added_metrics(made_records()))
+    outputs = ("--plot", tmp_path / "plot.svg", "--html", tmp_path / "page.html", "--tensorboard", tmp_path / "events")
+    cli("report", folder, *outputs).ok()
+    texts = {each.text for each in ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}text")}
+    assert {f"Training: {ODD_TERM}", "Each epoch: ece", "Validation loss", "Gradient norm", "-4"} <= texts
+    page = (tmp_path / "page.html").read_text()
+    assert "<b>" not in page and f"Training: {html.escape(ODD_TERM)}" in page
+    assert event_points(tmp_path / "events/run")["val/loss"] == [(4000, 4), (8000, 2), (10_000, 1)]

@@ -1,4 +1,4 @@
-"""Tables and console logs as people have them: lines -> entries -> runs -> accuracies in percent."""
+"""Reading tables and console logs: parse the rows, split them into runs, and convert accuracies to percent."""
 
 from fastimagenet.reports.reading.accuracies import Hints, Metric, Unit
 from fastimagenet.reports.reading.tables import Table, read_tables

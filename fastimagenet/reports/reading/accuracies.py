@@ -1,15 +1,15 @@
-"""What a table's accuracies mean: percent or fractions, and top-1 or top-5 where it has only one."""
+"""Deciding whether a table's accuracies are percentages or fractions, and whether a lone one is top-1 or top-5."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
-from fastimagenet.reports.reading.entries import Entry, Listing
+from fastimagenet.reports.reading.entries import ParsedFile, ParsedRow
 from fastimagenet.runs.row import Row
 
 # Far above the top-1 of any ImageNet network of 2018, and well below the top-5 of a finished run.
-_DOUBTFUL_TOP1 = 85.0
+_IMPLAUSIBLE_TOP1 = 85.0
 # A network this good at top-5 is above 1% at top-1.
-_TELLING_TOP5 = 20.0
+_TOP5_IMPLYING_PERCENT = 20.0
 
 
 class Unit(StrEnum):
@@ -24,37 +24,34 @@ class Metric(StrEnum):
 
 @dataclass(frozen=True)
 class Hints:
-    """The user's answers. Each applies only to tables that leave its question open."""
+    """`--unit` and `--lone-accuracy`. Each applies only to a table that is ambiguous."""
 
     unit: Unit | None = None
     lone_accuracy: Metric | None = None
 
 
-def settle_accuracies(run: list[Entry], listing: Listing, hints: Hints) -> list[Row]:
+def rows_in_percent(run: list[ParsedRow], parsed: ParsedFile, hints: Hints) -> list[Row]:
     if not run:
         return []
-    scale = _scale(run, listing, hints.unit)
-    rows = [Row(epoch, hours, _times(top1, scale), _times(top5, scale)) for epoch, hours, top1, top5 in _rows(run)]
+    scale = _scale(run, parsed, hints.unit)
+    written = (entry.row for entry in run)
+    rows = [Row(epoch, hours, _scaled(top1, scale), _scaled(top5, scale)) for epoch, hours, top1, top5 in written]
     if any(row.top5 is not None for row in rows):
         return rows
-    return _settle_lone_accuracy(rows, run, listing, hints.lone_accuracy)
+    return _identify_lone_accuracy(rows, run, parsed, hints.lone_accuracy)
 
 
-def _rows(run: list[Entry]) -> list[Row]:
-    return [entry.row for entry in run]
-
-
-def _times(score: float | None, scale: int) -> float | None:
+def _scaled(score: float | None, scale: int) -> float | None:
     # 100 x 0.93 is not 93 in floating point, and must not miss that target.
     return score if score is None or scale == 1 else round(score * scale, 10)
 
 
-def _scale(run: list[Entry], listing: Listing, unit: Unit | None) -> int:
+def _scale(run: list[ParsedRow], parsed: ParsedFile, unit: Unit | None) -> int:
     top1, top5 = max(entry.row.top1 or 0 for entry in run), max(entry.row.top5 or 0 for entry in run)
     if unit == Unit.PERCENT or not 0 < (top1 or top5) <= 1:
         return 1
-    if top5 > _TELLING_TOP5:
-        raise listing.error(
+    if top5 > _TOP5_IMPLYING_PERCENT:
+        raise parsed.error(
             run[-1].line,
             f"top-1 never passes {top1:g} while top-5 reaches {top5:g}, so top-1 seems to be a fraction. "
             "Write both in percent, or pass --unit percent if they are.",
@@ -64,7 +61,7 @@ def _scale(run: list[Entry], listing: Listing, unit: Unit | None) -> int:
     if unit is None:
         best = max(run, key=lambda entry: entry.row.top5 or entry.row.top1 or 0)
         score = max(top1, top5)
-        raise listing.error(
+        raise parsed.error(
             best.line,
             f"no accuracy is above 1, so {score:g} may mean {100 * score:g}% or {score:g}%. "
             "Pass --unit fraction or --unit percent.",
@@ -72,27 +69,29 @@ def _scale(run: list[Entry], listing: Listing, unit: Unit | None) -> int:
     return 100
 
 
-def _settle_lone_accuracy(rows: list[Row], run: list[Entry], listing: Listing, metric: Metric | None) -> list[Row]:
+def _identify_lone_accuracy(
+    rows: list[Row], run: list[ParsedRow], parsed: ParsedFile, metric: Metric | None
+) -> list[Row]:
     """Some scripts of August 2018 logged top-5 under the header top1Accuracy."""
     line = run[0].header_line
-    telling = [(entry.row.top1, entry.printed) for entry in run if entry.printed and len(set(entry.printed)) == 2]
-    shown = {Metric.TOP5 if score == both[1] else Metric.TOP1 for score, both in telling if score in both}
+    with_both = [(entry.row.top1, entry.printed) for entry in run if entry.printed and len(set(entry.printed)) == 2]
+    shown = {Metric.TOP5 if score == both[1] else Metric.TOP1 for score, both in with_both if score in both}
     if len(shown) == 1:
         metric = shown.pop()
         if metric == Metric.TOP5:
-            listing.note(line, "the top1Accuracy column holds top-5, as the Prec@5 lines show, and is read as that.")
+            parsed.note(line, "the top1Accuracy column holds top-5, as the Prec@5 lines show, and is read as that.")
     elif metric is None:
         best = max(row.top1 or 0 for row in rows)
         doubt = "Some logs of August 2018 have top-5 under the top1Accuracy header"
-        if listing.marked and best > _DOUBTFUL_TOP1:
+        if parsed.marked and best > _IMPLAUSIBLE_TOP1:
             remedy = "Pass --lone-accuracy top5 or --lone-accuracy top1."
-            raise listing.error(line, f"the only accuracy reaches {best:g}. {doubt}, and this looks like one. {remedy}")
-        if listing.marked or best > _DOUBTFUL_TOP1:
-            listing.note(line, f"the only accuracy is read as top-1. {doubt}; for those pass --lone-accuracy top5.")
-    settled = []
+            raise parsed.error(line, f"the only accuracy reaches {best:g}. {doubt}, and this looks like one. {remedy}")
+        if parsed.marked or best > _IMPLAUSIBLE_TOP1:
+            parsed.note(line, f"the only accuracy is read as top-1. {doubt}; for those pass --lone-accuracy top5.")
+    identified = []
     for row, entry in zip(rows, run, strict=True):
         if entry.printed and row.top1 in entry.printed:
-            settled.append(Row(row.epoch, row.hours, *entry.printed))
+            identified.append(Row(row.epoch, row.hours, *entry.printed))
         else:
-            settled.append(Row(row.epoch, row.hours, None, row.top1) if metric == Metric.TOP5 else row)
-    return settled
+            identified.append(Row(row.epoch, row.hours, None, row.top1) if metric == Metric.TOP5 else row)
+    return identified

@@ -1,4 +1,4 @@
-"""A header line, and the cells of the lines beneath it."""
+"""Parsing a table's header, and splitting the lines below it into cells."""
 
 import csv
 import re
@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?\s?%?", re.IGNORECA
 
 
 class BadLine(Exception):
-    """What is wrong with a line. The catcher knows the file and the line's number."""
+    """A line cannot be read. The caller adds the file's name and the line's number to the message."""
 
 
 def is_number(cell: str) -> bool:
@@ -60,7 +60,7 @@ class Columns:
         return None
 
     def cells(self, line: str) -> dict[str, str] | None:
-        """The known columns' cells in the line's order, or None for an epoch that was not validated."""
+        """Return the known columns' cells in the line's order, or None for an epoch that was not validated."""
         names = [name for name in self.names if name]
         cells = _split(line, self.delimiter)
         placed = dict(zip(self.names, cells, strict=False)) if not any(cells[len(self.names) :]) else {}
@@ -83,7 +83,7 @@ class Columns:
         raise BadLine(f"expected a number for each of {', '.join(wanted)}, and found {found}")
 
     def resembles_row(self, line: str) -> bool:
-        """Whether a line that cannot be read is a damaged row, as opposed to a remark or a program's chatter."""
+        """Whether a line that cannot be read is a damaged row, and not a comment or other output."""
         if _COMMENT.match(line):
             return False
         cells = [cell for cell in _split(line, self.delimiter) if cell]

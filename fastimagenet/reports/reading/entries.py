@@ -1,4 +1,4 @@
-"""The rows of a file in the order in which they were written, picked out from whatever surrounds them."""
+"""Finding the table's rows in a file, among any other lines, in the order in which they were written."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _SCORES_2018 = re.compile(r"\* Prec@1 (\d+\.\d+) Prec@5 (\d+\.\d+)")
 
 
 @dataclass
-class Entry:
+class ParsedRow:
     row: Row
     line: int
     header_line: int
@@ -30,12 +30,12 @@ class Entry:
 
 
 @dataclass
-class Listing:
-    """`notes` says what had to be assumed or left out."""
+class ParsedFile:
+    """The rows of one file, with notes on what had to be assumed or left out."""
 
     origin: str
     marked: bool = False  # a console log, whose table is its `~~` lines
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[ParsedRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def note(self, line: int, text: str) -> None:
@@ -45,36 +45,36 @@ class Listing:
         return UserError(f"{self.origin}, line {line}: {text}")
 
 
-def read_entries(path: Path, origin: str) -> Listing:
+def read_entries(path: Path, origin: str) -> ParsedFile:
     text = _read_text(path, origin)
     lines = text.split("\n" if "\n" in text else "\r")
-    listing, columns, header_line = Listing(origin), None, 0
+    parsed, columns, header_line = ParsedFile(origin), None, 0
     for number, whole in enumerate(lines, 1):
         line, marked = _unmark(whole.rstrip("\r"))
-        if listing.marked and not marked:
-            if listing.entries and (scores := _SCORES_2018.search(line)) and not listing.entries[-1].printed:
-                listing.entries[-1].printed = float(scores[1]), float(scores[2])
+        if parsed.marked and not marked:
+            if parsed.entries and (scores := _SCORES_2018.search(line)) and not parsed.entries[-1].printed:
+                parsed.entries[-1].printed = float(scores[1]), float(scores[2])
             continue
-        unended = number == len(lines)
+        lacks_newline = number == len(lines)
         try:
             if header := Columns.from_header(line):
-                columns, header_line, listing.marked = header, number, marked
+                columns, header_line, parsed.marked = header, number, marked
             elif columns and (entry := _entry(columns, line, marked, number, header_line)):
-                if not unended or _is_whole(entry, listing):
-                    listing.entries.append(entry)
+                if not lacks_newline or _is_complete(entry, parsed):
+                    parsed.entries.append(entry)
             elif not columns and marked and len(line.split()) > 2 and all(map(is_number, line.split())):
-                raise listing.error(number, "this row has no header above it. Add one: ~~epoch hours top1 top5")
+                raise parsed.error(number, "this row has no header above it. Add one: ~~epoch hours top1 top5")
         except BadLine as problem:
-            if not (unended and columns):
-                raise listing.error(number, f"{problem}. Mend or remove the line.") from None
-            listing.note(number, f"left out, since the file ends in the middle of this line ({problem}).")
-        if len(listing.entries) > MAX_ROWS:
+            if not (lacks_newline and columns):
+                raise parsed.error(number, f"{problem}. Mend or remove the line.") from None
+            parsed.note(number, f"left out, since the file ends in the middle of this line ({problem}).")
+        if len(parsed.entries) > MAX_ROWS:
             raise UserError(f"{origin} has over {MAX_ROWS:,} rows. Give a table with one row an epoch.")
     if columns is None:
         if "\0" in text or "\ufffd" in text:
             raise UserError(f"{origin} is not UTF-8 text; it may be UTF-16 or a workbook. Save it as UTF-8 TSV or CSV.")
         raise UserError(f"{origin} has no table. It needs a header line with epoch, hours and top1Accuracy.")
-    return listing
+    return parsed
 
 
 def _read_text(path: Path, origin: str) -> str:
@@ -93,7 +93,7 @@ def _unmark(line: str) -> tuple[str, bool]:
     return marks[-1][1] + rest, True
 
 
-def _entry(columns: Columns, line: str, marked: bool, number: int, header_line: int) -> Entry | None:
+def _entry(columns: Columns, line: str, marked: bool, number: int, header_line: int) -> ParsedRow | None:
     try:
         cells = columns.cells(line)
     except BadLine:
@@ -117,21 +117,21 @@ def _entry(columns: Columns, line: str, marked: bool, number: int, header_line: 
     says_percent = columns.says_percent or any("%" in cell for cell in cells.values())
     last_cell = list(cells.values())[-1]
     row = Row(int(epoch), hours, top1, top5)
-    return Entry(row, number, header_line, says_percent, bool(values.get("flipaveraged")), last_cell)
+    return ParsedRow(row, number, header_line, says_percent, bool(values.get("flipaveraged")), last_cell)
 
 
-def _is_whole(entry: Entry, listing: Listing) -> bool:
-    """Whether to keep a last row that no line end follows. Editors leave whole rows so, and a kill leaves half."""
+def _is_complete(entry: ParsedRow, parsed: ParsedFile) -> bool:
+    """Whether a last row with no newline is complete, as an editor leaves it, and not cut off by a kill."""
 
-    def decimals(each: Entry) -> int:
+    def decimals(each: ParsedRow) -> int:
         return len(each.last_cell.replace(",", ".").partition(".")[2])
 
-    usual = {decimals(each) for each in listing.entries} or ({3} if listing.marked else {0})
+    usual = {decimals(each) for each in parsed.entries} or ({3} if parsed.marked else {0})
     if decimals(entry) >= max(usual) or entry.last_cell.endswith("%"):
         return True
-    if len(usual) == 1 and (listing.marked or len(listing.entries) > 1):
-        listing.note(entry.line, f"left out, since {entry.last_cell} looks cut short. If it is whole, end the line.")
+    if len(usual) == 1 and (parsed.marked or len(parsed.entries) > 1):
+        parsed.note(entry.line, f"left out, since {entry.last_cell} looks cut short. If it is whole, end the line.")
         return False
     if decimals(entry) < 3:  # no report shows more
-        listing.note(entry.line, f"the file ends at {entry.last_cell}, which may be cut short. It is read as it is.")
+        parsed.note(entry.line, f"the file ends at {entry.last_cell}, which may be cut short. It is read as it is.")
     return True

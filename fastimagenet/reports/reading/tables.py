@@ -1,9 +1,9 @@
-"""A file's runs, each as a table."""
+"""Reading a file into one table for each run in it."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastimagenet.reports.reading.accuracies import Hints, Unit, settle_accuracies
+from fastimagenet.reports.reading.accuracies import Hints, Unit, rows_in_percent
 from fastimagenet.reports.reading.entries import read_entries
 from fastimagenet.reports.reading.sequence import split_into_runs
 from fastimagenet.runs.row import Row
@@ -18,16 +18,16 @@ class Table:
 
 
 def read_tables(path: Path, hints: Hints | None = None, origin: str | None = None) -> list[Table]:
-    """At least one table, which may be empty. Messages call the file `origin`."""
+    """Return at least one table, which may be empty. Messages call the file `origin`."""
     ours = path.name == "log.tsv" and path.with_name("run.json").exists()
     hints = Hints(Unit.PERCENT) if ours else hints or Hints()
-    listing = read_entries(path, origin or str(path))
+    parsed = read_entries(path, origin or str(path))
     tables = []
-    for run in split_into_runs(listing):
-        rows = settle_accuracies(run, listing, hints)
-        first_epoch = 0 if ours else _first_epoch(rows, listing.marked)
+    for run in split_into_runs(parsed):
+        rows = rows_in_percent(run, parsed, hints)
+        first_epoch = 0 if ours else _first_epoch(rows, parsed.marked)
         flip_averaged = any(entry.flip_averaged for entry in run)
-        tables.append(Table(rows, first_epoch, flip_averaged, listing.notes))
+        tables.append(Table(rows, first_epoch, flip_averaged, parsed.notes))
     return tables
 
 
