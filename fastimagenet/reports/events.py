@@ -33,8 +33,11 @@ class EventWriter:
         )
 
     def write(self, scalars: Mapping[str, float], step: int, wall_time: float) -> None:
-        for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, step, wall_time)
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        # One event for all of them, because each event costs a trip through a process queue.
+        summary = Summary(value=[{"tag": tag, "simple_value": value} for tag, value in scalars.items()])
+        self._writer.file_writer.add_summary(summary, step, wall_time)
 
     def close(self) -> None:
         self._writer.close()

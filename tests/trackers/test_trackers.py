@@ -276,8 +276,9 @@ def test_what_cannot_log_is_refused_before_the_run(train, tmp_path, monkeypatch)
 def test_two_ranks_that_are_killed_make_one_tracked_run(train, settings, store, tmp_path):
     command = ["train", store, "--schedule", tmp_path / "tiny.toml", "--out", tmp_path / "run", "--device=cpu"]
     command += ["--log-every=1", "--tensorboard", "--wandb=tests", "--mlflow=tests"]
-    assert on_ranks(2, *command, **settings, HOME=tmp_path, TROUBLE="kill:0:10").code
-    on_ranks(2, *command, **settings, HOME=tmp_path).ok()
+    variables = settings | {"HOME": tmp_path, "WANDB_SERVICE": ""}  # not the service of this process
+    assert on_ranks(2, *command, **variables, TROUBLE="kill:0:10").code
+    on_ranks(2, *command, **variables).ok()
     mlflow, expected = mlflow_run(run_id(tmp_path)), logged_points(tmp_path)
     assert mlflow.status == "FINISHED" and len(wandb_starts(settings, run_id(tmp_path))) == 2
     assert_complete(mlflow.points, expected)
