@@ -24,6 +24,7 @@ from fastimagenet.storage.s3 import is_s3
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
 from fastimagenet.store.staging import stage
+from fastimagenet.store.subset import subset
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ def evaluate(
     """Score `weights` on the validation images of the store `data`, alone or under torchrun.
 
     Args:
-        weights: A run folder, a weights file, or "timm:NAME". Our own are by default scored as their run validated.
+        weights: A run folder, a weights file, or "timm:NAME". By default, our own weights are scored exactly as
+            their run validated them. Those of a run with `classes` are scored on those classes only.
         size: The side of the crops, in pixels.
         source: The stored size to cut them from.
         rect: Cut rectangles that follow the images' aspect ratios.
@@ -74,6 +76,8 @@ def evaluate(
         source = store.size_at_least("val", source)
         if is_s3(data):
             store = Store(stage(str(data), store.manifest, {"val": [source]}))
+        if ours and ours.subset:
+            store = _only_classes(store, ours.classes)
         images = StoredImages(store, "val", source)
         images.labels = _as_outputs(images.labels, store, trained)
         planner = ValidationPlanner(images, size or trained.size, batch, rect, world.rank, world.size)
@@ -106,8 +110,21 @@ def evaluate(
     return score
 
 
+def _only_classes(store: Store, classes: list[str]) -> Store:
+    """Return the part of `store` that weights trained on a subset are scored on."""
+    shared = set(classes).intersection(store.classes)
+    if len(shared) in (0, len(store.classes)):  # with none, `_as_outputs` explains
+        return store
+    log.info(
+        "The weights were trained on a subset. Scoring %d of the store's %d classes.", len(shared), len(store.classes)
+    )
+    if missing := [name for name in classes if name not in shared]:
+        log.warning("The store lacks some of the weights' classes: %s.", some_of(missing))
+    return subset(store, shared)
+
+
 def _as_outputs(labels: np.ndarray, store: Store, trained: Trained) -> np.ndarray:
-    """The network's output for each label. Names decide where both sides have the same ones."""
+    """Return the network's output for each of `labels`, matched by class name if the weights name the classes."""
     present = [store.classes[label] for label in np.unique(labels)]
     output_of = {name: output for output, name in enumerate(trained.classes or ())}
     unknown = [name for name in present if name not in output_of]

@@ -1,33 +1,44 @@
 """The loader for other people's training loops."""
 
-import itertools
 import logging
-import math
+import operator
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, SupportsInt
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 
 from fastimagenet.distributed import ranks
 from fastimagenet.errors import UserError
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
-from fastimagenet.loading.plans import VAL_RESIZE, Plan, StoredImages, TrainingPlanner, ValidationPlanner
-from fastimagenet.loading.prefetch import Prefetcher
+from fastimagenet.loading.passes import PassPlanner
+from fastimagenet.loading.plans import VAL_RESIZE, StoredImages, TrainingPlanner
+from fastimagenet.loading.prefetch import Batch, Prefetcher
 from fastimagenet.loading.renderers import RendererName
 from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.loading.torch_api import Dataset, Position, Sampler
+from fastimagenet.loading.weighted import WeightedImages
 from fastimagenet.store.format import Size, parse_size, size_rank
 from fastimagenet.store.reader import Store
+from fastimagenet.store.subset import subset
 
 log = logging.getLogger(__name__)
 
 
 class LabelledImages(NamedTuple):
-    images: torch.Tensor  # N x 3 x H x W, channels_last
+    images: Any  # an N x 3 x H x W tensor, channels_last; with several views, a tuple of them
     labels: torch.Tensor
+
+
+class IndexedImages(NamedTuple):
+    images: Any
+    labels: torch.Tensor
+    indices: torch.Tensor  # each image's position in its split of the whole store
 
 
 class Loader:
@@ -40,12 +51,22 @@ class Loader:
     Args:
         size: The side of the crops.
         source: The stored size to cut them from, or else the smallest above it. Defaults to `size`, and for
-            validation to one that needs no enlarging, if there is one.
+            centre crops to one that needs no enlarging, if there is one.
         batch: Images in a batch of this rank.
         workers: Threads. Defaults to this rank's share of the cores, less one on a GPU.
         normalize: Whether to give `dtype` floats, less `mean` and over `std`, or uint8.
-        min_scale: The least share of an image's area that a training crop covers.
-        rect: Validate in rectangles that follow the images' aspect ratios.
+        augment: Whether to cut random crops and flip them, or cut centre crops. Defaults to yes for "train".
+        shuffle: Whether to shuffle, or give each image once in the store's order. Defaults to yes for "train".
+        drop_last: Leave out the images that do not fill a last batch on every rank.
+        indices: Give (images, labels, indices), with each image's position in its split of the whole store.
+        views: The number of random crops of each image. With more than one, `images` is a tuple.
+        classes: The names of the classes to keep. Labels count from 0 in this order.
+        fraction: The share of each class's training images to keep.
+        weights: How often to draw each image, relative to the others, or "balanced" for each class equally often.
+        min_scale: The least share of an image's area that a random crop covers.
+        color_jitter: How far brightness, contrast and saturation may change, such as 0.4.
+        random_erasing: The share of images in which a random box is set to zero.
+        rect: Cut centre crops as rectangles that follow the images' aspect ratios.
         rank, world_size: This process's share of each epoch. They default to torch.distributed's or torchrun's.
         loader: Where the pixels are made: "cpu", "device", "dali" or "resident". All get the same crops.
         read_ahead: Whether to request images from the disk early. Defaults to yes for a store too large to cache.
@@ -65,7 +86,17 @@ class Loader:
         dtype: torch.dtype = torch.float32,
         mean: tuple[float, ...] = IMAGENET_MEAN,
         std: tuple[float, ...] = IMAGENET_STD,
+        augment: bool | None = None,
+        shuffle: bool | None = None,
+        drop_last: bool = False,
+        indices: bool = False,
+        views: int = 1,
+        classes: Iterable[str] | None = None,
+        fraction: float = 1.0,
+        weights: ArrayLike | Literal["balanced"] | None = None,
         min_scale: float = 0.08,
+        color_jitter: float = 0.0,
+        random_erasing: float = 0.0,
         rect: bool = False,
         seed: int = 0,
         rank: int | None = None,
@@ -73,14 +104,24 @@ class Loader:
         loader: RendererName = "auto",
         read_ahead: bool | None = None,
     ) -> None:
-        rank, world_size = _share(rank, world_size)
+        size, source, batch, workers, views, seed = map(_plain, (size, source, batch, workers, views, seed))
+        self._default_share = _share(None, None) if rank is None and world_size is None else None
+        rank, world_size = _share(_plain(rank), _plain(world_size))
+        augment, shuffle = (split == "train" if each is None else each for each in (augment, shuffle))
         for holds, demand in (
             (size != "full" and parse_size(str(size)) == size, f"size must be a whole number of pixels, not {size!r}"),
             (isinstance(batch, int) and batch >= 1, f"batch must be a whole number from 1, not {batch!r}"),
+            (isinstance(views, int) and views >= 1, f"views must be a whole number from 1, not {views!r}"),
             (workers is None or workers >= 1, f"workers must be 1 or more, not {workers}"),
             (0 < min_scale <= 1, f"min_scale must be above 0 and at most 1, not {min_scale}"),
+            (0 <= color_jitter <= 1, f"color_jitter must be from 0 to 1, not {color_jitter}"),
+            (0 <= random_erasing <= 1, f"random_erasing must be from 0 to 1, not {random_erasing}"),
             (0 <= rank < world_size, f"rank must be from 0 to {world_size - 1}, not {rank}"),
-            (not rect or split != "train", 'rect is for split="val"'),
+            (not rect or not (augment or shuffle), 'rect is for split="val", or augment=False with shuffle=False'),
+            (not (rect and drop_last), "rect makes batches of many sizes, so leave out drop_last"),
+            (augment or views == 1, "several views of a centre crop would be equal, so give augment=True"),
+            (augment or not (color_jitter or random_erasing), "color_jitter and random_erasing need augment=True"),
+            (shuffle or weights is None, "weights need shuffle=True"),
             (not normalize or dtype.is_floating_point, "dtype must be a float type; normalize=False gives uint8"),
             (len(mean) == len(std) == 3 and min(std) > 0, "mean and std must be three numbers each, std above 0"),
             (max(*mean, *std) <= 1, "mean and std are for pixels from 0 to 1, so divide them by 255"),
@@ -88,49 +129,75 @@ class Loader:
             if not holds:
                 raise UserError(f"Loader: {demand}.")
 
-        store = Store(data)
-        images = StoredImages(store, split, _choose_source(store, split, size, source))
+        store = subset(Store(Path(data).expanduser()), classes, fraction)
+        images = StoredImages(store, split, _choose_source(store, split, size, source, augment))
         self.classes, self.source, self.num_images = store.classes, images.size, len(images)
-        self._plan: Callable[[int, int], Plan]
-        if split == "train":
-            training = TrainingPlanner(images, size, min_scale, seed)
-            self._steps = math.ceil(len(images) / (batch * world_size))
-            self._plan = lambda epoch, step: training.plan(epoch, (step * world_size + rank) * batch, batch)
-        else:
-            validation = ValidationPlanner(images, size, batch, rect, rank, world_size)
-            self._steps = len(validation.batches)
-            self._plan = lambda _, step: validation.plan(validation.batches[step])
+        self.batch_size, self.drop_last, self._global_batch = batch, drop_last, batch * world_size
+        if drop_last and len(images) < self._global_batch:
+            raise UserError(
+                f"Loader: {len(images)} images do not fill a batch of {batch} on {world_size} ranks, so drop_last "
+                "would drop them all. Lower batch, or leave out drop_last."
+            )
+        weighted = None if weights is None else _weighted(images, weights)
+        random = TrainingPlanner(
+            images, size, min_scale, seed, color_jitter=color_jitter, random_erasing=random_erasing, weighted=weighted
+        )
+        self._planner = PassPlanner(
+            random,
+            batch,
+            rank,
+            world_size,
+            shuffle=shuffle,
+            augment=augment,
+            rect=rect,
+            views=views,
+            drop_last=drop_last,
+        )
+        self.dataset = Dataset(images)
+        self.sampler = Sampler(self._planner, self.dataset)
+        self._views, self._with_indices = views, indices
 
         normalisation = Normalisation(dtype, mean, std) if normalize else None
         self._prefetcher = Prefetcher(make_renderer(loader, device, workers, [images]), normalisation, read_ahead)
         self._stop_threads = weakref.finalize(self, self._prefetcher.close, False)
-        self._epoch, self._process = 0, os.getpid()
-        self._queued_epoch: int | None = None  # the epoch whose first batches the prefetcher holds
+        self._process = os.getpid()
+        self._queued: Position | None = None  # of the batch that the prefetcher gives next
         self._current_pass = object()
 
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the order and crops of the next pass."""
-        self._epoch = epoch
+    def set_epoch(self, epoch: SupportsInt) -> None:
+        """Choose the order and crops of the next pass, or of an iterator that has not given a batch yet."""
+        self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, int]:
+        """Return the place after the last batch that was taken, which `load_state_dict` goes on from."""
+        epoch, step = self.sampler.reached
+        return {"epoch": epoch, "images": step * self._global_batch}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Begin the next pass where `state_dict` was called, unless `set_epoch` then names another epoch."""
+        step = min(int(state["images"]) // self._global_batch, len(self))
+        self.sampler.start = self.sampler.reached = Position(int(state["epoch"]), step)
 
     def __len__(self) -> int:
-        return self._steps
+        return self._planner.steps
 
-    def __iter__(self) -> Iterator[LabelledImages]:
-        if self._process != os.getpid():
-            raise UserError("A Loader's threads do not survive a fork. Make the Loader in the process that uses it.")
-        if not self._stop_threads.alive:
-            raise UserError("This Loader is closed. Make a new one.")
-        epoch, self._epoch = self._epoch, self._epoch + 1
-        if self._steps and self._queued_epoch != epoch:
-            self._prefetcher.follow(_plans_from(epoch, self._steps, self._plan))
-        self._queued_epoch, self._current_pass = None, object()
-        return self._pass(epoch, self._current_pass)
+    def __iter__(self) -> Iterator[Any]:
+        self._current_pass = object()
+        self._check(self._current_pass)
+        if self._default_share and self._default_share[1] < _share(None, None)[1]:
+            log.warning(
+                "This Loader was made before the process group, so the ranks get the same images. Make it after "
+                "init_process_group (with Lightning, in train_dataloader), or give rank and world_size."
+            )
+            self._default_share = None
+        self._queue(self.sampler.start)
+        return self._pass(self._current_pass)
 
     def close(self) -> None:
         """Stop the threads now, rather than when the loader is collected."""
         self._stop_threads.detach()
-        self._current_pass = object()
-        self._prefetcher.close()
+        if self._process == os.getpid():  # a fork has no threads to stop, and may have copied a held lock
+            self._prefetcher.close()
 
     def __enter__(self) -> Self:
         return self
@@ -138,14 +205,68 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pass(self, epoch: int, this_pass: object) -> Iterator[LabelledImages]:
-        for step in range(self._steps):
-            if this_pass is not self._current_pass:
-                raise UserError("This pass was ended by closing the Loader or starting another. Use one for each loop.")
+    def _pass(self, this_pass: object) -> Iterator[LabelledImages | IndexedImages]:
+        # The epoch is settled only at the first batch, since Lightning calls `set_epoch` after `iter`.
+        self._check(this_pass)
+        epoch, first_step = self.sampler.start
+        self.sampler.start = Position(epoch + 1, 0)
+        for step in range(first_step, len(self)):
+            self._check(this_pass)
+            self._queue(Position(epoch, step))
+            self._queued = None  # in case the batch fails
             batch = self._prefetcher.take()
-            if step == self._steps - 1:
-                self._queued_epoch = epoch + 1
-            yield LabelledImages(batch.images, batch.labels)
+            following = Position(epoch, step + 1) if step + 1 < len(self) else Position(epoch + 1, 0)
+            self._queued = self.sampler.reached = following
+            yield self._result(batch)
+
+    def _queue(self, position: Position) -> None:
+        if len(self) and self._queued != position:
+            self._prefetcher.follow(self._planner.plans_from(*position))
+            self._queued = position
+
+    def _check(self, this_pass: object) -> None:
+        if self._process != os.getpid():
+            raise UserError("A Loader's threads do not survive a fork. Make the Loader in the process that uses it.")
+        if not self._stop_threads.alive:
+            raise UserError("This Loader is closed. Make a new one.")
+        if this_pass is not self._current_pass:
+            raise UserError("This pass was ended by starting another. Use one Loader for each loop.")
+
+    def _result(self, batch: Batch) -> LabelledImages | IndexedImages:
+        images: Any = batch.images
+        labels, indices = batch.labels, batch.indices
+        if self._views > 1:
+            count = len(labels) // self._views
+            # With a plain split, changing one view in place would spoil the backward pass through another.
+            images, labels, indices = tuple(images.unsafe_split(count)), labels[:count], indices[:count]
+        return IndexedImages(images, labels, indices) if self._with_indices else LabelledImages(images, labels)
+
+
+def _plain(number: Any) -> Any:
+    """Turn numpy's and torch's integers into Python's, and leave anything else for the checks."""
+    try:
+        return operator.index(number)
+    except TypeError:
+        return number
+
+
+def _weighted(images: StoredImages, weights: Any) -> WeightedImages:
+    if isinstance(weights, str) and weights == "balanced":
+        return images.balanced
+    try:
+        values = np.asarray(weights.detach().cpu().double() if torch.is_tensor(weights) else weights, np.float64)
+    except (TypeError, ValueError):
+        raise UserError('Loader: weights must be "balanced", or a number for each image.') from None
+    if values.shape == (images.store.manifest.splits[images.split].images,):
+        values = values[images.store.indices(images.split, np.arange(len(images)))]
+    if values.shape != (len(images),):
+        raise UserError(
+            f"Loader: weights has the shape {list(values.shape)}, and there are {len(images):,} images. Give a number "
+            "for each image; for weights by class, give class_weights[loader.dataset.targets]."
+        )
+    if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
+        raise UserError("Loader: weights must be finite and 0 or more, and at least one must be above 0.")
+    return WeightedImages(values, images.labels)
 
 
 def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -159,16 +280,11 @@ def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return (own if world_size > 1 else 0) if rank is None else rank, world_size
 
 
-def _choose_source(store: Store, split: str, size: int, source: Size | None) -> Size:
+def _choose_source(store: Store, split: str, size: int, source: Size | None, augment: bool) -> Size:
     chosen = store.size_at_least(split, parse_size(str(source or size)))
-    if source is None and split != "train":
+    if source is None and not augment:
         sizes = store.split(split).sizes
         return next((each for each in sizes if size_rank(each) >= int(VAL_RESIZE * size)), sizes[-1])
     if size_rank(chosen) < size:
         log.warning("Every crop is enlarged: size %d is above the source %s.", size, chosen)
     return chosen
-
-
-def _plans_from(first_epoch: int, steps: int, plan: Callable[[int, int], Plan]) -> Iterator[Plan]:
-    # Not a method: a reference from the prefetcher back to its Loader would keep both, and their threads, alive.
-    return (plan(epoch, step) for epoch in itertools.count(first_epoch) for step in range(steps))

@@ -1,13 +1,25 @@
 """What each batch holds: which images, and which crop of each. No pixel is touched here."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fastimagenet.errors import UserError
-from fastimagenet.loading.sampling import RANDAUGMENT_CHOICES, derive_key, draw_crops, draw_integers, shuffle
+from fastimagenet.loading.sampling import (
+    RANDAUGMENT_CHOICES,
+    derive_key,
+    draw_crops,
+    draw_erased_boxes,
+    draw_jitter,
+    integers,
+    shuffle,
+    uniforms,
+)
+from fastimagenet.loading.weighted import WeightedImages, balanced_weights
 from fastimagenet.pixels.crops import CROP
 from fastimagenet.pixels.regions import find_regions
 from fastimagenet.schedule.recipe import Flip
@@ -30,6 +42,10 @@ class StoredImages:
     def __len__(self) -> int:
         return len(self.column)
 
+    @cached_property
+    def balanced(self) -> WeightedImages:
+        return WeightedImages(balanced_weights(self.labels), self.labels)
+
     def damaged(self, sample: int) -> UserError:
         return UserError(
             f"{self.column.path} is damaged: {self.store.name_of(self.split, sample)} does not decode. "
@@ -41,7 +57,7 @@ class Augmentation(NamedTuple):
     """RandAugment for one batch."""
 
     magnitude: int
-    choices: np.ndarray  # for each image, an operation for each turn
+    choices: np.ndarray  # for each image, the operations to apply, in order
 
 
 class Place(NamedTuple):
@@ -55,12 +71,14 @@ class Place(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Plan:
     images: StoredImages
-    samples: np.ndarray
+    samples: np.ndarray  # positions in `images`
     records: np.ndarray  # of the store's index, one for each sample
     crops: np.ndarray
     shape: tuple[int, int]  # height and width of the batch
     augmentation: Augmentation | None = None
     place: Place | None = None
+    jitter: np.ndarray | None = None  # three blends for each image
+    erased: np.ndarray | None = None  # a box for each image
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -72,6 +90,19 @@ class Plan:
     def labels(self) -> np.ndarray:
         return self.images.labels.take(self.samples).astype(np.int64)
 
+    @property
+    def indices(self) -> np.ndarray:
+        return self.images.store.indices(self.images.split, self.samples)
+
+
+def joined(plans: Sequence[Plan]) -> Plan:
+    """Return one plan with the images of all `plans`, which come from one planner without RandAugment."""
+    if len(plans) == 1:
+        return plans[0]
+    names = [name for name, value in vars(plans[0]).items() if isinstance(value, np.ndarray)]
+    fields: dict = {name: np.concatenate([getattr(plan, name) for plan in plans]) for name in names}
+    return replace(plans[0], **fields)
+
 
 @dataclass(frozen=True)
 class TrainingPlanner:
@@ -82,29 +113,46 @@ class TrainingPlanner:
     flip: Flip = "random"
     randaugment: int = 0
     randaugment_ops: int = 2
+    color_jitter: float = 0.0
+    random_erasing: float = 0.0
+    weighted: WeightedImages | None = None
 
     def plan(self, epoch: int, start: int, count: int) -> Plan:
-        """Positions `start:start + count` of an epoch. Past the end the order wraps round, with fresh crops."""
-        samples, crops = np.empty(count, np.intp), np.empty(count, CROP)
-        shuffle(derive_key("order", self.seed, epoch), len(self.images), start, samples)
-        records = self.images.column.index.take(samples)
-        draw_crops(derive_key("crop", self.seed, epoch), start, records, float(self.min_scale), crops)
+        """Plan positions `start:start + count` of an epoch. Past the end the order wraps round, with fresh crops."""
+        return self.crop(self.samples(epoch, start, count), epoch, start)
+
+    def samples(self, epoch: int, start: int, count: int) -> np.ndarray:
+        """Return the images at positions `start:start + count` of an epoch."""
+        shuffled = np.empty(count, np.intp)
+        shuffle(derive_key("order", self.seed, epoch), len(self.images), start, shuffled)
+        if self.weighted is None:
+            return shuffled
+        fractions = uniforms(derive_key("weighted", self.seed, epoch), np.arange(start, start + count), 1)
+        return self.weighted.at(shuffled + fractions[:, 0])
+
+    def crop(self, samples: np.ndarray, epoch: int, start: int, view: int = 0) -> Plan:
+        """Draw a crop and augmentations for `samples`, which lie from position `start`. Each view has its own."""
+
+        def key(purpose: str) -> int:
+            return derive_key(purpose, self.seed, epoch, *([view] if view else []))
+
+        records, crops = self.images.column.index.take(samples), np.empty(len(samples), CROP)
+        draw_crops(key("crop"), start, records, float(self.min_scale), crops)
         if self.flip == "alternating":
-            crops["flip"] = (_draw(derive_key("flip", self.seed), samples, 2, 1)[:, 0] + epoch) % 2
+            crops["flip"] = (integers(derive_key("flip", self.seed), samples, 2, 1)[:, 0] + epoch) % 2
         elif self.flip == "none":
             crops["flip"] = False
-        augmentation = None
+        positions = np.arange(start, start + len(samples))
+        augmentation = jitter = erased = None
         if self.randaugment:
-            key, positions = derive_key("randaugment", self.seed, epoch), np.arange(start, start + count)
-            choices = _draw(key, positions, RANDAUGMENT_CHOICES, self.randaugment_ops)
+            choices = integers(key("randaugment"), positions, RANDAUGMENT_CHOICES, self.randaugment_ops)
             augmentation = Augmentation(self.randaugment, choices)
-        return Plan(self.images, samples, records, crops, (self.size, self.size), augmentation)
-
-
-def _draw(key: int, counters: np.ndarray, below: int, each: int) -> np.ndarray:
-    drawn = np.empty((len(counters), each), np.intp)
-    draw_integers(key, counters, below, drawn)
-    return drawn
+        if self.color_jitter:
+            jitter = draw_jitter(key("jitter"), positions, self.color_jitter)
+        if self.random_erasing:
+            erased = draw_erased_boxes(key("erase"), positions, self.random_erasing, self.size)
+        shape = (self.size, self.size)
+        return Plan(self.images, samples, records, crops, shape, augmentation, jitter=jitter, erased=erased)
 
 
 # Compile the kernels, or load them from their cache, now and not on the way to the first batch.
@@ -122,7 +170,7 @@ class ValidationBatch(NamedTuple):
 
 
 class ValidationPlanner:
-    """Each image exactly once. Ranks are dealt whole batches, so every batch is the same at any world size."""
+    """Plans each image exactly once. Ranks get whole batches, so every batch is the same at any world size."""
 
     def __init__(
         self, images: StoredImages, size: int, batch: int, rect: bool, rank: int = 0, world_size: int = 1
@@ -139,7 +187,7 @@ class ValidationPlanner:
         self.pixels = sum(each.pixels for each in self.batches)
 
     def plan(self, batch: ValidationBatch) -> Plan:
-        """What torchvision's Resize and then CenterCrop give, as one window of each stored image."""
+        """Plan what torchvision's Resize and then CenterCrop give, as one window of each stored image."""
         records = self.images.column.index.take(batch.samples)
         short = np.minimum(records["height"], records["width"])
         crops = np.zeros(len(records), CROP)

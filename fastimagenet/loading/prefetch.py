@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from fastimagenet.loading.erasing import erase
+from fastimagenet.loading.jitter import jitter
 from fastimagenet.loading.normalise import Normalisation, Normaliser
 from fastimagenet.loading.plans import Place, Plan
 from fastimagenet.loading.readahead import ReadAhead
@@ -18,7 +20,7 @@ from fastimagenet.loading.renderers.base import BATCHES_AHEAD, Finish, Renderer
 class Batch(NamedTuple):
     images: torch.Tensor  # N x 3 x H x W, channels_last
     labels: torch.Tensor
-    indices: torch.Tensor  # each image's position in its split
+    indices: torch.Tensor  # each image's position in its split of the whole store
     place: Place | None = None
 
 
@@ -42,7 +44,7 @@ class Prefetcher:
         self._top_up()
 
     def take(self) -> Batch:
-        """The next plan's batch, or its error. This is no iterator, so no error can pass for the end of the data."""
+        """Return the next batch, or raise its error. With `__next__`, a StopIteration could pass for the end."""
         batch, ready = self._pending.popleft().result()
         self._top_up()
         self._transfer.hand_over([batch.images, batch.labels], ready)  # the indices share the labels' memory
@@ -71,6 +73,10 @@ class Prefetcher:
                 from fastimagenet.loading.randaugment import augment  # the Loader alone needs no torchvision
 
                 pixels = augment(pixels, plan.augmentation, self._transfer)
+            if plan.jitter is not None:
+                pixels = jitter(pixels, plan.jitter, self._transfer)
             images = self._normalise(pixels) if self._normalise else pixels
-            labels, indices = self._transfer.upload(torch.from_numpy(np.stack([plan.labels, plan.samples])))
+            if plan.erased is not None:
+                erase(images, plan.erased, self._transfer)
+            labels, indices = self._transfer.upload(torch.from_numpy(np.stack([plan.labels, plan.indices])))
             return Batch(images.permute(0, 3, 1, 2), labels, indices, plan.place), self._transfer.ready_event()

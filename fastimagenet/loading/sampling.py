@@ -15,12 +15,13 @@ from fastimagenet.pixels.jit import kernel
 MAX_RATIO = 4 / 3
 CROP_ATTEMPTS = 10
 RANDAUGMENT_CHOICES = 28  # 14 operations, each with two signs
+ERASED_AREA, ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)  # torchvision's defaults
 _FEISTEL_ROUNDS = 6
 _MIN_HALF_BITS = 4  # narrower halves shuffle tiny sets unevenly
 
 
 def derive_key(*coordinates: int | str) -> int:
-    """63 well-mixed bits from a seed and whatever tells this use of it from others."""
+    """Hash a purpose, a seed and an epoch, or any other coordinates, to a 63-bit key."""
     digest = hashlib.blake2b("/".join(map(str, coordinates)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
@@ -41,7 +42,7 @@ def _uniform(key: int, counter: int) -> float:
 
 @kernel
 def shuffle(key: int, images: int, start: int, out: np.ndarray) -> None:
-    """The images at positions `start:start + len(out)` of a global shuffle, which repeats after `images`.
+    """Fill `out` with the images from position `start` of a global shuffle, which repeats after `images`.
 
     A Feistel network permutes the next power of four, and is applied again to any result that is too large. So a
     batch costs the same at any size of data set, and no epoch begins with a pause to shuffle.
@@ -64,7 +65,7 @@ def shuffle(key: int, images: int, start: int, out: np.ndarray) -> None:
 
 @kernel
 def draw_crops(key: int, start: int, records: np.ndarray, min_scale: float, out: np.ndarray) -> None:
-    """Random resized crops and flips, distributed as torchvision's, for the positions from `start` on."""
+    """Fill `out` with random resized crops and flips, distributed as torchvision's, from position `start` on."""
     for i in range(len(out)):
         own = intp(_mix(key, start + i))
         height, width = intp(records[i]["height"]), intp(records[i]["width"])
@@ -91,3 +92,34 @@ def draw_integers(key: int, counters: np.ndarray, below: int, out: np.ndarray) -
         own = intp(_mix(key, counters[i]))
         for column in range(out.shape[1]):
             out[i, column] = int(_uniform(own, column) * below)
+
+
+def integers(key: int, counters: np.ndarray, below: int, each: int) -> np.ndarray:
+    """Return a row of `each` numbers, from 0 up to `below`, for each counter."""
+    drawn = np.empty((len(counters), each), np.intp)
+    draw_integers(key, counters, below, drawn)
+    return drawn
+
+
+def uniforms(key: int, counters: np.ndarray, each: int) -> np.ndarray:
+    """Return a row of `each` numbers, from 0 up to 1, for each counter."""
+    return integers(key, counters, 2**53, each) / 2**53
+
+
+def draw_jitter(key: int, positions: np.ndarray, strength: float) -> np.ndarray:
+    """Return the blends that `jitter.py` describes, distributed as `ColorJitter(strength, strength, strength)`."""
+    drawn = uniforms(key, positions, 6)
+    factors, order = 1 + strength * (2 * drawn[:, :3] - 1), np.argsort(drawn[:, 3:])
+    _brightness, contrast, saturation = (order == kind for kind in range(3))
+    return np.stack([factors, (1 - factors) * contrast, (1 - factors) * saturation], axis=2).astype(np.float32)
+
+
+def draw_erased_boxes(key: int, positions: np.ndarray, probability: float, size: int) -> np.ndarray:
+    """Return a (top, left, height, width) for each position, distributed as `RandomErasing(probability)`."""
+    drawn = uniforms(key, positions, 3 + 2 * CROP_ATTEMPTS)
+    area = size**2 * np.interp(drawn[:, 3::2], (0, 1), ERASED_AREA)
+    ratio = np.exp(np.interp(drawn[:, 4::2], (0, 1), np.log(ERASED_RATIO)))
+    attempts = np.rint(np.sqrt(np.stack([area * ratio, area / ratio], axis=2)))
+    fits = (attempts < size).all(2) & (drawn[:, :1] < probability)
+    sides = attempts[np.arange(len(drawn)), fits.argmax(1)] * fits.any(1, keepdims=True)
+    return np.hstack([drawn[:, 1:3] * (size - sides + 1), sides]).astype(np.intp)

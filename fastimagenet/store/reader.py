@@ -41,6 +41,11 @@ class Column:
     def __len__(self) -> int:
         return len(self.index)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its items together. A subset's `data` holds other items too."""
+        return int(self.index["length"].sum())
+
     def __getitem__(self, position: int) -> np.ndarray:
         record = self.index[position]
         return self.data[record["offset"] : record["offset"] + record["length"]]
@@ -63,9 +68,9 @@ class Store:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for stores of the same images and labels, whatever sizes they hold."""
+        """A digest of the images and labels, which does not depend on the stored sizes."""
         splits = {name: split.fingerprint for name, split in self.manifest.splits.items()}
-        return hashlib.sha256(json.dumps([self.classes, splits], sort_keys=True).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps([self.manifest.classes, splits], sort_keys=True).encode()).hexdigest()[:32]
 
     def split(self, name: str) -> SplitInfo:
         if name not in self.manifest.splits:
@@ -76,7 +81,7 @@ class Store:
         return self.manifest.splits[name]
 
     def size_at_least(self, split: str, wanted: Size, prep_options: str | None = None) -> Size:
-        """The smallest stored size at or above `wanted`. `prep_options` are what the error advises for adding it."""
+        """Return the smallest stored size at or above `wanted`. If there is none, the error advises `prep_options`."""
         sizes = self.split(split).sizes
         for size in sizes:
             if size_rank(size) >= size_rank(wanted):
@@ -106,6 +111,10 @@ class Store:
 
     def name_of(self, split: str, position: int) -> str:
         return CatalogEntry.decode(self.column(split, CATALOG)[position].tobytes()).name
+
+    def indices(self, split: str, positions: np.ndarray) -> np.ndarray:
+        """Return where the images at `positions` lie in the whole split. Only a subset's lie elsewhere."""
+        return positions
 
     def repair_advice(self, split: str, size: Size | str) -> str:
         if size == CATALOG:

@@ -10,11 +10,12 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.evaluation.validation import VAL_BATCH
 from fastimagenet.loading.plans import Place, Plan, StoredImages, TrainingPlanner, ValidationPlanner
-from fastimagenet.runs.locate import local_store
+from fastimagenet.runs.locate import find_store, local_store
 from fastimagenet.runs.run_folder import Pin
 from fastimagenet.schedule import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.store.format import parse_size, sorted_sizes
 from fastimagenet.store.reader import Store
+from fastimagenet.store.subset import subset
 from fastimagenet.training.shards import shards_of
 
 Pins = dict[str, dict[str, Pin]]
@@ -24,7 +25,9 @@ log = logging.getLogger(__name__)
 
 def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
     """Return the images that `recipe` trains and validates on, staged first if they are on S3."""
-    return local_store(data, recipe, run)
+    if recipe.classes:
+        subset(find_store(data), recipe.classes)  # a misspelt class is refused before the minutes of staging
+    return subset(local_store(data, recipe, run), recipe.classes or None, recipe.fraction)
 
 
 def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> Pins:
@@ -67,8 +70,9 @@ class RunData:
 
 
 def training_planner(images: StoredImages, recipe: Recipe, phase: Phase, seed: int) -> TrainingPlanner:
-    augmenting = recipe.model_dump(include={"flip", "randaugment", "randaugment_ops"})
-    return TrainingPlanner(images, phase.size, phase.min_scale, seed, **augmenting)
+    augmenting = recipe.model_dump(include={"flip", "randaugment", "randaugment_ops", "color_jitter", "random_erasing"})
+    weighted = images.balanced if recipe.sampling == "balanced" else None
+    return TrainingPlanner(images, phase.size, phase.min_scale, seed, weighted=weighted, **augmenting)
 
 
 def validation_planner(images: StoredImages, phase: Phase, world: World) -> ValidationPlanner:
@@ -90,7 +94,7 @@ def _open_pinned(store: Store, split: str, wanted: str, pin: Pin) -> StoredImage
 
 
 def training_shape(phase: Phase) -> Hashable:
-    """Equal for phases whose steps cost the same."""
+    """Return a key that is equal for phases whose steps take the same time."""
     return phase.size, phase.batch, phase.source
 
 

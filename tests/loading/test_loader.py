@@ -1,5 +1,5 @@
 import gc
-import os
+import multiprocessing
 import shutil
 import threading
 import time
@@ -217,11 +217,22 @@ def test_validation_prefers_a_size_that_needs_no_enlarging(store):
     assert [Loader(store, "val", size).source for size in (14, 16, 32)] == [16, 32, "full"]
 
 
-def test_a_forked_loader_says_so_and_does_not_hang(store, monkeypatch):
-    loader = small(store)
-    monkeypatch.setattr(os, "getpid", lambda: 0)
-    with pytest.raises(UserError, match="fork"):
-        iter(loader)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_loader_or_iterator_says_so_and_does_not_hang(store):
+    def in_the_child():
+        for use in (lambda: list(begun), lambda: list(fresh), lambda: iter(loader)):
+            with pytest.raises(UserError, match="fork"):
+                use()
+        loader.close()
+
+    loader = small(store, batch=2)
+    begun, fresh = iter(loader), iter(small(store))
+    next(begun)
+    child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert len(list(begun)) == 49
 
 
 def test_misuse_is_explained(store):

@@ -28,7 +28,7 @@ _INPUTS = ("jpeg", "start", "extent", "size", "flip")
 
 
 class DaliRenderer(CpuRenderer):
-    """Validation stays on the CPU path, so that an accuracy never depends on DALI's decoder and filter.
+    """Validation and centre crops stay on the CPU path, so that an accuracy never depends on DALI's decoder and filter.
 
     Only the thread that finishes batches calls DALI. Before it waits for one, it feeds those that follow.
     """
@@ -45,7 +45,7 @@ class DaliRenderer(CpuRenderer):
             raise UserError("The dali loader decodes JPEGs, and this store is raw. Use the device or cpu loader.")
 
     def start(self, plan: Plan) -> Finish:
-        if plan.images.split != "train":
+        if plan.images.split != "train" or not plan.crops["confined"].all():  # a centre crop is not confined
             return super().start(plan)
         self._unfinished.append((plan, self._in_parts(plan, lambda part: _first_with_bad_header(plan, part))))
         return self._finish_oldest

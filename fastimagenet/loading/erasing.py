@@ -1,0 +1,16 @@
+"""Random erasing (Zhong and others, 2017) on the batch's device."""
+
+import numpy as np
+import torch
+
+from fastimagenet.loading.transfer import Transfer
+
+
+def erase(images: torch.Tensor, boxes: np.ndarray, transfer: Transfer) -> None:
+    """Set one box of each N x H x W x 3 image to zero. A box is (top, left, height, width), and may be empty."""
+    _, height, width, _ = images.shape
+    top, left, rows, columns = boxes.T[:, :, None]
+    down, across = np.arange(height) - top, np.arange(width) - left
+    inside = np.hstack([(down >= 0) & (down < rows), (across >= 0) & (across < columns)])
+    in_rows, in_columns = transfer.upload(torch.from_numpy(inside)).split([height, width], dim=1)
+    images.masked_fill_(in_rows[:, :, None, None] & in_columns[:, None, :, None], 0)

@@ -1,0 +1,96 @@
+"""Some of a store's classes, or a fraction of its training images, read in place."""
+
+from collections import Counter
+from collections.abc import Iterable, Set
+from dataclasses import replace
+
+import numpy as np
+
+from fastimagenet.errors import UserError, did_you_mean, some_of
+from fastimagenet.sources.names import composed
+from fastimagenet.store.format import LABEL, Size, SplitInfo
+from fastimagenet.store.reader import Column, Store
+
+
+def subset(store: Store, classes: Iterable[str] | None = None, fraction: float = 1.0) -> Store:
+    """Return `store` with only `classes`, labelled from 0 in that order, and `fraction` of their training images."""
+    if not 0 < fraction <= 1:
+        raise UserError(f"fraction cannot be {fraction}. Make it above 0 and at most 1, such as 0.1 for a tenth.")
+    if classes is None and fraction == 1:
+        return store
+    return Subset(store, store.classes if classes is None else _checked(classes, store), float(fraction))
+
+
+class Subset(Store):
+    """Its images keep the store's order. The manifest and fingerprint stay the store's: a recipe records the rest."""
+
+    def __init__(self, whole: Store, classes: list[str], fraction: float) -> None:
+        super().__init__(whole.root, whole.manifest)
+        self.classes, self._whole, self._fraction = classes, whole, fraction
+        label_of = {name: label for label, name in enumerate(classes)}
+        self._new_labels = np.array([label_of.get(name, -1) for name in whole.classes], LABEL)
+        self._kept: dict[str, np.ndarray] = {}
+
+    def split(self, name: str) -> SplitInfo:
+        return self._whole.split(name).model_copy(update={"images": len(self._positions(name))})
+
+    def column(self, split: str, size: Size | str) -> Column:
+        column = self._whole.column(split, size)
+        return replace(column, index=column.index.take(self._positions(split)))
+
+    def labels(self, split: str) -> np.ndarray:
+        return self._new_labels[self._whole.labels(split)[self._positions(split)]]
+
+    def name_of(self, split: str, position: int) -> str:
+        return self._whole.name_of(split, self._positions(split)[position])
+
+    def indices(self, split: str, positions: np.ndarray) -> np.ndarray:
+        return self._positions(split)[positions]
+
+    def _positions(self, split: str) -> np.ndarray:
+        if split not in self._kept:
+            labels = self._whole.labels(split)
+            kept = np.flatnonzero(self._new_labels[labels] >= 0)
+            if not len(kept):
+                raise UserError(
+                    f"{self.root} has no {split} images of {some_of(self.classes)}. Choose classes that have some."
+                )
+            if split == "train" and self._fraction < 1:
+                kept = _share_of_each_class(kept, labels[kept], self._fraction)
+            self._kept[split] = kept
+        return self._kept[split]
+
+
+def _share_of_each_class(positions: np.ndarray, labels: np.ndarray, fraction: float) -> np.ndarray:
+    """Rank each class's images by a hash and keep the first, so that a smaller fraction lies within a larger one."""
+    order = np.argsort(labels.astype(np.int64) << 32 | _hash(positions))
+    counts = np.bincount(labels)
+    ends = np.cumsum(counts) - counts + np.maximum(np.floor(fraction * counts + 0.5), 1)
+    return np.sort(positions[order[np.arange(len(order)) < np.repeat(ends, counts)]])
+
+
+def _hash(positions: np.ndarray) -> np.ndarray:
+    """MurmurHash3's finaliser. It is one-to-one, so the ranking has no ties. Changing it changes every subset."""
+    bits = positions.astype(np.uint32) + np.uint32(1)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = (bits ^ bits >> shift) * np.uint32(factor)
+    return bits
+
+
+def _checked(classes: Iterable[str], store: Store) -> list[str]:
+    given = [] if isinstance(classes, str) or not isinstance(classes, Iterable) else list(classes)
+    if not given or not all(isinstance(name, str) for name in given):
+        raise UserError(f"classes cannot be {classes!r}. Give a list of class names, such as {store.classes[:2]}.")
+    known = {composed(name): name for name in store.classes}
+    if unknown := [name for name in given if composed(name) not in known]:
+        titled = (name for name, title in store.manifest.titles.items() if unknown[0] in title.split(", "))
+        hint = next((f" Did you mean {name!r}?" for name in titled), did_you_mean(unknown[0], store.classes))
+        raise UserError(
+            f"{store.root} has no class {some_of(map(repr, unknown), 3)}.{hint} Choose from its classes, which are "
+            f"{some_of(store.classes)}; its store.json lists them."
+        )
+    names = [known[composed(name)] for name in given]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise UserError(f"classes lists {some_of(repeated)} more than once. Name each class once.")
+    # A set's order differs from one process to the next.
+    return sorted(names, key=store.classes.index) if isinstance(classes, Set) else names
