@@ -19,6 +19,14 @@ from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES
 from fastimagenet.store import format as layout
 
 SIZE, BATCH = 16, 512
+CASES = {
+    "the whole store": lambda: {},
+    "100 classes": lambda: {"classes": [str(label) for label in range(0, 1000, 10)]},
+    "a tenth of each class": lambda: {"fraction": 0.1},
+    "balanced sampling": lambda: {"weights": "balanced"},
+    "a weight for each image": lambda: {"weights": np.random.default_rng(0).random(IMAGENET_TRAIN_IMAGES)},
+    "nine tenths, balanced": lambda: {"fraction": 0.9, "weights": "balanced"},
+}
 
 
 def write_store(root: Path, images: int = IMAGENET_TRAIN_IMAGES) -> Path:
@@ -28,7 +36,8 @@ def write_store(root: Path, images: int = IMAGENET_TRAIN_IMAGES) -> Path:
     jpeg, index = file.getvalue(), np.zeros(images, layout.INDEX_RECORD)
     index[:] = (0, len(jpeg), SIZE, SIZE, zlib.crc32(jpeg))
     index["offset"] = np.arange(images) * len(jpeg)
-    labels = (np.arange(images) * 1000 // images).astype(layout.LABEL)
+    # Mixed up, as from shards, which is the slower case for subsets and weights.
+    labels = np.random.default_rng(0).permutation(np.arange(images) * 1000 // images).astype(layout.LABEL)
     (root / "train").mkdir(parents=True)
     data_path, index_path = layout.column_paths(root / "train", str(SIZE))
     data_path.write_bytes(jpeg * images)
@@ -43,7 +52,7 @@ def write_store(root: Path, images: int = IMAGENET_TRAIN_IMAGES) -> Path:
     return root
 
 
-def measure(data: str) -> None:
+def measure(data: str, case: str) -> None:
     """In a fresh process. Prints the seconds after the imports, and the megabytes beyond torch's."""
     import torch  # noqa: F401
 
@@ -54,8 +63,9 @@ def measure(data: str) -> None:
     with_torch = private_bytes()
     from fastimagenet import Loader
 
+    options = CASES[case]()
     started = time.perf_counter()
-    batches = iter(Loader(data, size=SIZE, batch=BATCH))
+    batches = iter(Loader(data, size=SIZE, batch=BATCH, **options))
     next(batches)
     seconds = time.perf_counter() - started
     for _ in range(100):
@@ -63,15 +73,17 @@ def measure(data: str) -> None:
     print(seconds, (private_bytes() - with_torch) / 10**6)
 
 
-def first_batch(data: Path) -> tuple[float, float]:
-    program = "import sys; from benchmarks.first_batch import measure; measure(sys.argv[1])"
-    seconds, megabytes = map(float, subprocess.check_output([sys.executable, "-c", program, data]).split())
+def first_batch(data: Path, case: str = "the whole store") -> tuple[float, float]:
+    program = "import sys; from benchmarks.first_batch import measure; measure(*sys.argv[1:])"
+    seconds, megabytes = map(float, subprocess.check_output([sys.executable, "-c", program, data, case]).split())
     return seconds, megabytes
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         store = write_store(Path(scratch))
-        print(f"\nThe first batch of {IMAGENET_TRAIN_IMAGES:,} images, in three fresh processes\n")
-        for _ in range(3):
-            print("{:.2f} s after the imports; {:.0f} MB of private memory beyond torch".format(*first_batch(store)))
+        print(f"\nThe first batch of {IMAGENET_TRAIN_IMAGES:,} images, at worst of three fresh processes\n")
+        print("| | seconds after the imports | MB of private memory beyond torch |\n|---|---|---|")
+        for case in CASES:
+            seconds, megabytes = np.max([first_batch(store, case) for _ in range(3)], axis=0)
+            print(f"| {case} | {seconds:.2f} | {megabytes:.0f} |", flush=True)

@@ -1,6 +1,8 @@
 """Our loader beside torchvision, DALI and FFCV, on the same images, crop, output type and cores.
 
 Usage: python -m benchmarks.loader PHOTOGRAPHS [--peers PYTHON]
+
+With --options, it compares the Loader's options with its defaults instead.
 """
 
 import argparse
@@ -16,6 +18,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import compare, link_photographs, print_comparison
+from benchmarks.pipelines import BATCH, endless, images_per_second
+from fastimagenet import Loader
 from fastimagenet.cpus import available_cpus
 from fastimagenet.sources import open_source
 from fastimagenet.store.pack import DEFAULT_QUALITY, pack
@@ -24,6 +28,14 @@ from fastimagenet.store.reader import Store
 CASES = {160: 128, 352: 224}
 RECIPE_BATCH = {128: 512, 224: 256}
 GIL_RATE, GIL_SECONDS = 500, 5
+OPTIONS = {
+    "the defaults": {},
+    "indices": {"indices": True},
+    "half of each class, balanced": {"fraction": 0.5, "weights": "balanced"},
+    "two views, counting both": {"views": 2},
+    "colour jitter": {"color_jitter": 0.4},
+    "random erasing": {"random_erasing": 0.25},
+}
 
 
 class Contender:
@@ -118,6 +130,18 @@ def run_case(source: int, size: int, scratch: Path, peers: str | None, rounds: i
         measure(title, "ours_on_simulated_cores", data=jpeg.root, workers=16, seconds_an_image=cores / rate)
 
 
+def compare_options(source: int, size: int, scratch: Path, device: str, rounds: int, seconds: float) -> None:
+    data = pack(open_source(scratch / "source"), scratch / f"jpeg-{source}", {"train": [source]}).root
+
+    def rate(options: dict) -> float:
+        with Loader(data, size=size, source=source, batch=BATCH, device=device, **options) as loader:
+            return images_per_second(endless(loader), seconds, BATCH * options.get("views", 1))
+
+    rate({})
+    contenders = {title: partial(rate, options) for title, options in OPTIONS.items()}
+    print_comparison(f"The Loader's options, {source} -> {size} on {device}", compare(contenders, rounds))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, help="a folder or tar of unresized JPEGs")
@@ -126,11 +150,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="of each turn")
     parser.add_argument("--source", type=int, choices=CASES, action="append")
+    parser.add_argument("--options", nargs="?", const="cpu", metavar="DEVICE", help="compare the Loader's options")
     arguments = parser.parse_args()
     for source in arguments.source or CASES:
         with tempfile.TemporaryDirectory() as scratch:
             link_photographs(arguments.photographs, Path(scratch), arguments.images)
-            run_case(source, CASES[source], Path(scratch), arguments.peers, arguments.rounds, arguments.seconds)
+            run, choice = (compare_options, arguments.options) if arguments.options else (run_case, arguments.peers)
+            run(source, CASES[source], Path(scratch), choice, arguments.rounds, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Falling back from a Triton kernel to its plain torch twin."""
+"""Falling back from a Triton kernel to its equivalent in plain torch."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def kernel_or_twin(try_kernel: Callable[[], Function], twin: Function, device: torch.device, job: str) -> Function:
-    """Return what `try_kernel` does once it has imported and launched a kernel, or `twin` if it cannot.
+    """Call `try_kernel`, which launches a kernel and returns it. If that fails, warn and return the plain `twin`.
 
     A launch needs Triton, a C compiler and Python's headers.
     """

@@ -72,6 +72,8 @@ class Loader:
         read_ahead: Whether to request images from the disk early. Defaults to yes for a store too large to cache.
     """
 
+    batch_sampler = None  # Lightning reads this from anything that has a sampler
+
     def __init__(
         self,
         data: str | Path,

@@ -24,7 +24,7 @@ class Normaliser:
         self._shift, self._scale = (-mean / std).to(transfer.device), (1 / (255 * std)).to(transfer.device)
 
     def __call__(self, pixels: torch.Tensor) -> torch.Tensor:
-        """N x H x W x 3 bytes to floats of that shape, computed in fp32 and rounded once."""
+        """Convert N x H x W x 3 bytes to floats of that shape, computed in fp32 and rounded once."""
         out = self._transfer.device_buffer(pixels.shape, self._dtype)
         if not out.is_cpu:
             return torch.addcmul(self._shift, pixels, self._scale, out=out)

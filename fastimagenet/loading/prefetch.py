@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
 
 class Prefetcher:
-    """Renders a stream of plans ahead of the loop. It knows no epochs or phases, so it never pauses between them."""
+    """Renders a stream of plans ahead of the loop. The stream runs across epochs, so no epoch begins with a pause."""
 
     def __init__(self, renderer: Renderer, normalisation: Normalisation | None, read_ahead: bool | None = None) -> None:
         self._renderer, self._transfer = renderer, renderer.transfer

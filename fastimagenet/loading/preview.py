@@ -46,13 +46,13 @@ def view_of_phase(store: Store, split: str, recipe: Recipe, number: int) -> View
 
 
 def view_of_store(store: Store, split: str) -> View:
-    """Without a recipe: crops as large as the smallest stored size."""
+    """Return the view to show without a recipe, whose crops are as large as the smallest stored size."""
     source = store.split(split).sizes[0]
     return View(split, DEFAULT_SIZE if source == "full" else source, source)
 
 
 def preview_tiles(store: Store, view: View, count: int, seed: int) -> list[Tile]:
-    """The first training crops of the view's epoch, or a seeded choice of validation crops."""
+    """Return the first training crops of the view's epoch, or a seeded choice of validation crops."""
     images = StoredImages(store, view.split, view.source)
     count = min(count, len(images))
     if count * view.size**2 > MAX_SHEET_PIXELS:
@@ -77,7 +77,7 @@ def preview_tiles(store: Store, view: View, count: int, seed: int) -> list[Tile]
 
 
 def draw_sheet(tiles: list[Tile]) -> Image.Image:
-    """Crops appear pixel for pixel, never scaled."""
+    """Lay the tiles out in a grid, unscaled, each above its class."""
     height, width = np.max([tile.pixels.shape[:2] for tile in tiles], axis=0).tolist()
     width = max(width, MIN_CELL)
     across, down = width + GAP, height + GAP + LINE_HEIGHT * (2 if any(tile.title for tile in tiles) else 1)
@@ -96,5 +96,5 @@ def draw_sheet(tiles: list[Tile]) -> Image.Image:
 
 
 def _without_accents(text: str) -> str:
-    """Pillow's own font draws an accented letter as a box."""
+    """Strip accents, since Pillow's own font draws an accented letter as a box."""
     return "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))

@@ -18,12 +18,12 @@ CACHEABLE_SHARE = 0.5
 
 class ReadAhead:
     def __init__(self, enabled: bool | None = None) -> None:
-        """By default, only for files that are too large to stay in memory."""
+        """By default, it reads ahead only in files that are too large to stay in memory."""
         self._from_bytes = {None: CACHEABLE_SHARE * usable_memory(), True: 0, False: float("inf")}[enabled]
         self._thread = ThreadPoolExecutor(1, "fastimagenet-readahead")
 
     def over(self, plans: Iterable[Plan]) -> Iterator[Plan]:
-        """The same plans, each given some batches after its bytes were requested."""
+        """Yield the same plans, and ask the kernel for each one's bytes a few plans before it is yielded."""
         held: deque[Plan] = deque()
         for plan in plans:
             held.append(plan)

@@ -23,7 +23,7 @@ class Transfer:
         self._spare: dict[torch.dtype, deque[np.ndarray]] = {}
 
     def host_buffer(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
-        """Memory for workers to fill. It is used again, but only once nothing refers to it, so batches can be kept."""
+        """Return memory for workers to fill. It is reused only once nothing refers to it, so batches can be kept."""
         nbytes = math.prod(shape) * dtype.itemsize
         spare = self._spare.setdefault(dtype, deque(maxlen=8))
         try:
@@ -46,7 +46,7 @@ class Transfer:
         return tensor
 
     def side_stream(self) -> AbstractContextManager[Any]:
-        """Within this, device work runs beside the training step."""
+        """Return a context in which device work runs beside the training step, on a stream of its own."""
         return nullcontext()
 
     def ready_event(self) -> Any:

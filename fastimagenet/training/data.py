@@ -31,7 +31,7 @@ def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store
 
 
 def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> Pins:
-    """Choose the stored size for each size that `recipe` asks for. A run keeps these, whatever is added later."""
+    """Choose the stored size for each that `recipe` asks for. A resumed run reads the same, even if more are packed."""
     pins: Pins = {}
     for split, wanted_sizes in recipe.stored_sizes().items():
         pins[split] = {}

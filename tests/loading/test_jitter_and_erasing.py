@@ -1,6 +1,5 @@
 """Colour jitter and random erasing against torchvision's operations and distributions."""
 
-import os
 import sys
 
 import null_gpu
@@ -36,11 +35,12 @@ def jittered_by_torchvision(images, blends):
 
 
 def check_blender(blend, device="cpu"):
+    generator, drawn = torch.Generator().manual_seed(0), draw_jitter(0, np.arange(100), 1.0)
+    blends = drawn[np.unique(kinds_of(drawn), axis=0, return_index=True)[1]]
+    assert len(blends) == 6  # one of each order
     for height, width in ((5, 7), (50, 45)):
-        scales = torch.rand(24, 1, 1, 3, generator=(generator := torch.Generator().manual_seed(0)))
-        pixels = (torch.rand(24, height, width, 3, generator=generator) * 256 * scales.sqrt()).byte()
-        blends = draw_jitter(0, np.arange(24), 1.0)
-        assert len(np.unique(kinds_of(blends), axis=0)) == 6
+        scales = torch.rand(6, 1, 1, 3, generator=generator).sqrt()
+        pixels = (torch.rand(6, height, width, 3, generator=generator) * 256 * scales).byte()
         expected = jittered_by_torchvision(pixels.permute(0, 3, 1, 2), blends)
         blend(pixels := pixels.to(device), torch.from_numpy(blends).to(device))
         torch.testing.assert_close(pixels.permute(0, 3, 1, 2).float().cpu(), expected, rtol=0, atol=0.52)
@@ -97,18 +97,16 @@ def test_batches_are_jittered_then_normalised_then_erased(store, device):
     assert not np.array_equal(next_epoch.jitter, plan.jitter) and not np.array_equal(next_epoch.erased, plan.erased)
 
 
-IN_TRITONS_INTERPRETER = """
-from loading.test_jitter_and_erasing import check_blender
-from fastimagenet.loading.jitter_triton import blend_with_kernel
-check_blender(blend_with_kernel)
-print("agreed")
-"""
+def test_the_kernel_compiles_for_an_h100():
+    """test_randaugment.py runs it in Triton's interpreter, where that has already been started."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
 
+    from fastimagenet.loading.jitter_triton import BLOCK, jitter_kernel
 
-def test_the_kernel_agrees_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    outcome = run(sys.executable, "-c", IN_TRITONS_INTERPRETER, env=os.environ | {"TRITON_INTERPRET": "1"})
-    assert outcome.ok().out == "agreed\n"
+    signature = {"pixels": "*u8", "blends": "*fp32", "area": "i32", "BLOCK": "constexpr"}
+    source = triton.compiler.ASTSource(jitter_kernel, signature, {"BLOCK": BLOCK})
+    assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"].startswith(b"\x7fELF")
 
 
 ON_THE_NULL_GPU = """
@@ -131,6 +129,7 @@ print(json.dumps(seen))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gpu.unavailable()))
 def test_on_a_gpu_they_take_few_launches_and_never_wait(store):
     seen = run(sys.executable, "-c", ON_THE_NULL_GPU, store, env=null_gpu.environment()).json()

@@ -88,7 +88,7 @@ def test_read_ahead_requests_only_the_subsets_bytes(store, monkeypatch):
     requested = set()
     monkeypatch.setattr(readahead, "request_pages", lambda _, starts, stops: requested.update(starts.tolist()))
     with small(store, classes=CHOSEN, fraction=0.5, read_ahead=True) as loader:
-        indices = [everything(loader)[2] for _ in range(8)][0]
+        indices = torch.cat([everything(loader)[2] for _ in range(8)])
     assert requested == set(Store(store).column("train", 32).index["offset"][indices].tolist())
 
 

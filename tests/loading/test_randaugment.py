@@ -131,6 +131,9 @@ from fastimagenet.loading.randaugment.kernels import augment_with_kernels
 for case in CASES.values():
     check_every_choice(augment_with_kernels, "cpu", *case)
 check_two_turns(augment_with_kernels, "cpu", EVERY_CHOICE, np.roll(EVERY_CHOICE, 5))
+from loading.test_jitter_and_erasing import check_blender
+from fastimagenet.loading.jitter_triton import blend_with_kernel
+check_blender(blend_with_kernel)
 print("agreed")
 """
 

@@ -94,7 +94,7 @@ def test_a_resident_store_leaves_the_cpu_no_pixels(stores, monkeypatch):
 
 IN_TRITONS_INTERPRETER = """
 import sys
-import test_renderers
+from loading import test_renderers
 from fastimagenet.loading.renderers import windows, windows_triton
 windows.resize_windows, windows_triton.BLOCK = windows_triton.resize_windows, 512
 for options in ({"size": 10}, {"size": 40}, {"split": "val", "size": 24, "rect": True}):

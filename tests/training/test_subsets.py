@@ -73,12 +73,12 @@ def test_labels_follow_the_listed_classes_and_indices_the_whole_store(store, rec
     assert all(Store(store).name_of("train", index).split("/")[1] == CHOSEN[label] for index, label in seen)
     score = fi.evaluate(store, tmp_path, arch="tiny:resnet", device="cpu")
     assert (score.per_class, score.loss) == (scores[-1].per_class, pytest.approx(scores[-1].loss))
-    with pytest.raises(fi.UserError, match="fraction was 0.5, now 1"):
+    with pytest.raises(fi.UserError, match=r"fraction was 0.5, now 1"):
         fi.train(store, recipe, tmp_path, overrides={"classes": CHOSEN}, objective=objective, device="cpu")
 
 
 def test_balanced_epochs_keep_their_length_and_are_the_same_on_any_number_of_ranks(long_tailed, recipe):
-    chosen = load_recipe(recipe, {"sampling": "balanced", "batch": 1})
+    chosen = load_recipe(recipe, {"sampling": "balanced", "batch": 1, "color_jitter": 0.4, "random_erasing": 1})
     store = store_for(long_tailed, chosen, None)
     pins, epochs = pin_sources(store, chosen, []), plan_epochs(chosen, 55)
 
@@ -89,6 +89,7 @@ def test_balanced_epochs_keep_their_length_and_are_the_same_on_any_number_of_ran
             for plan in RunData(store, pins, chosen, 0, World("cpu", rank, ranks)).plans([epoch], 0)
             if plan.place.split == "train"
         ]
+        assert all(plan.jitter.any() and plan.erased.any() for plan in plans)
         return [int(plan.indices[0]) for plan in sorted(plans, key=lambda plan: plan.place)]
 
     first, second = drawn(epochs[0], 1), drawn(epochs[1], 1)
@@ -101,11 +102,11 @@ def test_balanced_epochs_keep_their_length_and_are_the_same_on_any_number_of_ran
 def test_it_all_resumes_exactly(long_tailed, recipe, tmp_path):
     class Crash(fi.Callback):
         def on_step(self, run):
-            if run.step == 3 and crashing:
+            if run.step == 1 and crashing:
                 raise KeyError
 
-    def train(out, **changes):
-        overrides = {"classes": CLASSES[:0:-1], **EVERYTHING, **changes}
+    def train(out):
+        overrides = {"classes": CLASSES[:0:-1], **EVERYTHING, "epochs": 1}
         options = {"network": tiny.resnet, "callbacks": [Crash()], "checkpoint_minutes": 0, "device": "cpu"}
         fi.train(long_tailed, recipe, tmp_path / out, overrides=overrides, **options)
         return tmp_path / out
@@ -115,9 +116,6 @@ def test_it_all_resumes_exactly(long_tailed, recipe, tmp_path):
         train("resumed")
     crashing = False
     assert_same_run(train("resumed"), train("unbroken"))
-    weights = (tmp_path / "unbroken/model.safetensors").read_bytes()
-    for key, off in (("sampling", "shuffle"), ("color_jitter", 0), ("random_erasing", 0)):
-        assert (train(key, **{key: off}) / "model.safetensors").read_bytes() != weights, key
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""`operations.augment_in_groups` as two Triton kernels a turn, whatever the images drew.
+"""`operations.augment_in_groups` in Triton, with two kernels for each of an image's operations, whichever it drew.
 
 The first makes each image's look-up tables. The second moves its pixels, looks them up and blends them. The arithmetic
-is in torchvision's order, since results are truncated and a later turn can magnify one grey level.
+is in torchvision's order, since results are truncated and a later operation can magnify one grey level.
 """
 
 import numpy as np
@@ -26,10 +26,10 @@ SHARPNESS = tl.constexpr(Kind.SHARPNESS.value)
 def augment_with_kernels(pixels: torch.Tensor, augmentation: Augmentation, transfer: Transfer) -> torch.Tensor:
     count, height, width, _ = pixels.shape
     kinds, weights, sources, levels = tabulate(augmentation.magnitude, height, width, transfer)
-    turns = transfer.upload(torch.from_numpy(augmentation.choices.T.astype(np.int32, order="C")))
+    rounds = transfer.upload(torch.from_numpy(augmentation.choices.T.astype(np.int32, order="C")))
     lookups = transfer.device_buffer((count, 3, 256), torch.uint8)
     pixels, out = pixels.contiguous(), transfer.device_buffer(pixels.shape, torch.uint8)
-    for choices in turns:
+    for choices in rounds:
         lookup_kernel[count, 3](pixels, choices, kinds, weights, levels, lookups, height * width, BLOCK)
         transform_kernel[count, triton.cdiv(3 * height * width, BLOCK)](
             pixels, choices, kinds, weights, sources, lookups, out, height, width, BLOCK
@@ -79,7 +79,7 @@ def _histogram(channel: tl.tensor, area: tl.tensor, BLOCK: tl.constexpr) -> tl.t
     return counts - tl.where(tl.arange(0, 256) == 0, start - area, 0)
 
 
-# No size, batch or turn is specialised on, so each kernel is compiled once.
+# No size, batch or offset into the choices is specialised on, so each kernel is compiled once.
 @triton.jit(do_not_specialize=["choices", "area"])
 def lookup_kernel(
     pixels: tl.tensor,

@@ -71,9 +71,9 @@ def augment_in_groups(pixels: torch.Tensor, augmentation: Augmentation, transfer
     table = operations(augmentation.magnitude, *images.shape[2:])
     # An operation without a sign has two places in the table.
     first_place = np.array([table.index(operation) for operation in table])
-    for turn in first_place[augmentation.choices].T:
-        order = transfer.upload(torch.from_numpy(np.argsort(turn, kind="stable")))
-        groups = order.split(np.bincount(turn, minlength=len(table)).tolist())
+    for drawn in first_place[augmentation.choices].T:
+        order = transfer.upload(torch.from_numpy(np.argsort(drawn, kind="stable")))
+        groups = order.split(np.bincount(drawn, minlength=len(table)).tolist())
         for operation, members in zip(table, groups, strict=True):
             if operation.kind != Kind.IDENTITY and len(members):
                 images[members] = operation.apply(images[members])

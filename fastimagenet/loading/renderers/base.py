@@ -22,10 +22,10 @@ class Renderer:
         self._threads = ThreadPoolExecutor(workers, "fastimagenet-worker")
 
     def prepare(self, sources: Sequence[StoredImages]) -> None:
-        """Get ready for plans over `sources`, or refuse them."""
+        """Get ready for plans over `sources`, or raise UserError if this renderer cannot read them."""
 
     def start(self, plan: Plan) -> Finish:
-        """Set work on `plan` going, and return at once."""
+        """Start rendering `plan` in the background, and return a function that waits for its pixels."""
         raise NotImplementedError
 
     def close(self, wait: bool) -> None:

@@ -24,7 +24,7 @@ def default_workers(device: str | torch.device) -> int:
 def make_renderer(
     name: RendererName, device: str | torch.device, workers: int | None, sources: Sequence[StoredImages]
 ) -> Renderer:
-    """A renderer that is ready for plans over `sources`."""
+    """Return a renderer that is ready for plans over `sources`."""
     # `cpu` is the fastest without a GPU, and with one it asks the least of it: a copy and one operation.
     kinds = {"auto": CpuRenderer, "cpu": CpuRenderer, "device": DeviceRenderer, "resident": ResidentRenderer}
     if name == "dali":

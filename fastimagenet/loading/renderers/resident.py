@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class ResidentRenderer(DeviceRenderer):
-    """JPEG sizes, such as `full`, are decoded on the CPU as by the renderer that this extends."""
+    """JPEG sizes, such as `full`, are decoded on the CPU as `DeviceRenderer` does."""
 
     def __init__(self, transfer: Transfer, workers: int) -> None:
         super().__init__(transfer, workers)
