@@ -20,7 +20,7 @@ from fastimagenet.store import format as layout
 
 SIZE, BATCH = 16, 512
 CASES = {
-    "the whole store": lambda: {},
+    "the whole store": dict,
     "100 classes": lambda: {"classes": [str(label) for label in range(0, 1000, 10)]},
     "a tenth of each class": lambda: {"fraction": 0.1},
     "balanced sampling": lambda: {"weights": "balanced"},

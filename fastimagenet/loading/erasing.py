@@ -8,6 +8,15 @@ from fastimagenet.loading.transfer import Transfer
 
 def erase(images: torch.Tensor, boxes: np.ndarray, transfer: Transfer) -> None:
     """Set one box of each N x H x W x 3 image to zero. A box is (top, left, height, width), and may be empty."""
+    if images.is_cpu:
+        for image, (top, left, rows, columns) in zip(images, boxes.tolist(), strict=True):
+            image[top : top + rows, left : left + columns] = 0
+        return
+    erase_with_mask(images, boxes, transfer)
+
+
+def erase_with_mask(images: torch.Tensor, boxes: np.ndarray, transfer: Transfer) -> None:
+    """Erase all the boxes in one copy and two kernels."""
     _, height, width, _ = images.shape
     top, left, rows, columns = boxes.T[:, :, None]
     down, across = np.arange(height) - top, np.arange(width) - left

@@ -12,29 +12,53 @@ import torch
 
 from fastimagenet.loading.fallback import kernel_or_twin
 from fastimagenet.loading.transfer import Transfer
+from fastimagenet.pixels.jit import kernel
 
 Blender = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 def jitter(pixels: torch.Tensor, blends: np.ndarray, transfer: Transfer) -> torch.Tensor:
     """Return N x H x W x 3 bytes, each image changed by its own 3 x 3 `blends`. `pixels` may be overwritten."""
-    blend, pixels = blender_for_gpu(transfer.device) if pixels.is_cuda else blend_with_torch, pixels.contiguous()
+    blend, pixels = blender_for_gpu(transfer.device) if pixels.is_cuda else blend_on_cpu, pixels.contiguous()
     blend(pixels, transfer.upload(torch.from_numpy(blends)))
     return pixels
 
 
 def blend_with_torch(pixels: torch.Tensor, blends: torch.Tensor) -> None:
-    # A CPU is faster on planes of one colour, and on a few images at a time, which stay in its cache.
-    count = 4 if pixels.is_cpu else len(pixels)
-    for part, weights in zip(pixels.permute(0, 3, 1, 2).split(count), blends.split(count), strict=True):
-        images = part.to(torch.float32, memory_format=torch.contiguous_format)
-        red, green, blue = images.split(1, dim=1)
-        for of_image, of_mean, of_grey in weights.permute(1, 2, 0)[..., None, None, None]:
-            grey = red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
-            # Summed as integers, so that the result does not depend on the batch or the number of threads.
-            mean = (256 * grey).int().sum((2, 3), keepdim=True) / (256 * grey[0].numel())
-            images.mul_(of_image).add_(grey.mul_(of_grey).add_(of_mean * mean)).clamp_(0, 255)
-        part.copy_(images.add_(0.5))
+    """The plain version, for a GPU on which Triton cannot run."""
+    images = pixels.float()
+    red, green, blue = images.split(1, dim=3)
+    for of_image, of_mean, of_grey in blends.permute(1, 2, 0)[..., None, None, None]:
+        grey = red.mul(0.2989).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+        other = torch.addcmul(of_mean * grey.mean((1, 2), keepdim=True), of_grey, grey)
+        images.mul_(of_image).add_(other).clamp_(0, 255)
+    pixels.copy_(images.round_())
+
+
+def blend_on_cpu(pixels: torch.Tensor, blends: torch.Tensor) -> None:
+    # torch's own threads would compete with the loader's.
+    _blend_images(pixels.numpy().reshape(len(pixels), -1), blends.numpy())
+
+
+@kernel
+def _blend_images(pixels: np.ndarray, blends: np.ndarray) -> None:
+    area, single = pixels.shape[1] // 3, np.float32
+    planes, grey = np.empty((3, area), single), np.empty(area, single)
+    for n in range(len(pixels)):
+        for i in range(area):
+            for channel in range(3):
+                planes[channel, i] = pixels[n, 3 * i + channel]
+        for of_image, of_mean, of_grey in blends[n]:
+            for i in range(area):
+                grey[i] = single(0.2989) * planes[0, i] + single(0.587) * planes[1, i] + single(0.114) * planes[2, i]
+            shift = single(of_mean * grey.astype(np.float64).mean() if of_mean else 0)
+            for channel in range(3):
+                for i in range(area):
+                    value = of_image * planes[channel, i] + of_grey * grey[i] + shift
+                    planes[channel, i] = min(max(value, single(0)), single(255))
+        for i in range(area):
+            for channel in range(3):
+                pixels[n, 3 * i + channel] = np.int32(planes[channel, i] + single(0.5))
 
 
 @cache

@@ -13,6 +13,7 @@ from fastimagenet.pixels.crops import render_crops
 from fastimagenet.schedule import Phase, Recipe
 from fastimagenet.store.format import Size
 from fastimagenet.store.reader import Store
+from fastimagenet.store.subset import subset
 
 DEFAULT_SIZE = 224
 MAX_SHEET_PIXELS = 100_000_000
@@ -26,6 +27,8 @@ class View(NamedTuple):
     min_scale: float = Phase.model_fields["min_scale"].default
     rect: bool = False
     epoch: int = 0
+    classes: tuple[str, ...] = ()
+    fraction: float = 1.0
 
 
 class Tile(NamedTuple):
@@ -40,9 +43,11 @@ def view_of_phase(store: Store, split: str, recipe: Recipe, number: int) -> View
         raise UserError(f"There is no phase {number}. Give --phase a number from 1 to {len(recipe.phases)}.")
     phase = recipe.phases[number - 1]
     if split == "val":
-        return View(split, phase.val_size, store.size_at_least(split, phase.val_source), rect=phase.rect_val)
-    epoch = sum(earlier.epochs for earlier in recipe.phases[: number - 1])
-    return View(split, phase.size, store.size_at_least(split, phase.source), phase.min_scale, epoch=epoch)
+        view = View(split, phase.val_size, store.size_at_least(split, phase.val_source), rect=phase.rect_val)
+    else:
+        epoch = sum(earlier.epochs for earlier in recipe.phases[: number - 1])
+        view = View(split, phase.size, store.size_at_least(split, phase.source), phase.min_scale, epoch=epoch)
+    return view._replace(classes=recipe.classes, fraction=recipe.fraction)
 
 
 def view_of_store(store: Store, split: str) -> View:
@@ -53,6 +58,7 @@ def view_of_store(store: Store, split: str) -> View:
 
 def preview_tiles(store: Store, view: View, count: int, seed: int) -> list[Tile]:
     """Return the first training crops of the view's epoch, or a seeded choice of validation crops."""
+    store = subset(store, view.classes or None, view.fraction)
     images = StoredImages(store, view.split, view.source)
     count = min(count, len(images))
     if count * view.size**2 > MAX_SHEET_PIXELS:

@@ -11,9 +11,11 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as reference
 
 from fastimagenet import Loader
-from fastimagenet.loading.jitter import blend_with_torch, blender_for_gpu
+from fastimagenet.loading.erasing import erase, erase_with_mask
+from fastimagenet.loading.jitter import blend_on_cpu, blend_with_torch, blender_for_gpu
 from fastimagenet.loading.plans import StoredImages, TrainingPlanner
 from fastimagenet.loading.sampling import draw_erased_boxes, draw_jitter
+from fastimagenet.loading.transfer import transfer_to
 from fastimagenet.store.reader import Store
 
 ADJUST = (reference.adjust_brightness, reference.adjust_contrast, reference.adjust_saturation)
@@ -54,7 +56,19 @@ def assert_same_distribution(ours, theirs):
 
 
 def test_jitter_is_torchvisions_rounded_once(device):
-    check_blender(blender_for_gpu(torch.device("cuda", 0)) if device == "cuda" else blend_with_torch, device)
+    check_blender(blender_for_gpu(torch.device("cuda", 0)) if device == "cuda" else blend_on_cpu, device)
+    check_blender(blend_with_torch, device)
+
+
+@pytest.mark.parametrize("eraser", [erase, erase_with_mask])
+def test_erasing_is_torchvisions(device, eraser):
+    images, boxes = torch.rand(40, 12, 12, 3) + 1, draw_erased_boxes(0, np.arange(40), 0.7, 12)
+    expected = [
+        reference.erase(image, *box, torch.zeros(()))
+        for image, box in zip(images.permute(0, 3, 1, 2), boxes.tolist(), strict=True)
+    ]
+    eraser(images := images.to(device), boxes, transfer_to(device))
+    assert torch.equal(images.permute(0, 3, 1, 2).cpu(), torch.stack(expected))
 
 
 def test_jitter_is_distributed_as_torchvisions():

@@ -3,7 +3,8 @@ import pytest
 from PIL import Image
 
 from fastimagenet import Loader
-from fastimagenet.loading.preview import GAP, Tile, View, draw_sheet, preview_tiles
+from fastimagenet.loading.preview import GAP, Tile, View, draw_sheet, preview_tiles, view_of_phase
+from fastimagenet.schedule import load_recipe
 from fastimagenet.store.reader import Store
 
 RECIPE = "[[phase]]\nepochs = 2\nsize = 16\nsource = 16\nbatch = 4\nlr = 0.1\n"
@@ -41,3 +42,11 @@ def test_defaults_and_bad_options(cli, store, tmp_path, monkeypatch):
 def test_accented_captions_stay_legible():
     accented, plain = (draw_sheet([Tile(np.zeros((8, 8, 3), np.uint8), "", name, "")]) for name in ("crème", "creme"))
     assert accented.tobytes() == plain.tobytes()
+
+
+def test_a_recipes_preview_shows_only_its_subset(store, recipe):
+    opened = Store(store)
+    chosen = load_recipe(recipe, {"classes": opened.classes[5:7], "fraction": 0.3})
+    tiles = preview_tiles(opened, view_of_phase(opened, "train", chosen, 1), 50, 0)
+    assert sorted(tile.class_name for tile in tiles) == sorted(3 * opened.classes[5:7])
+    assert all(tile.class_name in tile.name for tile in tiles)
