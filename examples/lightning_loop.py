@@ -52,7 +52,7 @@ def main(words: list[str] | None = None) -> lightning.Trainer:
     arguments = parser.parse_args(words)
 
     lightning.seed_everything(0)
-    saver = ModelCheckpoint(arguments.run, save_top_k=0, save_last=True, enable_version_counter=False)
+    saver = ModelCheckpoint(arguments.run, filename="last", enable_version_counter=False)
     trainer = lightning.Trainer(max_epochs=arguments.epochs, callbacks=[saver], logger=False)
     trainer.fit(Classifier(arguments.data, arguments.size, arguments.batch), ckpt_path="last")
     return trainer

@@ -38,7 +38,14 @@ def test_lightning_resumes_to_the_weights_of_an_unbroken_run(example, store, tmp
         return main([str(store), str(tmp_path / run), f"--epochs={epochs}", "--size=16", "--batch=50"])
 
     unbroken = train("unbroken", 4)
-    train("resumed", 2)
+
+    def crash(module, *_):
+        if module.global_step == 5:
+            raise KeyError
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyError):
+        patch.setattr("lightning.LightningModule.on_train_batch_start", crash)
+        train("resumed", 4)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("lightning.seed_everything", lambda _: torch.manual_seed(1))  # starting afresh would show
         resumed = train("resumed", 4)
