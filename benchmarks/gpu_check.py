@@ -37,7 +37,18 @@ PACKAGES = {
 # The slowest first, so that they do not end up alone.
 GPU_TESTS = (
     *("accuracy", "launch", "fast_path", "compilation", "fused", "captured_step", "doctor", "watching", "loader"),
-    *("renderers", "randaugment", "step", "optimizers", "ingredients", "checkpoints", "cpus", "own_code"),
+    *(
+        "renderers",
+        "randaugment",
+        "step",
+        "optimizers",
+        "ingredients",
+        "checkpoints",
+        "cpus",
+        "own_code",
+        "jitter_and_erasing",
+        "loader_options",
+    ),
 )
 
 

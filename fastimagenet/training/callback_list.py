@@ -62,8 +62,10 @@ class CallbackList:
 
     def call(self, hook: str, *arguments: Any) -> None:
         self._call_each(self._first, hook, *arguments)
-        self._call_users(hook, *arguments)
-        self._call_each(self._last, hook, *arguments)
+        try:
+            self._call_users(hook, *arguments)
+        finally:  # a tracker has to be closed even if a callback fails at the end
+            self._call_each(self._last, hook, *arguments)
 
     def call_with_metrics(self, hook: str, metrics: Metrics) -> None:
         """The user's callbacks get a copy, so that they can add to the run's figures but not change them."""
