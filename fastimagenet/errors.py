@@ -18,7 +18,7 @@ class LostPeerError(UserError):
 
 
 class RestartError(UserError):
-    """This process cannot go on, but has left word for the next one on how to."""
+    """This process cannot go on, but a new one can, and will find a note that says what to avoid."""
 
     status = 71
 
@@ -33,12 +33,12 @@ class StoppedError(UserError):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, without a full stop."""
+    """Return the first line of an error's message, without its full stop."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
 
 
 def root_cause(error: BaseException) -> str:
-    """The gist of the first error in a chain, for where one failure makes the cleaning up fail too."""
+    """Return the first line of the earliest error in a chain. The later ones often come from cleaning up."""
     return root_cause(error.__context__) if error.__context__ else first_line(error)
 
 
@@ -50,8 +50,8 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
-    matches = difflib.get_close_matches(word, list(known), n=1)
+    """Return a sentence that suggests the nearest known word, or "" if none is within a slip of the fingers."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.75)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 
 

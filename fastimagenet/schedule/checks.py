@@ -1,18 +1,23 @@
 """Keys that are each valid, but do not go together."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+from fastimagenet.errors import some_of
+from fastimagenet.user_code import is_reference
 
 if TYPE_CHECKING:
     from fastimagenet.schedule.recipe import Recipe
 
+BUILT_IN_OPTIMIZERS = ("sgd", "apex-sgd", "adamw", "lars", "muon")
 # Ten times what AdamW and Muon are usually given, and below what SGD is.
 _ADAPTIVE_RATE_LIMIT = 0.1
 
 
 def contradictions(recipe: "Recipe") -> Iterator[str]:
-    """Reasons why the recipe cannot run."""
+    """Yield each reason why the recipe cannot run."""
     if recipe.warmup_epochs >= recipe.epochs:
         yield f"warmup_epochs is {recipe.warmup_epochs:g}, and the run has {recipe.epochs} epochs. Make it fewer."
     if isinstance(recipe.pretrained, str) and (word := recipe.pretrained.lower()) in ("true", "false"):
@@ -23,12 +28,23 @@ def contradictions(recipe: "Recipe") -> Iterator[str]:
         yield "max_momentum is the momentum at a rate of 0. Make momentum, at the peak rate, above 0 and no larger."
     if recipe.objective and recipe.teacher:
         yield "teacher is for the built-in objective. With an objective of your own, load the teacher there."
+    if repeated := [name for name, count in Counter(recipe.classes).items() if count > 1]:
+        yield f"classes lists {some_of(repeated)} more than once. Name each class once."
+    if (recipe.mean is None) != (recipe.std is None):
+        yield "mean and std go together. Give both."
+    if recipe.optimizer_options and recipe.optimizer in BUILT_IN_OPTIMIZERS:
+        yield (
+            f'optimizer_options is for a "torch:", "timm:" or "module:function" optimizer. "{recipe.optimizer}" takes '
+            "keys of the recipe itself, such as momentum and beta2."
+        )
+    for key in sorted(recipe.optimizer_options.keys() & {"lr", "weight_decay"}):
+        yield f"optimizer_options cannot set {key}, which the recipe decides. Use the recipe's own {key}."
     if recipe.nesterov and (recipe.optimizer == "adamw" or not recipe.momentum):
         yield 'nesterov needs a momentum above 0, and an optimizer other than "adamw". Set nesterov = false.'
 
 
 def doubts(recipe: "Recipe") -> Iterator[str]:
-    """What can run, but was probably not meant."""
+    """Yield a warning for each setting that can run, but was probably not meant."""
     for number, (before, phase) in enumerate(itertools.pairwise(recipe.phases), 2):
         if phase.lr == before.lr and phase.lr[0] != phase.lr[1]:
             yield f"Phase {number} repeats the ramp {list(phase.lr)} of the phase before it. Give it an lr of its own."
@@ -37,7 +53,9 @@ def doubts(recipe: "Recipe") -> Iterator[str]:
             yield f"Phase {number} enlarges every crop: its size {size} is above its source {phase.source}."
     if recipe.lr_shape != "constant" and any(phase.lr[0] != phase.lr[1] for phase in recipe.phases):
         yield "lr_shape multiplies the phases' own ramps. For the shape alone, give every phase the peak as its lr."
-    if recipe.optimizer in ("adamw", "muon") and recipe.peak_rate > _ADAPTIVE_RATE_LIMIT:
+    if recipe.freeze and not recipe.pretrained and not is_reference(recipe.arch):
+        yield "freeze keeps weights at their random start, since nothing is pretrained. Add pretrained = true."
+    if any(word in recipe.optimizer.lower() for word in ("adam", "muon")) and recipe.peak_rate > _ADAPTIVE_RATE_LIMIT:
         yield f"lr reaches {recipe.peak_rate:g}, a rate for SGD. {recipe.optimizer} usually takes 0.001 to 0.01."
     if late := [epoch for epoch in recipe.lr_steps if epoch >= recipe.epochs]:
         yield f"lr_steps has epoch {late[0]:g}, and the run ends at {recipe.epochs}."
@@ -46,6 +64,10 @@ def doubts(recipe: "Recipe") -> Iterator[str]:
         "lr_power": ('lr_shape = "polynomial"', recipe.lr_shape == "polynomial"),
         "lr_steps": ('lr_shape = "step"', recipe.lr_shape == "step"),
         "lr_step_factor": ('lr_shape = "step"', recipe.lr_shape == "step"),
+        **dict.fromkeys(
+            ("momentum", "max_momentum", "nesterov"),
+            ("a built-in optimizer. Others take optimizer_options", recipe.optimizer in BUILT_IN_OPTIMIZERS),
+        ),
         "beta2": ('optimizer = "adamw" or "muon"', recipe.optimizer in ("adamw", "muon")),
         "lars_trust": ('optimizer = "lars"', recipe.optimizer == "lars"),
         "teacher_arch": ("a teacher", recipe.teacher),

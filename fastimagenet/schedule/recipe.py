@@ -1,17 +1,23 @@
 """The keys of a recipe and the values they allow. A field's description is what an error says it must be."""
 
 import itertools
-from typing import Annotated, Any, Literal, Self
+import json
+import operator
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, SupportsIndex
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from fastimagenet.errors import UserError
-from fastimagenet.schedule.checks import doubts
+from fastimagenet.schedule.checks import BUILT_IN_OPTIMIZERS, doubts
 from fastimagenet.user_code import is_reference
 
 Pixels = Annotated[int, Field(ge=8, le=8192)]
 StoredSize = Pixels | Literal["full"]
 Rate = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
 RateShape = Literal["constant", "linear", "cosine", "polynomial", "step", "triangular"]
 Flip = Literal["random", "alternating", "none"]
 Blurpool = bool | Literal["convs"]
@@ -25,6 +31,7 @@ _SWITCH = "true or false"
 _FRACTION = "a number that is 0 or more and below 1"
 _CODE = r"^([\w.]+:[\w.<>]+)?$"
 _CODE_IN_WORDS = 'your own code as "module:function", or "" for none'
+_OPTIMIZER = rf"^({'|'.join(BUILT_IN_OPTIMIZERS)}|[\w.]+:[\w.<>]+)$"
 _OR_OFF = "a number above 0, or 0 for none"
 
 
@@ -37,7 +44,7 @@ class _Table(BaseModel):
 
 
 class Phase(_Table):
-    """A run of epochs at one batch, with every key filled in. With a `start_size`, the size ramps from it."""
+    """Consecutive epochs with one batch size. With a `start_size`, the image size ramps from that to `size`."""
 
     epochs: int = Field(ge=1, le=MAX_EPOCHS, description=f"a whole number from 1 to {MAX_EPOCHS}")
     size: Pixels = Field(description=f"{_PIXELS}, or two of them as [first, last]")
@@ -65,10 +72,19 @@ class Phase(_Table):
 
 
 class Recipe(_Table):
+    """Every choice that changes the trained model. It takes the keys of a recipe file, and cannot be changed.
+
+        Recipe(arch="resnet18", ranks=1, phases=[{"epochs": 1, "size": 64, "batch": 32, "lr": 0.1}])
+        Recipe.load("fast-resnet50").replace(ema=0.999)
+
+    A bad key or value raises `RecipeError`.
+    """
+
     arch: str = Field("resnet50", min_length=1, description='a model\'s name in quotes, such as "resnet50"')
     arch_options: dict[str, Any] = Field(
         {}, description="a table of the model's own arguments, such as {drop_rate = 0.1}"
     )
+    drop_path: Annotated[float, Field(ge=0, lt=1)] | None = Field(None, description=_FRACTION)
     ranks: int = Field(8, ge=1, le=65_536, description="a whole number from 1 to 65536")
     precision: Literal["fp16", "bf16", "fp32"] = Field("fp16", description='"fp16", "bf16" or "fp32"')
     loss_scale: Annotated[float, Field(gt=0)] | Literal["dynamic"] = Field(
@@ -77,13 +93,27 @@ class Recipe(_Table):
     pretrained: bool | Annotated[str, Field(min_length=1)] = Field(
         False, description="true, false, or the path of a run or a weights file in quotes"
     )
+    mean: tuple[float, float, float] | None = Field(None, description="three numbers, such as [0.5, 0.5, 0.5]")
+    std: tuple[Positive, Positive, Positive] | None = Field(
+        None, description="three numbers above 0, such as [0.5, 0.5, 0.5]"
+    )
+    freeze: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        (), description='"all-but-head", or a list of names and patterns, such as ["conv1", "layer[12]"]'
+    )
+    head_lr_factor: float = Field(1.0, gt=0, description="a number above 0")
+    layer_decay: float = Field(1.0, gt=0, le=1, description="a number above 0, such as 0.75, or 1 for none")
     blurpool: Blurpool = Field(False, description='true, false or "convs"')
     init_bn0: bool = Field(True, description=_SWITCH)
     no_bn_wd: bool = Field(True, description=_SWITCH)
     no_bias_wd: bool = Field(False, description=_SWITCH)
 
-    optimizer: Literal["sgd", "apex-sgd", "adamw", "lars", "muon"] = Field(
-        "sgd", description='"sgd", "apex-sgd", "adamw", "lars" or "muon"'
+    optimizer: str = Field(
+        "sgd",
+        pattern=_OPTIMIZER,
+        description='"sgd", "apex-sgd", "adamw", "lars", "muon", "torch:NAME", "timm:NAME" or "module:function"',
+    )
+    optimizer_options: dict[str, Any] = Field(
+        {}, description="a table of the optimizer's own arguments, such as {betas = [0.9, 0.99]}"
     )
     momentum: float = Field(0.9, ge=0, lt=1, description=_FRACTION)
     max_momentum: float = Field(0.0, ge=0, lt=1, description=_FRACTION)
@@ -144,10 +174,45 @@ class Recipe(_Table):
     )
     phases: tuple[Phase, ...]
 
-    @field_validator("lr_steps", "class_weights", "classes", "callbacks", mode="before")
+    def __init__(self, /, **keys: Any) -> None:
+        from fastimagenet.schedule.keys import fill_recipe  # it imports this module
+
+        fill_recipe(self, keys, "Recipe")
+
+    @staticmethod
+    def load(name_or_path: str | Path) -> "Recipe":
+        """Return the built-in recipe of this name, or the one in this TOML file."""
+        from fastimagenet.schedule.load import load_recipe
+
+        return load_recipe(name_or_path)
+
+    def replace(self, /, **keys: Any) -> "Recipe":
+        """Return a copy with other values. A phase's key changes in every phase, and `epochs` stretches the run."""
+        from fastimagenet.schedule.load import load_recipe
+
+        epochs = keys.pop("epochs", None)
+        return load_recipe(self, keys, epochs)
+
+    @field_validator("lr_steps", "class_weights", "classes", "mean", "std", mode="before")
     @classmethod
-    def _as_tuple(cls, steps: Any) -> Any:
-        return tuple(steps) if isinstance(steps, list) else steps
+    def _as_tuple(cls, value: Any) -> Any:
+        return tuple(value) if isinstance(value, list) else value
+
+    @field_validator("callbacks", "freeze", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else cls._as_tuple(value)
+
+    @field_validator("arch_options", "optimizer_options")
+    @classmethod
+    def _can_be_saved(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """A run keeps its recipe as TOML and its weights' description as JSON, and compares them when it resumes."""
+        try:
+            if json.loads(json.dumps(tomllib.loads(tomli_w.dumps(table)))) == table:
+                return table
+        except TypeError:
+            pass
+        raise ValueError("not only numbers, text, true and false, in lists and tables")
 
     @property
     def epochs(self) -> int:
@@ -189,12 +254,16 @@ class Recipe(_Table):
             changes["weight_decay"] = 1 - (1 - self.weight_decay) ** factor
         return self.model_copy(update=changes)
 
-    def stretched(self, epochs: int) -> Self:
+    def stretched(self, epochs: SupportsIndex) -> Self:
         """The same recipe over `epochs`. Phases, warm-up and rate steps keep their shares, and no phase vanishes."""
+        if not isinstance(epochs, SupportsIndex):
+            raise RecipeError(f"epochs cannot be {epochs!r}. Make it a whole number.")
+        epochs = operator.index(epochs)
         count, factor = len(self.phases), epochs / self.epochs
         if not count <= epochs <= MAX_EPOCHS:
             raise RecipeError(
-                f"--epochs {epochs}: each of the recipe's {count} phases needs an epoch. Give {count} to {MAX_EPOCHS}."
+                f"Cannot run {epochs} epochs: each of the recipe's {count} phases needs an epoch. "
+                f"Give {count} to {MAX_EPOCHS}."
             )
         phases, begin = [], 0
         ends = itertools.accumulate(phase.epochs for phase in self.phases)
