@@ -79,7 +79,7 @@ def _decode_with_pillow(content: bytes) -> tuple[np.ndarray, int | None]:
         # Pillow warns of broken EXIF and the like, none of which touches the pixels.
         with warnings.catch_warnings(action="ignore"), _open(content) as image:
             _check_pixels(*image.size)
-            return _as_rgb(image), _orientation(image)
+            return as_rgb(image), _orientation(image)
     except Image.UnidentifiedImageError:
         problem = "it is not a JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF or PPM image" if content else "it is empty"
         raise UnreadableImageError(problem) from None
@@ -101,7 +101,7 @@ def _check_pixels(width: int, height: int) -> None:
         raise UnreadableImageError(f"it is {width:,} x {height:,}, over the limit of {MAX_PIXELS:,} pixels")
 
 
-def _as_rgb(image: Image.Image) -> np.ndarray:
+def as_rgb(image: Image.Image) -> np.ndarray:
     if image.mode == "F":
         raise UnreadableImageError("its pixels are floats, of no fixed range")
     if image.mode.startswith("I"):
