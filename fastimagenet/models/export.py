@@ -15,9 +15,10 @@ from fastimagenet.extras import require
 from fastimagenet.files import write_atomically
 from fastimagenet.loading.plans import VAL_RESIZE
 from fastimagenet.models import from_timm
-from fastimagenet.models.build import is_users, torchvision_options
+from fastimagenet.models.build import torchvision_options
 from fastimagenet.models.trained import Trained, load_trained
 from fastimagenet.models.weight_files import Description
+from fastimagenet.user_code import is_reference
 
 FORMAT = 1
 _MARK = "preprocessing.json"
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = False) -> list[str]:
     """Write the weights of a run, or of one of its files, into `out`. Returns the names of the files."""
+    out = out.expanduser()
     present = [name for name in _NAMES if (out / name).exists()]
     if present and _MARK not in present:
         raise UserError(f"{out} has {some_of(present)}, and is not an earlier export. Choose another --out.")
@@ -70,12 +72,12 @@ def _preprocessing(trained: Trained, described: Description, arch: str) -> dict[
     if arch.startswith(from_timm.PREFIX):
         library, options = "timm", from_timm.size_options(arch, built_for)
     else:
-        library, options = ("own", {}) if is_users(arch) else ("torchvision", torchvision_options(arch, built_for))
+        library, options = ("own", {}) if is_reference(arch) else ("torchvision", torchvision_options(arch, built_for))
     return {
         "format": FORMAT,
         "library": library,
         "arch": arch.removeprefix(from_timm.PREFIX),
-        "options": {"num_classes": trained.outputs, **options},
+        "options": {"num_classes": trained.outputs, **options, **described.arch_options},
         "channels": "RGB",
         "resize": int(VAL_RESIZE * trained.size),
         "interpolation": "bilinear",

@@ -1,24 +1,31 @@
 """The network that a run starts from: fresh, or pretrained with a head for the store's classes."""
 
 import logging
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torchvision
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.sampling import derive_key
 from fastimagenet.models import from_timm
-from fastimagenet.models.blurpool import add_blurpool
-from fastimagenet.models.build import build_model, head_names, is_users
-from fastimagenet.models.initialise import init_bce_bias, init_bn0
+from fastimagenet.models.blurpool import FILTER_NAME, add_blurpool
+from fastimagenet.models.build import build_model
+from fastimagenet.models.fine_tuning import freeze, head_names
+from fastimagenet.models.initialise import LoadedWeights, closing_norms, init_bce_bias, init_bn0
 from fastimagenet.models.layers import batch_norms
-from fastimagenet.models.trained import Trained, load_trained, published_by_timm
+from fastimagenet.models.preprocess import Preprocess
+from fastimagenet.models.trained import Trained, names_that_grow, published_by_timm, read_weights
+from fastimagenet.models.users import is_object
 from fastimagenet.models.weight_files import Description
 from fastimagenet.schedule import Recipe
+from fastimagenet.user_code import is_reference
 
 log = logging.getLogger(__name__)
 
@@ -31,58 +38,123 @@ class Model(NamedTuple):
 def model_for_run(
     recipe: Recipe, classes: list[str], seed: int, world: World, resumed: Description | None = None
 ) -> Model:
-    """Where the run is `resumed`, its checkpoint brings the weights, and pretrained ones are not needed again."""
+    """Build the recipe's network. If the run is `resumed`, its checkpoint brings the weights afterwards."""
     size, rectangles = recipe.phases[-1].val_size, any(phase.rect_val for phase in recipe.phases)
     other_shapes = [f"{each} pixels" for each in recipe.input_sizes() if each != size] + ["rectangles"] * rectangles
+    build = partial(build_model, recipe.arch, len(classes), size, other_shapes, recipe.arch_options, recipe.drop_path)
     torch.manual_seed(derive_key("weights", seed))
-    network = build_model(recipe.arch, len(classes), size, needed_shapes=other_shapes)
-    normalisation = Normalisation(mean=resumed.mean, std=resumed.std) if resumed else Normalisation()
-    if recipe.init_bn0 and not recipe.pretrained and batch_norms(network) and not init_bn0(network):
-        log.info("init_bn0 has no effect: %s has none of the residual blocks that it knows.", recipe.arch)
-    if recipe.loss == "bce":
-        init_bce_bias(network, len(classes))
+    network = build()
+    if not network.training:
+        log.warning("%s returns its network in eval mode, and it is trained so. Return network.train().", recipe.arch)
+    if resumed:
+        normalisation = Normalisation(mean=resumed.mean, std=resumed.std)
+    else:
+        normalisation = _initialise(network, recipe, len(classes), build)
     if recipe.pretrained and not resumed:
         # One rank reads or downloads them, so that they need to be on one machine only.
         found = world.from_each(lambda: _pretrained(recipe, classes, size, network) if world.leads else None)[0]
         assert found
-        tensors, normalisation = found
-        state = network.state_dict()
+        tensors, expected = found
+        state, normalisation = network.state_dict(), expected or normalisation
         state.update(tensors)  # it carries the modules' version numbers, which MNASNet insists on
         network.load_state_dict(state)
+    if recipe.mean and recipe.std:
+        normalisation = Normalisation(mean=recipe.mean, std=recipe.std)
     if recipe.blurpool and not add_blurpool(network, recipe.blurpool):
         log.info("blurpool has no effect: %s has no strided convolution or max pool to blur.", recipe.arch)
+    if recipe.freeze:
+        freeze(network, recipe.freeze, len(classes))
     return Model(network, normalisation)
+
+
+def _initialise(network: nn.Module, recipe: Recipe, classes: int, build: Callable[[], nn.Module]) -> Normalisation:
+    """Apply the recipe's initialisation, but never to weights that the user brought. Return what those expect."""
+    loaded = LoadedWeights(network, build)
+
+    def has_loaded(layers: Iterable[nn.Module]) -> bool:
+        return is_reference(recipe.arch) and (is_object(recipe.arch) or loaded.are_in(layers))
+
+    declared = _declared_normalisation(network)
+    normalisation = declared if declared and has_loaded([network]) else Normalisation()
+    if normalisation is declared and not recipe.mean:
+        log.info("Normalising with the network's own mean %s and std %s.", declared.mean, declared.std)
+    if recipe.init_bn0 and not recipe.pretrained and batch_norms(network):
+        if not closing_norms(network):
+            log.info("init_bn0 has no effect: %s has none of the residual blocks that it knows.", recipe.arch)
+        elif has_loaded(each for each in network.modules() if isinstance(each, nn.Linear | _BatchNorm)):
+            log.info("init_bn0 does not apply: %s brings weights of its own.", recipe.arch)
+        else:
+            init_bn0(network)
+    if recipe.loss == "bce":
+        init_bce_bias(network, classes, has_loaded)
+    return normalisation
+
+
+def _declared_normalisation(network: nn.Module) -> Normalisation | None:
+    """Return the mean and std of a timm model or a `load_model` network within `network`, if not ImageNet's."""
+    for module in network.modules():
+        preprocess = getattr(module, "preprocess", None)
+        given = vars(preprocess) if isinstance(preprocess, Preprocess) else getattr(module, "pretrained_cfg", None)
+        if isinstance(given, dict) and len(given.get("mean", ())) == len(given.get("std", ())) == 3:
+            declared = Normalisation(mean=tuple(given["mean"]), std=tuple(given["std"]))
+            return declared if declared != Normalisation() else None
+    return None
 
 
 def _pretrained(
     recipe: Recipe, classes: list[str], size: int, network: nn.Module
-) -> tuple[dict[str, torch.Tensor], Normalisation]:
-    """The pretrained tensors that `network` is to take, and the normalisation that they expect."""
-    trained = _find(recipe, size)
-    same_classes = trained.outputs == len(classes) and trained.classes in (None, classes)
-    left_out = set() if same_classes else set(head_names(recipe.arch, size))
-    offered, expected = trained.network.state_dict(), network.state_dict()
-    wanted = [name for name in expected if name not in left_out]
-    if misfits := [name for name in wanted if name not in offered or offered[name].shape != expected[name].shape]:
+) -> tuple[dict[str, torch.Tensor], Normalisation | None]:
+    """Return the pretrained tensors that `network` is to take, and the normalisation that they expect, if they say."""
+    expected, source = network.state_dict(), recipe.pretrained
+    normalisation: Normalisation | None
+    if isinstance(source, str) and not source.startswith(from_timm.PREFIX):
+        offered, description = read_weights(source)
+        their_classes = description.classes if description else None
+        normalisation = Normalisation(mean=description.mean, std=description.std) if description else None
+        if description:
+            _warn_of_differences(description, recipe)
+        elif not recipe.mean and (usual := _declared_normalisation(network)):
+            log.warning(
+                "%s does not say how its images were normalised. If it has timm's weights, set mean = %s and std = %s.",
+                *(source, list(usual.mean), list(usual.std)),
+            )
+        offered = {name: each for name, each in offered.items() if name in expected or not name.endswith(FILTER_NAME)}
+    else:
+        published = _published(source if isinstance(source, str) else recipe.arch, size, recipe)
+        their_classes, normalisation, source = published.classes, published.normalisation, "The pretrained network"
+        # Inception's auxiliary heads and the like are not built here.
+        offered = {name: each for name, each in published.network.state_dict().items() if name in expected}
+    misfits = [
+        name
+        for name in expected | offered
+        if not name.endswith("num_batches_tracked")  # older files have none
+        and (name not in expected or name not in offered or offered[name].shape != expected[name].shape)
+    ]
+    head: list[str] = []
+    if misfits or their_classes not in (None, classes):
+        head = names_that_grow(recipe.arch, size, recipe.arch_options) or head_names(network, len(classes))
+    if misfits := [name for name in misfits if name not in head]:
         raise UserError(
-            f"The pretrained weights do not fit {recipe.arch} at {size} pixels: they differ in "
-            f"{some_of(misfits, 3)}. Check arch, pretrained and the last phase's size."
+            f"{source} does not fit {recipe.arch} at {size} pixels: they differ in {some_of(misfits, 3)}. "
+            "Check arch, arch_options, pretrained and the last phase's size."
         )
-    if trained.description and trained.description.blurpool and trained.description.blurpool != recipe.blurpool:
-        wanted_blur = str(trained.description.blurpool).lower()
-        log.warning("The pretrained weights had other blurring, and start worse. Add --set blurpool=%s.", wanted_blur)
-    head = "their own head" if same_classes else f"a new head for {len(classes)} classes"
-    log.info("Starting from pretrained weights, with %s.", head)
-    return {name: offered[name] for name in wanted}, trained.normalisation
+    with_head = f"a new head for {len(classes)} classes" if head else "their own head"
+    log.info("Starting from pretrained weights, with %s.", with_head)
+    return {name: offered[name] for name in expected if name in offered and name not in head}, normalisation
 
 
-def _find(recipe: Recipe, size: int) -> Trained:
-    arch = recipe.arch
-    if isinstance(recipe.pretrained, str):
-        return load_trained(recipe.pretrained, arch, size)
+def _warn_of_differences(theirs: Description, recipe: Recipe) -> None:
+    if theirs.blurpool and theirs.blurpool != recipe.blurpool:
+        wanted = str(theirs.blurpool).lower()
+        log.warning("The pretrained weights had other blurring, and start worse. Add --set blurpool=%s.", wanted)
+    if theirs.arch_options and theirs.arch_options != recipe.arch_options:
+        log.warning("The pretrained weights had the arch_options %s, and this run has others.", theirs.arch_options)
+
+
+def _published(arch: str, size: int, recipe: Recipe) -> Trained:
     if arch.startswith(from_timm.PREFIX):
-        return published_by_timm(arch, size)
-    if is_users(arch):
+        return published_by_timm(arch, size, recipe.arch_options if arch == recipe.arch else None)
+    if is_reference(arch):
         raise UserError(f'{arch} has no published weights. Load them in your function, or set pretrained = "FILE".')
     try:
         network = torchvision.models.get_model(arch, weights="DEFAULT", progress=False)

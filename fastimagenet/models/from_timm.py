@@ -27,7 +27,7 @@ def require_known_to_timm(arch: str) -> None:
 
 
 def size_options(arch: str, size: int) -> dict[str, Any]:
-    """What `timm.create_model` needs to build `arch` for `size`."""
+    """Return the arguments that `timm.create_model` needs to build `arch` for `size`."""
     settings = _settings(arch)
     return {"img_size": size} if takes_one_size(arch) and settings.input_size[-1] != size else {}
 
@@ -36,11 +36,18 @@ def takes_one_size(arch: str) -> bool:
     return bool((settings := _settings(arch)) and settings.fixed_input_size)
 
 
-def build_timm_model(arch: str, classes: int, size: int, *, resizable: bool) -> tuple[nn.Module, bool]:
-    """The network, and whether it takes other sizes than `size`. With `resizable` it does if timm knows a way."""
+def build_timm_model(
+    arch: str, classes: int, size: int, own_options: dict[str, Any], drop_path: float | None, resizable: bool
+) -> tuple[nn.Module, bool]:
+    """Return the network, and whether it takes other sizes than `size`. With `resizable` it does if timm can."""
     require_known_to_timm(arch)
-    options = {"num_classes": classes, **size_options(arch, size)}
+    options = {"num_classes": classes, **size_options(arch, size), **own_options}
+    if drop_path is not None:
+        options["drop_path_rate"] = drop_path
     network = create(arch, **options)
+    # Some of timm's models accept any argument, and ignore this one.
+    if drop_path and not any(type(each).__name__ == "DropPath" and each.drop_prob for each in network.modules()):
+        raise _no_drop_path(arch)
     if not takes_one_size(arch):
         return network, True
     accepted = set(_arguments_of(type(network)))
@@ -51,11 +58,11 @@ def build_timm_model(arch: str, classes: int, size: int, *, resizable: bool) -> 
     patch = getattr(getattr(network, "patch_embed", None), "patch_size", None)
     if "dynamic_img_pad" in accepted and patch and not any(size % side for side in patch):
         resizing["dynamic_img_pad"] = True
-    return create(arch, **options, **resizing), True
+    return create(arch, **resizing | options), True
 
 
 def _arguments_of(kind: type) -> Iterator[str]:
-    """Its own, and those that it hands on to its base classes."""
+    """Yield the names of a class's arguments, including those that it passes on to its base classes."""
     for each in kind.__mro__:
         arguments = inspect.signature(each).parameters
         yield from arguments
@@ -63,16 +70,27 @@ def _arguments_of(kind: type) -> Iterator[str]:
             return
 
 
-def create(arch: str, **options: Any) -> Any:
+def create(arch: str, /, **options: Any) -> Any:
     timm, name = import_timm(), arch.removeprefix(PREFIX)
     try:
         return timm.create_model(name, **options)
     except Exception as error:  # timm and the hub raise many types
-        if "img_size" in options and not options.get("pretrained"):
+        if "drop_path_rate" in options and "drop_path_rate" in str(error):
+            raise _no_drop_path(arch) from None
+        own_options = options.keys() - {"num_classes", "img_size", "pretrained", "drop_path_rate"}
+        if own_options and not isinstance(error, OSError):
+            advice = " Check arch_options."
+        elif "img_size" in options and not options.get("pretrained"):
             advice = f" Try its own size, {_settings(arch).input_size[-1]}."
         else:
             advice = did_you_mean(name, set(timm.list_pretrained()) - {name}) or " Check the name and the network."
         raise UserError(f"Cannot load {arch}: {first_line(error)}.{advice}") from None
+
+
+def _no_drop_path(arch: str) -> UserError:
+    return UserError(
+        f"{arch} has no stochastic depth. Remove drop_path, or choose a model that has it, such as timm:resnet50."
+    )
 
 
 def _settings(arch: str) -> Any:

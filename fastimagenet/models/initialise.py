@@ -1,25 +1,29 @@
 """The first weights of a network that is trained from nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
+import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models import efficientnet, mnasnet, mobilenetv2, mobilenetv3, regnet, resnet
 
 from fastimagenet.models.layers import batch_norms
 
 
-def init_bce_bias(model: nn.Module, classes: int) -> None:
+def init_bce_bias(
+    model: nn.Module, classes: int, has_loaded: Callable[[list[nn.Module]], bool] = lambda _: False
+) -> None:
     """Start each class at a probability of about 1 / classes. From 1/2, the first steps' gradients are enormous."""
     layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
-    if layers and (bias := layers[-1].bias) is not None and len(bias) == classes:
+    if layers and (bias := layers[-1].bias) is not None and len(bias) == classes and not has_loaded([layers[-1]]):
         nn.init.constant_(bias, -math.log(classes))
 
 
 def init_bn0(model: nn.Module) -> bool:
-    """Start each residual block as the identity, and Linear weights small. False if there is no such block."""
-    closing = [norms[-1] for branch in _residual_branches(model) if (norms := batch_norms(branch))]
-    if not closing:
+    """Start each residual block as the identity, and Linear weights small. Return False if there is no such block."""
+    if not (closing := closing_norms(model)):
         return False
     for norm in closing:
         nn.init.zeros_(norm.weight)
@@ -27,6 +31,39 @@ def init_bn0(model: nn.Module) -> bool:
         if isinstance(module, nn.Linear):
             nn.init.normal_(module.weight, std=0.01)
     return True
+
+
+def closing_norms(model: nn.Module) -> list[_BatchNorm]:
+    """Return the last BatchNorm of each residual block of a kind that torchvision has."""
+    return [norms[-1] for branch in _residual_branches(model) if (norms := batch_norms(branch))]
+
+
+class LoadedWeights:
+    """Tells the weights that a user's function loaded from those that it drew at random or set to a constant.
+
+    Loaded weights are those that come out the same when `build_again` builds the network from another seed.
+    """
+
+    def __init__(self, network: nn.Module, build_again: Callable[[], nn.Module]) -> None:
+        self._network, self._build_again = network, build_again
+
+    def are_in(self, layers: Iterable[nn.Module]) -> bool:
+        varied = {each for layer in layers for each in layer.parameters() if _varies(each)}
+        # A fresh BatchNorm is constant, which usually settles it without building anything.
+        trained_norms = (each for norm in batch_norms(self._network) for each in norm.parameters())
+        return not (varied.isdisjoint(trained_norms) and varied.isdisjoint(self._the_same_again))
+
+    @cached_property
+    def _the_same_again(self) -> set[nn.Parameter]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(torch.initial_seed() ^ 1)
+            again = dict(self._build_again().named_parameters())
+        own = self._network.named_parameters()
+        return {each for name, each in own if name in again and torch.equal(each, again[name])}
+
+
+def _varies(tensor: torch.Tensor) -> bool:
+    return bool((tensor != tensor.flatten()[:1]).any())
 
 
 def _residual_branches(model: nn.Module) -> Iterator[nn.Module]:

@@ -6,7 +6,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
-    """By type: names miss some, such as ResNet's `downsample.1`."""
+    """Find BatchNorm layers by their type, since names such as ResNet's `downsample.1` do not give them away."""
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 

@@ -2,7 +2,7 @@
 
 The library's `save` holds the GIL while it copies everything, and so does much of `save_file` before version 0.8. From
 0.8, `save_file` goes through a randomly named file that only its owner can read and that a kill leaves behind. Neither
-reports a full disk as an `OSError`. Tests hold these bytes against the library's, and the library reads them.
+reports a full disk as an `OSError`. Tests compare these bytes with the library's, and the library reads them.
 """
 
 import json

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class Description(BaseModel):
-    """What a set of weights is, which both checkpoints and final weights carry."""
+    """How to rebuild the network and prepare its images. Every checkpoint and weights file carries one."""
 
     format: int = FORMAT
     arch: str
@@ -69,7 +69,7 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Des
 
 
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Description | None, dict[str, str]]:
-    """Any safetensors file, with its description if it is ours, and its other metadata."""
+    """Return a safetensors file's tensors, its description if it is ours, and all of its metadata."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -92,7 +92,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the checkpoints in `folder`, oldest first."""
     return sorted(folder.glob("epoch-*-step-*.safetensors"))
 
 
