@@ -21,7 +21,7 @@ class MovingAverage:
             average.lerp_(live, weight)
 
     def state(self) -> dict[str, torch.Tensor]:
-        """Live tensors under the stock model's key names."""
+        """Return the averages, without copying them, under their names in the network's state dict."""
         *masters, moments = self._averages
         parts = [block.views(flat) for block, flat in zip(self._weights.blocks, masters, strict=True)]
         return {name: view for part in (*parts, self._statistics.views(moments)) for name, view in part.items()}

@@ -1,4 +1,4 @@
-"""The all-reduce of a captured step. It does DDP's job with nothing that a graph cannot record."""
+"""Averaging gradients over the ranks within a CUDA graph, where DDP cannot run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

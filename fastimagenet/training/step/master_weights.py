@@ -1,7 +1,7 @@
 """fp32 master weights behind a network of any precision."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -18,13 +18,13 @@ Kind = Literal["matrix", "other", "batch norm"]
 
 
 class Block:
-    """Parameters of one kind, laid end to end so that one kernel can update them all.
+    """Parameters of one kind and one rate, laid end to end so that one kernel can update them all.
 
     The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout.
     """
 
-    def __init__(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind) -> None:
-        self.parameters, self.kind = parameters, kind
+    def __init__(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float) -> None:
+        self.parameters, self.kind, self.rate_factor = parameters, kind, rate_factor
         lengths = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in parameters.values())
         *self._offsets, length = 0, *itertools.accumulate(lengths)
         self.master = torch.zeros(length, device=next(iter(parameters.values())).device)
@@ -38,8 +38,12 @@ class Block:
             own_storage: Any = self.weights.untyped_storage()[start : start + view.nbytes]
             parameters[name].data = view.new_empty(0).set_(own_storage, 0, view.shape, view.stride())
 
+    def scaled(self, rate: torch.Tensor) -> torch.Tensor:
+        """Return this block's share of `rate`. A block at the full rate launches no kernel for it."""
+        return rate if self.rate_factor == 1 else rate * self.rate_factor
+
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Each parameter's part of a flat tensor with this block's layout."""
+        """Return each parameter's part of a flat tensor with this block's layout."""
         return {
             name: flat.as_strided(each.shape, each.stride(), offset)
             for (name, each), offset in zip(self.parameters.items(), self._offsets, strict=True)
@@ -49,10 +53,17 @@ class Block:
 class MasterWeights:
     """Casts `network`, and keeps the fp32 weights and gradients that the optimizer works on.
 
-    An fp32 network gets masters too, so that every precision runs the same code.
+    An fp32 network gets masters too, so that every precision runs the same code. `rate_factors` multiply the rates of
+    the parameters that they name.
     """
 
-    def __init__(self, network: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        device: torch.device,
+        dtype: torch.dtype,
+        rate_factors: Mapping[str, float] | None = None,
+    ) -> None:
         self.network = cast_network(network, device, torch.float32)
         norms = {each for norm in batch_norms(network) for each in norm.parameters(recurse=False)}
         trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
@@ -64,12 +75,20 @@ class MasterWeights:
                 return "batch norm"
             return "matrix" if parameter.ndim > 1 and name.endswith("weight") else "other"
 
+        groups: dict[tuple[Kind, float], dict[str, nn.Parameter]] = {}
+        for name, each in trained.items():
+            groups.setdefault((kind_of(name, each), (rate_factors or {}).get(name, 1.0)), {})[name] = each
         self.blocks = [
-            Block(parameters, torch.float32 if kind == "batch norm" else dtype, kind)
-            for kind in get_args(Kind)
-            if (parameters := {name: each for name, each in trained.items() if kind_of(name, each) == kind})
+            Block(parameters, torch.float32 if kind == "batch norm" else dtype, kind, factor)
+            for wanted in get_args(Kind)
+            # The last layers come first, as their gradients do.
+            for (kind, factor), parameters in reversed(groups.items())
+            if kind == wanted
         ]
+        frozen = {each: each.detach() for each in network.parameters() if not each.requires_grad}
         cast_network(network, device, dtype)  # buffers and frozen weights
+        # Frozen weights are saved as they came, and not as half precision has rounded them.
+        self._originals = {each: original for each, original in frozen.items() if each.dtype != original.dtype}
         self._names = {each: name for name, each in trained.items()}
         self.master_of: dict[nn.Parameter, torch.Tensor] = {}
         self._gradient_of: dict[nn.Parameter, torch.Tensor] = {}
@@ -108,15 +127,19 @@ class MasterWeights:
         for block in self.blocks:
             block.weights.copy_(block.master)
 
+    def refresh_frozen(self) -> None:
+        for parameter, original in self._originals.items():
+            parameter.detach().copy_(original)
+
     def state(self) -> dict[str, torch.Tensor]:
-        """The stock model's state dict, as live tensors, with the masters in the trained weights' places."""
-        return {
-            name: self.master_of.get(tensor, tensor).detach()
-            for name, tensor in self.network.state_dict(keep_vars=True).items()
-        }
+        """Return the network's state dict, without copying it, with the fp32 weights in place of rounded ones."""
+        for parameter, original in self._originals.items():  # the user's code may change one, as MoCo does its encoder
+            torch.where(parameter == original.to(parameter.dtype), original, parameter.detach(), out=original)
+        exact = self.master_of | self._originals
+        return {name: exact.get(each, each).detach() for name, each in self.network.state_dict(keep_vars=True).items()}
 
     def _gradients(self, parameters: Sequence[nn.Parameter]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The masters' gradients and the network's."""
+        """Return the fp32 gradients of `parameters`, and the network's own."""
         gradients = [gradient for parameter in parameters if (gradient := parameter.grad) is not None]
         if len(gradients) < len(parameters):
             unused = [self._names[parameter] for parameter in parameters if parameter.grad is None]

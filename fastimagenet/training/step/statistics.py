@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fastimagenet.distributed.world import World
+from fastimagenet.models.fine_tuning import is_frozen
 from fastimagenet.models.layers import batch_norms
 
 
@@ -15,7 +16,7 @@ class RunningStatistics:
 
     def __init__(self, network: nn.Module, world: World) -> None:
         self._world = world
-        norms = [norm for norm in batch_norms(network) if norm.track_running_stats]
+        norms = [norm for norm in batch_norms(network) if norm.track_running_stats and not is_frozen(norm)]
         moments = [each for norm in norms for each in (norm.running_mean, norm.running_var) if each is not None]
         counters = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
         self._moments, self._counters = _Mirror(moments, world.device), _Mirror(counters, world.device)
@@ -24,7 +25,7 @@ class RunningStatistics:
         self._lengths = {name_of[moment]: len(moment) for moment in moments}
 
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Each mean's and variance's part of a flat tensor with the layout of `moments`."""
+        """Return each mean's and variance's part of a flat tensor with the layout of `moments`."""
         return dict(zip(self._lengths, flat.split(list(self._lengths.values())), strict=True)) if self._lengths else {}
 
     @contextmanager
@@ -41,7 +42,7 @@ class RunningStatistics:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Add what the pass within this makes of the statistics to the step's sum, and then undo it."""
+        """After the forward pass within this, add the updated statistics to the step's sum and restore the old ones."""
         self._moments.read()
         self._counters.read()
         try:
@@ -52,12 +53,12 @@ class RunningStatistics:
             self._counters.write()
 
     def average(self, batches: torch.Tensor) -> torch.Tensor:
-        """Agree on the step's result with the other ranks, each of which ran `batches`. Returns its sum."""
+        """Average the statistics over all ranks' `batches`. Return their total, which shows whether all are finite."""
         self._world.sum_(self._sum).div_(batches * self._world.size)
         return self._sum.sum()
 
     def end_step(self, skipped: torch.Tensor) -> None:
-        """Keep the average, or for a skipped step the starting values."""
+        """Write the averaged statistics into the network, unless the step was skipped."""
         self._moments.flat.copy_(torch.where(skipped, self._moments.flat, self._sum))
         self._counters.flat += ~skipped
         self._moments.write()

@@ -1,5 +1,7 @@
 """AdamW. The recipe's momentum is its beta1."""
 
+from collections.abc import Mapping
+
 import torch
 
 from fastimagenet.training.step.master_weights import Block
@@ -10,10 +12,15 @@ _EPSILON = 1e-8
 
 
 class AdamW(Optimizer):
-    """torch's fused AdamW. That takes beta1 as a Python number, so with a momentum schedule it is written out."""
+    """torch's fused AdamW. It takes beta1 as a Python number, so a momentum schedule needs our own update."""
 
     def state(self) -> dict[str, torch.Tensor]:
         return super().state() | {f"steps.{block.kind}": steps for block, steps in self._steps.items()}
+
+    def load_state(self, saved: Mapping[str, torch.Tensor]) -> None:
+        super().load_state(saved)
+        for block, steps in self._steps.items():  # blocks that differ only in their rate share one saved count
+            steps.copy_(saved.get(f"steps.{block.kind}", steps))
 
     def _takes(self, block: Block) -> bool:
         return True
@@ -31,7 +38,7 @@ class AdamW(Optimizer):
             return self._step_fused(self._adamw, divisor, skip)
         taken, beta1, beta2 = ~skip, self._scalars.momentum, self._recipe.beta2
         for block, steps in self._steps.items():
-            gradient, rate = unscaled_gradient(block, divisor, skip), self._scalars.rate * taken
+            gradient, rate = unscaled_gradient(block, divisor, skip), block.scaled(self._scalars.rate) * taken
             average = self._buffer("average", block).lerp_(gradient, (1 - beta1) * taken)
             squares = self._buffer("square_average", block).lerp_(gradient.square_(), (1 - beta2) * taken)
             count = steps.add_(taken).clamp(min=1).double()

@@ -33,7 +33,7 @@ class ApexSgd(Optimizer):
         rate, momentum = float(self._scalars.rate), float(self._scalars.momentum)
         for block, group in zip(self._weights.blocks, self._sgd.param_groups, strict=True):
             block.gradient.div_(divisor)
-            group.update(lr=rate, momentum=momentum)
+            group.update(lr=rate * block.rate_factor, momentum=momentum)
         self._sgd.step()
 
 

@@ -1,6 +1,6 @@
-"""What all optimizers share: clipping, decoupled decay, and state by parameter."""
+"""What all optimizers share: clipping, decoupled decay, each block's rate, and saving their state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,25 +21,31 @@ class Optimizer:
         self._build()
 
     def update(self, divisor: torch.Tensor, skip: torch.Tensor, norm: torch.Tensor) -> None:
-        """Step along the gradient over `divisor` and refresh the network, unless `skip`. `norm` is the gradient's."""
+        """Step along `gradient / divisor`, unless `skip`, and refresh the network. `norm` is the undivided norm."""
         if self._recipe.clip_grad:
             # A divisor of NaN could reach the padding between gradients, and stay there to fail every later step.
             divisor = torch.maximum(divisor, (norm / self._recipe.clip_grad).nan_to_num())
         if self._recipe.decoupled_decay:
             for block in self._weights.blocks:
                 if not self._spared[block.kind]:
-                    block.master.mul_(1 - self._scalars.decoupled_decay * ~skip)
+                    block.master.mul_(1 - block.scaled(self._scalars.decoupled_decay) * ~skip)
         self._step(divisor, skip)
         self._weights.refresh_network()
 
     def state(self) -> dict[str, torch.Tensor]:
-        """Live tensors, by parameter, whichever implementation holds them."""
+        """Return the tensors that a checkpoint needs, without copying them. Their names follow the parameters'."""
         return {
             f"{kind}.{name}": view
             for kind, by_block in self._buffers.items()
             for block, flat in by_block.items()
             for name, view in block.views(flat).items()
         }
+
+    def load_state(self, saved: Mapping[str, torch.Tensor]) -> None:
+        """Take back what `state` gave. Whatever `saved` lacks is left as it is."""
+        for name, tensor in self.state().items():
+            if name in saved:
+                tensor.copy_(saved[name])
 
     def _build(self) -> None:
         """Make the optimizer's state."""
@@ -50,19 +56,19 @@ class Optimizer:
         raise NotImplementedError
 
     def _decay(self, block: Block) -> float:
-        """The decay that the optimizer itself has to apply."""
+        """Return the weight decay that `_step` has to apply to `block`."""
         return 0.0 if self._recipe.decoupled_decay or self._spared[block.kind] else self._recipe.weight_decay
 
     def _buffer(self, kind: str, block: Block) -> torch.Tensor:
-        """The state of this `kind` in `block`'s layout. It starts as zeros, and checkpoints hold it."""
+        """Return a flat buffer with `block`'s layout. It starts as zeros, and checkpoints hold it."""
         # Left to itself, fused SGD makes its buffers empty on the first step, and leaves them so if that is skipped.
         if block not in self._buffers.setdefault(kind, {}):
             self._buffers[kind][block] = torch.zeros_like(block.master)
         return self._buffers[kind][block]
 
     def _adopt(self, kind: Any, blocks: Sequence[Block], buffers: dict[str, str], **options: Any) -> Any:
-        """An optimizer with torch's interface over `blocks`. `buffers` maps its names for its state to ours."""
-        groups = [{"params": [each.master], "weight_decay": self._decay(each)} for each in blocks]
+        """Build a torch optimizer with a group for each block. `buffers` maps its names for its state to ours."""
+        groups = [{"params": [each.master], "weight_decay": self._decay(each), "block": each} for each in blocks]
         optimizer = kind(groups, lr=0.0, **options)
         for block in blocks:
             optimizer.state[block.master] = {theirs: self._buffer(ours, block) for theirs, ours in buffers.items()}
@@ -73,11 +79,11 @@ class Optimizer:
         # torch wants to be told of a capture, and warns if it is told of one that is not happening.
         capturing = skip.is_cuda and torch.cuda.is_current_stream_capturing()
         for group in optimizer.param_groups:
-            group.update(lr=self._scalars.rate, capturable=capturing)
+            group.update(lr=group["block"].scaled(self._scalars.rate), capturable=capturing)
         optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()
         optimizer.step()
 
 
 def unscaled_gradient(block: Block, divisor: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-    """The true gradient, or zeros in a skipped step, where a weight of 0 would not cancel its infinities."""
+    """Unscale the gradient in place. In a skipped step it becomes zeros, since a rate of 0 times infinity is NaN."""
     return block.gradient.div_(divisor).masked_fill_(skip, 0)

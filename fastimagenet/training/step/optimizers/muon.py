@@ -33,5 +33,5 @@ class Muon(AdamW):
             average.lerp_(direction, (1 - momentum) * ~skip)
             direction.lerp_(average, momentum) if self._recipe.nesterov else direction.copy_(average)
             orthogonalise()
-            block.master.addcmul_(direction.add_(block.master, alpha=self._decay(block)), rate, value=-1)
+            block.master.addcmul_(direction.add_(block.master, alpha=self._decay(block)), block.scaled(rate), value=-1)
         super()._step(divisor, skip)

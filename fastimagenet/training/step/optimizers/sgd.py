@@ -8,7 +8,7 @@ SGD_BUFFERS = {"momentum_buffer": "momentum"}
 
 
 class Sgd(Optimizer):
-    """torch's fused SGD. That takes the momentum as a Python number, so with a momentum schedule it is written out."""
+    """torch's fused SGD. It takes the momentum as a Python number, so a momentum schedule needs our own update."""
 
     def _build(self) -> None:
         options = {"momentum": self._recipe.momentum, "nesterov": self._recipe.nesterov, "fused": True}
@@ -23,4 +23,4 @@ class Sgd(Optimizer):
             velocity = self._buffer("momentum", block)
             torch.addcmul(gradient, velocity, momentum, out=velocity)
             direction = gradient.addcmul_(velocity, momentum) if self._recipe.nesterov else velocity
-            block.master.addcmul_(direction, rate, value=-1)
+            block.master.addcmul_(direction, block.scaled(rate), value=-1)
