@@ -19,6 +19,7 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.loading.sampling import derive_key
+from fastimagenet.models.fine_tuning import rate_factors
 from fastimagenet.models.layers import cast_network
 from fastimagenet.schedule import Recipe
 from fastimagenet.training.augmentation import BatchAugmentation
@@ -30,7 +31,7 @@ from fastimagenet.training.step.buckets import GradientBuckets, bucket_bytes
 from fastimagenet.training.step.compilation import Forward
 from fastimagenet.training.step.host_state import HostState
 from fastimagenet.training.step.master_weights import MasterWeights
-from fastimagenet.training.step.optimizers import OPTIMIZERS
+from fastimagenet.training.step.optimizers import build_optimizer
 from fastimagenet.training.step.precision import LossScale
 from fastimagenet.training.step.scalars import Scalars
 from fastimagenet.training.step.statistics import RunningStatistics
@@ -82,11 +83,11 @@ class Step:
         objective: Objective | None = None,
     ) -> None:
         self.recipe, self.world, self.dtype, self.classes, self._seed = recipe, world, dtype, classes, seed
-        self.weights = MasterWeights(network, world.device, dtype)
+        self.weights = MasterWeights(network, world.device, dtype, rate_factors(network, recipe, classes))
         self.network = self.weights.network
         self.forward = Forward(self.network)
         self.scalars = Scalars(recipe, world.device)
-        self.optimizer = OPTIMIZERS[recipe.optimizer](self.weights, recipe, self.scalars, world)
+        self.optimizer = build_optimizer(self.weights, recipe, self.scalars, world, seed)
         self.scale = LossScale(recipe.loss_scale, dtype, world.device)
         self.graph_pool: graphs.GraphPool | None = None
         self._graphs: dict[PassKind, tuple[TrainingBatch, Callable[[], None]]] = {}
@@ -245,11 +246,14 @@ class Step:
         """What `saved` lacks starts afresh: it may be from another device or, if borrowed, another recipe."""
         for name, tensor in self.state().items():
             part, _, key = name.partition(".")
-            if name in saved or part == "model":
+            if part == "model" or (name in saved and part != "optimizer"):
                 tensor.copy_(saved[name])
             elif part == "ema":
                 tensor.copy_(saved[f"model.{key}"])
+        prefix = "optimizer."
+        self.optimizer.load_state({name.removeprefix(prefix): saved[name] for name in saved if name.startswith(prefix)})
         self.weights.refresh_network()
+        self.weights.refresh_frozen()
 
     def _pass(
         self,
