@@ -201,7 +201,8 @@ class Recipe(_Table):
     @field_validator("callbacks", "freeze", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else cls._as_tuple(value)
+        # The layers of an nn.Sequential are named by number.
+        return tuple(str(each) if type(each) is int else each for each in (value if type(value) is list else [value]))
 
     @field_validator("arch_options", "optimizer_options")
     @classmethod

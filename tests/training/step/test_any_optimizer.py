@@ -132,13 +132,14 @@ def test_it_resumes_bit_for_bit(device, keys, after):
 
 
 @pytest.mark.slow
-def test_each_of_torchs_and_timms_resumes_exactly_or_is_refused(caplog):
+def test_each_of_torchs_and_timms_resumes_exactly_or_is_refused():
     names = [f"timm:{name}" for name in pytest.importorskip("timm.optim").list_optimizers()]
     names += [f"torch:{name}" for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
     refused = set()
     for name in names:
         try:
-            resumes_exactly("cpu", [f"optimizer={name}"], 2)
+            with torch.compiler.set_stance("force_eager"):  # Kron would compile for minutes
+                resumes_exactly("cpu", [f"optimizer={name}"], 2)
         except fi.UserError:
             refused.add(name)
         except AssertionError as error:
