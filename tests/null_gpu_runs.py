@@ -43,7 +43,9 @@ def steady(recipe, world, data, loader="auto", fused=False):
 def recipes():
     join_alone()
     with drawn_store() as data, join_world("cuda") as world:
-        found = {name: steady(load_recipe(name, ["ranks=1"]), world, data) for name in builtin_recipes()}
+        found = {
+            name: steady(load_recipe(name, ["ranks=1", "pretrained=false"]), world, data) for name in builtin_recipes()
+        }
         found["fused"] = steady(load_recipe("fast-resnet50", ["ranks=1"]), world, data, fused=True)
         return found | {"swin-t, unaugmented": steady(load_recipe("swin-t", ["ranks=1", "randaugment=0"]), world, data)}
 
@@ -56,6 +58,7 @@ def variants():
         for precision in ("fp16", "bf16", "fp32")
     ]
     keys += ["max_momentum=0.95", "optimizer=adamw max_momentum=0.95", "loss=bce", "mixup=1", "cutmix=1", "ranks=3"]
+    keys += ["freeze=[0,1] layer_decay=0.5 head_lr_factor=2 precision=fp16"]
     with drawn_store() as data, join_world("cuda") as world:
         found = {each: steady(load_recipe("demo", [*TINY, *each.split()]), world, data) for each in keys}
         for loader in ("cpu", "device", "resident"):
