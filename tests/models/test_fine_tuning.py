@@ -11,9 +11,10 @@ import torch.nn.functional as F
 import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from stepping import advance, batches, make_step
+from stepping import BATCH, advance, batches, make_step
 from torch import nn
 from torchvision.ops import StochasticDepth
+from tracing import trace_in_place_of_capturing
 
 import fastimagenet as fi
 from fastimagenet import user_code
@@ -24,6 +25,7 @@ from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, ra
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.trained import names_that_grow
 from fastimagenet.models.weight_files import checkpoint_paths, read_tensors, write_tensors
+from fastimagenet.training.step.step import PassKind
 
 SHORT = fi.Recipe(ranks=1, phases=[{"epochs": 1, "size": 32, "source": "full", "batch": 50, "lr": 0.05}])
 
@@ -141,6 +143,19 @@ def test_each_layers_step_is_its_share_of_the_full_one(device, optimizer, more, 
     resumed = make_step(device, *keys, "layer_decay=0.5", "head_lr_factor=3")
     resumed.load_state(after_shared)
     torch.testing.assert_close(advance(resumed, 1), advance(shared, 1), rtol=0, atol=0)
+
+
+def test_a_captured_step_follows_the_rate_in_every_layer(device, monkeypatch, exact_convolutions):
+    if device == "cpu":
+        trace_in_place_of_capturing(monkeypatch.setattr)
+    ends = []
+    for captured in (False, True):
+        freeze(network := pretrained(10), ["0", "1"], 10)
+        step = make_step(device, "optimizer=adamw", "layer_decay=0.5", "head_lr_factor=3", network=network)
+        if captured:
+            step.capture([PassKind(BATCH, 16, last=True)])
+        ends.append(advance(step, 3))
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 def test_layer_decay_trains_as_timms_groups_do():

@@ -93,7 +93,8 @@ def test_every_rectangle_is_tried_before_training(cli, tmp_path):
     assert planner.largest.shape[0] > planner.largest.shape[1]
     (tmp_path / "r.toml").write_text(f"arch = 'tiny:never_wide'\n{SHORT}val_size = 64\nrect_val = true\n")
     arguments = ("--schedule", tmp_path / "r.toml", "--out", tmp_path / "run", "--device=cpu")
-    cli("train", store.root, *arguments).refused("Phase 1's validation", "too wide")
+    with pytest.raises(AssertionError, match=r"too wide\n.*Phase 1's validation"):  # the user's own error, with a note
+        cli("train", store.root, *arguments)
     assert not (tmp_path / "run/run.json").exists()
 
 

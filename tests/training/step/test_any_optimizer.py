@@ -16,6 +16,7 @@ from torch import nn
 import fastimagenet as fi
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.training.checkpoints import snapshot
+from fastimagenet.training.fast_path.self_check import SelfCheck
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.snapshots import SnapshotBuffers
 
@@ -157,6 +158,20 @@ def test_an_overflow_or_a_dry_run_changes_nothing(device):
     after = snapshot(step.state())
     assert after.pop("scale.skipped") == 1
     assert all(torch.equal(tensor, before[name]) for name, tensor in after.items() if not name.startswith("scale."))
+
+
+class OneBatch:
+    size = 16
+    sample = property(lambda _: shards_of(0, 1, 1, BATCH))
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_the_self_check_leaves_no_trace(device, steps_before):
+    checked, left_alone = (make_step(device, *PEAK, own(Odd)) for _ in range(2))
+    for step in (checked, left_alone):
+        advance(step, steps_before)
+    assert SelfCheck(checked, OneBatch(), other_kernels=False).fault() is None
+    assert torch.equal(*(advance(step, 3)["model.0.weight"] for step in (checked, left_alone)))
 
 
 def test_a_borrowed_checkpoint_does_not_bring_its_settings():
