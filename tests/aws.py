@@ -34,7 +34,7 @@ def use(patch, endpoint):
     """Points this process's boto3 at `endpoint`, and returns a session."""
     import boto3
 
-    from fastimagenet.sources.containers import s3
+    from fastimagenet.storage import s3
 
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         patch.delenv(name)

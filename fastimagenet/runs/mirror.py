@@ -12,6 +12,7 @@ from typing import Self
 from fastimagenet.errors import LostPeerError, UserError
 from fastimagenet.files import sole_writer, write_atomically
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
+from fastimagenet.storage import scratch_folder
 from fastimagenet.storage.s3 import ConflictError, S3Prefix
 
 LEASE_NAME = "lease"
@@ -30,9 +31,9 @@ class Mirror:
     """While it is open, this process is the only writer of the folder on S3, and `folder` is a copy of it."""
 
     def __init__(self, url: str) -> None:
-        self._remote = S3Prefix(url)
-        self._home = self._remote.local_folder("runs")
-        self.folder = RunFolder(self._home / "run", shown_as=self._remote.url)
+        self._remote = S3Prefix.at(url)
+        self._home = scratch_folder("runs", self._remote)
+        self.folder = RunFolder(self._home / "run", shown_as=self._remote.address)
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._tag: str | None = None
         self._owner = uuid.uuid4().hex.encode()
@@ -79,13 +80,15 @@ class Mirror:
             del self._uploaded[name]
 
     def _take_lease(self) -> None:
-        tag = self._remote.tag_of(LEASE_NAME)
+        tag = self._remote.etag(LEASE_NAME)
         if tag:
             log.info(
-                "%s has a writer's lease. Waiting up to %.0f s to see if it is alive.", self._remote.url, EXPIRY_SECONDS
+                "%s has a writer's lease. Waiting up to %.0f s to see if it is alive.",
+                self._remote.address,
+                EXPIRY_SECONDS,
             )
             deadline = time.monotonic() + EXPIRY_SECONDS
-            while (now := self._remote.tag_of(LEASE_NAME)) == tag and time.monotonic() < deadline:
+            while (now := self._remote.etag(LEASE_NAME)) == tag and time.monotonic() < deadline:
                 time.sleep(RENEW_SECONDS / 10)
             tag = now and tag
         self._tag = tag
@@ -98,10 +101,10 @@ class Mirror:
                 self._tag = self._remote.write(LEASE_NAME, self._owner + b" " + uuid.uuid4().hex.encode(), **condition)
             except ConflictError:
                 if (self._remote.read(LEASE_NAME) or b"").startswith(self._owner):  # only a reply was lost
-                    self._tag = self._remote.tag_of(LEASE_NAME)
+                    self._tag = self._remote.etag(LEASE_NAME)
                     return
                 raise TakenError(
-                    f"Another job is writing {self._remote.url}. Wait for it, stop it, or choose another --out."
+                    f"Another job is writing {self._remote.address}. Wait for it, stop it, or choose another --out."
                 ) from None
 
     def _keep_lease(self) -> None:
@@ -112,7 +115,7 @@ class Mirror:
     def _release_lease(self) -> None:
         self._closing.set()
         with self._renewing, contextlib.suppress(UserError):  # left behind, it expires
-            if self._remote.tag_of(LEASE_NAME) == self._tag:
+            if self._remote.etag(LEASE_NAME) == self._tag:
                 self._remote.delete(LEASE_NAME)
 
 

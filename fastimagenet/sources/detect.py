@@ -5,9 +5,9 @@ from pathlib import Path
 
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.sources.base import Source
-from fastimagenet.sources.containers import s3
 from fastimagenet.sources.containers.base import File, Folder, Listing
 from fastimagenet.sources.containers.local import LocalFile, LocalFolder
+from fastimagenet.sources.containers.remote import RemoteFolder
 from fastimagenet.sources.containers.zips import open_zip
 from fastimagenet.sources.forms import (
     devkit,
@@ -23,6 +23,7 @@ from fastimagenet.sources.forms import (
 )
 from fastimagenet.sources.label_lists import LabelList, read_label_list
 from fastimagenet.sources.names import is_image, is_tar, is_zip, split_named
+from fastimagenet.storage.s3 import S3Prefix, is_s3
 
 # Split folders say more than any stray file. The official tars come first only to supply a split that is not unpacked.
 SELF_LABELLED_FORMS = (kaggle, tiny, official, folders, lmdbs, parquet, webdataset)
@@ -34,8 +35,8 @@ def open_source(location: str | Path, labels: Path | None = None, *, store: Path
     `store` is where it will be packed, which must not pass for a class if it is inside the set.
     """
     location = str(location)
-    if location.startswith("s3://"):
-        folder, file = s3.locate(location)
+    if is_s3(location):
+        folder, file = _locate_on_s3(S3Prefix.at(location))
     else:
         folder, file = _locate(location, store)
         location = os.path.abspath(location)
@@ -43,6 +44,14 @@ def open_source(location: str | Path, labels: Path | None = None, *, store: Path
     source = _find(_alone(file, folder) if file else folder.listing(), label_list)
     source.location, source.label_file = location, labels.absolute() if labels else None
     return source
+
+
+def _locate_on_s3(location: S3Prefix) -> tuple[Folder, File | None]:
+    if location.is_folder():
+        return RemoteFolder(location), None
+    if file := location.as_file():
+        return RemoteFolder(location.parent), file
+    raise UserError(f"{location.address} does not exist. Give the address of a folder or an archive of images.")
 
 
 def _locate(location: str, store: Path | None) -> tuple[Folder, File | None]:

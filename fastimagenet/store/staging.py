@@ -14,8 +14,8 @@ import numpy as np
 from fastimagenet.errors import UserError
 from fastimagenet.files import LOCK_NAME, PARTIAL_SUFFIX, check_free_space, write_atomically
 from fastimagenet.progress import CountingProgress
-from fastimagenet.sources.containers.s3 import CONNECTIONS
-from fastimagenet.storage.s3 import S3Prefix
+from fastimagenet.storage import scratch_folder
+from fastimagenet.storage.s3 import CONNECTIONS, S3Prefix
 from fastimagenet.store.format import (
     CATALOG,
     INDEX_RECORD,
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 def describe_store(url: str) -> Store:
     """The store on S3, for asking what it holds. Its images cannot be read through this."""
-    content = S3Prefix(url).read(MANIFEST_NAME)
+    content = S3Prefix.at(url).read(MANIFEST_NAME)
     if content is None:
         raise UserError(f"{url} has no {MANIFEST_NAME}. Copy a packed store there, with: aws s3 sync DATA {url}")
     return Store(url, parse_document(content, f"{url}/{MANIFEST_NAME}", Manifest))
@@ -49,9 +49,9 @@ def bytes_to_stage(manifest: Manifest, sizes: Mapping[str, Collection[Size]]) ->
 
 def stage(url: str, manifest: Manifest, sizes: Mapping[str, Collection[Size]]) -> Path:
     """A local store with `sizes`, by split. Of a machine's processes, one fetches what is lacking and the rest wait."""
-    remote = S3Prefix(url)
+    remote = S3Prefix.at(url)
     # By fingerprint too, so that another data set at the same address is never mixed with this one.
-    root = remote.local_folder("stores") / Store(url, manifest).fingerprint
+    root = scratch_folder("stores", remote) / Store(url, manifest).fingerprint
     root.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(root / LOCK_NAME):
         local = _still_valid(read_document(root / MANIFEST_NAME, Manifest), manifest, root)
@@ -138,4 +138,4 @@ def _fetch_part(remote: S3Prefix, name: str, file: int, records: np.ndarray) -> 
 
 
 def _damaged(remote: S3Prefix, name: str) -> UserError:
-    return UserError(f"{remote.url}/{name} is missing or fails its checksum. Upload it again from a sound store.")
+    return UserError(f"{remote.address}/{name} is missing or fails its checksum. Upload it again from a sound store.")

@@ -16,7 +16,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.processes import exit_with
 from fastimagenet.sources import SourceImage
 from fastimagenet.sources.containers.base import Absent, UnreadableImageError
-from fastimagenet.sources.containers.s3 import CONNECTIONS
+from fastimagenet.storage.s3 import CONNECTIONS
 from fastimagenet.store.decoding import memory_needed
 from fastimagenet.store.format import Codec, Exif, Size
 from fastimagenet.store.images import StoredImage, render_sizes

@@ -1,0 +1,22 @@
+"""A path on this machine, as a `Location`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class LocalPath(NamedTuple):
+    path: Path
+
+    @property
+    def address(self) -> str:
+        return str(self.path)
+
+    @property
+    def absolute(self) -> str:
+        return str(self.path.expanduser().resolve())
+
+    def exists(self, name: str = "") -> bool:
+        return Path(self.absolute, name).exists()
+
+    def read(self, name: str) -> bytes | None:
+        return Path(self.absolute, name).read_bytes() if self.exists(name) else None
