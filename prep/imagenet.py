@@ -3,8 +3,8 @@
 Usage: python prep/imagenet.py DOWNLOADS DATA [--from URL] [options of prep resize-imagenet]
 
 ImageNet's terms have to be accepted at https://image-net.org/download.php, so no address is built in. Put the two
-tars and the devkit in DOWNLOADS, or give --from the address of the folder that serves them. Each file is held against
-its published MD5. For Kaggle's or Hugging Face's copy, give it straight to `fastimagenet prep resize-imagenet`.
+tars and the devkit in DOWNLOADS, or give --from the address of the folder that serves them. The MD5 of each file is
+checked. For Kaggle's or Hugging Face's copy, give it straight to `fastimagenet prep resize-imagenet`.
 """
 
 import argparse
@@ -15,7 +15,9 @@ from pathlib import Path
 from torchvision.datasets.imagenet import ARCHIVE_META
 from torchvision.datasets.utils import check_integrity, download_url
 
-from fastimagenet.cli.app import main as fastimagenet
+import fastimagenet
+from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.prep import info, parse_pack_options, verify
 
 
 def fetch(path: Path, md5: str, address: str | None) -> None:
@@ -37,19 +39,18 @@ def fetch(path: Path, md5: str, address: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("downloads", type=Path, help="where the three files are kept")
-    parser.add_argument("data", help="the store to make")
+    parser.add_argument("data", type=Path, help="the store to make")
     parser.add_argument("--from", dest="address", metavar="URL", help="where to get the files that are missing")
     arguments, prep_options = parser.parse_known_args()
+    options = parse_pack_options(prep_options)
     for part in ("devkit", "val", "train"):  # smallest first, so that a mistake shows soon
         name, md5 = ARCHIVE_META[part]
         fetch(arguments.downloads / name, md5, arguments.address)
-    try:
-        fastimagenet(["prep", "resize-imagenet", str(arguments.downloads), arguments.data, *prep_options])
-    except SystemExit as stop:
-        if stop.code:
-            raise
-    fastimagenet(["prep", "verify", arguments.data])
+    store = fastimagenet.pack(arguments.downloads, arguments.data, **options)
+    info(store.root)
+    verify(store.root)
 
 
 if __name__ == "__main__":
-    main()
+    with reporting_failures(owns_process=False):
+        main()

@@ -11,7 +11,9 @@ from pathlib import Path
 from torchvision.datasets import Imagenette
 from torchvision.datasets.utils import download_url
 
-from fastimagenet.cli.app import main as fastimagenet
+import fastimagenet
+from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.prep import info, parse_pack_options
 
 
 def main() -> None:
@@ -20,6 +22,7 @@ def main() -> None:
     parser.add_argument("data", help="the store to make")
     parser.add_argument("--size", choices=list(Imagenette._ARCHIVES), default="320px", help="which archive")
     arguments, prep_options = parser.parse_known_args()
+    options = parse_pack_options(prep_options)
     # torchvision knows the address and the checksum. Its Imagenette class would also unpack, which prep does not need.
     url, md5 = Imagenette._ARCHIVES[arguments.size]
     archive, classes = arguments.downloads / url.rpartition("/")[2], arguments.downloads / "imagenette-classes.txt"
@@ -28,8 +31,10 @@ def main() -> None:
     except (OSError, RuntimeError, http.client.HTTPException) as error:
         sys.exit(f"Error: Cannot download {url}: {error} Run this again, or put that file in {arguments.downloads}.")
     classes.write_text("".join(f"{wnid} {words[0]}\n" for wnid, words in sorted(Imagenette._WNID_TO_CLASS.items())))
-    fastimagenet(["prep", "resize-imagenet", str(archive), arguments.data, "--classes", str(classes), *prep_options])
+    options["classes"] = options["classes"] or classes
+    info(fastimagenet.pack(archive, arguments.data, **options).root)
 
 
 if __name__ == "__main__":
-    main()
+    with reporting_failures(owns_process=False):
+        main()

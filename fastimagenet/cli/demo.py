@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+import fastimagenet
 from fastimagenet.cli.report import report
 from fastimagenet.launchers.one_machine import run_ranks
 
@@ -27,16 +28,13 @@ def demo(
 
     Example: fastimagenet demo --out demo-run
     """
-    from fastimagenet.schedule import load_recipe
-    from fastimagenet.sources import open_source
     from fastimagenet.sources.synthetic import CLASSES, draw_image_set
-    from fastimagenet.store.pack import pack
 
     with tempfile.TemporaryDirectory(prefix="fastimagenet-demo-") as scratch:
         images, data, run = Path(scratch) / "images", (out or Path(scratch)) / "data", (out or Path(scratch)) / "run"
         log.info("Drawing a synthetic image set: %d classes of coloured shapes. This is not ImageNet.", len(CLASSES))
         draw_image_set(images, TRAIN_PER_CLASS, VAL_PER_CLASS)
-        pack(open_source(images), data, load_recipe("demo").stored_sizes())
+        fastimagenet.pack(images, data, recipes="demo")
         run_ranks("train", ["--schedule=demo", f"--out={run}", "--", str(data)], gpus=None, procs=PROCESSES)
         print(f"\nAccuracy on synthetic images, where chance is {100 // len(CLASSES)}% top-1:")
         report([str(run)], "top1=80")

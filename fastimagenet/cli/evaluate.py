@@ -57,6 +57,10 @@ def evaluate(
         device=device,
         workers=workers,
     )
+    print_score(score, as_json)
+
+
+def print_score(score: "fastimagenet.Score", as_json: bool = False) -> None:
     if not is_first_rank():
         return
     if as_json:

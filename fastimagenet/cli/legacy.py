@@ -2,6 +2,8 @@
 
 import typer
 
+from fastimagenet.cli.evaluate import print_score
+
 # argparse reads the words, help included, since 2018 command lines rely on its habits.
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
@@ -11,6 +13,7 @@ def legacy(context: typer.Context) -> None:
     from fastimagenet.legacy.parser import parse
 
     line = parse(context.args)  # answers --help before the slower imports
-    from fastimagenet.legacy.command import carry_out
+    from fastimagenet.legacy.command import run_command
 
-    carry_out(line)
+    if score := run_command(line):
+        print_score(score)

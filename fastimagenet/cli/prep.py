@@ -1,7 +1,7 @@
 """`fastimagenet prep`"""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,6 +17,7 @@ app = command_group(
 
 @app.command("resize-imagenet")
 def resize_imagenet(
+    context: typer.Context,
     src: Annotated[str, typer.Argument(metavar="SRC", help="A folder, an archive or an s3:// address.")],
     data: Annotated[Path, typer.Argument(metavar="DATA", help="The store to make, continue or add sizes to.")],
     sizes: Annotated[
@@ -58,28 +59,29 @@ def resize_imagenet(
 
     Example: fastimagenet prep resize-imagenet ~/imagenet /data/packed --for dawn-1-machine
     """
+    fastimagenet.pack(src, data, **_pack_keywords(context.params))
+    info(data)
+
+
+def parse_pack_options(words: list[str]) -> dict[str, Any]:
+    """Return options of `prep resize-imagenet` as keywords for `fastimagenet.pack`. The scripts in prep/ take them."""
+    command = typer.main.get_group(app).commands["resize-imagenet"]
+    try:
+        return _pack_keywords(command.make_context("fastimagenet prep resize-imagenet", ["SRC", "DATA", *words]).params)
+    except typer.BadParameter.__base__ as error:  # type: ignore[misc]  # click's UsageError, which typer keeps private
+        raise UserError(f"{error.format_message()}\nSee `fastimagenet prep resize-imagenet --help`.") from None
+
+
+def _pack_keywords(given: dict[str, Any]) -> dict[str, Any]:
     from fastimagenet.schedule import load_recipe
     from fastimagenet.store.format import parse_sizes
 
+    keywords = {name: value for name, value in given.items() if name not in ("src", "data")}
+    schedules, overrides = keywords.pop("schedules") or (), keywords.pop("overrides") or ()
     if overrides and not schedules:
         raise UserError("--set changes the recipe of --for. Add --for SCHEDULE, or leave --set out.")
-    fastimagenet.pack(
-        src,
-        data,
-        parse_sizes(sizes),
-        val_sizes=parse_sizes(val_sizes),
-        recipes=[load_recipe(schedule, overrides or ()) for schedule in schedules or ()],
-        classes=classes,
-        labels=labels,
-        encoding=encoding,
-        quality=quality,
-        workers=workers,
-        exif=exif,
-        val_fraction=val_fraction,
-        seed=seed,
-        skip_bad=skip_bad,
-    )
-    info(data)
+    sizes = {name: parse_sizes(given[name]) for name in ("sizes", "val_sizes")}
+    return keywords | sizes | {"recipes": [load_recipe(schedule, overrides) for schedule in schedules]}
 
 
 @app.command()

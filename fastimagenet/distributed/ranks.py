@@ -32,6 +32,21 @@ def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
+def declared_world_size() -> int | None:
+    """Return WORLD_SIZE if it is set, by torchrun or by hand."""
+    return world_size() if os.environ.get("WORLD_SIZE") else None
+
+
+def is_later_task() -> bool:
+    """Return whether any launcher, mpirun and srun included, has numbered this process above 0."""
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+    return any(os.environ.get(name) not in (None, "", "0") for name in names)
+
+
+def restart_count() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
 def is_first_rank() -> bool:
     return global_rank() == 0
 

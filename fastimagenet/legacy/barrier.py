@@ -1,7 +1,6 @@
 """Waiting, for as long as it takes, until every machine has its data. A process group would time out."""
 
 import datetime
-import os
 import platform
 import threading
 import time
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import torch.distributed as dist
 
-from fastimagenet.distributed.ranks import local_rank, rank_and_host
+from fastimagenet.distributed.ranks import local_rank, rank_and_host, restart_count
 from fastimagenet.errors import LostPeerError, UserError
 
 POLL_SECONDS = 0.2
@@ -18,29 +17,29 @@ POLL_SECONDS = 0.2
 
 @contextmanager
 def all_machines_ready(prepare: Callable[[], None], timeout: int) -> Iterator[None]:
-    """Each machine's first rank runs `prepare`. `timeout` bounds only how long all of those may be silent.
+    """Run `prepare` on each machine's first rank, and wait for all. `timeout` only limits the time without a heartbeat.
 
-    Stay inside while the ranks work together: the first may be the host of the board that they meet on.
+    Stay inside this while the ranks work together, because the first rank may host their rendezvous store.
     """
     try:
         server, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=timeout)))
-        board = dist.PrefixStore("fastimagenet/packing", server)
+        store = dist.PrefixStore("fastimagenet/packing", server)
         if local_rank() == 0:
-            _prepare_in_view(prepare, board)
-        board.set(f"ready/{rank}", "")
-        _wait(board, size, timeout)
+            _prepare_with_heartbeat(prepare, store)
+        store.set(f"ready/{rank}", "")
+        _wait(store, size, timeout)
     except dist.DistError:
         raise _lost() from None
     yield
 
 
-def _prepare_in_view(prepare: Callable[[], None], board: dist.Store) -> None:
+def _prepare_with_heartbeat(prepare: Callable[[], None], store: dist.Store) -> None:
     done = threading.Event()
 
     def beat() -> None:
         with suppress(dist.DistError):  # the main thread finds out once it has finished, and its work is kept
             while not done.wait(POLL_SECONDS):
-                board.add("beats", 1)
+                store.add("beats", 1)
 
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
@@ -48,20 +47,20 @@ def _prepare_in_view(prepare: Callable[[], None], board: dist.Store) -> None:
         prepare()
     except (UserError, OSError) as error:
         with suppress(dist.DistError):
-            board.set(_failure_key(), f"{error} (on {platform.node()})".encode(errors="replace").decode())
+            store.set(_failure_key(), f"{error} (on {platform.node()})".encode(errors="replace").decode())
         raise
     finally:
         done.set()
         heart.join()
 
 
-def _wait(board: dist.Store, size: int, timeout: int) -> None:
+def _wait(store: dist.Store, size: int, timeout: int) -> None:
     everyone = [f"ready/{rank}" for rank in range(size)]
     beats, heard = 0, time.monotonic()
-    while not board.check(everyone):
-        if board.check([_failure_key()]):
-            raise UserError(board.get(_failure_key()).decode())
-        if (now := board.add("beats", 0)) != beats:
+    while not store.check(everyone):
+        if store.check([_failure_key()]):
+            raise UserError(store.get(_failure_key()).decode())
+        if (now := store.add("beats", 0)) != beats:
             beats, heard = now, time.monotonic()
         elif time.monotonic() - heard > timeout:
             raise _lost()
@@ -69,8 +68,8 @@ def _wait(board: dist.Store, size: int, timeout: int) -> None:
 
 
 def _failure_key() -> str:
-    """torchrun may keep the board over a restart."""
-    return f"failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    """Return a key that differs after each restart, since torchrun may keep its store."""
+    return f"failure/{restart_count()}"
 
 
 def _lost() -> LostPeerError:

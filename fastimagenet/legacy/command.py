@@ -1,4 +1,4 @@
-"""Carrying out a 2018 command line: translate it, pack its data, then train or evaluate as the other commands do."""
+"""Running a 2018 command line: translate it, pack its data, then train or evaluate as the other commands do."""
 
 import dataclasses
 import logging
@@ -10,22 +10,21 @@ from functools import partial
 from pathlib import Path
 
 import fastimagenet
-from fastimagenet.cli.evaluate import evaluate
-from fastimagenet.distributed.ranks import is_first_rank
+from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
 from fastimagenet.errors import UserError
 from fastimagenet.legacy.folders import STATE_DICTS, checkpoint_to_continue, run_folder, weights_to_evaluate
-from fastimagenet.legacy.ranks import recipe_ranks, refuse_separate_copies, torchrun_size
+from fastimagenet.legacy.ranks import recipe_ranks, refuse_separate_copies
 from fastimagenet.legacy.recipes import Flags, translate
 from fastimagenet.runs.locate import find_run_info
 from fastimagenet.schedule import Recipe, dump_recipe
-from fastimagenet.storage.s3 import is_s3
-from fastimagenet.store.format import Size
+from fastimagenet.storage import location_of
 from fastimagenet.training.options import Options
 
 log = logging.getLogger(__name__)
 
 
-def carry_out(line: Namespace) -> None:
+def run_command(line: Namespace) -> "fastimagenet.Score | None":
+    """Do what the command line asks. Return the score if it evaluates."""
     if not line.data and not line.print_schedule:
         raise UserError("DATA is missing. Give the folder of images, or --print-schedule to see only the recipe.")
     flags = Flags(**{field.name: getattr(line, field.name) for field in dataclasses.fields(Flags)})
@@ -42,11 +41,14 @@ def carry_out(line: Namespace) -> None:
     if line.print_schedule:
         if is_first_rank():
             print(dump_recipe(recipe), end="")
-        return
+        return None
     refuse_separate_copies(line)
-    if not is_s3(line.data) and not os.path.exists(os.path.expanduser(line.data)):
+    if not location_of(line.data).exists():
         raise UserError(f"{line.data} does not exist. Give DATA as a folder of images, or as a packed store.")
-    (_train if trains else _evaluate)(line, recipe)
+    if not trains:
+        return _evaluate(line, recipe)
+    _train(line, recipe)
+    return None
 
 
 def _train(line: Namespace, recipe: Recipe) -> None:
@@ -61,7 +63,7 @@ def _train(line: Namespace, recipe: Recipe) -> None:
     if ":" not in recipe.arch:
         require_known(recipe.arch)
     settle_device(Options(device=line.device))
-    with _packed(line, recipe.stored_sizes()) as store:
+    with _packed(line, recipe) as store:
         log.info("The run folder is %s.", run)
         fastimagenet.train(
             store,
@@ -79,28 +81,32 @@ def _train(line: Namespace, recipe: Recipe) -> None:
         )
 
 
-def _evaluate(line: Namespace, recipe: Recipe) -> None:
+def _evaluate(line: Namespace, recipe: Recipe) -> "fastimagenet.Score":
     weights = weights_to_evaluate(line)
     arch = recipe.arch if line.arch or Path(weights).suffix in STATE_DICTS else None
-    with _packed(line, {"val": {recipe.phases[-1].val_source}}, any_size=True) as store:
-        evaluate(store, weights, rect=line.val_ar, arch=arch, device=line.device, workers=_workers(line))
+    with _packed(line, recipe, evaluating=True) as store:
+        return fastimagenet.evaluate(
+            store, weights, rect=line.val_ar, arch=arch, device=line.device, workers=_workers(line)
+        )
 
 
 @contextmanager
-def _packed(line: Namespace, sizes: dict[str, set[Size]], any_size: bool = False) -> Iterator[str]:
-    """The store to read, once every machine has one. With `any_size`, a DATA that is a store will do as it is."""
-    from fastimagenet.legacy import packing
+def _packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterator[str]:
+    """Yield the store to read, once every machine has one. To evaluate, a store with any size will do."""
 
+    from fastimagenet.legacy import packing  # slow to import, and --print-schedule does without
+
+    sizes = {"val": {recipe.phases[-1].val_source}} if evaluating else recipe.stored_sizes()
     data = store = os.path.expanduser(line.data)
     if packing.is_store(data):
         if line.packed:
             log.warning("--packed has no effect: %s is packed already.", data)
-        prepare = partial(packing.require_sizes, data, {} if any_size else sizes)
+        prepare = partial(packing.require_sizes, data, {} if evaluating else sizes)
     else:
         root = Path(line.packed).expanduser() if line.packed else packing.place_of_copy(data, sizes)
-        store, prepare = str(root), partial(packing.pack_once, data, root, sizes)
+        store, prepare = str(root), partial(packing.pack_once, data, root, sizes, [] if evaluating else [recipe])
     with ExitStack() as held:
-        if torchrun_size():
+        if under_torchrun():
             from fastimagenet.legacy.barrier import all_machines_ready
 
             held.enter_context(all_machines_ready(prepare, line.timeout))

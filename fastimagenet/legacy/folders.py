@@ -1,4 +1,4 @@
-"""What --save-dir, --logdir, --name, --resume and --start-epoch come to, now that a run is one folder."""
+"""Mapping --save-dir, --logdir, --name, --resume and --start-epoch to a run folder and its checkpoints."""
 
 import logging
 from argparse import Namespace

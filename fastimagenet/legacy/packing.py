@@ -1,6 +1,5 @@
 """The packed copy of an unpacked DATA: where it lies, and making it once."""
 
-import hashlib
 import logging
 import os
 import shlex
@@ -9,26 +8,24 @@ from pathlib import Path
 
 import filelock
 
+import fastimagenet
 from fastimagenet.errors import UserError
-from fastimagenet.files import cache_folder
 from fastimagenet.runs.locate import absolute, find_store
+from fastimagenet.schedule import Recipe
 from fastimagenet.sources import open_source
-from fastimagenet.storage.s3 import S3Prefix, is_s3
+from fastimagenet.storage import is_s3, location_of, scratch_folder
 from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, Manifest, Size, read_document, sorted_sizes
-from fastimagenet.store.pack import pack
 
 Sizes = Mapping[str, Collection[Size]]  # by split
 
-# Not the store's own lock, which turns a second writer away where this one makes it wait.
+# `pack` has a queue too, but each process in that one lists every image again when its turn comes.
 QUEUE_NAME = ".packing"
 
 log = logging.getLogger(__name__)
 
 
 def is_store(data: str) -> bool:
-    if is_s3(data):
-        return S3Prefix(data).read(MANIFEST_NAME) is not None
-    return any(Path(data, name).is_file() for name in (MANIFEST_NAME, JOURNAL_NAME))
+    return any(map(location_of(data).exists, (MANIFEST_NAME, JOURNAL_NAME)))
 
 
 def require_sizes(data: str, sizes: Sizes) -> None:
@@ -40,25 +37,22 @@ def require_sizes(data: str, sizes: Sizes) -> None:
 
 def place_of_copy(data: str, sizes: Sizes) -> Path:
     """Beside DATA, as the resized sets of 2018 were, or in the scratch folder if that cannot be written."""
+    beside, elsewhere = Path(f"{os.path.abspath(data)}-packed"), scratch_folder("packed", location_of(data))
     if is_s3(data):
-        return S3Prefix(data).local_folder("packed")
-    beside = Path(f"{os.path.abspath(data)}-packed")
-    scratch = Path(os.environ.get("FASTIMAGENET_SCRATCH") or cache_folder()) / "packed"
-    elsewhere = scratch / hashlib.sha256(os.fsencode(absolute(data))).hexdigest()[:16]
+        return elsewhere
     if beside.exists():
         return beside if os.access(beside, os.W_OK) or _holds(beside, sizes) else elsewhere
     return beside if os.access(beside.parent, os.W_OK) and not elsewhere.exists() else elsewhere
 
 
-def pack_once(data: str, root: Path, sizes: Sizes) -> None:
-    """Of the processes that share `root`, on any machine, one packs and the others wait for it."""
+def pack_once(data: str, root: Path, sizes: Sizes, recipes: list[Recipe]) -> None:
+    """Pack `sizes`, which are those of `recipes` or else for validation. Others that share `root` wait for it."""
     if _is_current(root, data, sizes):
         log.info("Reading the packed copy of %s in %s.", data, root)
         return
-    source = open_source(data, store=root)
     command = f"fastimagenet prep resize-imagenet {shlex.join([data, str(root)])} {_prep_options(sizes)}"
     # A store that prep has made may hold validation images out of the training ones.
-    if not (root / MANIFEST_NAME).exists() and (lacking := sorted(sizes.keys() - source.survey().keys())):
+    if not (root / MANIFEST_NAME).exists() and (lacking := sorted(sizes.keys() - _splits_of(data, root))):
         holding_out = f", or hold some out with:\n  {command} --val-fraction 0.1" if lacking == ["val"] else "."
         raise UserError(f"{data} has no {lacking[0]} images. Give it train/ and validation/ folders{holding_out}")
     log.info("Packing %s into %s, for this run and later ones. --packed DIR chooses another place.", data, root)
@@ -66,11 +60,15 @@ def pack_once(data: str, root: Path, sizes: Sizes) -> None:
     with filelock.FileLock(root / QUEUE_NAME):
         try:
             if not _is_current(root, data, sizes):
-                pack(source, root, sizes)
+                fastimagenet.pack(data, root, val_sizes=sizes["val"], recipes=recipes)
         except UserError as error:
             raise UserError(
                 f"{error}\n--packed DIR chooses another folder. To give options of prep, first run:\n  {command}"
             ) from None
+
+
+def _splits_of(data: str, root: Path) -> set[str]:
+    return set(open_source(data, store=root).survey())
 
 
 def _holds(root: Path, sizes: Sizes) -> bool:
@@ -81,7 +79,7 @@ def _holds(root: Path, sizes: Sizes) -> bool:
 
 
 def _is_current(root: Path, data: str, sizes: Sizes) -> bool:
-    """Whether packing, which lists every image to compare it with the copy, can be spared."""
+    """Return whether the copy is up to date, judging by folders' times and without listing every image."""
     manifest = read_document(root / MANIFEST_NAME, Manifest)
     if manifest is None or not _holds(root, sizes):
         return False

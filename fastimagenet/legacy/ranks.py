@@ -1,10 +1,9 @@
 """How many GPUs a 2018 command line was written for, and whether this process is meant to be one of several."""
 
 import logging
-import os
 from argparse import Namespace
 
-from fastimagenet.distributed.ranks import under_torchrun, world_size
+from fastimagenet.distributed.ranks import declared_world_size, is_later_task, under_torchrun
 from fastimagenet.errors import UserError
 
 LOGGED_RANKS = 8
@@ -13,20 +12,16 @@ _TORCHRUN = "torchrun --nproc-per-node GPUS -m fastimagenet legacy ..."
 log = logging.getLogger(__name__)
 
 
-def torchrun_size() -> int | None:
-    return world_size() if under_torchrun() else None
-
-
 def recipe_ranks(line: Namespace) -> int:
-    """What the command says wins over torchrun, so that it keeps its global batch on other hardware."""
-    started, written = os.environ.get("WORLD_SIZE"), line.world_size
+    """Return the recipe's `ranks`. The command outranks torchrun, so it keeps its global batch on other hardware."""
+    started, written = declared_world_size(), line.world_size
     if written in (None, -1):  # the old default
         written = line.launcher.nproc_per_node and line.launcher.nproc_per_node * line.launcher.nnodes
     elif written < 1:
         raise UserError(f"--world-size cannot be {written}. Give the number of GPUs, on all machines together.")
-    if written and started and written != int(started):
+    if written and started and written != started:
         log.warning(
-            "The command is written for %d GPUs, and torchrun started %s processes. The global batch stays that of %d.",
+            "The command is written for %d GPUs, and torchrun started %d processes. The global batch stays that of %d.",
             *(written, started, written),
         )
     if not written and not started:
@@ -40,13 +35,11 @@ def recipe_ranks(line: Namespace) -> int:
 
 def refuse_separate_copies(line: Namespace) -> None:
     """In 2018, processes that were started one by one met at --dist-url. Here each would train by itself."""
-    if torchrun_size():
+    if under_torchrun():
         return
     expects_others = line.distributed or line.dist_url or line.launcher.nproc_per_node
-    places = [line.local_rank, line.launcher.node_rank]
-    if expects_others:
-        places += [os.environ.get(name) for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")]
-    if any(str(place or 0) != "0" for place in places):
+    numbered = any(str(number or 0) != "0" for number in (line.local_rank, line.launcher.node_rank))
+    if numbered or (expects_others and is_later_task()):
         raise UserError(
             "This process is started as one of several, but not by torchrun, so it would train a separate copy. "
             f"Start them all with: {_TORCHRUN}"

@@ -42,9 +42,11 @@ def served(tmp_path, monkeypatch):
 def script(tmp_path, monkeypatch):
     def run(name, *options):
         monkeypatch.setattr(sys, "argv", [name, str(tmp_path / "downloads"), str(tmp_path / "data"), *options])
-        with pytest.raises(SystemExit) as stop:
+        try:
             runpy.run_path(str(ROOT / "prep" / name), run_name="__main__")
-        return stop.value.code
+        except SystemExit as stop:
+            return stop.code
+        return None
 
     return run
 
@@ -63,6 +65,11 @@ def test_imagenette(script, items, served, tmp_path, monkeypatch):
     assert not script("imagenette.py", "--sizes", "24")
     store = Store(tmp_path / "data")
     assert (store.classes, store.sizes, store.manifest.titles["n01440764"]) == (WNIDS, [16, 24], "tench")
+
+
+def test_a_bad_option_is_refused_before_any_download(script, capsys):
+    assert script("imagenet.py", "--quality", "0") == 1
+    assert "--quality" in capsys.readouterr().err
 
 
 def test_imagenet(script, items, served, tmp_path, monkeypatch, capsys):
