@@ -1,4 +1,4 @@
-"""This very installation: what identifies it, and a copy of it for machines that have none."""
+"""The version of this installation, and a copy of it for machines that have none."""
 
 import hashlib
 import io
@@ -10,10 +10,10 @@ import fastimagenet
 from fastimagenet.schedule import builtin_recipes
 
 ROOT = Path(fastimagenet.__file__).parent
-# tests/launchers/test_cluster_files.py holds this against pyproject.toml.
+# tests/launchers/test_cluster_files.py compares this with pyproject.toml.
 REQUIRED = (
     *("boto3", "filelock", "isal", "jinja2", "matplotlib", "numba", "numpy", "pillow", "psutil", "pydantic"),
-    *("rich", "safetensors", "scipy", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),
+    *("rich", "safetensors", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),
 )
 
 

@@ -24,7 +24,8 @@ from benchmarks import forms
 from benchmarks.forms import WRITERS, Item, class_files, write_files, write_tar, write_zip
 from fastimagenet.sources import imagenet, open_source
 from fastimagenet.sources.containers import s3
-from fastimagenet.sources.forms import lmdb_to_shards
+from fastimagenet.sources.forms import devkit, lmdb_to_shards
+from fastimagenet.sources.forms.matlab import read_structs
 from fastimagenet.store.reader import Store
 
 PREP = ("prep", "resize-imagenet")
@@ -115,6 +116,21 @@ def test_all_real_validation_names_get_their_true_class(shared, tmp_path, route)
     assert [source.classes.names.index(wnid) for wnid in found[:3]] == [65, 970, 230]
     assert source.classes.titles["n01440764"] == "tench, Tinca tinca"
     assert imagenet.differences("val", Counter(found), names) is None
+
+
+def test_the_devkits_classes_are_read_as_scipy_reads_them(shared):
+    content = (shared / "labels/meta.mat").read_bytes()
+    expected = pytest.importorskip("scipy.io").loadmat(shared / "labels/meta.mat", squeeze_me=True)["synsets"]
+    assert read_structs(content, "synsets", devkit.FIELDS) == expected[list(devkit.FIELDS)].tolist()
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "html"])
+def test_a_damaged_devkit_is_refused(prep, shared, tmp_path, damage):
+    whole = (shared / "labels/meta.mat").read_bytes()
+    damaged = {"cut": whole[:100_000], "flipped": whole[:5000] + b"?" + whole[5001:], "html": b"<html>"}[damage]
+    forms.write_devkit(damaged, (shared / "labels" / devkit.GROUND_TRUTH).read_bytes(), tmp_path / "src")
+    src = write_tar([("ILSVRC2012_val_00000001.JPEG", b"")], tmp_path / "src/ILSVRC2012_img_val.tar")
+    prep(src).refused("meta.mat", "Download the devkit again")
 
 
 def test_an_incomplete_imagenet_is_named(prep, shared, items, tmp_path):
