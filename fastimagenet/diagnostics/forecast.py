@@ -1,11 +1,20 @@
-"""The time that the rest of a run will take."""
+"""Predicting a run's time from that of its steps and validations, for the time left and for the doctor."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.data import training_shape, validation_shape
+
+
+def training_seconds(epochs: Sequence[Epoch], a_step: Callable[[Epoch], float], steps_done: int = 0) -> float:
+    """Return the time of the steps of `epochs`, less the `steps_done` of the first."""
+    return sum((epoch.steps - steps_done * (epoch is epochs[0])) * a_step(epoch) for epoch in epochs)
+
+
+def validation_seconds(epochs: Sequence[Epoch], a_validation: Callable[[Epoch], float]) -> float:
+    return sum(a_validation(epoch) for epoch in epochs if epoch.validates)
 
 
 @dataclass
@@ -21,9 +30,9 @@ class Costs:
         self._seconds[shape] = self._seconds.get(shape, 0.0) + seconds
 
     def each(self, shape: Hashable) -> float:
-        """The mean of all that has run, which keeps the forecast steady.
+        """Return the mean time so far, which keeps the forecast steady.
 
-        For a shape that has not, it is the rehearsal's figure, corrected by how far that was off for those that have.
+        A shape that has not run yet gets the preflight's time, scaled by how far that was off for the others.
         """
         if shape in self._seconds:
             return self._seconds[shape] / self._counts[shape]
@@ -47,13 +56,8 @@ class Forecast:
 
     def seconds_left(self, epoch: int, steps_done: int) -> float:
         coming = self._epochs[epoch:]
-        steps, validations = Counter[Hashable](), Counter[Hashable]()
-        for each in coming:
-            steps[training_shape(each.phase)] += each.steps - (steps_done if each is coming[0] else 0)
-            if each.validates:
-                validations[validation_shape(each.phase)] += 1
         return (
-            sum(count * self._training.each(shape) for shape, count in steps.items())
-            + sum(count * self._validation.each(shape) for shape, count in validations.items())
+            training_seconds(coming, lambda each: self._training.each(training_shape(each.phase)), steps_done)
+            + validation_seconds(coming, lambda each: self._validation.each(validation_shape(each.phase)))
             + len(coming) * self._save_seconds / max(self._saves, 1)
         )

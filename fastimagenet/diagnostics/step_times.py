@@ -1,8 +1,7 @@
-"""What each shape's steps and validations will cost, timed before the first step, for the forecast."""
-
-import time
+"""Timing a step and a validation of each shape before training begins, for the forecast."""
 
 from fastimagenet.diagnostics.forecast import Costs
+from fastimagenet.distributed.timing import seconds_for
 from fastimagenet.distributed.world import World
 from fastimagenet.loading.plans import Plan
 from fastimagenet.loading.prefetch import Prefetcher
@@ -15,7 +14,7 @@ from fastimagenet.training.preflight import Preflight
 def measure_step_times(
     epochs: list[Epoch], preflight: Preflight, data: RunData, prefetcher: Prefetcher, world: World
 ) -> tuple[Costs, Costs]:
-    """Of training and of validation. This leaves the prefetcher with nothing to follow."""
+    """Return the times of a step and of a validation, by shape. This leaves the prefetcher idle."""
 
     def together(network: float, loader: float) -> float:
         # A GPU works while the cores load. Without one, the same cores do both.
@@ -35,10 +34,10 @@ def measure_step_times(
 
 
 def _seconds_to_load(plan: Plan, prefetcher: Prefetcher, world: World) -> float:
-    for count in (1, BATCHES_AHEAD):  # the first brings its images into the page cache
-        started = time.monotonic()
+    def load(count: int) -> None:
         prefetcher.follow([plan] * count)
         for _ in range(count):
             prefetcher.take()
-        world.synchronize()
-    return (time.monotonic() - started) / BATCHES_AHEAD
+
+    load(1)  # brings its images into the page cache
+    return seconds_for(lambda: load(BATCHES_AHEAD), world) / BATCHES_AHEAD

@@ -1,4 +1,4 @@
-"""The doctor's visit: every rank measures, and all get the same diagnosis."""
+"""Running the doctor: every rank measures, and all get the same diagnosis."""
 
 import time
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from fastimagenet.diagnostics.doctor.checks import check_machines
 from fastimagenet.diagnostics.doctor.disk import measure_disk
 from fastimagenet.diagnostics.doctor.figures import Check, Disk, Finding, Machine, Prediction, Speeds
 from fastimagenet.diagnostics.doctor.machine import describe_machine
-from fastimagenet.diagnostics.doctor.parts import Feed, Model
+from fastimagenet.diagnostics.doctor.parts import TimedModel, WarmLoader
 from fastimagenet.diagnostics.doctor.prediction import predict, shapes_to_measure
-from fastimagenet.diagnostics.doctor.timing import seconds_each
 from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks
 from fastimagenet.distributed.ranks import local_rank
+from fastimagenet.distributed.timing import mean_seconds
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.loading.plans import StoredImages
@@ -33,7 +33,7 @@ from fastimagenet.training.data import store_for, validation_planner
 from fastimagenet.training.options import Options
 from fastimagenet.training.setup import fit_to_world, objective_for, settle_device
 
-# Of each shape's time. The rest goes to warming up.
+# Shares of the time for measuring one shape. The rest goes to warming up.
 DISK, LOADER, MODEL, TOGETHER, VALIDATION, ALL_REDUCE = 0.1, 0.1, 0.15, 0.35, 0.05, 0.02
 
 
@@ -50,7 +50,7 @@ class Diagnosis:
 def examine(
     data: str | Path | None, recipe: Recipe | None, options: Options, seconds: float, started: float
 ) -> Diagnosis:
-    """Measure for about `seconds`, alone or as one of torchrun's ranks. Nothing is written, bar a store from S3.
+    """Measure for about `seconds`, alone or as one of torchrun's ranks. It writes only a store staged from S3.
 
     `started` is the `time.monotonic()` at which the process began, since a run would spend that time too.
     """
@@ -70,22 +70,22 @@ def examine(
         if has_recipe:
             recipe = fit_to_world(recipe, world, options.rescale)
         epochs = plan_epochs(recipe, store.split("train").images if store else IMAGENET_TRAIN_IMAGES)
-        visit = _Visit(store, recipe, world, options, with_model=has_recipe)
+        benchmark = _Benchmark(store, recipe, world, options, with_model=has_recipe)
         start = world.greatest(time.monotonic() - started)
-        speeds = visit.measure(shapes_to_measure(epochs), seconds)
-        if visit.model:
-            visit.model.release_graphs()
+        speeds = benchmark.measure(shapes_to_measure(epochs), seconds)
+        if benchmark.model:
+            benchmark.model.release_graphs()
     stored = max((each.disk.nbytes for each in speeds if each.disk), default=None)
     checks = check_machines(machines, stored)
-    if not (store and visit.model):
+    if not (store and benchmark.model):
         return Diagnosis(machines, checks, speeds, epochs if has_recipe else [], None, [])
-    prediction = predict(epochs, speeds, start + visit.model.warming_seconds, min(each.memory for each in machines))
+    prediction = predict(epochs, speeds, start + benchmark.model.warming_seconds, min(each.memory for each in machines))
     return Diagnosis(
         machines, checks, speeds, epochs, prediction, find_bottlenecks(prediction, machines, recipe, options)
     )
 
 
-class _Visit:
+class _Benchmark:
     def __init__(self, store: Store | None, recipe: Recipe, world: World, options: Options, with_model: bool) -> None:
         self._recipe, self._world, self._options = recipe, world, options
         self._images: dict[tuple[str, object], StoredImages] = {}
@@ -94,12 +94,12 @@ class _Visit:
                 for size in recipe.stored_sizes()[split]:
                     self._images[split, size] = StoredImages(store, split, store.size_at_least(split, size))
         self._disks: dict[object, Disk] = {}
-        self.model: Model | None = None
+        self.model: TimedModel | None = None
         if with_model:
             classes = store.classes if store else [str(number) for number in range(1000)]
             network, normalisation = model_for_run(recipe.model_copy(update={"pretrained": False}), classes, 0, world)
             objective = objective_for(recipe, store, normalisation, world) if store else None
-            self.model = Model(network, objective, recipe, len(classes), world, options)
+            self.model = TimedModel(network, objective, recipe, len(classes), world, options)
 
     def measure(self, shapes: Sequence[Epoch], seconds: float) -> list[Speeds]:
         world, options, speeds = self._world, self._options, []
@@ -108,7 +108,7 @@ class _Visit:
             if self._images:
                 renderer = make_renderer(options.loader, world.device, options.workers, list(self._images.values()))
                 normalisation = Normalisation(dtype=self.model.dtype) if self.model else Normalisation()
-                feed = Feed(held.enter_context(Prefetcher(renderer, normalisation)), self._recipe, world)
+                feed = WarmLoader(held.enter_context(Prefetcher(renderer, normalisation)), self._recipe, world)
             for number, epoch in enumerate(shapes):
                 progress.show(
                     f"measuring {epoch.phase.batch} images of {epoch.phase.size} pixels", number / len(shapes)
@@ -117,7 +117,7 @@ class _Visit:
                     speeds.append(self._measure_shape(epoch, feed, seconds / len(shapes)))
         return speeds
 
-    def _measure_shape(self, epoch: Epoch, feed: Feed | None, seconds: float) -> Speeds:
+    def _measure_shape(self, epoch: Epoch, feed: WarmLoader | None, seconds: float) -> Speeds:
         world, phase, model = self._world, epoch.phase, self.model
         speeds = Speeds(phase)
         if feed:
@@ -126,7 +126,7 @@ class _Visit:
                 workers = self._options.workers or default_workers(world.device)
                 self._disks[images.size] = measure_disk(images.column, workers, DISK * seconds, world)
             feed.train_on(images, phase, phase.batch, LOADER * seconds)
-            speed = phase.batch / seconds_each(feed.prefetcher.take, LOADER * seconds, world)
+            speed = phase.batch / mean_seconds(feed.prefetcher.take, LOADER * seconds, world)
             feed.pause()
             speeds = replace(speeds, disk=self._disks[images.size], loaders=world.from_each(lambda: speed))
         if not model:
@@ -153,7 +153,7 @@ class _Visit:
 
 
 def _without_kernels(workers: int) -> Diagnosis | None:
-    """Where a GPU is there and cannot run anything, the checks are all that there is to say."""
+    """Return a diagnosis of checks alone if this rank's GPU cannot run torch's kernels."""
     # The count comes from the driver, which may be too old for torch to reach the GPU.
     device = torch.device("cuda", local_rank()) if torch.cuda.is_available() else torch.device("cpu")
     machine = describe_machine(device, workers, None)
@@ -163,7 +163,7 @@ def _without_kernels(workers: int) -> Diagnosis | None:
 
 
 def _for_each_size(store: Store) -> Recipe:
-    """Stands in for a recipe, so that the loader can be timed on every stored size."""
+    """Return a recipe with a phase for each stored size, so that the loader is timed on all of them."""
     phases = []
     for source in store.split("train").sizes:
         size = REFERENCE_SIZE if source == "full" else min(source, REFERENCE_SIZE)

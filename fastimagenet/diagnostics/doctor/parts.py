@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fastimagenet.diagnostics.doctor.timing import seconds_each
+from fastimagenet.distributed.timing import mean_seconds, seconds_for
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError, root_cause
 from fastimagenet.evaluation.validation import evaluating
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Feed:
-    """The loader, going round a few batches that are in the page cache. The disk is measured by itself."""
+class WarmLoader:
+    """The loader, cycling over a few batches that are in the page cache. The disk is measured by itself."""
 
     prefetcher: Prefetcher
     recipe: Recipe
@@ -45,10 +45,10 @@ class Feed:
 
     def train_on(self, images: StoredImages, phase: Phase, batch: int, seconds: float) -> None:
         planner, first = training_planner(images, self.recipe, phase, 0), self.world.rank * WARM_BATCHES
-        self.go_round([planner.plan(0, (first + n) * batch, batch) for n in range(WARM_BATCHES)], seconds)
+        self.cycle_over([planner.plan(0, (first + n) * batch, batch) for n in range(WARM_BATCHES)], seconds)
 
-    def go_round(self, plans: Sequence[Plan], seconds: float) -> None:
-        """Over as many of `plans` as can be read in `seconds`."""
+    def cycle_over(self, plans: Sequence[Plan], seconds: float) -> None:
+        """Read as many of `plans` as `seconds` allow, and from then on repeat those."""
         warm, deadline = [], time.monotonic() + seconds
         for plan in plans:
             self.prefetcher.follow([plan])
@@ -69,7 +69,7 @@ class Feed:
         self.prefetcher.follow(())
 
 
-class Model:
+class TimedModel:
     """One network for a rank alone, and one under DDP. Both do all of a step's work, and then skip its update."""
 
     def __init__(
@@ -93,14 +93,14 @@ class Model:
         self.warming_seconds = 0.0  # of first passes and of compiling, which a run also has
 
     def shards_within(self, phase: Phase, seconds: float) -> list[Shard]:
-        """This rank's part of a step; or as much of it as takes `seconds`, which on a CPU may be a smaller batch."""
+        """Return this rank's part of a step, cut down to take about `seconds`. On a CPU the batch may shrink too."""
         shards = shards_of(self._world.rank, self._world.size, self._recipe.ranks, phase.batch)
         self.release_graphs()
         whole = int(self._world.greatest(max(shard.images for shard in shards)))
         images = whole if self._world.device.type == "cuda" else min(whole, 4)
         while True:
             step = self._on_noise(self._alone, phase, [Shard(0, 0, images, 1.0)])
-            first, taken = (self._world.greatest(self._timed(step)) for _ in range(2))
+            first, taken = (self._world.greatest(seconds_for(step, self._world)) for _ in range(2))
             more = min(whole, 4 * images, int(images * max(seconds, PASS_SECONDS) / taken))
             if more <= images or (more < whole and more < 2 * images):
                 break
@@ -112,8 +112,9 @@ class Model:
         return [Shard(number, 0, images, 1.0) for number in range(max(min(len(shards), int(seconds / taken)), 1))]
 
     def seconds_alone(self, phase: Phase, shards: Sequence[Shard], seconds: float) -> float:
-        self.warming_seconds += self._world.greatest(self._timed(lambda: self._prepare(self._alone, phase, shards)))
-        return seconds_each(self._on_noise(self._alone, phase, shards), seconds, self._world)
+        preparing = seconds_for(lambda: self._prepare(self._alone, phase, shards), self._world)
+        self.warming_seconds += self._world.greatest(preparing)
+        return mean_seconds(self._on_noise(self._alone, phase, shards), seconds, self._world)
 
     def seconds_to_launch_an_image(self, phase: Phase, shards: Sequence[Shard]) -> float:
         """How long the host takes to hand an idle GPU its work. Call this after `seconds_alone`."""
@@ -136,12 +137,12 @@ class Model:
         parameters = [each for each in self._grouped.network.parameters() if each.requires_grad]
         gradients = torch.zeros(sum(map(torch.numel, parameters)), dtype=self.dtype, device=self._world.device)
         self._world.sum_(gradients)
-        return self._world.greatest(seconds_each(lambda: self._world.sum_(gradients), seconds, self._world))
+        return self._world.greatest(mean_seconds(lambda: self._world.sum_(gradients), seconds, self._world))
 
     def seconds_together(
-        self, phase: Phase, feed: Feed, shards: Sequence[Shard], seconds: float
+        self, phase: Phase, feed: WarmLoader, shards: Sequence[Shard], seconds: float
     ) -> tuple[float, float]:
-        """Of a step, and the share of them for which the most starved rank waits."""
+        """Return the seconds of a step, and the largest share of them that any rank waits for data."""
         if self._grouped is not self._alone:
             self._prepare(self._grouped, phase, shards)
         with PassTimer(self._grouped) as timer:
@@ -149,19 +150,19 @@ class Model:
             def step() -> None:
                 self._grouped(0, 0.0, shards, lambda: timer.take(feed.prefetcher.take), dry_run=True)
 
-            self._timed(step)
+            seconds_for(step, self._world)
             feed.drain()
-            self._timed(step)
+            seconds_for(step, self._world)
             timer.waiting.lap()
             started = time.perf_counter()
-            each = seconds_each(step, seconds, self._world)
+            each = mean_seconds(step, seconds, self._world)
             waiting = timer.waiting.lap() / (time.perf_counter() - started)
         return self._world.greatest(each), self._world.greatest(waiting)
 
-    def seconds_to_validate(self, planner: ValidationPlanner, feed: Feed, images: int, seconds: float) -> float:
-        """A whole validation, from the time for up to `images` of its largest batch."""
+    def seconds_to_validate(self, planner: ValidationPlanner, feed: WarmLoader, images: int, seconds: float) -> float:
+        """Estimate a whole validation's time from that of up to `images` of its largest batch."""
         batch, network = planner.largest._replace(samples=planner.largest.samples[:images]), self._alone.network
-        feed.go_round([planner.plan(batch)], seconds)
+        feed.cycle_over([planner.plan(batch)], seconds)
 
         def score() -> None:
             crops = feed.prefetcher.take().images
@@ -169,8 +170,8 @@ class Model:
                 network(crops)
 
         with evaluating(network, planner):
-            self._timed(score)
-            each = seconds_each(score, seconds, self._world)
+            seconds_for(score, self._world)
+            each = mean_seconds(score, seconds, self._world)
         return self._world.greatest(each * planner.pixels / batch.pixels)
 
     def _prepare(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> None:
@@ -193,9 +194,3 @@ class Model:
     def _on_noise(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> Callable[[], object]:
         batch = step.noise(shards[0].images, (phase.size, phase.size))
         return lambda: step(0, 0.0, shards, lambda: batch, dry_run=True)
-
-    def _timed(self, work: Callable[[], object]) -> float:
-        started = time.perf_counter()
-        work()
-        self._world.synchronize()
-        return time.perf_counter() - started

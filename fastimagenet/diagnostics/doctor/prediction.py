@@ -1,4 +1,4 @@
-"""A recipe's total time, from the speeds of its shapes."""
+"""Splitting a recipe's predicted time by cause, from the speeds that the doctor has measured."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -7,6 +7,7 @@ import numpy as np
 
 from fastimagenet.diagnostics.doctor.checks import CACHE_SHARE
 from fastimagenet.diagnostics.doctor.figures import Prediction, Speeds
+from fastimagenet.diagnostics.forecast import training_seconds, validation_seconds
 from fastimagenet.schedule import Epoch
 from fastimagenet.training.data import training_shape, validation_shape
 
@@ -31,11 +32,11 @@ def predict(epochs: Sequence[Epoch], speeds: Sequence[Speeds], start: float, mem
     by_shape = {shape_of(each): each for each in speeds}
     shares = {each.number: mix for phase in _by_phase(epochs) for each, mix in _mixes(phase, by_shape)}
 
-    def seconds(epoch: Epoch, an_image: Callable[[Speeds], float]) -> float:
-        return epoch.steps * epoch.global_batch * sum(share * an_image(each) for each, share in shares[epoch.number])
+    def interpolated(epoch: Epoch, figure: Callable[[Speeds], float]) -> float:
+        return sum(share * figure(each) for each, share in shares[epoch.number])
 
-    def in_all(an_image: Callable[[Speeds], float]) -> float:
-        return sum(seconds(epoch, an_image) for epoch in epochs)
+    def in_all(an_image: Callable[[Speeds], float], over: Sequence[Epoch] = epochs) -> float:
+        return training_seconds(over, lambda epoch: epoch.global_batch * interpolated(epoch, an_image))
 
     disk, read = 0.0, set()
     for epoch in epochs:
@@ -43,19 +44,14 @@ def predict(epochs: Sequence[Epoch], speeds: Sequence[Speeds], start: float, mem
         assert stored
         missing = max(1 - CACHE_SHARE * memory / stored.nbytes, 0)
         an_image = missing / (stored.cold or stored.now) if stored in read else 1 / stored.now
-        disk += max(epoch.steps * epoch.global_batch * an_image - seconds(epoch, _together), 0)
+        disk += max(epoch.steps * epoch.global_batch * an_image - in_all(_together, [epoch]), 0)
         read.add(stored)
     ranks = range(len(speeds[0].models))
     return Prediction(
         start=start,
         training=in_all(_together),
         disk=disk,
-        validation=sum(
-            share * each.validation_seconds
-            for epoch in epochs
-            if epoch.validates
-            for each, share in shares[epoch.number]
-        ),
+        validation=validation_seconds(epochs, lambda epoch: interpolated(epoch, lambda each: each.validation_seconds)),
         loaders=[in_all(lambda each, rank=rank: 1 / each.loaders[rank]) / len(ranks) for rank in ranks],  # type: ignore[misc]
         models=[in_all(lambda each, rank=rank: 1 / each.models[rank]) / len(ranks) for rank in ranks],  # type: ignore[misc]
         waiting=in_all(lambda each: each.waiting * _together(each)),
@@ -71,7 +67,7 @@ def _together(speeds: Speeds) -> float:
 
 
 def _exposed_all_reduce(speeds: Speeds) -> float:
-    """The backward pass hides some of it. What is left is the time that neither the model nor the loader explains."""
+    """Return the all-reduce's time that the backward pass does not hide: what neither model nor loader explains."""
     assert speeds.model
     unexplained = (1 - speeds.waiting) * _together(speeds) - 1 / speeds.model
     return float(np.clip(unexplained, 0, 1 / speeds.all_reduce)) if speeds.all_reduce else 0.0
@@ -87,7 +83,7 @@ def _by_phase(epochs: Sequence[Epoch]) -> list[list[Epoch]]:
 
 
 def _mixes(phase: list[Epoch], by_shape: dict[object, Speeds]) -> Iterator[tuple[Epoch, list[tuple[Speeds, float]]]]:
-    """Each epoch as shares of its phase's first and last shape, by pixels."""
+    """Yield each epoch with the weights of its phase's first and last shape, interpolated by pixels."""
     first, last = (by_shape[shape_of(epoch)] for epoch in (phase[0], phase[-1]))
     span = last.phase.size**2 - first.phase.size**2
     for epoch in phase:
