@@ -26,7 +26,7 @@ def status(cluster_file: ClusterFile, run: Run, as_json: Json = False) -> None:
     """
     from fastimagenet.launchers.job import LAST_WORDS
     from fastimagenet.launchers.slurm import SlurmJob
-    from fastimagenet.launchers.supervisor import Supervisor
+    from fastimagenet.launchers.ssh_launcher import Supervisor
     from fastimagenet.storage.s3 import S3Prefix, is_s3
 
     run, machines, rented = _find(cluster_file, run)
@@ -61,8 +61,8 @@ def logs(
 
     Example: fastimagenet launch logs launch/ssh.toml runs/first --follow
     """
+    from fastimagenet.launchers.logs import Watch
     from fastimagenet.launchers.slurm import SlurmJob
-    from fastimagenet.launchers.watch import Watch
 
     run, machines, _ = _find(cluster_file, run)
     if isinstance(machines, SlurmJob):
@@ -85,7 +85,7 @@ def stop(
     """
     from fastimagenet.launchers.ec2.launch import releasing
     from fastimagenet.launchers.slurm import SlurmJob
-    from fastimagenet.launchers.supervisor import Supervisor
+    from fastimagenet.launchers.ssh_launcher import Supervisor
 
     if everything == bool(run):
         raise UserError("Say what to stop: give RUN, or on EC2 --all, but not both.")

@@ -79,7 +79,7 @@ def cluster(
     from fastimagenet.launchers import config
     from fastimagenet.launchers.ec2.launch import launch_on_ec2
     from fastimagenet.launchers.slurm import launch_on_slurm
-    from fastimagenet.launchers.supervisor import launch_over_ssh
+    from fastimagenet.launchers.ssh_launcher import launch_over_ssh
 
     if doctor and detach:
         raise UserError("--doctor takes about a minute, and prints its report here. Leave out --detach.")

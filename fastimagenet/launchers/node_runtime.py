@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def node(verb: str) -> None:
-    from fastimagenet.launchers.node import serve
+    from fastimagenet.launchers.node_requests import serve
 
     {"run": _run_for_ssh, "slurm-run": _run_for_slurm, "slurm-stage": _stage_for_slurm}.get(verb, lambda: serve(verb))()
 
@@ -26,7 +26,7 @@ def node(verb: str) -> None:
 def _run_for_ssh() -> None:
     from fastimagenet.launchers.daemon import Daemon
     from fastimagenet.launchers.job import Job, Seat
-    from fastimagenet.launchers.node import read_request
+    from fastimagenet.launchers.node_requests import read_request
 
     request = read_request()
     job = Job.model_validate(request["job"])

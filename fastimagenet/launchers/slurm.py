@@ -14,7 +14,7 @@ from fastimagenet.errors import LostPeerError, StoppedError, UserError
 from fastimagenet.files import write_atomically
 from fastimagenet.launchers.config import Slurm
 from fastimagenet.launchers.job import Job, Seat, job_name
-from fastimagenet.launchers.watch import print_line
+from fastimagenet.launchers.logs import print_line
 from fastimagenet.runs.locate import absolute, find_store, is_finished, sizes_to_read
 from fastimagenet.schedule import parse_recipe
 from fastimagenet.storage.s3 import is_s3

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.launchers.node import MARKER
+from fastimagenet.launchers.node_requests import MARKER
 
 Value = TypeVar("Value")
 

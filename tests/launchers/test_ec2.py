@@ -14,12 +14,12 @@ from network import HUB_ADDRESS, private_network
 from support import FASTIMAGENET, ROOT, checkpoints_in, files_of, start, wait_until
 
 from fastimagenet import UserError
-from fastimagenet.launchers.ec2 import fleet, survey
+from fastimagenet.launchers.ec2 import checks, fleet
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.job import Outcome
 from fastimagenet.launchers.node_runtime import _leave_last_words
-from fastimagenet.launchers.supervisor import Supervisor
-from fastimagenet.launchers.transport import NotSavedError
+from fastimagenet.launchers.run_copies import NotSavedError
+from fastimagenet.launchers.ssh_launcher import Supervisor
 
 KEYS = {
     "kind": "ec2",
@@ -72,7 +72,7 @@ class Account:
 @pytest.fixture
 def account(cloud, store, recipe, tmp_path, monkeypatch):
     # moto lacks the Deep Learning AMI's parameter, and lets nobody make one under /aws.
-    monkeypatch.setattr(survey, "AMI_PARAMETER", "/test/{architecture}/ami-id")
+    monkeypatch.setattr(checks, "AMI_PARAMETER", "/test/{architecture}/ami-id")
     return Account(cloud, store, recipe, tmp_path)
 
 

@@ -14,8 +14,8 @@ from fastimagenet import UserError
 from fastimagenet.files import sole_writer
 from fastimagenet.launchers.config import load_cluster
 from fastimagenet.launchers.fleet import Fleet
-from fastimagenet.launchers.supervisor import Supervisor
-from fastimagenet.launchers.transport import NotSavedError
+from fastimagenet.launchers.run_copies import NotSavedError
+from fastimagenet.launchers.ssh_launcher import Supervisor
 
 # Relative, so it lies in each node's own home and in the launcher's folder.
 RUN = "-my 'run' \"$(touch pwned)\" `touch pwned`;%j"

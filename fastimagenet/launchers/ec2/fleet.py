@@ -9,9 +9,9 @@ from typing import Any
 
 from fastimagenet.errors import LostPeerError, StoppedError, UserError, some_of
 from fastimagenet.launchers.config import Ec2
+from fastimagenet.launchers.ec2.checks import Site
 from fastimagenet.launchers.ec2.cloud import CloudError
 from fastimagenet.launchers.ec2.resources import POLL_SECONDS, Resources
-from fastimagenet.launchers.ec2.survey import Site
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.package import as_tarball, pinned_requirements
 from fastimagenet.launchers.ssh import Host, on_all

@@ -9,13 +9,13 @@ from pathlib import Path
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.files import sole_writer, state_folder
 from fastimagenet.launchers.config import Ec2
+from fastimagenet.launchers.ec2.checks import Site, survey
 from fastimagenet.launchers.ec2.cloud import Cloud
 from fastimagenet.launchers.ec2.fleet import Ec2Fleet
 from fastimagenet.launchers.ec2.resources import OVER_MARK, Resources
-from fastimagenet.launchers.ec2.survey import Site, survey
 from fastimagenet.launchers.job import Job, job_name
-from fastimagenet.launchers.supervisor import Supervisor, describe_commands
-from fastimagenet.launchers.transport import NotSavedError
+from fastimagenet.launchers.run_copies import NotSavedError
+from fastimagenet.launchers.ssh_launcher import Supervisor, describe_commands
 from fastimagenet.processes import undisturbed
 from fastimagenet.runs.locate import absolute, is_finished
 from fastimagenet.storage.s3 import is_s3

@@ -8,8 +8,8 @@ from typing import Any
 
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.launchers.config import Ec2
+from fastimagenet.launchers.ec2.checks import Site
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
-from fastimagenet.launchers.ec2.survey import Site
 
 TAG = "fastimagenet-run"
 CALLED_OFF_TAG = "fastimagenet-called-off"

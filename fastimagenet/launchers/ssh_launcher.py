@@ -12,11 +12,11 @@ from typing import Any
 from fastimagenet.errors import StoppedError, UserError, some_of
 from fastimagenet.launchers.config import Ssh
 from fastimagenet.launchers.fleet import Fleet
+from fastimagenet.launchers.host_checks import check_hosts
 from fastimagenet.launchers.job import Job, Outcome, Seat
-from fastimagenet.launchers.preflight import check_hosts
+from fastimagenet.launchers.logs import Watch
+from fastimagenet.launchers.run_copies import Statuses, Transport
 from fastimagenet.launchers.ssh import Host, on_all, on_each
-from fastimagenet.launchers.transport import Statuses, Transport
-from fastimagenet.launchers.watch import Watch
 from fastimagenet.processes import undisturbed
 from fastimagenet.schedule import parse_recipe
 from fastimagenet.storage.s3 import is_s3
