@@ -3,13 +3,11 @@
 import os
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from fastimagenet.distributed.ranks import local_rank, rank_and_host, under_torchrun
-from fastimagenet.errors import LostPeerError, RestartError, StoppedError, UserError, explain, printable
+from fastimagenet.distributed.ranks import local_rank, under_torchrun
+from fastimagenet.errors import RestartError, StoppedError, UserError, explain, printable
 from fastimagenet.launchers.workers import WorkerFailure, launching_agent
 from fastimagenet.processes import exit_with
 
@@ -31,7 +29,7 @@ def reporting_failures(owns_process: bool) -> Iterator[None]:
     except Exception as error:
         message, stopped = explain(error), isinstance(error, StoppedError)
         if agent:
-            _report(error, message)
+            WorkerFailure.from_error(error).report()
         elif message is None:
             raise
         elif isinstance(error, RestartError) and owns_process and not under_torchrun():
@@ -42,14 +40,3 @@ def reporting_failures(owns_process: bool) -> Iterator[None]:
                 time.sleep(3)  # if the first rank has the same error, torchrun ends this one before it repeats it
             print(printable(message if stopped else f"Error: {message}"), file=sys.stderr)
         sys.exit(error.status if isinstance(error, UserError) else 1)
-
-
-def _report(error: Exception, message: str | None) -> None:
-    """Tell our launcher, which shows the first real failure among its ranks."""
-    if message:
-        kinds: dict[type, Any] = {StoppedError: "stopped", RestartError: "restart", LostPeerError: "echo"}
-        failure = WorkerFailure(message, kinds.get(type(error), "error"))
-    else:
-        rank = rank_and_host()
-        failure = WorkerFailure(f"{rank} failed:\n{traceback.format_exc().rstrip()}", "crash")
-    failure.report()

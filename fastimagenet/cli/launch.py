@@ -1,24 +1,17 @@
 """`fastimagenet launch`: starting a run. Its other commands are in jobs.py."""
 
 import copy
-import logging
 import os
 import shlex
-import signal
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from fastimagenet.cli import jobs, train
 from fastimagenet.cli.arguments import ClusterFile, Gpus, Procs, as_words, command_group
 from fastimagenet.errors import UserError
-from fastimagenet.launchers import node_runtime
 from fastimagenet.launchers.one_machine import count_processes, run_ranks
 from fastimagenet.launchers.workers import DEFAULT_RESTARTS
-
-if TYPE_CHECKING:
-    from fastimagenet.launchers.config import Ec2, Slurm, Ssh
-    from fastimagenet.launchers.job import Job
 
 app = command_group(
     "Train on several GPUs or machines.",
@@ -30,8 +23,6 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Print every command and
 Doctor = Annotated[
     bool, typer.Option("--doctor", help="Run `fastimagenet doctor` in place of training. Also takes its options.")
 ]
-# Names the doctor's job, for `launch status` and `launch stop`.
-DOCTOR_RUN = "fastimagenet-doctor"
 
 
 @app.command("one-machine", context_settings=PASS_ON, options_metavar="[OPTIONS] DATA --schedule SCHEDULE --out RUN")
@@ -77,9 +68,7 @@ def cluster(
     Example: fastimagenet launch cluster launch/ssh.toml /data/packed --schedule dawn-4-machines --out runs/first
     """
     from fastimagenet.launchers import config
-    from fastimagenet.launchers.ec2.launch import launch_on_ec2
-    from fastimagenet.launchers.slurm import launch_on_slurm
-    from fastimagenet.launchers.ssh_launcher import launch_over_ssh
+    from fastimagenet.launchers.cluster import launch, make_job
 
     if doctor and detach:
         raise UserError("--doctor takes about a minute, and prints its report here. Leave out --detach.")
@@ -90,18 +79,21 @@ def cluster(
         os.environ.update(machines.env)
         one_machine(context, machines.gpus, machines.procs, machines.max_restarts, dry_run, doctor)
         return
-    # Closing the terminal or a plain kill stops the nodes and releases what is rented, as Ctrl-C does.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # not under nohup
-            signal.signal(number, signal.default_int_handler)
-    launchers: dict[str, Any] = {"ssh": launch_over_ssh, "slurm": launch_on_slurm, "ec2": launch_on_ec2}
-    launchers[machines.kind](machines, _job(context, machines, doctor), detach=detach, dry_run=dry_run)
+    name, given, command = _passed_on(context, doctor)
+    options = as_words(command, given, leave_out={"data", "schedule", "out", "overrides", "epochs"})
+    launch(machines, make_job(machines, name, given, options), detach=detach, dry_run=dry_run)
 
 
 app.command()(jobs.status)
 app.command()(jobs.logs)
 app.command()(jobs.stop)
-app.command(hidden=True)(node_runtime.node)
+
+
+@app.command(hidden=True)
+def node(verb: str) -> None:
+    from fastimagenet.launchers.node_runtime import run_verb
+
+    run_verb(verb)
 
 
 def _passed_on(context: typer.Context, doctor: bool) -> tuple[Literal["train", "doctor"], dict[str, Any], Any]:
@@ -122,36 +114,3 @@ def _passed_on(context: typer.Context, doctor: bool) -> tuple[Literal["train", "
     if not (given["data"] and given["schedule"]):
         raise UserError("--doctor needs DATA and --schedule, as training does.")
     return name, given, command
-
-
-def _job(context: typer.Context, machines: "Ssh | Slurm | Ec2", doctor: bool) -> "Job":
-    from fastimagenet.launchers.job import Job
-    from fastimagenet.runs.locate import find_run_info, find_store, tidy
-    from fastimagenet.schedule import dump_recipe, load_recipe, override_warnings
-    from fastimagenet.storage.s3 import is_s3
-
-    name, given, command = _passed_on(context, doctor)
-    recipe = load_recipe(given["schedule"], given["overrides"] or (), given["epochs"])
-    for warning in override_warnings(given["schedule"], given["overrides"] or ()):
-        logging.getLogger(__name__).warning("%s", warning)
-    options = as_words(command, given, leave_out={"data", "schedule", "out", "overrides", "epochs"})
-    data, run = tidy(given["data"]), DOCTOR_RUN if doctor else tidy(given["out"])
-    if machines.kind != "ssh" and ":" not in recipe.arch:
-        from fastimagenet.models.build import require_known
-
-        require_known(recipe.arch)  # before a queue or a bill
-    # Hosts of your own may reach an S3 that this machine cannot, and check for themselves.
-    checks_here = machines.kind != "ssh" or not (is_s3(run) or is_s3(data))
-    if checks_here and not doctor and (info := find_run_info(run)) and not given["rescale"]:
-        info.require_same(run, recipe, given["seed"], find_store(data).fingerprint if is_s3(data) else None)
-    return Job(
-        command=name,
-        data=data,
-        run=run,
-        recipe=dump_recipe(recipe),
-        options=options + ["--marked"] * doctor,
-        timeout=given["timeout"],
-        env=machines.environment(),
-        max_restarts=0 if doctor else machines.max_restarts,
-        **machines.model_dump(include={"gpus", "procs", "port"}),
-    )

@@ -1,5 +1,7 @@
-"""torchrun's elastic agent, run in this process so that it restarts only what a restart can mend, and so that a
-failure comes out as the first real error and not as a stack of echoes."""
+"""torchrun's elastic agent, run in this process.
+
+That lets it restart only after failures that a restart can cure, and show the first error without those it caused.
+"""
 
 import logging
 import os
@@ -99,7 +101,8 @@ def _worker_spec(group: Group) -> WorkerSpec:
         group.processes,
         get_rendezvous_handler(rendezvous),
         entrypoint=sys.executable,
-        args=("-u", "-m", "fastimagenet", *group.command),
+        # -P keeps Python from putting the current folder first, where an old copy of the user's code may be.
+        args=("-u", *["-P"] * bool(group.import_first), "-m", "fastimagenet", *group.command),
         max_restarts=group.max_restarts,
         local_addr=group.own_address,
     )
@@ -108,6 +111,9 @@ def _worker_spec(group: Group) -> WorkerSpec:
 def _set_environment(group: Group) -> None:
     for name, value in group.environment().items():
         os.environ.setdefault(name, value)
+    if group.import_first:
+        folders = [*group.import_first, os.curdir, os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     os.environ[AGENT_VARIABLE] = str(os.getpid())
     # Ranks that restart on the agent's store would find the last round's addresses in it.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

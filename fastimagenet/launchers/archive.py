@@ -1,4 +1,4 @@
-"""Carrying a run folder through a pipe."""
+"""Sending and receiving a run folder as a tar stream."""
 
 import shutil
 import tarfile
@@ -16,7 +16,7 @@ def send_run(root: Path, stream: IO[bytes]) -> None:
 
 
 def receive_run(root: Path, stream: IO[bytes]) -> None:
-    """Make `root` the run that arrives. A transfer that breaks off changes nothing; other files there stay."""
+    """Replace the run in `root` with the one that arrives. A broken transfer changes nothing, and other files stay."""
     with sole_writer(root):
         arrived: dict[str, Path] = {}
         try:

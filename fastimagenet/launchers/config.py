@@ -40,8 +40,8 @@ Word = Annotated[str, _matching(r"\w[\w.,:+-]*", "one plain word")]
 class Cluster(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
-    gpus: int | None = Field(None, ge=1)  # a machine; with neither this nor procs, all that it has
-    procs: int | None = Field(None, ge=1, le=1024)  # CPU processes a machine
+    gpus: int | None = Field(None, ge=1)  # on each machine; with neither this nor procs, all that it has
+    procs: int | None = Field(None, ge=1, le=1024)  # CPU processes on each machine
     port: int = Field(29400, ge=1024, le=65535)
     max_restarts: int = Field(DEFAULT_RESTARTS, ge=0, le=1000)
     env: dict[str, str] = {}
@@ -100,7 +100,7 @@ class Slurm(Cluster):
     kind: Literal["slurm"]
     port: int = Field(0, ge=0, le=65535)  # by default from the job's id, since jobs may share a node
     nodes: int = Field(ge=1)
-    cpus: int = Field(ge=1)  # a node
+    cpus: int = Field(ge=1)  # on each node
     time: Annotated[str, _matching(r"(\d+-)?\d+(:\d+){0,2}", 'a time limit, such as "2:00:00"')]
     partition: Word | None = None
     account: Word | None = None
@@ -110,7 +110,7 @@ class Slurm(Cluster):
     command: list[str] | None = Field(None, min_length=1)
 
     def seconds(self) -> float:
-        """Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S, and 0 is no limit."""
+        """Return the time limit. Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S, and 0 is no limit."""
         days, _, clock = self.time.rpartition("-")
         numbers = [int(each) for each in clock.split(":")]
         units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)

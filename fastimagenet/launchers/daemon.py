@@ -25,7 +25,7 @@ class Daemon:
         """`host` is this node's name to the launcher, which tells apart nodes that share a home folder."""
         self.folder = state_folder() / job_name(run) / hashlib.sha256(host.encode()).hexdigest()[:12]
         self._log, self._outcome, self._pid = (self.folder / name for name in ("log", "outcome.json", "pid"))
-        self.called_off = self.folder / "called-off"  # there once the user has stopped the job
+        self.cancelled = self.folder / "cancelled"  # there once the user has stopped the job
 
     def start(self, arguments: list[str], request: str) -> int:
         """Run `fastimagenet ARGUMENTS` with `request` on its stdin. Returns where in the log its output begins."""
@@ -33,7 +33,7 @@ class Daemon:
             if lock is None:
                 raise UserError("This run is already going here. See `launch status`, or end it with `launch stop`.")
             self._outcome.unlink(missing_ok=True)
-            self.called_off.unlink(missing_ok=True)
+            self.cancelled.unlink(missing_ok=True)
             with self._log.open("ab") as log:
                 offset = log.tell()
                 process = subprocess.Popen(
@@ -95,7 +95,7 @@ class Daemon:
 
     @contextlib.contextmanager
     def _lock(self, mode: int = fcntl.LOCK_EX) -> Iterator[IO[bytes] | None]:
-        """The lock file, or None if a job holds it."""
+        """Yield the lock file, or None if a job holds it."""
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         with (self.folder / "lock").open("a+b") as lock:
             # Those who only look hold it for an instant, and must not keep a job from starting.

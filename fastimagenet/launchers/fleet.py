@@ -24,7 +24,7 @@ class Fleet:
         return cls(hosts, cluster.wait_seconds)
 
     def run_on_hosts(self, run: str) -> str:
-        """Where the hosts keep the user's RUN."""
+        """Return where the hosts keep the user's RUN."""
         return run
 
     def is_gone(self, host: Host) -> bool:
@@ -49,10 +49,10 @@ class Fleet:
         self.hosts = left
 
     def wait_for(self, hosts: Sequence[Host]) -> list[Host]:
-        """Those that ssh still cannot reach after `wait_seconds`."""
+        """Wait up to `wait_seconds` for ssh to reach `hosts`, and return those that it does not reach."""
         silent, deadline, said = list(hosts), time.monotonic() + self.wait_seconds, False
         while True:
-            results = on_each(silent, _greet)
+            results = on_each(silent, _ping)
             silent = [host for host, each in zip(silent, results, strict=True) if isinstance(each, UnreachableError)]
             if not silent or time.monotonic() > deadline:
                 return silent
@@ -62,6 +62,6 @@ class Fleet:
             time.sleep(1)
 
 
-def _greet(host: Host) -> None:
-    with host.run(["true"], seconds=30) as conversation:
-        conversation.finish()
+def _ping(host: Host) -> None:
+    with host.run(["true"], seconds=30) as remote:
+        remote.finish()

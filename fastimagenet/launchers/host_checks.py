@@ -20,7 +20,7 @@ _MUST_AGREE = {
 
 
 def check_hosts(hosts: Sequence[Host], job: Job) -> tuple[str, int]:
-    """The address at which the hosts can meet, and the processes that each will run."""
+    """Return the address of the hosts' rendezvous, and the number of processes that each will run."""
     version = code_version()
     answers = on_each(hosts, lambda host: host.ask("check", version=version, job=job.model_dump()))
     problems = [(host, str(each)) for host, each in zip(hosts, answers, strict=True) if isinstance(each, UserError)]
@@ -64,7 +64,7 @@ def _faults(facts: Facts, job: Job) -> Iterator[tuple[Host, str]]:
 
 def _unable_to_meet(hosts: Sequence[Host], address: str, port: int) -> list[tuple[Host, str]]:
     try:
-        with hosts[0].talk("listen", ANSWER_SECONDS, port=port) as listener:
+        with hosts[0].request("listen", ANSWER_SECONDS, port=port) as listener:
             listener.reply()
             answers = on_each(hosts, lambda host: host.ask("probe", address=address, port=port))
             listener.finish()  # so that the port is free again

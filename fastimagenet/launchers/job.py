@@ -1,16 +1,17 @@
-"""A run as every node is told of it, and how it ended there."""
+"""What the launcher sends to every node, and what the nodes report."""
 
 import hashlib
-from typing import Literal
+from typing import Literal, TypedDict
 
 from pydantic import BaseModel
 
 from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
 from fastimagenet.launchers.workers import DEFAULT_RESTARTS
+from fastimagenet.storage import is_s3
 
-# In a RUN on S3: why a job ended, left there by machines that are about to end themselves.
-LAST_WORDS = "last-failure.txt"
+# A file in a RUN on S3 that says why a job failed, written by instances that are about to shut down.
+LAST_FAILURE = "last-failure.txt"
 
 
 class Job(BaseModel):
@@ -18,6 +19,7 @@ class Job(BaseModel):
     data: str
     run: str  # the doctor writes none, and this only names its job
     recipe: str  # TOML, since the user's file is not on the nodes
+    user_files: dict[str, dict[str, str]] = {}  # likewise; see user_files.py
     options: list[str] = []  # further arguments of the command
     gpus: int | None = None
     procs: int | None = None
@@ -29,14 +31,30 @@ class Job(BaseModel):
     mark_when_over: str | None = None  # a file to create
     mark_only_when_finished: bool = False
 
+    @property
+    def data_on_s3(self) -> bool:
+        return is_s3(self.data)
 
-class Seat(BaseModel):
+    @property
+    def run_on_s3(self) -> bool:
+        return is_s3(self.run)
+
+
+class NodePlace(BaseModel):
     """One machine's place in a job."""
 
     machines: int
     address: str  # of the first machine
     first: bool
     peer: str | None = None  # another machine, whose route tells the first one its own interface
+
+
+class HostState(TypedDict):
+    """A row of `launch status`."""
+
+    host: str
+    state: str
+    detail: str
 
 
 class Outcome(BaseModel):
@@ -50,5 +68,5 @@ class Outcome(BaseModel):
 
 
 def job_name(run: str) -> str:
-    """A plain word for a run folder, for schedulers, tags and file names."""
+    """Return a name for a run folder that is safe in schedulers, tags and file names."""
     return "fastimagenet-" + hashlib.sha256(run.rstrip("/").encode(errors="surrogateescape")).hexdigest()[:12]

@@ -17,7 +17,7 @@ _printing = threading.Lock()
 
 
 def print_line(host: str, line: str) -> None:
-    """The table and the doctor's report go to stdout, as in a run on one machine."""
+    """Print a line of a host's log. The table and the doctor's report go to stdout, as on one machine."""
     with _printing, contextlib.suppress(OSError):  # the terminal may have been closed
         if line.startswith(("~~", RESULT_MARK)):
             print(printable(line.removeprefix(RESULT_MARK)), flush=True)
@@ -25,7 +25,7 @@ def print_line(host: str, line: str) -> None:
             print(printable(f"[{host}] {line}"), file=sys.stderr, flush=True)
 
 
-class Watch:
+class LogFollower:
     def __init__(self, fleet: Fleet, run: str, offsets: Mapping[Host, int], *, wait: bool = True) -> None:
         """Starts printing each host's log from its offset on; without `wait`, only as far as it goes now."""
         self._fleet, self._run, self._wait = fleet, run, wait
@@ -65,8 +65,8 @@ class Watch:
         # The job does not need this connection, so a laptop's passing loss of network must not end it.
         while not self._abandoned.is_set():
             try:
-                with host.talk("follow", run=self._run, offset=offset, wait=self._wait) as conversation:
-                    while not (reply := conversation.reply()).get("ended") and not self._abandoned.is_set():
+                with host.request("follow", run=self._run, offset=offset, wait=self._wait) as remote:
+                    while not (reply := remote.reply()).get("ended") and not self._abandoned.is_set():
                         offset, heard = reply["offset"], time.monotonic()
                         for line in reply["lines"]:
                             print_line(host.name, line)

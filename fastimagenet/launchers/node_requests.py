@@ -1,4 +1,4 @@
-"""What the launcher asks of a node. A request is one line of JSON on stdin, so no shell ever sees a user's text."""
+"""Answering the launcher on a node. It sends each request as a line of JSON on stdin, so no shell sees a path."""
 
 import json
 import os
@@ -55,7 +55,7 @@ def _daemon(request: Request) -> Daemon:
 
 
 def _check(request: Request) -> None:
-    """All that the launcher compares among nodes. A problem does not hide the other facts."""
+    """Reply with the facts that the launcher compares among nodes, and with any problems found here."""
     facts: dict[str, Any] = {"version": code_version(), "torch": metadata.version("torch"), "problems": []}
     if facts["version"] != request["version"]:  # it might not understand the rest
         return reply(**facts)
@@ -76,7 +76,7 @@ def _check(request: Request) -> None:
             for split in sizes
             for size in sizes[split]
         }
-        for split in () if is_s3(job.data) else sizes:
+        for split in () if job.data_on_s3 else sizes:
             for size in sizes[split]:
                 store.column(split, size)
     except UserError as error:
@@ -130,7 +130,7 @@ def _status(request: Request) -> None:
     daemon, run = _daemon(request), request["run"]
     outcome, info = daemon.outcome(), None if is_s3(run) else find_run_info(run)
     reply(
-        called_off=daemon.called_off.exists(),
+        cancelled=daemon.cancelled.exists(),
         identity=info and info.identity(),
         running=daemon.running(),
         outcome=outcome and outcome.model_dump(),
@@ -157,7 +157,7 @@ def _stop(request: Request) -> None:
     daemon = _daemon(request)
     daemon.stop()
     if request.get("for_good"):
-        daemon.called_off.touch()
+        daemon.cancelled.touch()
     _status(request)
 
 

@@ -8,7 +8,7 @@ from fastimagenet.launchers.workers import Group
 
 
 def count_processes(gpus: int | None, procs: int | None) -> int:
-    """`procs` CPU processes, or one for each of `gpus` GPUs or, with neither, of all. The GPUs have to be usable."""
+    """Return `procs`, else `gpus`, else the number of GPUs here. Raise if the GPUs are not usable."""
     # c10d warns, with a C++ backtrace, of every peer that leaves and every address that has no name.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     if procs:

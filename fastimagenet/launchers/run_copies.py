@@ -26,7 +26,7 @@ class NotSavedError(UserError):
         self.hosts = hosts
 
 
-class Transport:
+class RunCopies:
     def __init__(self, local: str, on_hosts: str) -> None:
         self._local, self._on_hosts = RunFolder(Path(local).expanduser(), shown_as=local), on_hosts
 
@@ -35,14 +35,14 @@ class Transport:
         self._require_one_run(statuses)
         if self._progress() > _furthest(statuses)[1]:
             first = next(iter(statuses))
-            with first.talk("receive", run=self._on_hosts) as conversation:
+            with first.request("receive", run=self._on_hosts) as remote:
                 with suppress(BrokenPipeError):  # the reply says why
-                    send_run(self._local.root, conversation.input)
-                conversation.end_input()
-                conversation.reply()
+                    send_run(self._local.root, remote.input)
+                remote.end_input()
+                remote.reply()
             log.info("Sent %s to %s.", self._local.name, first.name)
 
-    def bring_back(self, statuses: Statuses, patience: float) -> None:
+    def copy_back(self, statuses: Statuses, patience: float) -> None:
         """Copy RUN from the host that has come furthest, if that is further than here."""
         self._require_one_run(statuses)
         if statuses and not any(isinstance(each, dict) for each in statuses.values()):
@@ -52,9 +52,9 @@ class Transport:
         # Another command may be copying it too, and then this one only has to wait.
         while host and progress > self._progress():
             try:
-                with host.talk("send", run=self._on_hosts) as conversation:
-                    conversation.reply()
-                    receive_run(self._local.root, conversation.output)
+                with host.request("send", run=self._on_hosts) as remote:
+                    remote.reply()
+                    receive_run(self._local.root, remote.output)
                 log.info("Copied %s back from %s.", self._local.name, host.name)
                 return
             except (UserError, OSError, tarfile.TarError) as error:

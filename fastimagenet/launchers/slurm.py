@@ -13,7 +13,7 @@ from pathlib import Path
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
 from fastimagenet.files import write_atomically
 from fastimagenet.launchers.config import Slurm
-from fastimagenet.launchers.job import Job, Seat, job_name
+from fastimagenet.launchers.job import HostState, Job, NodePlace, job_name
 from fastimagenet.launchers.logs import print_line
 from fastimagenet.runs.locate import absolute, find_store, is_finished, sizes_to_read
 from fastimagenet.schedule import parse_recipe
@@ -21,32 +21,16 @@ from fastimagenet.storage.s3 import is_s3
 
 # srun gives the highest of its tasks' statuses, so the one that should decide is the highest.
 ERROR_STATUS = 78
-OVER = (
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "BOOT_FAIL",
-    "DEADLINE",
-    "PREEMPTED",
+ENDED = (
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"),
+    *("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"),
 )
 LOG_POLL_SECONDS, QUEUE_POLL_SECONDS = 0.5, 5.0
 
 log = logging.getLogger(__name__)
 
 
-def launch_on_slurm(cluster: Slurm, job: Job, *, detach: bool, dry_run: bool) -> None:
-    slurm = SlurmJob(cluster, job.run)
-    if dry_run:
-        print(f"{slurm.script(job)}\n# Submitted with: {shlex.join(slurm.submit_command)}")
-    else:
-        sizes_to_read(find_store(job.data), parse_recipe(job.recipe), job.run)  # now, not after a wait in the queue
-        slurm.launch(job, detach=detach)
-
-
-class SlurmJob:
+class SlurmLauncher:
     def __init__(self, cluster: Slurm, run: str) -> None:
         self._cluster, self.run = cluster, absolute(run)
         self._name = job_name(self.run)
@@ -74,7 +58,7 @@ class SlurmJob:
         node = shlex.join([os.path.expanduser(program), *arguments, "launch", "node"])
         directives = "".join(f"#SBATCH {option}\n" for option in options)
         setup = "".join(f"{line}\n" for line in cluster.setup)
-        staging = f"on_nodes {node} slurm-stage || exit\n" if is_s3(job.data) else ""
+        staging = f"on_nodes {node} slurm-stage || exit\n" if job.data_on_s3 else ""
         return f"""#!/bin/bash
 {directives}
 # Not --output, where Slurm would read % and a backslash in the path as a pattern.
@@ -97,8 +81,8 @@ exit 1
 """
 
     def submit(self, job: Job) -> int:
-        """Returns where in the log this job's output begins."""
-        if (found := self.find()) and found[1] not in OVER:
+        """Submit the job, and return the offset in the log at which its output begins."""
+        if (found := self.find()) and found[1] not in ENDED:
             raise UserError(
                 f"Slurm job {found[0]} is already writing {self.run}. See `launch status` or `launch stop`."
             )
@@ -131,7 +115,7 @@ exit 1
     def follow(self, offset: int) -> str:
         """Print the log until the job is over, and return its last state."""
         state, asked = "", -QUEUE_POLL_SECONDS
-        while state not in OVER:
+        while state not in ENDED:
             time.sleep(LOG_POLL_SECONDS)
             if time.monotonic() - asked >= QUEUE_POLL_SECONDS:
                 before, state, asked = state, self._state(state), time.monotonic()
@@ -149,6 +133,7 @@ exit 1
         return found[1] if found else "COMPLETED" if is_finished(self.run) else "FAILED"
 
     def launch(self, job: Job, *, detach: bool) -> None:
+        sizes_to_read(find_store(job.data), parse_recipe(job.recipe), job.run)  # now, not after a wait in the queue
         offset = self.submit(job)
         if detach:
             return
@@ -163,11 +148,21 @@ exit 1
             kind = LostPeerError if state == "NODE_FAIL" else UserError
             raise kind(f"The Slurm job ended as {state}. See {self.log_path}, and Slurm's own slurm-*.out here.")
 
+    def dry_run(self, job: Job, *, detach: bool) -> None:
+        print(f"{self.script(job)}\n# Submitted with: {shlex.join(self.submit_command)}")
+
+    def status(self) -> list[HostState]:
+        number, state = self.find() or ("-", "not in the queue")
+        return [HostState(host=f"job {number}", state=state.lower(), detail=str(self.log_path))]
+
+    def logs(self, *, follow: bool) -> None:
+        (self.follow if follow else self.print_log)(0)
+
     def stop(self) -> None:
         """Cancel the job, whose ranks save on Slurm's SIGTERM, and wait until it has left its nodes."""
-        if (found := self.find()) and found[1] not in OVER:
+        if (found := self.find()) and found[1] not in ENDED:
             _slurm("scancel", found[0])
-            while (found := self.find()) and found[1] not in OVER:
+            while (found := self.find()) and found[1] not in ENDED:
                 time.sleep(1)
 
 
@@ -175,7 +170,7 @@ def port_of_allocation() -> int:
     return 20_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000  # below the ports that the kernel hands out
 
 
-def seat_in_allocation() -> Seat:
+def place_in_allocation() -> NodePlace:
     """This task's place, from what Slurm tells it."""
     names = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     # A node's name in Slurm need not be one that resolves.
@@ -183,7 +178,7 @@ def seat_in_allocation() -> Seat:
         _slurm("sinfo", "--all", "--noheader", f"--nodes={name}", "--Format=NodeAddr:255").split()[0]
         for name in names[:2]
     )
-    return Seat(
+    return NodePlace(
         machines=len(names), address=first, first=os.environ["SLURMD_NODENAME"] == names[0], peer=[*others, None][0]
     )
 

@@ -38,9 +38,9 @@ class Host:
     ssh_options: Sequence[str] = ()
     address: str | None = None  # at which the other nodes reach it, if that is known
 
-    def ssh_command(self, remote: Sequence[str]) -> list[str]:
+    def ssh_command(self, words: Sequence[str]) -> list[str]:
         options = (word for option in _OPTIONS for word in ("-o", option))
-        return ["ssh", "-T", *self.ssh_options, *options, "--", self.target, shlex.join(remote)]
+        return ["ssh", "-T", *self.ssh_options, *options, "--", self.target, shlex.join(words)]
 
     def node_command(self, verb: str) -> list[str]:
         # Quoting would disarm the tilde, and commands start in the home folder anyway.
@@ -48,35 +48,35 @@ class Host:
         return ["./" + program[2:] if program.startswith("~/") else program, *rest, "launch", "node", verb]
 
     def ask(self, verb: str, seconds: float | None = ANSWER_SECONDS, **request: Any) -> dict[str, Any]:
-        with self.talk(verb, seconds, **request) as conversation:
-            return conversation.reply()
+        with self.request(verb, seconds, **request) as remote:
+            return remote.reply()
 
     @contextmanager
-    def talk(self, verb: str, seconds: float | None = None, **request: Any) -> Iterator["Conversation"]:
-        with self.run(self.node_command(verb), seconds) as conversation:
-            conversation.send(json.dumps({"host": self.name, **request}).encode() + b"\n")
-            yield conversation
+    def request(self, verb: str, seconds: float | None = None, **request: Any) -> Iterator["RemoteCommand"]:
+        with self.run(self.node_command(verb), seconds) as remote:
+            remote.send(json.dumps({"host": self.name, **request}).encode() + b"\n")
+            yield remote
 
     @contextmanager
-    def run(self, remote: Sequence[str], seconds: float | None) -> Iterator["Conversation"]:
-        """`remote` as a command there. It is cut off after `seconds`."""
+    def run(self, words: Sequence[str], seconds: float | None) -> Iterator["RemoteCommand"]:
+        """Run the command `words` on the host, and kill it after `seconds`."""
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
         with tempfile.TemporaryFile() as errors:
             # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops the nodes.
-            process = subprocess.Popen(self.ssh_command(remote), stderr=errors, start_new_session=True, **pipes)
+            process = subprocess.Popen(self.ssh_command(words), stderr=errors, start_new_session=True, **pipes)
             timer = threading.Timer(seconds or threading.TIMEOUT_MAX, process.kill)
             timer.daemon = True
             timer.start()
-            conversation = Conversation(process, errors)
+            remote = RemoteCommand(process, errors)
             _running[threading.get_ident()] = process
             try:
-                yield conversation
+                yield remote
             finally:
                 timer.cancel()
-                conversation.close()
+                remote.close()
 
 
-class Conversation:
+class RemoteCommand:
     def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
         assert process.stdin and process.stdout
         self._process, self._errors = process, errors
@@ -139,7 +139,7 @@ class Conversation:
 
 
 def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value | UserError]:
-    """`work` on all hosts at once. A host's failure is its result, so that all can be reported together."""
+    """Do `work` on all hosts at once. A host's error is returned as its result, so that all can be reported."""
 
     def attempt(host: Host) -> Value | UserError:
         threads.add(threading.get_ident())
@@ -162,7 +162,7 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
 
 
 def on_all(hosts: Sequence[Host], work: Callable[[Host], Value]) -> list[Value]:
-    """Likewise, where every host has to succeed."""
+    """Do `work` on all hosts at once, and raise if any fails."""
     results = on_each(hosts, work)
     failures = [(host, each) for host, each in zip(hosts, results, strict=True) if isinstance(each, UserError)]
     if failures:

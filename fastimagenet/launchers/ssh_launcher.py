@@ -1,21 +1,19 @@
-"""A job on a fleet, over ssh: start it, follow it, start it again when a machine is lost, and bring RUN back.
+"""Running a job over ssh: start it, follow it, start it again when a machine is lost, and copy RUN back.
 
-Each node's torchrun agent restarts crashed ranks by itself. What is left to do here is what the agents cannot:
-get over the loss of an agent, or of the machine that holds their rendezvous.
+Each node's torchrun agent restarts crashed ranks by itself. This handles what the agents cannot: the loss of an
+agent, or of the machine that hosts their rendezvous.
 """
 
 import logging
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from fastimagenet.errors import StoppedError, UserError, some_of
-from fastimagenet.launchers.config import Ssh
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.host_checks import check_hosts
-from fastimagenet.launchers.job import Job, Outcome, Seat
-from fastimagenet.launchers.logs import Watch
-from fastimagenet.launchers.run_copies import Statuses, Transport
+from fastimagenet.launchers.job import HostState, Job, NodePlace, Outcome
+from fastimagenet.launchers.logs import LogFollower
+from fastimagenet.launchers.run_copies import RunCopies, Statuses
 from fastimagenet.launchers.ssh import Host, on_all, on_each
 from fastimagenet.processes import undisturbed
 from fastimagenet.schedule import parse_recipe
@@ -26,17 +24,10 @@ COPY_PATIENCE_SECONDS = 60  # for which a failing copy is tried again, and Ctrl-
 log = logging.getLogger(__name__)
 
 
-def launch_over_ssh(cluster: Ssh, job: Job, *, detach: bool, dry_run: bool) -> None:
-    if dry_run:
-        print(*describe_commands(Fleet.listed(cluster), job), sep="\n")
-    else:
-        Supervisor(Fleet.listed(cluster), job.run).launch(job, detach=detach)
-
-
-class Supervisor:
+class SshLauncher:
     def __init__(self, fleet: Fleet, run: str) -> None:
         self._fleet, self._run = fleet, fleet.run_on_hosts(run)
-        self._transport = None if is_s3(run) else Transport(run, self._run)
+        self._copies = None if is_s3(run) else RunCopies(run, self._run)
         self._processes_each = 1
 
     def launch(self, job: Job, *, detach: bool) -> None:
@@ -47,55 +38,81 @@ class Supervisor:
             log.info("The run is going. `launch status`, `launch logs` and `launch stop` take it from here.")
             return
         try:
-            outcome = self._see_through(job, Watch(self._fleet, self._run, offsets))
+            outcome = self._supervise(job, LogFollower(self._fleet, self._run, offsets))
         finally:
             with undisturbed("Still fetching the run."):
-                self.bring_back(self.statuses())
+                self.copy_back(self.statuses())
         outcome.raise_unless_finished()
+
+    def dry_run(self, job: Job, *, detach: bool) -> None:
+        verbs = ["status", "check", "listen", "probe", "receive", "stage", "start", "follow", "stop", "send"]
+        unused = ["receive", "send"] * job.run_on_s3 + ["stage"] * (not job.data_on_s3)
+        for verb in (verb for verb in verbs if verb not in unused):
+            for host in self._fleet.hosts[:1] if verb in ("listen", "receive", "send") else self._fleet.hosts:
+                print(shlex.join(host.ssh_command(host.node_command(verb))))
+        print(f"# They read this job from stdin: {job.model_dump_json(exclude={'user_files'})}")
+
+    def status(self) -> list[HostState]:
+        statuses = self.statuses()
+        rows = [_state_of(host, each) for host, each in statuses.items()]
+        states = {row["state"] for row in rows}
+        if "running" not in states and states - {"never started", "unreachable"}:
+            self.copy_back(statuses)
+        return rows
+
+    def logs(self, *, follow: bool) -> None:
+        follower = LogFollower(self._fleet, self._run, dict.fromkeys(self._fleet.hosts, 0), wait=follow)
+        follower.until()
+        if lost := [f"{host.name}: {each.message}" for host, each in follower.outcomes.items() if each.kind == "lost"]:
+            raise UserError("\n".join(lost))
+
+    def stop(self) -> None:
+        with undisturbed("Still saving the run."):
+            self.copy_back(self._stop_for_good())
 
     def statuses(self, verb: str = "status", **more: Any) -> Statuses:
         hosts = self._fleet.hosts
         return dict(zip(hosts, on_each(hosts, lambda host: host.ask(verb, run=self._run, **more)), strict=True))
 
-    def stop(self) -> Statuses:
-        """Every rank saves and stops, and no launcher that is still attached starts them again."""
+    def _stop_for_good(self) -> Statuses:
+        """Make every rank save and stop, and keep any attached launcher from starting them again."""
         statuses = self.statuses("stop", for_good=True)
         if silent := [host.name for host, each in statuses.items() if isinstance(each, UserError)]:
             log.warning("Cannot reach %s to stop it. Without the others, its ranks end by themselves.", some_of(silent))
         return statuses
 
-    def bring_back(self, statuses: Statuses) -> None:
-        if self._transport:
-            self._transport.bring_back(statuses, min(self._fleet.wait_seconds, COPY_PATIENCE_SECONDS))
+    def copy_back(self, statuses: Statuses) -> None:
+        if self._copies:
+            self._copies.copy_back(statuses, min(self._fleet.wait_seconds, COPY_PATIENCE_SECONDS))
 
-    def _see_through(self, job: Job, watch: Watch) -> Outcome:
+    def _supervise(self, job: Job, follower: LogFollower) -> Outcome:
         try:
             for restarts_left in range(job.max_restarts, -1, -1):
-                outcome = self._wait(watch)
+                outcome = self._wait(follower)
                 if outcome.kind != "lost" or not restarts_left:
                     break
                 log.warning("%s\nStarting again, at most %d more times.", outcome.message, restarts_left)
                 self._fleet.recover(parse_recipe(job.recipe).ranks, self._processes_each)
                 # A host that was cut off may still be waiting for the others.
-                if any(isinstance(each, dict) and each["called_off"] for each in self.statuses("stop").values()):
+                if any(isinstance(each, dict) and each["cancelled"] for each in self.statuses("stop").values()):
                     raise StoppedError
-                watch = Watch(self._fleet, self._run, self._start(job))
+                follower = LogFollower(self._fleet, self._run, self._start(job))
         except KeyboardInterrupt:
             with undisturbed("Still saving."):
                 log.info("Stopping every node.")
-                self.stop()
-                watch.until(seconds=2)
+                self._stop_for_good()
+                follower.until(seconds=2)
             raise StoppedError from None
         return outcome
 
-    def _wait(self, watch: Watch) -> Outcome:
-        """The outcome that explains the others, once nothing is running."""
-        watch.until(lambda outcome: outcome.kind != "finished")
-        if any(outcome.kind != "finished" for outcome in watch.outcomes.values()):
+    def _wait(self, follower: LogFollower) -> Outcome:
+        """Wait until no host runs the job, and return the outcome that best explains why."""
+        follower.until(lambda outcome: outcome.kind != "finished")
+        if any(outcome.kind != "finished" for outcome in follower.outcomes.values()):
             self.statuses("stop")
-            watch.until(seconds=2)
-            watch.abandon()
-        outcomes = watch.outcomes
+            follower.until(seconds=2)
+            follower.abandon()
+        outcomes = follower.outcomes
         for host in outcomes:
             # A machine that is being taken away tells its ranks to stop, as a user might.
             if outcomes[host].kind == "stopped" and self._fleet.is_gone(host):
@@ -115,19 +132,19 @@ class Supervisor:
             )
 
     def _start(self, job: Job) -> dict[Host, int]:
-        """Returns where in each host's log this start begins."""
+        """Check the hosts and start the job. Return the offset in each host's log at which its output begins."""
         hosts = self._fleet.hosts
         address, self._processes_each = check_hosts(hosts, job)
-        if self._transport:
-            self._transport.send_if_ahead(self.statuses())
-        if is_s3(job.data):
+        if self._copies:
+            self._copies.send_if_ahead(self.statuses())
+        if job.data_on_s3:
             log.info("Staging %s on every node.", job.data)
             on_all(hosts, lambda host: host.ask("stage", None, job=job.model_dump()))
         job = job.model_copy(update={"seconds_allowed": self._fleet.seconds_left()})
 
         def start(host: Host) -> int:
-            seat = Seat(machines=len(hosts), address=address, first=host is hosts[0])
-            return host.ask("start", run=job.run, job=job.model_dump(), seat=seat.model_dump())["offset"]
+            place = NodePlace(machines=len(hosts), address=address, first=host is hosts[0])
+            return host.ask("start", run=job.run, job=job.model_dump(), place=place.model_dump())["offset"]
 
         try:
             offsets = on_all(hosts, start)
@@ -138,12 +155,10 @@ class Supervisor:
         return dict(zip(hosts, offsets, strict=True))
 
 
-def describe_commands(fleet: Fleet, job: Job) -> Iterator[str]:
-    """What a launch may run, for --dry-run."""
-    copies = not is_s3(job.run)
-    verbs = {"status": True, "check": True, "listen": True, "probe": True, "receive": copies, "stage": is_s3(job.data)}
-    verbs |= {"start": True, "follow": True, "stop": True, "send": copies}
-    for verb in (verb for verb, used in verbs.items() if used):
-        for host in fleet.hosts[:1] if verb in ("listen", "receive", "send") else fleet.hosts:
-            yield shlex.join(host.ssh_command(host.node_command(verb)))
-    yield f"# They read this job from stdin: {job.model_dump_json()}"
+def _state_of(host: Host, status: dict[str, Any] | UserError) -> HostState:
+    if isinstance(status, UserError):
+        return HostState(host=host.name, state="unreachable", detail=str(status))
+    if outcome := status["outcome"]:
+        return HostState(host=host.name, state=outcome["kind"], detail=outcome["message"])
+    state = "running" if status["running"] else "never started"
+    return HostState(host=host.name, state=state, detail=status["last_line"])

@@ -3,16 +3,15 @@
 import json
 import os
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from fastimagenet.cpus import available_cpus
-from fastimagenet.distributed.ranks import (
-    DEFAULT_TIMEOUT,
-    under_torchrun,
-)
+from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, rank_and_host, under_torchrun
+from fastimagenet.errors import LostPeerError, RestartError, StoppedError, explain
 
 AGENT_VARIABLE = "FASTIMAGENET_AGENT_PID"
 # Starts a line of a node's log that the launcher is to print on stdout, without the mark.
@@ -36,6 +35,7 @@ class Group:
     own_address: str = "127.0.0.1"
     hosts_rendezvous: bool = True
     name: str = "fastimagenet"  # keeps out the machines of another job that has the same port
+    import_first: Sequence[str] = ()  # folders that come before all others on the ranks' sys.path
 
     def environment(self) -> dict[str, str]:
         """Defaults for the ranks; the user's own settings win."""
@@ -52,13 +52,20 @@ def launching_agent() -> int | None:
 class WorkerFailure:
     """How a rank ended. The launcher shows one of these, where each rank would otherwise print its own.
 
-    An `error` is the user's to mend. A restart may mend a `crash`, or the `echo` of one in another rank.
-    A rank that asks for a `restart` always gets one.
+    The user has to fix an `error`. A restart may cure a `crash`, and an `echo`, which is a failure caused by another
+    rank's. A rank that asks for a `restart` always gets one.
     """
 
     message: str
     kind: Literal["error", "stopped", "restart", "crash", "echo"]
     time: float = field(default_factory=time.time)
+
+    @classmethod
+    def from_error(cls, error: Exception) -> "WorkerFailure":
+        if message := explain(error):
+            kinds: dict[type, Any] = {StoppedError: "stopped", RestartError: "restart", LostPeerError: "echo"}
+            return cls(message, kinds.get(type(error), "error"))
+        return cls(f"{rank_and_host()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", "crash")
 
     def report(self) -> None:
         content = {"message": self.message, "timestamp": int(self.time), "fastimagenet": asdict(self)}

@@ -15,7 +15,7 @@ from support import FASTIMAGENET, ROOT, run
 from fastimagenet.launchers import package
 from fastimagenet.launchers.config import KINDS, load_cluster
 from fastimagenet.launchers.job import Job
-from fastimagenet.launchers.slurm import SlurmJob
+from fastimagenet.launchers.slurm import SlurmLauncher
 from fastimagenet.launchers.ssh import Host
 
 awkward = st.text("a -'\"$()`\\;%*~#\n{}é", min_size=1, max_size=12)
@@ -93,7 +93,7 @@ def test_a_remote_shell_gets_each_word_as_it_is(word):
 @given(name=awkward)
 def test_a_batch_script_hands_on_any_path_as_it_is(tmp_path_factory, name):
     folder = tmp_path_factory.mktemp("script")
-    slurm = SlurmJob(load_cluster(ROOT / "launch/slurm.toml"), str(folder / name))
+    slurm = SlurmLauncher(load_cluster(ROOT / "launch/slurm.toml"), str(folder / name))
     (folder / name).mkdir()
     script = slurm.script(Job(data=str(folder / name), run=slurm.run, recipe=name, env={"A": name}))
     run("bash", "-c", f"srun() {{ cat; }}\n{script}", cwd=folder).ok()

@@ -17,9 +17,9 @@ from fastimagenet import UserError
 from fastimagenet.launchers.ec2 import checks, fleet
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.job import Outcome
-from fastimagenet.launchers.node_runtime import _leave_last_words
+from fastimagenet.launchers.node_runtime import _record_last_failure
 from fastimagenet.launchers.run_copies import NotSavedError
-from fastimagenet.launchers.ssh_launcher import Supervisor
+from fastimagenet.launchers.ssh_launcher import SshLauncher
 
 KEYS = {
     "kind": "ec2",
@@ -83,8 +83,8 @@ def without_ssh(monkeypatch):
     monkeypatch.setattr("fastimagenet.launchers.ssh.Host.run", None)
     monkeypatch.setattr(fleet.Ec2Fleet, "wait_for", lambda *_: [])
     monkeypatch.setattr(fleet.Ec2Fleet, "_install", lambda *_: None)
-    monkeypatch.setattr(Supervisor, "statuses", lambda *_, **__: {})
-    monkeypatch.setattr(Supervisor, "launch", lambda self, job, detach: jobs.append(job))
+    monkeypatch.setattr(SshLauncher, "statuses", lambda *_, **__: {})
+    monkeypatch.setattr(SshLauncher, "launch", lambda self, job, detach: jobs.append(job))
     return jobs
 
 
@@ -156,6 +156,22 @@ def test_all_problems_are_found_before_anything_is_paid_for(cli, account, withou
     assert not (account.instances() or account.instances("terminated") or account.groups())
 
 
+def test_what_new_instances_would_lack_is_refused_before_paying(cli, account, without_ssh, unbroken, tmp_path):
+    for key in ("teacher", "pretrained"):
+        cli(*account.command(f"--set={key}={unbroken}")).refused(f"cannot read {unbroken}", f"set {key} to its s3://")
+    cli(*account.command(f"--set=teacher={unbroken}", ami=account.image)).refused("cannot read")
+    cli(*account.command("--set=teacher=s3://mine/teacher")).refused("nothing at s3://mine/teacher")
+    cli(*account.command("--set=teacher=timm:resnet50", "--wandb=mine")).refused("lack timm, wandb")
+    cli(*account.command("--set=objective=absent:loss")).refused("'absent:loss' is not here")
+    assert not (account.instances() or account.instances("terminated") or account.groups())
+
+    teacher = aws.upload(account.bucket, unbroken, "teacher")
+    cli(*account.command("--dry-run", f"--set=teacher={teacher}", f"--set=pretrained={teacher}/best.safetensors")).ok()
+    cli(*account.command("--dry-run", "--set=teacher=/in/the/image.safetensors", ami=account.image)).ok()
+    account.bucket.put_object(Key=f"run/checkpoints/{checkpoints_in(unbroken)[0]}", Body=b"")
+    cli(*account.command("--dry-run", f"--set=pretrained={unbroken}")).ok()  # a run that resumes does not read them
+
+
 @pytest.mark.parametrize("when", ["authorize_security_group_egress", "run_instances", "install", "training", "ctrl-c"])
 def test_everything_is_released_whatever_fails(cli, account, without_ssh, monkeypatch, when):
     def fail(*_, **__):
@@ -167,7 +183,7 @@ def test_everything_is_released_whatever_fails(cli, account, without_ssh, monkey
         return self.look("ec2", operation, **parameters)
 
     monkeypatch.setattr(Cloud, "change", change)
-    monkeypatch.setattr(*((fleet.Ec2Fleet, "_install") if when == "install" else (Supervisor, "launch")), fail)
+    monkeypatch.setattr(*((fleet.Ec2Fleet, "_install") if when == "install" else (SshLauncher, "launch")), fail)
     assert cli(*account.command()).code != 0
     assert len(account.instances("terminated")) == (0 if "_" in when else 2)
     assert not (account.instances() or account.groups())
@@ -177,7 +193,7 @@ def test_the_one_machine_with_an_unsaved_run_is_kept(cli, account, without_ssh, 
     def fail_to_save(self, job, detach):
         raise NotSavedError("The disk is full.", self._fleet.hosts[:1])
 
-    monkeypatch.setattr(Supervisor, "launch", fail_to_save)
+    monkeypatch.setattr(SshLauncher, "launch", fail_to_save)
     outcome = cli(*account.command(out=tmp_path / "run"))
     (kept,) = account.instances()
     outcome.refused("disk is full", f"{kept['InstanceId']} is STILL RUNNING")
@@ -188,7 +204,7 @@ def test_the_one_machine_with_an_unsaved_run_is_kept(cli, account, without_ssh, 
 def test_a_detached_runs_failure_outlives_its_machines(cli, account, without_ssh):
     account.command()
     for host, kind in (("a", "lost"), ("b", "error"), ("c", "lost")):
-        _leave_last_words("s3://mine/run", host, Outcome(kind=kind, message=f"it ended as {kind}"))
+        _record_last_failure("s3://mine/run", host, Outcome(kind=kind, message=f"it ended as {kind}"))
     assert "b: it ended as error" in cli("launch", "status", account.folder / "ec2.toml", "s3://mine/run").ok().out
 
 
@@ -197,7 +213,7 @@ def test_what_launch_stop_ends_is_not_replaced(cli, account, without_ssh, monkey
         cli("launch", "stop", account.folder / "ec2.toml", job.run).ok()
         self._fleet.recover(4, 1)
 
-    monkeypatch.setattr(Supervisor, "launch", stopped_from_elsewhere)
+    monkeypatch.setattr(SshLauncher, "launch", stopped_from_elsewhere)
     assert cli(*account.command()).code == 75
     assert (len(account.instances("terminated")), account.instances()) == (2, [])
 
@@ -206,7 +222,7 @@ def test_a_job_saves_and_stops_before_its_machines_time_is_up(store, long_recipe
     """The seconds are those that EC2's fleet allows; the alarm that they set is brought forward."""
     job = {"data": str(store), "run": str(tmp_path / "run"), "recipe": long_recipe.read_text(), "procs": 1}
     job |= {"env": {"GATE": str(tmp_path)}, "seconds_allowed": 1000, "mark_when_over": str(tmp_path / "over")}
-    request = {"host": "here", "job": job, "seat": {"machines": 1, "address": "127.0.0.1", "first": True}}
+    request = {"host": "here", "job": job, "place": {"machines": 1, "address": "127.0.0.1", "first": True}}
     environment = os.environ | {"XDG_STATE_HOME": str(tmp_path)}
     with start(*FASTIMAGENET, "launch", "node", "run", stdin=subprocess.PIPE, env=environment) as node:
         print(json.dumps(request), file=node.stdin, flush=True)
@@ -227,19 +243,18 @@ kill $!
 """
 
 
-def test_a_lost_spot_instance_is_replaced_and_the_run_resumes(store, long_recipe, unbroken, tmp_path, monkeypatch):
+@pytest.mark.parametrize("losses", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_spot_run_finishes_and_replaces_a_lost_instance(store, long_recipe, unbroken, tmp_path, monkeypatch, losses):
     gate, proxy, seen = tmp_path / "gate", tmp_path / "proxy", tmp_path / "addresses"
     proxy.write_text(PROXY.format(list=seen))
     proxy.chmod(0o755)
-    gate.touch()
+    if losses:
+        gate.touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with private_network(tmp_path) as network, aws.moto_server(HUB_ADDRESS) as endpoint:
         account = Account(aws.use(monkeypatch, endpoint), store, long_recipe, tmp_path)
-        for _ in range(3):
+        for _ in range(2 + losses):
             network.add_machine().boot(GATE=gate, PIP_NO_INDEX=1, **aws.environment(endpoint))
-        # The nodes' PYTHONPATH is the copy of the package that the launcher sends them, which has no test networks.
-        for machine in network.machines:
-            (machine.disk / "tiny.py").symlink_to(ROOT / "tests/tiny.py")
         options = ["-F", "none", "-i", str(tmp_path / "key"), "-o", f"ProxyCommand={proxy} %h"]
         keys = {"spot": True, "procs": 1, "ami": account.image, "user": "root", "python": sys.executable}
         with start(*FASTIMAGENET, *account.command(ssh_options=options, **keys)) as launcher:
@@ -248,7 +263,7 @@ def test_a_lost_spot_instance_is_replaced_and_the_run_resumes(store, long_recipe
                 assert launcher.poll() is None, launcher.communicate()[1]
                 return list(account.bucket.objects.filter(Prefix="run/checkpoints/"))
 
-            try:
+            def lose_one():
                 wait_until(saved, 200, pause=0.5)
                 lost = network.machines[0]
                 (victim,) = (
@@ -259,14 +274,20 @@ def test_a_lost_spot_instance_is_replaced_and_the_run_resumes(store, long_recipe
                 wait_until(lambda: not lost.processes("train"))
                 lost.kill()
                 gate.unlink()
+
+            try:
+                if losses:
+                    lose_one()
                 _, err = launcher.communicate(timeout=200)
             finally:
                 launcher.kill()
         assert launcher.returncode == 0, err
-        assert aws.download(account.bucket, "run/model.safetensors") == (unbroken / "model.safetensors").read_bytes()
-        assert (err.count("Rented"), "Resuming at epoch" in err, "instance-hours" in err) == (2, True, True)
-        assert len(account.instances("terminated")) == 3
+        for name in ("model.safetensors", "best.safetensors"):
+            assert aws.download(account.bucket, f"run/{name}") == (unbroken / name).read_bytes()
+        assert (err.count("Rented"), "Resuming at epoch" in err) == (1 + losses, bool(losses))
+        assert "instance-hours" in err and "that the launcher sent" in err  # tests/tiny.py
+        assert len(account.instances("terminated")) == 2 + losses
         assert not (account.instances() or account.groups())
-        replacement = files_of(network.machines[2].disk)
+        replacement = files_of(network.machines[-1].disk)
         assert any(name.startswith("fastimagenet-code/") and name.endswith(".pyc") for name in replacement)
         assert b"dummy-secret" not in b"".join(replacement.values()) + err.encode()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import tomli_w
 from network import private_network
+from own_code import SET_OBJECTIVE, digest_in, recorded_digest, write_objective
 from support import FASTIMAGENET, assert_same_run, checkpoints_in, run, start, wait_until
 
 CONFIG = """ClusterName=test
@@ -58,6 +59,27 @@ def slurm(tmp_path, monkeypatch):
             daemon.wait()
 
 
+def test_a_job_trains_with_the_users_code_as_it_was_submitted(
+    slurm, store, long_recipe, unbroken, tmp_path, monkeypatch
+):
+    keys = {"kind": "slurm", "nodes": 2, "procs": 1, "cpus": 2, "time": "20", "sbatch_options": ["--hold"]}
+    (tmp_path / "slurm.toml").write_text(tomli_w.dumps(keys))
+    write_objective(tmp_path, padding=2_000_000)  # close to the limit
+    digest = digest_in(tmp_path, monkeypatch)
+    command = ("launch", "cluster", "slurm.toml", store, "--schedule", long_recipe, "--out=run", SET_OBJECTIVE)
+    with start(*FASTIMAGENET, *command, cwd=tmp_path) as launcher:
+        wait_until(lambda: run("squeue", "--noheader").out or launcher.poll() is not None, pause=0.2)
+        write_objective(tmp_path, scale="0")  # an edit while the job is in the queue
+        run("scontrol", "release", run("squeue", "--noheader", "--format=%i").out.strip())
+        out, err = launcher.communicate(timeout=200)
+    assert launcher.returncode == 0, err
+    assert out.splitlines()[-1].startswith("~~11\t")
+    assert_same_run(tmp_path / "run", unbroken)
+    assert recorded_digest(tmp_path / "run") == digest
+    assert "completed" in run(*FASTIMAGENET, "launch", "status", "slurm.toml", "run", cwd=tmp_path).ok().out
+
+
+@pytest.mark.slow
 def test_a_signal_a_requeue_and_a_stop_leave_the_result_of_two_local_processes(
     slurm, store, long_recipe, unbroken, tmp_path
 ):

@@ -8,6 +8,7 @@ import time
 import pytest
 import tomli_w
 from network import private_network
+from own_code import SET_OBJECTIVE, digest_in, recorded_digest, write_objective
 from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in, files_of, run, start, wait_until
 
 from fastimagenet import UserError
@@ -15,7 +16,7 @@ from fastimagenet.files import sole_writer
 from fastimagenet.launchers.config import load_cluster
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.run_copies import NotSavedError
-from fastimagenet.launchers.ssh_launcher import Supervisor
+from fastimagenet.launchers.ssh_launcher import SshLauncher
 
 # Relative, so it lies in each node's own home and in the launcher's folder.
 RUN = "-my 'run' \"$(touch pwned)\" `touch pwned`;%j"
@@ -76,6 +77,21 @@ def wait_for_progress(launcher, machine):
     wait_until(lambda: alive(checkpoints_in(folder)[-1:] > saved))
 
 
+def test_a_detached_run_trains_with_the_users_code_and_comes_back(network, laptop, unbroken, monkeypatch):
+    (network.root / "gate").unlink()
+    write_objective(laptop.folder)
+    write_objective(network.machines[1].disk, scale="0")  # an old copy, in the folder where the ranks start
+    finish(laptop.launch("--detach", SET_OBJECTIVE)).ok()
+    assert [row["state"] for row in laptop.ask("status", "--json").json()] == ["running"] * 2
+    assert laptop.ask("logs", "--follow").ok().out.splitlines()[-1].startswith("~~11\t")
+    assert laptop.ask("status").ok().out.count("finished") == 2
+    assert_same_run(laptop.folder / RUN, unbroken)
+    assert (laptop.folder / RUN / "best.safetensors").read_bytes() == (unbroken / "best.safetensors").read_bytes()
+    assert recorded_digest(laptop.folder / RUN) == digest_in(laptop.folder, monkeypatch)
+    assert not list(network.root.rglob("pwned"))
+
+
+@pytest.mark.slow
 def test_a_killed_rank_a_lost_node_and_a_cut_link_leave_the_result_of_two_local_processes(network, laptop, unbroken):
     first, second = network.machines
     laptop.configure(env={"GLOO_SOCKET_IFNAME": "fabric0"}, max_restarts=5)
@@ -106,6 +122,7 @@ def test_a_killed_rank_a_lost_node_and_a_cut_link_leave_the_result_of_two_local_
     assert not any(machine.processes(word) for machine in network.machines for word in ("run", "train"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
     first, second = network.machines
     launcher = laptop.launch("--checkpoint-minutes", 0)
@@ -135,17 +152,17 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
 def test_copying_never_replaces_another_run_and_owns_up_to_failing(network, laptop, unbroken, monkeypatch):
     monkeypatch.chdir(laptop.folder)
     laptop.configure(wait_seconds=1)
-    supervisor = Supervisor(Fleet.listed(load_cluster(laptop.folder / "cluster.toml")), RUN)
+    launcher = SshLauncher(Fleet.listed(load_cluster(laptop.folder / "cluster.toml")), RUN)
     theirs = shutil.copytree(unbroken, network.machines[1].disk / RUN)
     with sole_writer(laptop.folder / RUN), pytest.raises(NotSavedError, match="not copied back from node2"):
-        supervisor.bring_back(supervisor.statuses())
-    supervisor.bring_back(supervisor.statuses())
+        launcher.copy_back(launcher.statuses())
+    launcher.copy_back(launcher.statuses())
     assert files_of(laptop.folder / RUN) == files_of(unbroken)
 
     (laptop.folder / RUN / "model.safetensors").unlink()
     (theirs / "run.json").write_text((theirs / "run.json").read_text().replace('"seed": 0', '"seed": 1'))
     with pytest.raises(UserError, match="another on node2"):
-        supervisor.bring_back(supervisor.statuses())
+        launcher.copy_back(launcher.statuses())
     finish(laptop.launch()).refused("another on node2", "Neither was touched")
     assert not (laptop.folder / RUN / "model.safetensors").exists()
 
@@ -209,6 +226,7 @@ def test_every_hosts_problem_is_reported_at_once(cli, network, laptop, shapes, t
     assert not any(machine.disk.joinpath(RUN).exists() for machine in network.machines)
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_the_slow_machine_and_writes_no_run(network, laptop):
     laptop.configure(env={"PACE": "0.01,0.1"})
     one_shape = ("--set=size=16", "--set=source=32", "--set=batch=4", "--set=rect_val=false", "--set=arch=tiny:paced")

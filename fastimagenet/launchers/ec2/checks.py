@@ -1,17 +1,18 @@
-"""All that can be learnt and checked before anything is paid for."""
+"""Checking a launch on EC2, and choosing its image and subnet, before anything is paid for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from fastimagenet import user_code
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.job import Job
 from fastimagenet.runs.locate import find_store, sizes_to_read
 from fastimagenet.schedule import parse_recipe
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.storage import is_s3, location_of
 from fastimagenet.store.staging import bytes_to_stage
 
 AMI_PARAMETER = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
@@ -21,13 +22,15 @@ WORKING_GB = 20
 
 @dataclass(frozen=True)
 class Site:
+    """Where and how to rent the instances."""
+
     image: dict[str, Any]
     subnet: dict[str, Any]
     efa_cards: int
     can_cluster: bool
 
 
-def survey(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
+def check_launch(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
     problems: list[str] = []
 
     @contextmanager
@@ -39,18 +42,8 @@ def survey(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
                 raise  # no credentials or no network: every other check would only repeat it
             problems.append(f"{error} {advice}".strip())
 
-    if not is_s3(job.data):
-        problems.append(
-            "On EC2, DATA must be on S3. Copy the store there with `aws s3 sync`, and give its s3:// address."
-        )
-    if (cluster.spot or detach) and job.command == "train" and not is_s3(job.run):
-        problems.append("A spot or detached run can lose its machines at any time. Give an s3:// address as --out.")
-    if any(each.startswith("--continue-from=") and not is_s3(each.partition("=")[2]) for each in job.options):
-        problems.append("The instances cannot read a checkpoint that is here. Give --continue-from an s3:// address.")
-    if not cluster.python and ("--loader=dali" in job.options or parse_recipe(job.recipe).optimizer == "apex-sgd"):
-        problems.append(
-            "DALI and apex are not installed on the instances. Set `ami` and `python` to some that have them."
-        )
+    with noting():
+        problems += _job_problems(cluster, job, detach)
     kind: dict[str, Any] = {}
     image: dict[str, Any] = {}
     subnet: dict[str, Any] = {}
@@ -67,7 +60,7 @@ def survey(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
         cloud.look("ec2", "describe_key_pairs", KeyNames=[cluster.key_name])
     with noting("Set instance_profile to one that may read DATA and write RUN."):
         _check_profile(cloud, cluster)
-    if is_s3(job.data):
+    if job.data_on_s3:
         with noting():
             _check_disk(cluster, job, image)
     if problems:
@@ -78,6 +71,40 @@ def survey(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
     return Site(
         image, subnet, efa_cards, "cluster" in kind.get("PlacementGroupInfo", {}).get("SupportedStrategies", ())
     )
+
+
+def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
+    """Yield what the job needs and new instances would not have."""
+    recipe, options = parse_recipe(job.recipe), dict(each.partition("=")[::2] for each in job.options)
+    if not job.data_on_s3:
+        yield "On EC2, DATA must be on S3. Copy the store there with `aws s3 sync`, and give its s3:// address."
+    if (cluster.spot or detach) and job.command == "train" and not job.run_on_s3:
+        yield "A spot or detached run can lose its machines at any time. Give an s3:// address as --out."
+    if "--continue-from" in options and not is_s3(options["--continue-from"]):
+        yield "The instances cannot read a checkpoint that is here. Give --continue-from an s3:// address."
+    resumes = "--continue-from" in options or location_of(job.run).exists("checkpoints")
+    weights = {"teacher": recipe.teacher}
+    if isinstance(recipe.pretrained, str) and job.command == "train" and not resumes:
+        weights["pretrained"] = recipe.pretrained
+    needs = {
+        "DALI": options.get("--loader") == "dali",
+        "apex": recipe.optimizer == "apex-sgd",
+        "timm": any(each.startswith("timm:") for each in (recipe.arch, recipe.optimizer, *weights.values())),
+        **{name: f"--{name}" in options for name in ("tensorboard", "wandb", "mlflow")},
+    }
+    if not cluster.python and (lacking := [name for name, needed in needs.items() if needed]):
+        yield f"The instances would lack {', '.join(lacking)}. Set `ami` and `python` to an image and a Python with it."
+    for key, address in weights.items():
+        if not address or address.startswith("timm:"):
+            continue
+        if is_s3(address) and not location_of(address).exists():
+            yield f"There is nothing at {address}. Check the recipe's {key}."
+        # A path that is not here may be in the user's own image.
+        elif not is_s3(address) and (not cluster.ami or location_of(address).exists()):
+            yield f"The instances cannot read {address}. Copy it to S3, and set {key} to its s3:// address."
+    for key, reference in () if cluster.ami or cluster.python else recipe.user_code():
+        if not user_code.source_files(reference):
+            yield f"The module of {key} {reference!r} is not here to be sent. Put it in the current folder."
 
 
 def _check_type(kind: dict[str, Any], cluster: Ec2) -> None:

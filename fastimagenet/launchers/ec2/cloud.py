@@ -22,8 +22,8 @@ class CloudError(UserError):
 
 
 class Cloud:
-    def __init__(self, region: str, *, dry_run: bool = False) -> None:
-        self.dry_run = dry_run
+    def __init__(self, region: str) -> None:
+        self.dry_run = False
         session = require("boto3", "aws", "EC2").Session(region_name=region)
         # Made here, since clients can be shared among threads and sessions cannot.
         self._clients = {service: session.client(service) for service in ("ec2", "iam", "ssm")}

@@ -1,4 +1,4 @@
-"""Rented instances as a fleet: installed with this very version, and replaced when they are taken away."""
+"""Rented instances as a fleet: given this installation's code, and replaced when they are taken away."""
 
 import logging
 import math
@@ -69,7 +69,7 @@ class Ec2Fleet(Fleet):
         return max(round(self._deadline - time.time()) - MARGIN_SECONDS, 1)
 
     def recover(self, ranks: int, processes_each: int) -> None:
-        if self._resources.is_called_off():
+        if self._resources.is_cancelled():
             raise StoppedError
         if silent := self.wait_for(self.find().hosts):
             if silent == self.hosts:
@@ -115,6 +115,6 @@ class Ec2Fleet(Fleet):
         return ["sh", "-c", " && ".join(steps)]
 
     def _install(self, host: Host) -> None:
-        with host.run(self.install_command(), INSTALL_SECONDS) as conversation:
-            conversation.send(as_tarball())
-            conversation.finish()
+        with host.run(self.install_command(), INSTALL_SECONDS) as remote:
+            remote.send(as_tarball())
+            remote.finish()

@@ -12,10 +12,10 @@ from fastimagenet.launchers.ec2.checks import Site
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 
 TAG = "fastimagenet-run"
-CALLED_OFF_TAG = "fastimagenet-called-off"
+CANCELLED_TAG = "fastimagenet-called-off"
 # Refusals that go away: something is still in use or not yet listed, another `launch stop` came first, or AWS is
 # out of reach.
-_PASSING = (
+_TRANSIENT = (
     *("DependencyViolation", "InvalidPlacementGroup.InUse", "InvalidInstanceID.NotFound", "RequestLimitExceeded"),
     *("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown"),
     *("", "InternalError", "Unavailable", "ServiceUnavailable"),  # no code: the network
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 class Resources:
     def __init__(self, cloud: Cloud, cluster: Ec2, name: str | None) -> None:
-        """Without a `name`, those of every run."""
-        self._cloud, self._cluster, self._name = cloud, cluster, name
+        """Without a `name`, this covers the resources of every run."""
+        self.cloud, self._cluster, self._name = cloud, cluster, name
         self._tagged = [{"Name": f"tag:{TAG}", "Values": [name]} if name else {"Name": "tag-key", "Values": [TAG]}]
         self._group, self._placed = "", False
         self._unlisted: set[str] = set()
@@ -39,9 +39,9 @@ class Resources:
         self._lives: dict[str, tuple[datetime.datetime, datetime.datetime]] = {}
 
     def instances(self, states: list[str] = ALIVE) -> list[dict[str, Any]]:
-        """Oldest first."""
+        """Return the run's instances that are in `states`, oldest first."""
         filters = [*self._tagged, {"Name": "instance-state-name", "Values": states}]
-        reservations = self._cloud.look("ec2", "describe_instances", Filters=filters)["Reservations"]
+        reservations = self.cloud.look("ec2", "describe_instances", Filters=filters)["Reservations"]
         found = [each for reservation in reservations for each in reservation["Instances"]]
         self._seen(found)
         self._unlisted -= {each["InstanceId"] for each in found}
@@ -49,7 +49,7 @@ class Resources:
 
     def claim(self, site: Site) -> None:
         """Make the security group. Its name is unique, so of two launches of one run only one gets past this."""
-        self._group = self._cloud.change(
+        self._group = self.cloud.change(
             "create_security_group",
             GroupName=self._name,
             Description="fastimagenet: open within itself, and for ssh",
@@ -60,9 +60,9 @@ class Resources:
     def open_ports_and_place(self, site: Site) -> None:
         within = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": self._group}]}
         ssh = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": self._cluster.ssh_from}]}
-        self._cloud.change("authorize_security_group_ingress", GroupId=self._group, IpPermissions=[within, ssh])
+        self.cloud.change("authorize_security_group_ingress", GroupId=self._group, IpPermissions=[within, ssh])
         # EFA's traffic is not IP, so the default rule for going out does not cover it.
-        self._cloud.change("authorize_security_group_egress", GroupId=self._group, IpPermissions=[within])
+        self.cloud.change("authorize_security_group_egress", GroupId=self._group, IpPermissions=[within])
         if site.can_cluster:
             request = {
                 "GroupName": self._name,
@@ -70,7 +70,7 @@ class Resources:
                 "TagSpecifications": self._tags("placement-group"),
             }
             try:
-                self._cloud.change("create_placement_group", **request)
+                self.cloud.change("create_placement_group", **request)
                 self._placed = True
             except CloudError as error:
                 log.warning("%s Going on without a placement group, so the machines' links may be slower.", error)
@@ -105,20 +105,20 @@ class Resources:
             request["Placement"] = {"GroupName": self._name}
         if cluster.spot:
             request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
-        rented = self._cloud.change("run_instances", **request)["Instances"]
+        rented = self.cloud.change("run_instances", **request)["Instances"]
         self._seen(rented)
         self._unlisted |= {each["InstanceId"] for each in rented}
         return [each["InstanceId"] for each in rented]
 
     def terminate(self, instances: list[str]) -> None:
-        self._cloud.change("terminate_instances", InstanceIds=instances)
+        self.cloud.change("terminate_instances", InstanceIds=instances)
         log.info("Terminating %s.", some_of(instances))
 
     def describe_release(self) -> None:
-        """The requests that end a dry run."""
-        self._cloud.change("terminate_instances", InstanceIds=["<new>"])
-        self._cloud.change("delete_security_group", GroupId=self._group)
-        self._cloud.change("delete_placement_group", GroupName=self._name)
+        """In a dry run, print the requests that would release everything."""
+        self.cloud.change("terminate_instances", InstanceIds=["<new>"])
+        self.cloud.change("delete_security_group", GroupId=self._group)
+        self.cloud.change("delete_placement_group", GroupName=self._name)
 
     def release(self) -> None:
         """End the instances, wait until they have let go of the groups, and delete those."""
@@ -131,13 +131,13 @@ class Resources:
             time.sleep(POLL_SECONDS)
         self.report_use()
 
-    def call_off(self) -> None:
+    def cancel(self) -> None:
         """Tell a launcher that is still attached not to replace the instances that are about to go."""
         if groups := [each["GroupId"] for each in self._security_groups()]:
-            self._cloud.change("create_tags", Resources=groups, Tags=[{"Key": CALLED_OFF_TAG, "Value": "true"}])
+            self.cloud.change("create_tags", Resources=groups, Tags=[{"Key": CANCELLED_TAG, "Value": "true"}])
 
-    def is_called_off(self) -> bool:
-        return all(CALLED_OFF_TAG in [tag["Key"] for tag in each["Tags"]] for each in self._security_groups())
+    def is_cancelled(self) -> bool:
+        return all(CANCELLED_TAG in [tag["Key"] for tag in each["Tags"]] for each in self._security_groups())
 
     def report_use(self) -> None:
         if self._lives:
@@ -164,11 +164,11 @@ class Resources:
             # The security group is made first and deleted last, so without one there is nothing else.
             security = self._security_groups()
             for group in self._placement_groups() if security else ():
-                self._cloud.change("delete_placement_group", GroupName=group["GroupName"])
+                self.cloud.change("delete_placement_group", GroupName=group["GroupName"])
             for group in security:
-                self._cloud.change("delete_security_group", GroupId=group["GroupId"])
+                self.cloud.change("delete_security_group", GroupId=group["GroupId"])
         except CloudError as error:
-            if error.code not in _PASSING:
+            if error.code not in _TRANSIENT:
                 raise UserError(
                     f"{error} Paid instances may still be running: release them with `launch stop`."
                 ) from None
@@ -177,11 +177,11 @@ class Resources:
         return True
 
     def _security_groups(self) -> list[dict[str, Any]]:
-        return self._cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]
+        return self.cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]
 
     def _placement_groups(self) -> list[dict[str, Any]]:
         try:
-            return self._cloud.look("ec2", "describe_placement_groups", Filters=self._tagged)["PlacementGroups"]
+            return self.cloud.look("ec2", "describe_placement_groups", Filters=self._tagged)["PlacementGroups"]
         except CloudError as error:
             log.warning("%s A placement group may remain; it is free.", error)
             return []
