@@ -58,7 +58,7 @@ def command_group(about: str, example: str) -> typer.Typer:
 
 
 def as_words(command: Any, given: Mapping[str, Any], leave_out: Collection[str]) -> list[str]:
-    """The options of `command` that `given` has at other values than their defaults, to pass on."""
+    """Return, as words of a command line, the options in `given` that differ from `command`'s defaults."""
     words = []
     for parameter in command.params:
         value = given.get(parameter.name, parameter.default)

@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 
 @contextmanager
 def reporting_failures(owns_process: bool) -> Iterator[None]:
-    """`owns_process` says whether this command is all that the process does, so that it may start over."""
+    """Turn an exception into a message and an exit status. Only with `owns_process` may it restart the process."""
     agent = launching_agent()
     if agent:
         exit_with(agent)

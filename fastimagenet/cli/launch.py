@@ -97,7 +97,7 @@ def node(verb: str) -> None:
 
 
 def _passed_on(context: typer.Context, doctor: bool) -> tuple[Literal["train", "doctor"], dict[str, Any], Any]:
-    """Parse what is passed on as the ranks' command will, so that a mistake is reported once and at once."""
+    """Parse the ranks' arguments here, so that a mistake is reported once and before anything starts."""
     root: Any = context.find_root().command
     name: Literal["train", "doctor"] = "doctor" if doctor else "train"
     command = parser = root.get_command(context, name)

@@ -116,5 +116,5 @@ def _packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterat
 
 
 def _workers(line: Namespace) -> int | None:
-    """-j 0 loaded in the training process. One thread is the nearest that there is."""
+    """Return the loader's threads. -j 0 meant loading in the training process, so it becomes one thread."""
     return None if line.workers is None else max(line.workers, 1)

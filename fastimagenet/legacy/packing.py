@@ -36,7 +36,7 @@ def require_sizes(data: str, sizes: Sizes) -> None:
 
 
 def place_of_copy(data: str, sizes: Sizes) -> Path:
-    """Beside DATA, as the resized sets of 2018 were, or in the scratch folder if that cannot be written."""
+    """Return where to pack DATA: beside it, or in the scratch folder if that cannot be written."""
     beside, elsewhere = Path(f"{os.path.abspath(data)}-packed"), scratch_folder("packed", location_of(data))
     if is_s3(data):
         return elsewhere
@@ -92,7 +92,7 @@ def _is_current(root: Path, data: str, sizes: Sizes) -> bool:
 
 
 def _last_change(data: Path, root: Path) -> float:
-    """Adding or removing an image touches its class's folder, and those are few."""
+    """Return when a split's or class's folder last changed, which adding or removing an image does."""
     splits = [each for each in data.glob("*/") if each.resolve() != root.resolve()]
     folders = [*splits, *(each for split in splits for each in split.glob("*/"))]
     return max(each.stat().st_mtime for each in folders or [data])

@@ -49,7 +49,7 @@ class _Refuse(argparse.Action):
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    """The flags by name, with `launcher` for a pasted launcher's, and `notes` on those that do nothing."""
+    """Return the flags, plus `launcher` (a pasted launcher's flags) and `notes` (on flags that have no effect)."""
     own, launcher_words = _without_launcher(list(words))
     parser = _parser()
     line, unknown = parser.parse_known_args(own)

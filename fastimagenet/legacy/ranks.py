@@ -34,7 +34,7 @@ def recipe_ranks(line: Namespace) -> int:
 
 
 def refuse_separate_copies(line: Namespace) -> None:
-    """In 2018, processes that were started one by one met at --dist-url. Here each would train by itself."""
+    """Refuse a later rank that torchrun did not start. In 2018 it met the others at --dist-url; here it cannot."""
     if under_torchrun():
         return
     expects_others = line.distributed or line.dist_url or line.launcher.nproc_per_node

@@ -75,7 +75,7 @@ def first_few(images: Iterable[SourceImage]) -> list[SourceImage]:
 
 
 def survey_stream(images: Iterable[SourceImage], nbytes: int) -> SplitSurvey:
-    """A guess from the start of archives of `nbytes`, whose images cannot be counted without reading them all."""
+    """Estimate a split from its first images, since archives of `nbytes` cannot be counted without reading all."""
     samples = first_few(images)
     block = 512  # a tar's header for each
     return SplitSurvey(

@@ -77,7 +77,7 @@ def check_listed(found: Collection[str], listed: Collection[str]) -> None:
 
 
 def _of_numbers(found: set[str], own: list[str] | None, listed: list[str] | None) -> LabelOrder | None:
-    """A source's numbers are its labels, unless `listed` puts the very same classes in another order."""
+    """Order classes that are numbers. Each is its own label, unless `listed` puts the same ones in another order."""
     count = max(map(int, found), default=0) + 1
     if own and count > len(own):
         raise UserError(f"The source has the label {count - 1} and names only {len(own):,} classes. Mend its labels.")

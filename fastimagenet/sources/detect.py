@@ -66,7 +66,7 @@ def _locate(location: str, store: Path | None) -> tuple[Folder, File | None]:
 
 
 def _alone(file: File, folder: Folder) -> Listing:
-    """As if `file` had a folder to itself, but for the labels that ImageNet's tars need beside them."""
+    """Return a listing of only `file`, and of the label files beside it if it is one of ImageNet's tars."""
     if is_tar(file.name) and kaggle_tar.is_kaggles(file):
         lists = [each for each in folder.listing().files if each.name in (kaggle.SOLUTION, kaggle.MAPPING)]
         return Listing("", file.location, [], [file, *lists])
@@ -98,7 +98,7 @@ def _find(here: Listing, labels: LabelList | None) -> Source:
 
 
 def _wrapped(here: Listing, labels: LabelList | None) -> Listing | None:
-    """The one folder that `here` only wraps, perhaps beside a banner or the archive that it came from."""
+    """Return the single folder that `here` merely wraps, ignoring a stray picture or archive beside it."""
     if len(here.folders) != 1 or split_named(here.folders[0].name):
         return None
     inner = here.folders[0].listing()

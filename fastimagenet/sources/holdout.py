@@ -55,7 +55,7 @@ class HeldOut(Source):
             yield image._replace(split="val") if held else image
 
     def _quota(self, images: int) -> int:
-        """A class of two images or more has some in each split."""
+        """Return how many images of a class to hold out. A class of two or more keeps some in each split."""
         return min(max(round(images * self._fraction), 1), images - 1)
 
     def _choose(self, name: str, images: int) -> set[int]:
@@ -64,7 +64,7 @@ class HeldOut(Source):
         return set(sorted(range(images), key=lambda _: chance.random())[: self._quota(images)])
 
     def _is_held(self, name: str, number: int) -> bool:
-        """Without knowing the size of the class: the smaller split gets one image from each run of 1 / its share."""
+        """Decide for a class of unknown size. The smaller split gets one of every (1 / its share) images."""
         share = min(self._fraction, 1 - self._fraction)
         run = math.floor(number * share)
         start, stop = math.ceil(run / share), math.ceil((run + 1) / share)

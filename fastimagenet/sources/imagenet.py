@@ -40,7 +40,7 @@ def has_imagenet_classes(classes: Collection[str], from_imagenet: bool) -> bool:
 
 
 def differences(split: str, counts: Mapping[str, int], names: Iterable[str] = ()) -> str | None:
-    """How a split differs from ImageNet's. `counts` cover all 1,000 classes; `names` are the images', if known."""
+    """Describe how a split differs from ImageNet's, if it does. `counts` are by class, and `names` are images'."""
     total, (least, most) = sum(counts.values()), IMAGES_A_CLASS[split]
     short = [f"{name} ({count})" for name, count in counts.items() if count < least]
     long = [f"{name} ({count:,})" for name, count in counts.items() if count > most]

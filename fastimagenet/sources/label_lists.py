@@ -90,7 +90,7 @@ class LabelList:
 
 
 def _endings(path: str) -> Iterator[str]:
-    """`a/b/c`, `b/c`, `c`."""
+    """List a path and each shorter end of it: `a/b/c`, `b/c`, `c`."""
     while path:
         yield path
         path = path.partition("/")[2]

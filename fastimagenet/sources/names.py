@@ -16,7 +16,7 @@ _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume I
 
 
 def is_litter(name: str) -> bool:
-    """Whether a system or a tool put this file or folder there, not the set's maker."""
+    """Return whether this is a hidden or system file or folder, which is no part of the image set."""
     return name.startswith(".") or name in _LITTER
 
 
@@ -43,7 +43,7 @@ def split_mentioned(file: str) -> str | None:
 
 
 def splits_of_folders(names: Collection[str]) -> dict[str, str]:
-    """The folders that are splits: those named just so, or else such twins as `seg_train` and `seg_test`."""
+    """Find the folders that are splits: those named for one, or else pairs such as `seg_train` and `seg_test`."""
     plain = {name: split for name in names if (split := split_named(name))}
     if set(plain.values()) - {"test"}:
         return plain
@@ -57,12 +57,12 @@ def splits_of_folders(names: Collection[str]) -> dict[str, str]:
 
 
 def split_of_whole(name: str) -> str:
-    """The split of a folder or an archive that has none inside: validation only if it is named for that alone."""
+    """Return the split of a folder or archive with no splits inside: validation only if that is what it is named."""
     return "val" if set(map(split_named, _WORD.findall(name))) - {None} == {"val"} else "train"
 
 
 def only_wraps(folder: str, split: str) -> bool:
-    """Whether a folder of folders, alone in a split, is named as a wrapping is: `train/train/`, `val/images/`."""
+    """Return whether a split's only folder is an extra level, as in `train/train/` or `val/images/`."""
     return split_mentioned(folder) == split or folder.lower() in ("images", "data")
 
 
@@ -72,5 +72,5 @@ def path_parts(path: str) -> list[str]:
 
 
 def composed(name: str) -> str:
-    """`name` with its accents spelt one way; macOS spells them apart from their letters."""
+    """Return `name` with each accent joined to its letter, since macOS stores them apart."""
     return unicodedata.normalize("NFC", name)

@@ -32,7 +32,7 @@ _TURNS = {
 
 
 def decode(content: bytes, exif: Exif) -> tuple[np.ndarray, bool]:
-    """Rows of RGB bytes, and whether this is an ordinary JPEG: one from which the loader gets just those."""
+    """Return rows of RGB bytes, and whether this is an ordinary JPEG, which the loader decodes to the same."""
     pixels = _decode_ordinary(content)
     ordinary, orientation = pixels is not None, None
     if pixels is None:
@@ -47,7 +47,7 @@ def decode(content: bytes, exif: Exif) -> tuple[np.ndarray, bool]:
 
 
 def memory_needed(content: bytes) -> int:
-    """Roughly the bytes that rendering takes at its peak, from the header. Nothing for an image that is refused."""
+    """Estimate from the header the peak bytes needed to resize an image. It is 0 for an image that is refused."""
     with suppress(ValueError, KeyError):  # most images are small JPEGs, for which Pillow's header would be a cost
         height, width, *_ = simplejpeg.decode_jpeg_header(content)
         if width * height <= _SMALL_PIXELS:
@@ -62,7 +62,7 @@ def memory_needed(content: bytes) -> int:
 
 
 def _decode_ordinary(content: bytes) -> np.ndarray | None:
-    """With the loader's own decoder, which reads no metadata and so is not upset by any."""
+    """Decode with the loader's own decoder, which ignores metadata and so tolerates damage there."""
     if not content.startswith(_JPEG_START):
         return None
     try:

@@ -86,7 +86,7 @@ class PackJob:
         self._commit()
 
     def finish(self, order: LabelOrder) -> None:
-        """Labels come last, since a tar's classes are known only then."""
+        """Write the labels and the manifest. Labels come last, because a tar's classes are known only at its end."""
         if not self._writers.keys() & self.classes_found.keys():
             raise no_size_asked(self._source)
         for split, writer in self._writers.items():
@@ -167,7 +167,7 @@ class PackJob:
         self._committed = time.monotonic()
 
     def _remove(self, split: str, writer: SplitWriter) -> None:
-        """Delete what was made ready for a split that a tar turned out not to have."""
+        """Delete the files that were opened for a split that a tar turned out not to have."""
         if writer.is_new:
             shutil.rmtree(self._root / split)
         else:

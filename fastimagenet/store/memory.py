@@ -10,7 +10,7 @@ UNCOUNTED_BYTES = 64 << 20
 
 
 class MemoryBudget:
-    """Make it before the workers fork. If one dies holding a share, the pool ends the others, so none hangs."""
+    """Memory that the workers share. Create it before they fork. If one dies, the pool ends the rest."""
 
     def __init__(self, nbytes: int = SHARED_BYTES) -> None:
         context = multiprocessing.get_context("fork")

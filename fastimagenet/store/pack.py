@@ -104,7 +104,7 @@ def pack(
 
 
 def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Reading:
-    """The options that are given, over those that the store was begun with. A whole store's cannot change."""
+    """Merge the given options with those that the store was begun with. A finished store's cannot change."""
     finished = read_document(root / MANIFEST_NAME, Manifest)
     earlier = finished or read_document(root / JOURNAL_NAME, Journal)
     before = earlier.reading.model_dump() if earlier and earlier.reading else {}

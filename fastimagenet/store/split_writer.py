@@ -93,7 +93,7 @@ class SplitWriter:
         )
 
     def commit(self) -> tuple[dict[str, UnfinishedColumn], list[Skipped]]:
-        """Make all that was appended durable, and say how much that is and what it leaves out."""
+        """Flush what was appended to the disk, and return each column's progress and the skipped images."""
         for column in self.columns.values():
             column.flush(durably=True)
         columns = {name: UnfinishedColumn(images=each.images, codec=each.codec) for name, each in self.columns.items()}

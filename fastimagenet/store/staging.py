@@ -48,7 +48,7 @@ def bytes_to_stage(manifest: Manifest, sizes: Mapping[str, Collection[Size]]) ->
 
 
 def stage(url: str, manifest: Manifest, sizes: Mapping[str, Collection[Size]]) -> Path:
-    """A local store with `sizes`, by split. Of a machine's processes, one fetches what is lacking and the rest wait."""
+    """Copy `sizes`, by split, to this machine and return the folder. One process fetches, and the others wait."""
     remote = S3Prefix.at(url)
     # By fingerprint too, so that another data set at the same address is never mixed with this one.
     root = scratch_folder("stores", remote) / Store(url, manifest).fingerprint
@@ -102,7 +102,7 @@ def _fetch_whole(remote: S3Prefix, root: Path, name: str, crc: int) -> bytes:
 
 
 def _fetch_data(remote: S3Prefix, root: Path, name: str, index: np.ndarray) -> None:
-    """In parts of whole images, whose checksums also tell which parts an earlier attempt finished."""
+    """Fetch a data file in parts of whole images. Their checksums show which parts an earlier attempt finished."""
     unfinished = root / (name + PARTIAL_SUFFIX)
     file = os.open(unfinished, os.O_RDWR | os.O_CREAT, 0o666)
     try:

@@ -23,9 +23,9 @@ from support import FASTIMAGENET, files_of, run
 from benchmarks import forms
 from benchmarks.forms import WRITERS, Item, class_files, write_files, write_tar, write_zip
 from fastimagenet.sources import imagenet, open_source
-from fastimagenet.sources.containers import s3
 from fastimagenet.sources.forms import devkit, lmdb_to_shards
 from fastimagenet.sources.forms.matlab import read_structs
+from fastimagenet.storage import s3
 from fastimagenet.store.reader import Store
 
 PREP = ("prep", "resize-imagenet")

@@ -17,7 +17,7 @@ _REMOTE = re.compile(
 
 
 def check_machines(machines: Sequence[Machine], stored_bytes: int | None) -> list[Check]:
-    """`stored_bytes` is the most that any epoch reads. What holds for only some machines names them."""
+    """Check each machine, and name those that fail. `stored_bytes` is the most that any epoch reads."""
     hosts_of: dict[Check, list[str]] = {}
     for machine in machines:
         for check in _check(machine, stored_bytes):
@@ -42,7 +42,7 @@ def is_confined(machine: Machine) -> bool:
 
 
 def cores_wanted(machine: Machine) -> int:
-    """Without a GPU, the model and the loader want a core each, if the machine has them."""
+    """Return the cores that a run needs. On a CPU, model and loader need one each, if the machine has them."""
     return machine.processes * (2 if is_confined(machine) and not machine.on_gpu else 1)
 
 

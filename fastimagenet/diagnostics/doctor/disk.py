@@ -36,7 +36,7 @@ def measure_disk(column: Column, workers: int, seconds: float, world: World) -> 
     offsets = (drawn[world.rank % blocks :: world.size][:MAX_READS] * block).tolist()
 
     def speed(places: list[int], flags: int = 0) -> tuple[float, int]:
-        """Images/s over all ranks, or 0 if this way of reading is not offered; and the blocks read."""
+        """Return images/s over all ranks (0 if the file system cannot read this way), and the blocks read."""
         world.greatest(0)  # begin together
         count, elapsed = _read(column.path, flags, places, block, threads, seconds / 3)
         each = world.greatest(elapsed / count if count else float("inf"))

@@ -8,7 +8,7 @@ from fastimagenet.schedule import Phase
 
 @dataclass(frozen=True)
 class Machine:
-    """As one rank sees it."""
+    """A machine's hardware, limits and versions, as one rank sees them."""
 
     host: str
     device: str
@@ -41,7 +41,7 @@ class Disk(NamedTuple):
 
 @dataclass(frozen=True)
 class Speeds:
-    """Of one shape, in images/s over all ranks. None is what could not be measured without DATA or a recipe."""
+    """The speeds of one shape, in images/s over all ranks. Those that need an absent DATA or recipe are None."""
 
     phase: Phase
     disk: Disk | None = None

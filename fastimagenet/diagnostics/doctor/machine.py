@@ -18,7 +18,7 @@ from fastimagenet.training.environment import describe_device, library_versions
 
 
 def describe_machine(device: torch.device, workers: int, store: Path | None) -> Machine:
-    """This runs no kernel, so it also serves a GPU that torch has none for."""
+    """Describe this rank's machine. It runs no kernel, so it works on a GPU that torch does not support."""
     on_gpu, quota = device.type == "cuda", cpu_quota()
     versions = {name: str(version) for name, version in library_versions(device).items()}
     if driver := _driver_version():

@@ -22,7 +22,7 @@ _MORE_CORES = (
 def find_bottlenecks(
     prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
 ) -> list[Finding]:
-    """The costliest first."""
+    """Return the bottlenecks, the costliest first."""
     losses = sorted(_losses(prediction, machines, recipe, options), key=lambda loss: -loss[0])
     findings = list({finding.bottleneck: finding for _, finding in losses}.values())
     return findings or list(_heavy_model(prediction, machines, recipe, options))
@@ -31,7 +31,7 @@ def find_bottlenecks(
 def _losses(
     prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
 ) -> Iterator[tuple[float, Finding]]:
-    """Each finding, after the share of the training time that it costs."""
+    """Yield (share of the training time lost, finding) for each bottleneck."""
     whole = prediction.training + prediction.disk
     if (share := prediction.disk / whole) >= LOSS_SHARE:
         yield share, _disk(share, machines)
@@ -55,7 +55,7 @@ def _losses(
 
 
 def _lost_to_the_loader(prediction: Prediction) -> float:
-    """Where it works on the model's own cores or GPU, a slow loader slows the model, and nothing is seen to wait."""
+    """Return the seconds spent waiting for data, or lost to a loader that competes for the model's cores or GPU."""
     loader, model = max(prediction.loaders), max(prediction.models)
     crowding = prediction.training - model - prediction.exposed_all_reduce if loader > model else 0.0
     return max(prediction.waiting, min(crowding, loader))

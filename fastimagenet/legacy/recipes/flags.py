@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Flags:
-    """None stands for a flag that was not given, where its default depends on the others or it excludes them."""
+    """The 2018 flags that decide the recipe. Where it matters whether a flag was given, its default is None."""
 
     arch: str | None = None
     pretrained: bool = False

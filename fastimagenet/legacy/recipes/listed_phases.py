@@ -70,7 +70,7 @@ def _stored(folder: str) -> StoredSize:
 
 
 def _rates(entries: dict[str, Entry], epochs: int, notes: list[str]) -> list[Rate]:
-    """An entry holds until one that is listed after it begins, whatever its own range says."""
+    """Return the learning rates. Each holds until a later entry begins, whatever its own range says."""
     rates: list[Rate] = []
     until = epochs
     for place, entry in reversed(entries.items()):

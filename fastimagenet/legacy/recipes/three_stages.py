@@ -100,7 +100,7 @@ def _rates(flags: Flags, epochs: int, ranks: int, notes: list[str]) -> list[Rate
 
 
 def _numbers(text: str) -> list[float]:
-    """Empty unless all are finite numbers that are 0 or more."""
+    """Return the numbers in a list, or nothing unless all are finite and not negative."""
     try:
         numbers = [float(word) for word in text.split(",")]
     except ValueError:

@@ -62,10 +62,10 @@ class Timeline:
 
 
 def in_force(changes: Sequence[Change], epoch: int) -> Change:
-    """The last in the list that has begun."""
+    """Return the last entry that has begun by this epoch."""
     return next(change for change in reversed(changes) if change.start <= epoch)
 
 
 def _tidy(rate: float, scale: float) -> float:
-    """Without the noise of binary arithmetic: 0.336 for 0.33599999999999997, and 0 where a ramp ends at -1e-17."""
+    """Round away floating-point noise: 0.33599999999999997 becomes 0.336, and -1e-17 becomes 0."""
     return 0.0 if abs(rate) < 1e-13 * scale else float(f"{rate:.13g}")

@@ -14,7 +14,7 @@ class UnreadableImageError(Exception):
 
 
 class Readable(Protocol):
-    """Small enough to send to a worker, which then fetches the bytes."""
+    """A reference to bytes that is cheap to send to a worker, which then reads them."""
 
     @property
     def nbytes(self) -> int: ...
@@ -51,7 +51,7 @@ class Part(NamedTuple):
 
 
 class Absent(NamedTuple):
-    """Stands for an image whose bytes cannot be had, so that it is reported in its turn."""
+    """An image that cannot be read. Reading it raises, so that it is reported in order with the others."""
 
     reason: str
     nbytes: int = 0
@@ -83,7 +83,7 @@ class Folder(Protocol):
 
 @dataclass
 class Listing:
-    """What one folder holds, by name and without litter."""
+    """The contents of one folder, sorted by name, without hidden and system files."""
 
     name: str
     location: str

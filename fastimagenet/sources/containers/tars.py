@@ -43,7 +43,7 @@ class _Header(tarfile.TarInfo):
 
 
 def members(file: File, *, nested: bool = False) -> Iterator[Member]:
-    """With `nested`, a member `a.tar` is read as a folder `a`."""
+    """Yield the files in a tar. With `nested`, a member `a.tar` is read as a folder `a`."""
     try:
         with ExitStack() as files:
             stream = files.enter_context(file.open())

@@ -121,13 +121,13 @@ def find(here: Listing, labels: LabelList | None = None) -> Source | None:
 
 
 def _train_is_a_class(here: Listing, splits: Mapping[str, SplitFolder]) -> bool:
-    """As it is beside bus and boat."""
+    """Return whether the folder `train` is a class, as it is beside `bus` and `boat`."""
     others = (folder.listing() for folder in here.folders if not split_named(folder.name))
     return list(splits) == ["train"] and bool(splits["train"].listing.images) and any(map(Listing.has_images, others))
 
 
 def without_splits(here: Listing, labels: LabelList | None) -> Source:
-    """A folder that is one split by itself: the validation split if it is named so."""
+    """Read a folder as one split: validation if its name says so, and otherwise training."""
     split = split_of_whole(here.name)
     if labels:
         return Folders("images with a list of labels", {split: SplitFolder(here, "", labels)}, Classes(numbered=True))

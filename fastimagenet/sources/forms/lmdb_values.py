@@ -89,7 +89,7 @@ def decode_record(value: bytes) -> tuple[bytes, int]:
 
 
 def _plain(value: Any) -> Any:
-    """Writers that took their records from a DataLoader stored batches of one."""
+    """Unwrap a batch of one, which writers that took their records from a DataLoader stored."""
     if isinstance(value, list | tuple) and len(value) == 1:
         value = value[0]
     if isinstance(value, _Array) and isinstance(values := value.values, np.ndarray):

@@ -27,7 +27,7 @@ class Shards(NamedTuple):
         return next(iter(self.by_split.values()))[0]
 
     def check(self) -> None:
-        """Refuse several sets taken for one, and warn of gaps in the numbering."""
+        """Refuse shards from several data sets, and warn of gaps in their numbering."""
         if names := [file.name for file in self.left_out]:
             log.warning("Leaving out %s, named for neither training nor validation.", some_of(names))
         for split, files in self.by_split.items():
@@ -38,7 +38,7 @@ class Shards(NamedTuple):
 
 
 def find_shards(here: Listing, is_shard: Callable[[str], bool]) -> Shards | None:
-    """The test split is left out. Where no shard is named for a split, all are for training."""
+    """Find the training and validation shards. If no shard is named for a split, all are for training."""
     found = list(_search(here, is_shard, _DEPTH))
     unnamed = None if any(split for split, _, _ in found) else "train"
     shards = Shards({}, {}, [])

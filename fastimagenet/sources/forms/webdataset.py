@@ -59,7 +59,7 @@ def find(here: Listing) -> Source | None:
 
 
 def _samples(stream: Iterable[Member]) -> Iterator[dict[str, Member]]:
-    """Runs of members whose paths differ only in the suffix, by that suffix."""
+    """Yield each run of members whose paths differ only in the suffix, keyed by suffix."""
     for _, run in groupby(stream, lambda member: (member.path[:-1], member.path[-1].rpartition(".")[0])):
         yield {member.path[-1].rpartition(".")[2].lower(): member for member in run}
 
