@@ -218,6 +218,7 @@ def test_what_launch_stop_ends_is_not_replaced(cli, account, without_ssh, monkey
     assert (len(account.instances("terminated")), account.instances()) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_job_saves_and_stops_before_its_machines_time_is_up(store, long_recipe, tmp_path):
     """The seconds are those that EC2's fleet allows; the alarm that they set is brought forward."""
     job = {"data": str(store), "run": str(tmp_path / "run"), "recipe": long_recipe.read_text(), "procs": 1}
@@ -248,15 +249,17 @@ def test_a_spot_run_finishes_and_replaces_a_lost_instance(store, long_recipe, un
     gate, proxy, seen = tmp_path / "gate", tmp_path / "proxy", tmp_path / "addresses"
     proxy.write_text(PROXY.format(list=seen))
     proxy.chmod(0o755)
+    nodes = 2 if losses else 1
     if losses:
         gate.touch()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     with private_network(tmp_path) as network, aws.moto_server(HUB_ADDRESS) as endpoint:
         account = Account(aws.use(monkeypatch, endpoint), store, long_recipe, tmp_path)
-        for _ in range(2 + losses):
+        for _ in range(nodes + losses):
             network.add_machine().boot(GATE=gate, PIP_NO_INDEX=1, **aws.environment(endpoint))
         options = ["-F", "none", "-i", str(tmp_path / "key"), "-o", f"ProxyCommand={proxy} %h"]
-        keys = {"spot": True, "procs": 1, "ami": account.image, "user": "root", "python": sys.executable}
+        keys = {"spot": True, "nodes": nodes, "procs": 2 // nodes}
+        keys |= {"ami": account.image, "user": "root", "python": sys.executable}
         with start(*FASTIMAGENET, *account.command(ssh_options=options, **keys)) as launcher:
 
             def saved():
@@ -286,7 +289,7 @@ def test_a_spot_run_finishes_and_replaces_a_lost_instance(store, long_recipe, un
             assert aws.download(account.bucket, f"run/{name}") == (unbroken / name).read_bytes()
         assert (err.count("Rented"), "Resuming at epoch" in err) == (1 + losses, bool(losses))
         assert "instance-hours" in err and "that the launcher sent" in err  # tests/tiny.py
-        assert len(account.instances("terminated")) == 2 + losses
+        assert len(account.instances("terminated")) == nodes + losses
         assert not (account.instances() or account.groups())
         replacement = files_of(network.machines[-1].disk)
         assert any(name.startswith("fastimagenet-code/") and name.endswith(".pyc") for name in replacement)

@@ -36,18 +36,25 @@ def test_mistakes_are_caught_before_any_process_starts(cli, store, recipe, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("trouble", "phrase"), [("memory:1:32", "does not fit in memory"), ("kill:1:2", "was killed by SIGKILL")]
+    ("procs", "trouble", "phrase"),
+    [
+        (2, "memory:1:32", "does not fit in memory"),
+        (1, "kill:0:2", "was killed by SIGKILL"),
+        pytest.param(2, "kill:1:2", "was killed by SIGKILL", marks=pytest.mark.slow),
+    ],
 )
-def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_path, trouble, phrase):
+def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_path, procs, trouble, phrase):
     restarts = "3" if "memory" in trouble else "1"
-    command = (*LAUNCH, "--procs", "2", "--max-restarts", restarts, store, "--schedule", recipe, "--out", tmp_path)
+    command = (*LAUNCH, "--procs", procs, "--max-restarts", restarts, store, "--schedule", recipe, "--out", tmp_path)
     outcome = run(*FASTIMAGENET, *command, env=os.environ | {"TROUBLE": trouble})
     outcome.refused(phrase)
     assert "gloo" not in outcome.err
     assert outcome.err.count("Restarting") == ("kill" in trouble)  # and never for what the user has to mend
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "kill"]
+)
 def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
     command = (*LAUNCH, "--procs", "1", store, "--schedule", recipe, "--out", tmp_path, "--set", "epochs=3000")
     with start(*FASTIMAGENET, *command) as launcher:

@@ -23,7 +23,8 @@ def command(store, long_recipe):
     return lambda out, *more: ("train", store, "--schedule", long_recipe, "--out", out, "--device", "cpu", *more)
 
 
-def test_twenty_kills_at_random_moments_change_nothing(command, unbroken, tmp_path):
+@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
+def test_kills_at_random_moments_change_nothing(command, unbroken, tmp_path, kills):
     chance, run, half_written = random.Random(0), tmp_path / "run", 0
 
     def kill_one(ranks):
@@ -40,9 +41,9 @@ def test_twenty_kills_at_random_moments_change_nothing(command, unbroken, tmp_pa
         ranks[0].join(0.05)
         half_written += any(run.glob("checkpoints/*.partial"))
 
-    for number in range(20):  # noqa: B007 (read by kill_one)
+    for number in range(kills):  # noqa: B007 (read by kill_one)
         assert on_ranks(2, *command(run, "--checkpoint-minutes", 0), meddle=kill_one).code != 0
-    assert half_written
+    assert half_written or kills < 20  # a few kills may all miss that instant
     on_ranks(2, *command(run)).ok()
     assert_same_run(run, unbroken)
     records = RunFolder(run).read_metrics()
@@ -53,7 +54,7 @@ def test_twenty_kills_at_random_moments_change_nothing(command, unbroken, tmp_pa
     assert [each["loss"] for each in epochs] == pytest.approx([each["loss"] for each in expected])
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.slow)])
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(store, recipe, tmp_path, name):
     def command(out):
         return ("train", store, "--schedule", recipe, "--out", tmp_path / out, "--device", "cpu")
