@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 
 from fastimagenet.files import cache_folder
-from fastimagenet.storage.base import Location
 from fastimagenet.storage.local import LocalPath
 from fastimagenet.storage.s3 import S3Prefix, is_s3
 
-__all__ = ["Location", "is_s3", "location_of", "scratch_folder"]
+__all__ = ["is_s3", "location_of", "scratch_folder"]
+
+# Both have `address`, `absolute`, `exists` and `read`.
+Location = LocalPath | S3Prefix
 
 
 def location_of(address: str | Path) -> Location:

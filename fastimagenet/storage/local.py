@@ -9,6 +9,7 @@ class LocalPath(NamedTuple):
 
     @property
     def address(self) -> str:
+        """The path as it was given, without doubled or trailing slashes."""
         return str(self.path)
 
     @property
@@ -16,6 +17,7 @@ class LocalPath(NamedTuple):
         return str(self.path.expanduser().resolve())
 
     def exists(self, name: str = "") -> bool:
+        """Return whether the file or folder `name` is here, or without `name`, anything at this address."""
         return Path(self.absolute, name).exists()
 
     def read(self, name: str) -> bytes | None:
