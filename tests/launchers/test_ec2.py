@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -257,6 +258,9 @@ def test_a_spot_run_finishes_and_replaces_a_lost_instance(store, long_recipe, un
         account = Account(aws.use(monkeypatch, endpoint), store, long_recipe, tmp_path)
         for _ in range(nodes + losses):
             network.add_machine().boot(GATE=gate, PIP_NO_INDEX=1, **aws.environment(endpoint))
+        if not losses:  # spares compiling the kernels again; numba finds them fresh, since tar keeps files' times
+            kernels = "fastimagenet/pixels/__pycache__"
+            shutil.copytree(ROOT / kernels, network.machines[0].disk / fleet.CODE / kernels)
         options = ["-F", "none", "-i", str(tmp_path / "key"), "-o", f"ProxyCommand={proxy} %h"]
         keys = {"spot": True, "nodes": nodes, "procs": 2 // nodes}
         keys |= {"ami": account.image, "user": "root", "python": sys.executable}
@@ -292,5 +296,7 @@ def test_a_spot_run_finishes_and_replaces_a_lost_instance(store, long_recipe, un
         assert len(account.instances("terminated")) == nodes + losses
         assert not (account.instances() or account.groups())
         replacement = files_of(network.machines[-1].disk)
-        assert any(name.startswith("fastimagenet-code/") and name.endswith(".pyc") for name in replacement)
+        assert any(
+            name.startswith("fastimagenet-code/fastimagenet/cli/") and name.endswith(".pyc") for name in replacement
+        )
         assert b"dummy-secret" not in b"".join(replacement.values()) + err.encode()

@@ -13,6 +13,7 @@ from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in
 
 from fastimagenet import UserError
 from fastimagenet.files import sole_writer
+from fastimagenet.launchers import run_copies
 from fastimagenet.launchers.config import load_cluster
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.run_copies import NotSavedError
@@ -151,6 +152,7 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
 
 def test_copying_never_replaces_another_run_and_owns_up_to_failing(network, laptop, unbroken, monkeypatch):
     monkeypatch.chdir(laptop.folder)
+    monkeypatch.setattr(run_copies, "RETRY_SECONDS", 0)
     laptop.configure(wait_seconds=1)
     launcher = SshLauncher(Fleet.listed(load_cluster(laptop.folder / "cluster.toml")), RUN)
     theirs = shutil.copytree(unbroken, network.machines[1].disk / RUN)
@@ -217,6 +219,11 @@ def test_every_hosts_problem_is_reported_at_once(cli, network, laptop, shapes, t
     )
     assert "node1:" not in outcome.err
 
+    assert not any(machine.disk.joinpath(RUN).exists() for machine in network.machines)
+
+
+@pytest.mark.slow
+def test_a_host_without_the_command_or_the_gpus_is_refused(network, laptop):
     laptop.configure(hosts=["node1"], command="~/nowhere/fastimagenet")
     finish(laptop.launch()).refused("node1:", "set `command`")
     keys = network.cluster_keys(hosts=["node1"], gpus=64, command=[sys.executable, "-m", "fastimagenet"])

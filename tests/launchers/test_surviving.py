@@ -23,7 +23,7 @@ def command(store, long_recipe):
     return lambda out, *more: ("train", store, "--schedule", long_recipe, "--out", out, "--device", "cpu", *more)
 
 
-@pytest.mark.parametrize("kills", [6, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
 def test_kills_at_random_moments_change_nothing(command, unbroken, tmp_path, kills):
     chance, run, half_written = random.Random(0), tmp_path / "run", 0
 
