@@ -28,10 +28,7 @@ PACKAGES = {
     "tomli_w": "tomli-w",
     "xdist": "pytest-xdist",
     "pytest_timeout": "pytest-timeout",
-    **{
-        name: name
-        for name in ("torch", "torchvision", "numba", "simplejpeg", "pydantic", "typer", "rich", "scipy", "isal")
-    },
+    **{name: name for name in ("torch", "torchvision", "numba", "simplejpeg", "pydantic", "typer", "rich", "isal")},
     **{name: name for name in ("safetensors", "filelock", "pytest", "hypothesis", "psutil")},
 }
 # The slowest first, so that they do not end up alone.
@@ -48,6 +45,8 @@ GPU_TESTS = (
         "own_code",
         "jitter_and_erasing",
         "loader_options",
+        "fine_tuning",
+        "any_optimizer",
     ),
 )
 

@@ -34,6 +34,7 @@ from fastimagenet.training.setup import build_step
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import pass_kinds
 from fastimagenet.training.timing import PassTimer
+from fastimagenet.user_code import is_reference
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import null_gpu
@@ -47,7 +48,8 @@ class FedStep:
     """A recipe's step on the null GPU, with the loader and the timer that a run gives it."""
 
     def __init__(self, recipe: Recipe, world: World, data: Path, loader: str = "auto") -> None:
-        with torch.device("meta"):  # where drawing the first weights costs nothing
+        # Drawing the first weights costs nothing on "meta", but those of a user's network are looked at.
+        with torch.device("cpu" if is_reference(recipe.arch) else "meta"):
             network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
         self.step, phase = (
             build_step(network.to_empty(device=world.device), recipe, 1000, world, Options(), 0),

@@ -72,7 +72,7 @@ def main() -> None:
         items = items_in(link_photographs(arguments.photographs, Path(scratch), arguments.images))
         # Loading kernels and libraries is paid once, and would weigh in a run of seconds as it does in no real one.
         render_sizes(items[0].path.read_bytes(), {SIZES[0]: Codec(quality=90)})
-        for library in ("lmdb", "pyarrow.parquet", "scipy.io"):
+        for library in ("lmdb", "pyarrow.parquet"):
             importlib.import_module(library)
         home, out = (arguments.keep or Path(scratch)) / str(arguments.images), Path(scratch) / "out"
         forms = [BASELINE, *arguments.forms.split(",")]

@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import pkgutil
+import site
 import sys
 import sysconfig
 import traceback
@@ -131,7 +132,8 @@ def is_library_code(code: Any) -> bool:
 
 @functools.cache
 def is_installed(path: Path) -> bool:
-    return any(path.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib"))
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return any(map(path.is_relative_to, folders))
 
 
 def _search_path() -> list[str]:

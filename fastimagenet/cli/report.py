@@ -18,6 +18,7 @@ from fastimagenet.reports.reading import Hints, Metric, Unit
 from fastimagenet.reports.report import read_results, with_unique_names
 from fastimagenet.reports.result import Result
 from fastimagenet.runs.target import Target
+from fastimagenet.storage import is_s3
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ def _read_all(runs: Sequence[str], prices: Sequence[float | None], hints: Hints)
 
 
 def _read(run: str, hints: Hints) -> list[Result]:
-    if not run.startswith("s3://"):
+    if not is_s3(run):
         return read_results(Path(run).expanduser(), hints)
     from fastimagenet.runs.locate import is_finished, local_copy
 

@@ -19,11 +19,9 @@ from fastimagenet.models.failures import explained
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.trained import Trained, load_trained
 from fastimagenet.progress import CountingProgress
-from fastimagenet.runs.locate import find_store
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.runs.locate import find_store, staged
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
-from fastimagenet.store.staging import stage
 from fastimagenet.store.subset import subset
 
 log = logging.getLogger(__name__)
@@ -74,8 +72,7 @@ def evaluate(
         rect = bool(ours and ours.rect_val) if rect is None else rect
         flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
         source = store.size_at_least("val", source)
-        if is_s3(data):
-            store = Store(stage(str(data), store.manifest, {"val": [source]}))
+        store = staged(data, store, {"val": [source]})
         if ours and ours.subset:
             store = _only_classes(store, ours.classes)
         images = StoredImages(store, "val", source)

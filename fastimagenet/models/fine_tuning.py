@@ -40,7 +40,7 @@ def freeze(network: nn.Module, patterns: Sequence[str], classes: int) -> None:
     for norm in batch_norms(network):
         if frozen.issuperset(list(norm.parameters()) or norm.buffers()):
             # A callback's `network.train()` must not thaw it.
-            norm.eval().train = partial(_stay_in_eval_mode, norm)  # type: ignore[method-assign]
+            norm.eval().train = partial(_stay_in_eval_mode, norm)  # type: ignore[method-assign, assignment]
     trained = [name for name, each in network.named_parameters() if each.requires_grad]
     if not trained:
         raise UserError(
@@ -75,7 +75,8 @@ def layer_depths(network: nn.Module, classes: int) -> dict[str, int]:
         return group_parameters(network, network.group_matcher(coarse=False), reverse=True)  # type: ignore[operator]
     head, parameters = _required_head(network, classes, "layer_decay"), dict(network.named_parameters())
     body = [name for name in parameters if name not in head]
-    depths, depth = {}, -1
+    depths: dict[str, int] = {}
+    depth = -1
     for _, group in itertools.groupby(body, partial(_block_of, network)):
         names = list(group)
         # A norm that stands alone goes with the layer before it, as in timm.

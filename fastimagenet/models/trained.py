@@ -61,7 +61,7 @@ def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
 
 def load_trained(weights: str | Path, arch: Arch | None, size: int | None, rect: bool | None = False) -> Trained:
     """Load a network that takes crops of `size`, and rectangles if `rect`. None means as the run validated."""
-    if callable(arch):
+    if arch is not None and not isinstance(arch, str):
         with user_code.supplying({"arch": arch}) as references:
             return load_trained(weights, references["arch"], size, rect)
     if str(weights).startswith(from_timm.PREFIX):

@@ -11,6 +11,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.reports.history import History
 from fastimagenet.reports.reading import Hints, Table, read_tables
 from fastimagenet.reports.result import Result
+from fastimagenet.storage import is_s3
 
 
 def read_results(path: Path, hints: Hints | None = None, source: str | None = None) -> list[Result]:
@@ -88,8 +89,7 @@ def with_unique_names(results: Sequence[Result]) -> list[Result]:
 
 
 def _path_parts(result: Result) -> tuple[str, ...]:
-    remote = result.source.startswith("s3://")
-    parts = (PurePosixPath(result.source) if remote else Path(result.source).resolve()).parts[1:]
+    parts = (PurePosixPath(result.source) if is_s3(result.source) else Path(result.source).resolve()).parts[1:]
     *folders, last = parts[:-1] if parts[-1] == "log.tsv" and len(parts) > 1 else parts
     run_number = result.name.removeprefix(PurePosixPath(last).stem)
     return (*folders, last + run_number * (run_number.startswith("#") and result.name != last))

@@ -13,6 +13,7 @@ from fastimagenet.storage.s3 import S3Prefix, is_s3
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
 from fastimagenet.store.staging import describe_store, stage
+from fastimagenet.store.subset import subset
 
 
 def absolute(address: str) -> str:
@@ -36,6 +37,7 @@ def find_run_info(run: str | Path) -> RunInfo | None:
 
 def sizes_to_read(store: Store, recipe: Recipe, run: str | Path | None) -> dict[str, list[Size]]:
     """Return, by split, the stored sizes that the run has recorded, or those that a new run will choose."""
+    subset(store, recipe.classes or None)  # a misspelt class is refused before staging or renting machines
     pins = info.sources if run and (info := find_run_info(run)) else {}
     sizes: dict[str, list[Size]] = {}
     for split, wanted_sizes in recipe.stored_sizes().items():

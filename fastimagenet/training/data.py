@@ -10,7 +10,7 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.evaluation.validation import VAL_BATCH
 from fastimagenet.loading.plans import Place, Plan, StoredImages, TrainingPlanner, ValidationPlanner
-from fastimagenet.runs.locate import find_store, local_store
+from fastimagenet.runs.locate import local_store
 from fastimagenet.runs.run_folder import Pin
 from fastimagenet.schedule import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.store.format import parse_size, sorted_sizes
@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 
 def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
     """Return the images that `recipe` trains and validates on, staged first if they are on S3."""
-    if recipe.classes:
-        subset(find_store(data), recipe.classes)  # a misspelt class is refused before the minutes of staging
     return subset(local_store(data, recipe, run), recipe.classes or None, recipe.fraction)
 
 

@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+from fastimagenet.distributed.timing import best_seconds
 from fastimagenet.errors import UserError
 from fastimagenet.evaluation.validation import evaluating
 from fastimagenet.models.failures import explained, explained_training, memory_advice, shape_advice
 from fastimagenet.models.outputs import logits_of
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.data import RunData, validation_shape
-from fastimagenet.training.shapes import Shape, best_seconds, shapes_of
+from fastimagenet.training.shapes import Shape, shapes_of
 from fastimagenet.training.step.step import Step
 
 

@@ -1,16 +1,12 @@
 """The batch shapes that a run trains on, and timing a step of each on noise."""
 
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fastimagenet.distributed.world import World
+from fastimagenet.distributed.timing import best_seconds, seconds_for
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.shards import Shard
 from fastimagenet.training.step.step import PassKind, Step, pass_kinds
-
-# A timing is the best of this many tries, or of as many as begin within this time.
-TRIES, TRIES_SECONDS = 3, 1.0
 
 
 @dataclass(eq=False)
@@ -47,11 +43,8 @@ class Shape:
         """Take a step that changes nothing, and return about how long a whole one would take this rank."""
         sample = self.sample
         batches = [step.noise(shard.images, (self.size, self.size)) for shard in sample]
-        step.world.synchronize()
-        started = time.perf_counter()
-        step(0, 0.0, sample, iter(batches).__next__, dry_run=True)
-        step.world.synchronize()
-        return (time.perf_counter() - started) * len(self.shards) / len(sample)
+        seconds = seconds_for(lambda: step(0, 0.0, sample, iter(batches).__next__, dry_run=True), step.world)
+        return seconds * len(self.shards) / len(sample)
 
     def seconds_a_step(self, step: Step) -> float:
         return best_seconds(lambda: self.dry_run(step), step.world)
@@ -64,11 +57,3 @@ def shapes_of(epochs: Sequence[Epoch], shards: Mapping[Phase, Sequence[Shard]]) 
         phase = epoch.phase
         shapes.setdefault((phase.size, phase.batch), Shape(epoch, shards[phase])).steps += epoch.steps
     return shapes
-
-
-def best_seconds(timed: Callable[[], float], world: World) -> float:
-    """The best of a few tries, each as long as its slowest rank took, so that all ranks decide alike."""
-    tries: list[float] = []
-    while len(tries) < TRIES and sum(tries) < TRIES_SECONDS:
-        tries.append(world.greatest(timed()))
-    return min(tries)

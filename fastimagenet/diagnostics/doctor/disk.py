@@ -25,12 +25,12 @@ MAX_READS = 50_000
 
 def measure_disk(column: Column, workers: int, seconds: float, world: World) -> Disk:
     """All ranks read at once, each its own blocks. Nothing is dropped from the page cache."""
-    nbytes, image_bytes = len(column.data), len(column.data) / len(column)
+    nbytes, image_bytes = column.nbytes, column.nbytes / len(column)
     if nbytes < CACHEABLE_SHARE * usable_memory():
         block, threads, images_a_read = READ_AROUND, workers, min(READ_AROUND, nbytes) / image_bytes
     else:
         block, threads, images_a_read = -int(-image_bytes // mmap.PAGESIZE) * mmap.PAGESIZE, READ_AHEAD_DEPTH, 1.0
-    blocks = max(nbytes // block, 1)
+    blocks = max(len(column.data) // block, 1)
     # Other blocks at each visit, or a second one would find cached what the first has read.
     drawn = np.random.default_rng(world.from_rank(0, time.time_ns())).permutation(blocks)
     offsets = (drawn[world.rank % blocks :: world.size][:MAX_READS] * block).tolist()

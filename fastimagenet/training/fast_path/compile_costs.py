@@ -2,10 +2,10 @@
 
 import copy
 import hashlib
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +13,12 @@ from pydantic import BaseModel
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastimagenet.distributed.timing import best_seconds, seconds_for
 from fastimagenet.distributed.world import World
 from fastimagenet.evaluation.validation import eval_mode
 from fastimagenet.files import write_atomically
 from fastimagenet.training.environment import describe_device
-from fastimagenet.training.shapes import Shape, best_seconds
+from fastimagenet.training.shapes import Shape
 from fastimagenet.training.step import graphs
 from fastimagenet.training.step.compilation import cache_location, compile_static
 from fastimagenet.training.step.step import Step
@@ -72,12 +73,12 @@ class CompileCosts:
         compile_static(torch.neg)(step.scalars.rate)
         eager, compiled = _pass_of(block, block, arguments), _pass_of(compile_static(block), block, arguments)
         eager()
-        seconds = _timed(compiled, step.world) * _layers(step.network) / _layers(block)
+        seconds = seconds_for(compiled, step.world) * _layers(step.network) / _layers(block)
         if self._captured:
             pool = graphs.GraphPool(step.world.device)
             eager, compiled = pool.record(eager), pool.record(compiled)
         alone = World(step.world.device)
-        before, after = (best_seconds(lambda work=work: _timed(work, alone), alone) for work in (eager, compiled))  # type: ignore[misc]
+        before, after = (best_seconds(partial(seconds_for, work, alone), alone) for work in (eager, compiled))
         self._measured.cold = Estimate(seconds, 1 - after / before)
         self._save()
         return self._measured.cold
@@ -120,11 +121,3 @@ def _pass_of(run: Callable[..., Any], block: nn.Module, arguments: tuple[Any, An
         return torch.autograd.grad(outputs, sources, [each.detach() for each in outputs], allow_unused=True)
 
     return forward_and_backward
-
-
-def _timed(work: Callable[[], object], world: World) -> float:
-    world.synchronize()
-    started = time.perf_counter()
-    work()
-    world.synchronize()
-    return time.perf_counter() - started

@@ -14,6 +14,7 @@ from fastimagenet.extras import require
 
 def find_optimizer(reference: str, options: Collection[str]) -> Callable[..., Any]:
     """Return a function of (parameter_groups, lr=..., **options) that builds the optimizer."""
+    make: Any
     library, _, name = reference.partition(":")
     if library == "torch":
         classes = {
@@ -38,7 +39,7 @@ def find_optimizer(reference: str, options: Collection[str]) -> Callable[..., An
         make = checked = user_code.load("optimizer", reference)
     # timm would drop some options that an optimizer lacks, without a word.
     _check_arguments(reference, checked, options)
-    return make  # type: ignore[return-value]
+    return make
 
 
 def _check_arguments(reference: str, make: Any, options: Collection[str]) -> None:

@@ -56,7 +56,9 @@ class External(Optimizer):
 
     def _build(self) -> None:
         self._make = find_optimizer(self._recipe.optimizer, self._recipe.optimizer_options)
-        self._parameters, self._masters, self._gradients = {}, [], []
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._masters: list[torch.Tensor] = []
+        self._gradients: list[torch.Tensor] = []
         for block in self._weights.blocks:
             masters = block.views(block.master)
             self._masters += masters.values()
@@ -95,7 +97,8 @@ class External(Optimizer):
             parameter.grad = None
 
     def _start_afresh(self) -> None:
-        groups, factor_of = [], {}
+        groups = []
+        factor_of: dict[torch.Tensor, float] = {}
         for block in self._weights.blocks:
             names = list(block.parameters)
             parameters = [self._parameters[name] for name in names]
