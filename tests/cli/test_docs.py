@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import typer
-from support import ROOT, run
+from support import ROOT, rows_of, run
 
 from fastimagenet.cli.app import app
 from fastimagenet.schedule import Phase, Recipe, builtin_recipes, load_recipe, parse_recipe
@@ -70,6 +70,8 @@ def follow(cli, prepared, shapes, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     (here / "photos").symlink_to(shapes)
+    (here / "pictures").symlink_to(shapes / "train")
+    shutil.copy(next(shapes.glob("val/*/*")), here / "new.jpg")
     places = {"~/imagenet": shapes, "/data/packed": "DATA"}
 
     def follow_line(line):
@@ -104,6 +106,8 @@ def on_a_small_scale(words):
     ]
     if not any(word.startswith("arch=") for word in words):
         more.append(f"--set=arch={SMALL_ARCH}")
+    if "fine-tune" in words and not any(word.startswith("pretrained=") for word in words):
+        more.append("--set=pretrained=false")  # the slow test of the tutorial downloads them
     return more
 
 
@@ -121,6 +125,23 @@ def test_a_page_can_be_followed(follow, name):
             Path(file[1]).write_text(block)
         else:
             exec(functools.reduce(lambda text, change: text.replace(*change), SMALL_PROGRAM.items(), block), names)
+
+
+@pytest.mark.slow
+def test_the_tutorial_learns_real_pictures(cli, shared, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("timm")
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(shared / "imagenette-96.tar.gz")
+    for folder in Path("imagenette-96/train").iterdir():
+        Path("pictures", folder.name).mkdir(parents=True)
+        for picture in sorted(folder.iterdir())[:30]:
+            shutil.copy(picture, Path("pictures", folder.name))
+    shutil.copy(min(Path("imagenette-96/val/n03028079").iterdir()), "new.jpg")
+    for line in command_lines(PAGES["tutorial.md"]):
+        cli(*shlex.split(line)).ok()
+    exec(*blocks(PAGES["tutorial.md"], "python"), {})
+    assert capsys.readouterr().out.startswith("n03028079 ")
+    assert rows_of(Path("runs/tuned"))[-1].top1 >= 75
 
 
 @pytest.mark.parametrize("path", COMMANDS, ids=" ".join)
