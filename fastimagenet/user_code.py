@@ -7,6 +7,7 @@ import importlib
 import inspect
 import os
 import pkgutil
+import re
 import site
 import sys
 import sysconfig
@@ -34,7 +35,8 @@ def is_reference(name: str) -> bool:
 def reference_to(code: Any) -> str:
     """Return the `module:name` that a recipe records for a function, a class, or an instance of one."""
     definition = _definition_of(code)
-    return f"{definition.__module__}:{definition.__qualname__}"
+    module = re.sub(r"[^\w.]", "_", str(definition.__module__))  # code run from a path can have any module name
+    return f"{module}:{definition.__qualname__}"
 
 
 @contextmanager

@@ -106,8 +106,10 @@ def on_a_small_scale(words):
     ]
     if not any(word.startswith("arch=") for word in words):
         more.append(f"--set=arch={SMALL_ARCH}")
-    if "fine-tune" in words and not any(word.startswith("pretrained=") for word in words):
-        more.append("--set=pretrained=false")  # the slow test of the tutorial downloads them
+    if "fine-tune" in words:
+        more.append("--set=warmup_epochs=0.5")
+        if not any(word.startswith("pretrained=") for word in words):
+            more.append("--set=pretrained=false")  # the slow test of the tutorial downloads them
     return more
 
 
