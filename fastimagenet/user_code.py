@@ -22,6 +22,8 @@ from fastimagenet.errors import UserError
 
 # What comes before the colon in names such as timm:resnet50, which are a library's and not the user's.
 LIBRARY_PREFIXES = ("timm:", "torch:")
+# A user may hand us an object of theirs, such as a Sequential, but their files are still not the user's.
+_LIBRARIES = ("torch", "torchvision", "timm")
 
 _supplied: dict[tuple[str, str], Any] = {}
 _loaded_files: set[str] = set()
@@ -88,7 +90,8 @@ def require_signature(key: str, reference: str, code: Any, *parameters: str) -> 
 
 def raised_by_user(error: BaseException) -> bool:
     """Whether `error` came through the user's code, so that its traceback tells them more than our advice would."""
-    return any(frame.f_code.co_filename in _loaded_files for frame, _ in traceback.walk_tb(error.__traceback__))
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename in _loaded_files)
+    return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
 
 
 def digest(key: str, reference: str) -> str:

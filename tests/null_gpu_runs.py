@@ -88,9 +88,11 @@ def whole_runs(store, recipe, folder):
         method = getattr(owner, name)
 
         @functools.wraps(method)
-        def counted(*arguments):
+        def counted(self, *arguments):
+            if owner is Trainer:  # or the last checkpoint's thread would add its wait, in some runs
+                self.parts.checkpoint_writer.wait()
             with null_gpu.counting() as counts:
-                method(*arguments)
+                method(self, *arguments)
             parts.setdefault(name, []).append(vars(counts))
 
         setattr(owner, name, counted)

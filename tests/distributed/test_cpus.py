@@ -8,7 +8,7 @@ import torch
 from support import run
 
 from fastimagenet import cgroups, cpus
-from fastimagenet.distributed import numa
+from fastimagenet.distributed import numa, ranks
 from fastimagenet.loading.renderers.choice import default_workers, make_renderer
 
 
@@ -42,12 +42,12 @@ def test_the_tightest_memory_limit_counts(tmp_path):
     assert cgroups.memory_limit(tmp_path / "membership", tmp_path) == 4096
 
 
-@pytest.mark.parametrize(("quota", "ranks", "expected"), [(math.inf, 8, 12), (32, 8, 4), (2, 8, 1), (0.5, 1, 1)])
-def test_cores_are_shared_among_local_ranks(monkeypatch, quota, ranks, expected):
+@pytest.mark.parametrize(("quota", "local_ranks", "expected"), [(math.inf, 8, 12), (32, 8, 4), (2, 8, 1), (0.5, 1, 1)])
+def test_cores_are_shared_among_local_ranks(monkeypatch, quota, local_ranks, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(96)))
     monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    assert cpus.cpus_per_rank() == expected
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
+    assert ranks.cpus_per_rank() == expected
 
 
 def test_real_affinity_is_respected():
@@ -58,7 +58,7 @@ def test_real_affinity_is_respected():
 
 @pytest.mark.parametrize(("share", "on_cpu", "on_gpu"), [(12, 12, 11), (2, 2, 1), (1, 1, 1)])
 def test_a_gpu_leaves_its_launching_thread_a_core(monkeypatch, device, share, on_cpu, on_gpu):
-    monkeypatch.setattr(cpus, "available_cpus", lambda: share)
+    monkeypatch.setattr(ranks, "available_cpus", lambda: share)
     assert (default_workers("cpu"), default_workers(torch.device("cuda", 3))) == (on_cpu, on_gpu)
     assert make_renderer("cpu", device, None, []).workers == default_workers(device)
 
@@ -105,11 +105,11 @@ def test_a_rank_is_bound_only_where_it_keeps_its_share(monkeypatch, tmp_path, gp
     monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(len(gpus)))
     pretend_gpus(monkeypatch.setattr, tmp_path, gpus)
-    before = cpus.available_cpus(), cpus.cpus_per_rank()
+    before = cpus.available_cpus(), ranks.cpus_per_rank()
     for _ in range(2):
         numa.bind_to_gpu_node(torch.device("cuda", rank))
         assert affinity[-1] == expected
-        assert (cpus.job_affinity(), cpus.available_cpus(), cpus.cpus_per_rank()) == (given, *before)
+        assert (cpus.job_affinity(), cpus.available_cpus(), ranks.cpus_per_rank()) == (given, *before)
 
 
 BIND_FOR_REAL = """
@@ -136,9 +136,9 @@ def test_every_thread_is_really_bound(tmp_path):
 
 
 def test_a_lone_rank_on_the_real_machine_keeps_its_share(device):
-    given, share = os.sched_getaffinity(0), cpus.cpus_per_rank()
+    given, share = os.sched_getaffinity(0), ranks.cpus_per_rank()
     try:
         numa.bind_to_gpu_node(torch.device(device, 0))
-        assert len(os.sched_getaffinity(0)) >= cpus.cpus_per_rank() == share
+        assert len(os.sched_getaffinity(0)) >= ranks.cpus_per_rank() == share
     finally:
         cpus.bind_threads(frozenset(given))

@@ -186,9 +186,14 @@ def spoilt_context():
     return [error_of(work) for work in (value.item, graph.replay, torch.cuda.synchronize, lambda: value.add_(1))]
 
 
+def join_group():
+    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    dist.init_process_group("nccl", store=next(dist.rendezvous("env://"))[0], device_id=DEVICE, **place)
+
+
 def sound():
     torch.cuda.set_stream(torch.cuda.Stream())
-    dist.init_process_group("nccl", device_id=DEVICE)
+    join_group()
     seen = {trial.__name__: trial() for trial in (known_work, host_traffic, training_graph, values)}
     dist.destroy_process_group()  # its watchdog queries events, which would break a global capture
     return seen | {trial.__name__: trial() for trial in (capture_rules, devices, spoilt_context)}
@@ -197,7 +202,7 @@ def sound():
 def broken():
     seen = {"kernel": error_of(lambda: torch.ones(1, device=DEVICE))}
     try:
-        dist.init_process_group("nccl", device_id=DEVICE)
+        join_group()
     except dist.DistBackendError as error:
         seen["nccl"] = str(error)
     return seen

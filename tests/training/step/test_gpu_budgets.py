@@ -80,7 +80,7 @@ def test_whole_runs_keep_their_budgets(store, recipe, tmp_path):
     assert (forced["all"]["captures"], resumed["all"]["captures"]) == (3, 1)  # once for each shape that is to come
     for epoch in (*forced["_train"], *resumed["_train"]):  # the first of a phase is like any other
         assert (epoch["graph_launches"] in (13, 25), epoch["captures"]) == (True, 0)
-        # Logging waits and copies at the epoch's end. The last checkpoint's thread may also wait meanwhile.
+        # Logging waits and copies at the epoch's end.
         assert_within(epoch, "an epoch", epoch["graph_launches"] * LAUNCHES_A_STEP, waits=5, pageable_copies=3)
     # cuDNN waits while it times its kernels for a new shape. The second validation brings none.
     assert_within(forced["_validate"][1], "a validation of 4 batches", 200, waits=2, pageable_copies=2)
