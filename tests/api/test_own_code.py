@@ -213,7 +213,7 @@ def test_a_network_may_return_anything_that_has_logits(quick_train, tmp_path):
 
 
 def test_a_librarys_network_gets_advice_though_it_was_given_as_an_object(quick_train):
-    with pytest.raises(fi.UserError, match="fixed input size"):
+    with pytest.raises(fi.UserError, match="Change that phase's size"):
         quick_train(network=nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10)))
 
 
