@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder or tar of unresized JPEGs, for the benchmarks.
 PHOTOGRAPHS ?= ../shared/data/imagenet-originals.tar
 
-.PHONY: setup demo test test-slow lint bench bench-cold gpu-check
+.PHONY: setup demo test test-lengthy test-slow lint bench bench-cold gpu-check
 
 setup: .venv/.dev
 
@@ -24,7 +24,10 @@ demo: .venv/.package
 	$(BIN)/fastimagenet demo
 
 test: setup
-	$(BIN)/python -m pytest -n 2 -m 'not slow'
+	$(BIN)/python -m pytest -n 2 -m 'not slow and not lengthy'
+
+test-lengthy: setup
+	$(BIN)/python -m pytest -n 2 -m 'lengthy and not slow'
 
 test-slow: setup
 	$(BIN)/python -m pytest -rP -m slow
@@ -37,6 +40,7 @@ lint: setup
 
 bench: .venv-peers/.installed
 	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --options --source 160
 	$(BIN)/python -m benchmarks.step "$(PHOTOGRAPHS)" --compile
 	$(BIN)/python -m benchmarks.host_work
 	$(BIN)/python -m benchmarks.saving

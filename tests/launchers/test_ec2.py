@@ -246,6 +246,7 @@ kill $!
 
 
 @pytest.mark.parametrize("losses", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.lengthy
 def test_a_spot_run_finishes_and_replaces_a_lost_instance(store, long_recipe, unbroken, tmp_path, monkeypatch, losses):
     gate, proxy, seen = tmp_path / "gate", tmp_path / "proxy", tmp_path / "addresses"
     proxy.write_text(PROXY.format(list=seen))

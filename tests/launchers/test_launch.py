@@ -43,6 +43,7 @@ def test_mistakes_are_caught_before_any_process_starts(cli, store, recipe, tmp_p
         pytest.param(2, "kill:1:2", "was killed by SIGKILL", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.lengthy
 def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_path, procs, trouble, phrase):
     restarts = "3" if "memory" in trouble else "1"
     command = (*LAUNCH, "--procs", procs, "--max-restarts", restarts, store, "--schedule", recipe, "--out", tmp_path)

@@ -59,6 +59,7 @@ def slurm(tmp_path, monkeypatch):
             daemon.wait()
 
 
+@pytest.mark.lengthy
 def test_a_job_trains_with_the_users_code_as_it_was_submitted(
     slurm, store, long_recipe, unbroken, tmp_path, monkeypatch
 ):

@@ -150,6 +150,7 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
     finish(laptop.launch("--seed", 3)).refused("different seed")
 
 
+@pytest.mark.lengthy
 def test_copying_never_replaces_another_run_and_owns_up_to_failing(network, laptop, unbroken, monkeypatch):
     monkeypatch.chdir(laptop.folder)
     monkeypatch.setattr(run_copies, "RETRY_SECONDS", 0)

@@ -143,7 +143,7 @@ print(json.dumps(seen))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gpu.unavailable()))
 def test_on_a_gpu_they_take_few_launches_and_never_wait(store):
     seen = run(sys.executable, "-c", ON_THE_NULL_GPU, store, env=null_gpu.environment()).json()

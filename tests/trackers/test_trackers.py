@@ -272,7 +272,7 @@ def test_what_cannot_log_is_refused_before_the_run(train, tmp_path, monkeypatch)
         refused(rf"fastimagenet\[{name}\]", **{name: "tests"})
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_two_ranks_that_are_killed_make_one_tracked_run(train, settings, store, tmp_path):
     command = ["train", store, "--schedule", tmp_path / "tiny.toml", "--out", tmp_path / "run", "--device=cpu"]
     command += ["--log-every=1", "--tensorboard", "--wandb=tests", "--mlflow=tests"]

@@ -118,7 +118,7 @@ def test_it_all_resumes_exactly(long_tailed, recipe, tmp_path):
     assert_same_run(train("resumed"), train("unbroken"))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_run_on_two_processes_has_the_accuracies_of_one(long_tailed, recipe, tmp_path):
     overrides = {"classes": CLASSES[:0:-1], **EVERYTHING}
     words = [word for key, value in overrides.items() for word in ("--set", f"{key}={value!r}")]

@@ -126,6 +126,7 @@ def compare_on_each_rank(device):
 
 
 @pytest.mark.parametrize("processes", [1, 2, 4])
+@pytest.mark.lengthy
 def test_captured_updates_are_ddps_on_several_processes(device, processes):
     if device == "cuda" and processes > torch.cuda.device_count():
         pytest.skip(f"needs {processes} GPUs")
@@ -172,6 +173,7 @@ def watch_the_all_reduce(compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.lengthy
 def test_half_precision_buckets_leave_before_the_backward_pass_ends(compiled):
     early = on_ranks(1, before=partial(watch_the_all_reduce, compiled)).ok().out.split()
     assert len(early) >= 2

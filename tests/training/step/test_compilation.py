@@ -49,6 +49,7 @@ def fresh_compiler(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.mark.lengthy
 def test_compiled_updates_are_the_eager_ones_and_compile_once_a_shape(cli, command, assert_same_model, tmp_path):
     cli(*command("eager", "--device", "cpu")).ok()
     assert not counters["stats"]["unique_graphs"]
@@ -64,6 +65,7 @@ def test_compiled_updates_are_the_eager_ones_and_compile_once_a_shape(cli, comma
     assert counters["inductor"]["fxgraph_cache_hit"] and not counters["inductor"]["fxgraph_cache_miss"]
 
 
+@pytest.mark.lengthy
 def test_compiled_updates_are_the_eager_ones_under_ddp(command, assert_same_model):
     for mode in ("off", "on"):
         on_ranks(2, *command(mode, "--device", "cpu", "--set", "arch=tiny:wide", "--compile", mode)).ok()

@@ -113,6 +113,7 @@ def train(store, recipe, tmp_path):
         pytest.param("launch one-machine --max-restarts=0", "synchronize", "captur", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.lengthy
 def test_a_spoilt_context_leads_to_a_restart_on_the_plain_path(train, tmp_path, start, habit, cause):
     environment = null_gpu.environment(small_values=True) | {"HABIT": habit}
     said = run(*FASTIMAGENET, *start.split(), *train, "--set=arch=tiny:habitual", env=environment).ok().err
