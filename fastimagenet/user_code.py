@@ -26,6 +26,7 @@ LIBRARY_PREFIXES = ("timm:", "torch:")
 _LIBRARIES = ("torch", "torchvision", "timm")
 
 _supplied: dict[tuple[str, str], Any] = {}
+_imported: dict[str, tuple[Any, str]] = {}  # by reference: the code, and the digest of its files at the time
 _loaded_files: set[str] = set()
 
 
@@ -53,10 +54,17 @@ def supplying(objects: Mapping[str, Any]) -> Iterator[dict[str, str]]:
             _supplied.pop(entry, None)
 
 
+def is_supplied(key: str, reference: str) -> bool:
+    """Whether the recipe's `key` stands for an object that a program handed over."""
+    return (key, reference) in _supplied
+
+
 def load(key: str, reference: str) -> Any:
     """Return the object that the recipe's `key` names. An error within the user's module keeps its traceback."""
     _loaded_files.update(map(str, source_files(reference).values()))
-    code = _supplied[key, reference] if (key, reference) in _supplied else _import(key, reference)
+    code = _supplied[key, reference] if is_supplied(key, reference) else _import(key, reference)
+    if not is_supplied(key, reference) and _imported.get(reference, (None,))[0] is not code:
+        _imported[reference] = code, digest(key, reference)
     note_files_of(code)
     return code
 
@@ -96,7 +104,7 @@ def raised_by_user(error: BaseException) -> bool:
 
 def digest(key: str, reference: str) -> str:
     """Return a hash of the source: of an object's own definition, or of a named module and its local imports."""
-    if (key, reference) in _supplied:
+    if is_supplied(key, reference):
         try:
             source = inspect.getsource(_definition_of(_supplied[key, reference])).encode()
         except (OSError, TypeError):  # typed at a prompt
@@ -104,6 +112,14 @@ def digest(key: str, reference: str) -> str:
     else:
         source = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
     return hashlib.sha256(source).hexdigest()[:16]
+
+
+def digest_when_imported(key: str, reference: str) -> str | None:
+    """Return the digest of the code that an earlier run in this process imported, if Python would use that again."""
+    if reference in _imported and reference.partition(":")[0] in sys.modules:
+        code, then = _imported[reference]
+        return then if _import(key, reference) is code else None
+    return None
 
 
 def source_files(reference: str) -> dict[str, Path]:

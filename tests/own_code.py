@@ -35,4 +35,4 @@ def digest_in(folder, monkeypatch):
 
 
 def recorded_digest(run):
-    return json.loads((run / "run.json").read_text())["starts"][-1]["code"][REFERENCE]
+    return json.loads((run / "run.json").read_text())["starts"][-1]["code"][REFERENCE]["files"]

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import get_args
 
 import filelock
 
 from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
+from fastimagenet.errors import UserError
 from fastimagenet.messages import show_messages
 from fastimagenet.schedule import Recipe, load_recipe
 from fastimagenet.sources import open_source
@@ -53,6 +55,13 @@ def pack(
         workers: The number of processes. By default, one for each core.
     """
     show_messages(is_first_rank(), unless_configured=True)
+    for name, value, allowed in (("exif", exif, get_args(Exif)), ("encoding", encoding, get_args(Encoding))):
+        if value not in (None, *allowed):
+            raise UserError(f"{name} cannot be {value!r}. Make it one of {', '.join(allowed)}.")
+    if quality is not None and quality not in range(1, 101):
+        raise UserError(f"quality cannot be {quality!r}. Make it a whole number from 1 to 100.")
+    if workers is not None and workers < 1:
+        raise UserError(f"workers cannot be {workers}. Make it 1 or more.")
     root, both = Path(data).expanduser(), _as_sizes(sizes)
     wanted = {"train": [*both], "val": [*both, *_as_sizes(val_sizes)]}
     for recipe in [recipes] if isinstance(recipes, str | Path | Recipe) else recipes:

@@ -2,11 +2,13 @@
 
 import logging
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
+import torch
 from torch import nn
 
 from fastimagenet import user_code
@@ -19,7 +21,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.messages import show_messages
 from fastimagenet.progress import Progress
-from fastimagenet.runs.row import Row
+from fastimagenet.runs.row import Row, best_row
 from fastimagenet.schedule import Recipe, load_recipe, override_warnings
 from fastimagenet.trackers.choice import trackers_for
 from fastimagenet.training.augmentation import Augment
@@ -37,7 +39,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. The accuracies are in percent, and `top1` and `top5` are those of the final weights."""
+    """A finished run. Accuracies are in percent: `top1` of model.safetensors, and `best_top1` of best.safetensors."""
 
     out: str
     top1: float
@@ -49,7 +51,7 @@ class Result:
 
 
 def train(
-    data: str | Path,
+    data: str | os.PathLike[str],
     recipe: str | Path | Recipe,
     out: str | Path,
     *,
@@ -74,7 +76,7 @@ def train(
         epochs: Stretch or shrink the recipe to this many epochs.
         seed: Decides the initial weights, the order of the images, their crops, and dropout.
         network: A network, or a function that builds one for `num_classes`, in place of the recipe's `arch`.
-        objective: `objective(network, batch)` returns the loss, or a dict of "loss" and other terms to log.
+        objective: `objective(network, batch)` returns the loss, or a dict of "loss" and terms for metrics.jsonl.
         optimizer: `optimizer(parameter_groups, lr=...)` returns a torch optimizer. A class such as `Adam` will do.
         augment: `augment(images, labels)` changes a batch on the device, and returns images or (images, targets).
         callbacks: `Callback` objects, which are told of the run's progress.
@@ -82,6 +84,8 @@ def train(
     """
     show_messages(is_first_rank(), unless_configured=True)
     objects = {"arch": network, "objective": objective, "optimizer": optimizer, "augment": augment}
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(f"Give the optimizer's class, {type(optimizer).__name__}, since the run builds it itself.")
     for key, code in objects.items():
         if code is not None and not callable(code):
             raise UserError(f"{code!r} cannot be called. To give a name, use overrides={{{key!r}: {code!r}}}.")
@@ -93,7 +97,7 @@ def train(
             log.warning("%s", warning)
         typed = isinstance(recipe, str | Path) and not isinstance(overrides, Mapping)
         words = [str(recipe), *(word for each in overrides for word in ("--set", each))] if typed else ["SCHEDULE"]
-        request = RunRequest(data, chosen, out, int(seed), Options.checked(options), words)
+        request = RunRequest(os.fspath(data), chosen, out, int(seed), Options.checked(options), words)
         return _carry_out(request, check_callbacks(callbacks))
 
 
@@ -107,9 +111,10 @@ def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
             with Parts(setup) as parts, Progress(visible=setup.world.leads) as progress:
                 parts.prepare(progress.show)
                 first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]
-                outputs = [*trackers, ProgressBar(progress), *[Profiler()] * setup.options.profile]
+                outputs = [*trackers, ProgressBar(progress), *([Profiler()] if setup.options.profile else [])]
                 Trainer(parts, CallbackList(parts.run, parts.step, first, callbacks, outputs)).fit()
             rows = setup.world.from_rank(0, parts.run.history)  # each rank has its own clock
             log.info("Finished. The weights are in %s/model.safetensors.", request.out)
-    last, best = rows[-1], max(rows, key=lambda row: row.top1 or 0.0)
+    last, best = rows[-1], setup.start.info.best_of(rows) or best_row(rows)
+    assert best
     return Result(str(request.out), last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)

@@ -128,7 +128,7 @@ def info(data: Data, as_json: Json = False) -> None:
                 f"{split.images:,}",
                 size,
                 decimal(each.data_bytes),
-                "JPEG as found" if size == "full" else each.codec,
+                "JPEG, not resized" if size == "full" else each.codec,
             )
             for name, split, size, each in columns
         ],

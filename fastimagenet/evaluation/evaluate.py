@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from pathlib import Path
 from typing import get_args
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 def evaluate(
-    data: str | Path,
+    data: str | os.PathLike[str],
     weights: str | Path,
     *,
     size: int | None = None,
@@ -59,7 +60,7 @@ def evaluate(
     for name, number in (("batch", batch), ("size", size), ("workers", workers)):
         if number is not None and number < 1:
             raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
-    store = find_store(data)
+    store = find_store(data := os.fspath(data))
     stored = store.split("val").sizes
     with join_world(device) as world:
         trained = load_trained(str(weights), arch, size, rect)

@@ -76,7 +76,7 @@ class Loader:
 
     def __init__(
         self,
-        data: str | Path,
+        data: str | os.PathLike[str],
         split: str = "train",
         size: int = 224,
         source: Size | None = None,

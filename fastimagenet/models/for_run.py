@@ -46,6 +46,12 @@ def model_for_run(
     network = build()
     if not network.training:
         log.warning("%s returns its network in eval mode, and it is trained so. Return network.train().", recipe.arch)
+    own_classes = getattr(network, "classes", None)  # as `load_model` sets them
+    if isinstance(own_classes, list) and own_classes != classes and not (resumed or recipe.pretrained):
+        log.warning(
+            "The network's outputs are for other classes than the run's, or in another order, so it starts with a "
+            'wrong head. For a new head, give its weights as pretrained = "FILE".'
+        )
     if resumed:
         normalisation = Normalisation(mean=resumed.mean, std=resumed.std)
     else:

@@ -48,7 +48,6 @@ class Position(BaseModel):
     step: int = 0
     hours: float = 0.0
     rows: list[Row] = []
-    best_top1: float | None = None  # of best.safetensors
     stopping: bool = False  # whether the run is to end early
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.files import write_atomically
 from fastimagenet.runs import FORMAT
-from fastimagenet.runs.row import Row
+from fastimagenet.runs.row import Row, best_row
 from fastimagenet.runs.table import format_tsv
 from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
 
@@ -53,6 +53,11 @@ class RunInfo(BaseModel):
         """A name that stays the same when the run resumes, and differs when it is repeated from the start."""
         first = self.starts[0]
         return first.get("id") or hashlib.sha256(f"{self.identity()} {first['time']}".encode()).hexdigest()[:16]
+
+    def best_of(self, rows: Sequence[Row]) -> Row | None:
+        """The row of best.safetensors. Epochs from another run, or from a version without that file, do not count."""
+        first = min((start["epoch"] for start in self.starts if "epoch" in start), default=None)
+        return best_row(row for row in rows if first is not None and row.epoch >= first)
 
     def require_same(self, folder: str, recipe: Recipe, seed: int, data_fingerprint: str | None = None) -> None:
         if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):

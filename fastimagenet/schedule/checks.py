@@ -28,6 +28,8 @@ def contradictions(recipe: "Recipe") -> Iterator[str]:
         yield "max_momentum is the momentum at a rate of 0. Make momentum, at the peak rate, above 0 and no larger."
     if recipe.objective and recipe.teacher:
         yield "teacher is for the built-in objective. With an objective of your own, load the teacher there."
+    if not any(recipe.class_weights):
+        yield "class_weights has no weight above 0, so nothing would be learnt. Give each class a weight."
     if repeated := [name for name, count in Counter(recipe.classes).items() if count > 1]:
         yield f"classes lists {some_of(repeated)} more than once. Name each class once."
     if (recipe.mean is None) != (recipe.std is None):
@@ -57,6 +59,8 @@ def doubts(recipe: "Recipe") -> Iterator[str]:
         yield "freeze keeps weights at their random start, since nothing is pretrained. Add pretrained = true."
     if any(word in recipe.optimizer.lower() for word in ("adam", "muon")) and recipe.peak_rate > _ADAPTIVE_RATE_LIMIT:
         yield f"lr reaches {recipe.peak_rate:g}, a rate for SGD. {recipe.optimizer} usually takes 0.001 to 0.01."
+    if recipe.sampling == recipe.class_weights == "balanced":
+        yield 'sampling and class_weights are both "balanced", which favours the rare classes twice. Keep one of them.'
     if late := [epoch for epoch in recipe.lr_steps if epoch >= recipe.epochs]:
         yield f"lr_steps has epoch {late[0]:g}, and the run ends at {recipe.epochs}."
     needs = {

@@ -41,6 +41,8 @@ def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs
     if isinstance(schedule, Recipe):
         recipe = parse_recipe(dump_recipe(schedule), overrides=overrides) if overrides else schedule
         return recipe if epochs is None else recipe.stretched(epochs)
+    if isinstance(schedule, Mapping):
+        raise RecipeError("A recipe cannot be a dict. Give its keys to fastimagenet.Recipe, as Recipe(**keys).")
     builtins = builtin_recipes()
     path = builtins.get(str(schedule), Path(schedule).expanduser())
     if not path.is_file():

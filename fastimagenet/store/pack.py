@@ -126,7 +126,7 @@ def _announce(source: Source, survey: Survey, reading: Reading) -> None:
     if "val" not in survey:
         log.warning(
             "This source has no validation images, and training needs some. To hold out a share of each class, "
-            "give --val-fraction 0.1; to make it all validation images, --val-fraction 1."
+            "pack into a new folder with --val-fraction 0.1; to make it all validation images, --val-fraction 1."
         )
 
 

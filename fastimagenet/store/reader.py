@@ -62,6 +62,10 @@ class Store:
         self.manifest = manifest
         self.classes = manifest.classes
 
+    def __fspath__(self) -> str:
+        """Lets what `pack` returns stand for its folder."""
+        return str(self.root)
+
     @property
     def sizes(self) -> list[Size]:
         return sorted_sizes(size for split in self.manifest.splits.values() for size in split.sizes)
@@ -74,9 +78,10 @@ class Store:
 
     def split(self, name: str) -> SplitInfo:
         if name not in self.manifest.splits:
+            holding_out = ", or pack into a new folder with --val-fraction 0.1 (val_fraction=0.1 in Python)"
             raise UserError(
                 f"{self._shown_as} has no {name!r} split, only {some_of(map(repr, self.manifest.splits))}. "
-                "Use a store packed from a source that has one."
+                f"Use a store packed from a source that has one{holding_out if name == 'val' else ''}."
             )
         return self.manifest.splits[name]
 

@@ -28,7 +28,7 @@ class Point(NamedTuple):
 
 
 class Logged(NamedTuple):
-    """How far a tracked run has come: the images of its last `steps` record, and its last epoch."""
+    """What a tracker already has: the `images_seen` of its last record of steps, and its last finished epoch."""
 
     images: float = -1
     epoch: float = -1
@@ -71,7 +71,7 @@ class Tracker(Callback, ABC):
         return run.is_main
 
     def to_backfill(self, earlier: list[Metrics]) -> list[Metrics]:
-        """Of the records from before this start, return those to send unless `open` found them logged."""
+        """Choose which records of earlier starts to send. Those that the tracker already has are skipped anyway."""
         return earlier
 
     @contextmanager
@@ -92,9 +92,7 @@ class Tracker(Callback, ABC):
             self._thread.start()
 
     def on_step(self, run: Run) -> None:
-        if self._last_epoch:
-            self._queue(run, self._last_epoch)
-            self._last_epoch = None
+        self._queue_last_epoch(run)
 
     def on_log(self, run: Run, metrics: Metrics) -> None:
         self._catch_up(run)
@@ -113,11 +111,19 @@ class Tracker(Callback, ABC):
         self._finish(run, "interrupted" if stopped else "failed")
 
     def _catch_up(self, run: Run) -> None:
-        """Send what a kill kept from the tracker. In `on_start`, metrics.jsonl still has work that will be redone."""
+        """Send the records of earlier starts that never reached the tracker, such as the last ones before a kill.
+
+        `on_start` is too early for this: metrics.jsonl then still has steps that the run is about to repeat.
+        """
         if self._thread and run.folder and not self._caught_up:
             self._caught_up = True
             for record in self.to_backfill(list(filter(has_scalars, RunFolder(run.folder).read_metrics()))):
                 self._queue(run, record)
+
+    def _queue_last_epoch(self, run: Run) -> None:
+        if self._last_epoch:
+            self._queue(run, self._last_epoch)
+            self._last_epoch = None
 
     def _queue(self, run: Run, record: Metrics) -> None:
         if self._thread and not self._logged.includes(record):
@@ -126,7 +132,7 @@ class Tracker(Callback, ABC):
 
     def _finish(self, run: Run, outcome: Outcome) -> None:
         if self._thread:
-            self.on_step(run)
+            self._queue_last_epoch(run)
             self._outcome = outcome
             self._wake.set()
             self._thread.join(CLOSE_SECONDS)

@@ -1,5 +1,6 @@
 """What happens to a batch on the device before the objective: the user's `augment`, then mixup or cutmix."""
 
+import logging
 from collections.abc import Callable
 
 import torch
@@ -12,6 +13,11 @@ from fastimagenet.schedule import Recipe
 
 # From (images, labels) to images, or to (images, targets).
 Augment = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | tuple[torch.Tensor, torch.Tensor]]
+
+# Enough to catch a transform that is applied to only some batches.
+CLAMPING_TRIES = 16
+
+log = logging.getLogger(__name__)
 
 
 class BatchAugmentation:
@@ -36,6 +42,20 @@ class BatchAugmentation:
         if mix:
             images, targets = mix(images, targets)
         return images.contiguous(memory_format=torch.channels_last), targets
+
+    def warn_if_clamping(self, noise: Batch) -> None:
+        """Colour transforms take floats to be from 0 to 1, and so cut off most of a normalised image."""
+        assert self._augment
+        for _ in range(CLAMPING_TRIES):
+            images, _ = self._checked(self._augment(noise.images.clone(), noise.labels.clone()), noise)
+            low, high = images.flatten(1).aminmax(dim=1)
+            if ((low >= 0) & (low < high) & (high <= 1)).any():
+                log.warning(
+                    "augment %r cuts the normalised images down to the range 0 to 1, so they no longer look like the "
+                    "validation images. For colour changes, use the recipe's color_jitter or randaugment.",
+                    self._recipe.augment,
+                )
+                return
 
     def _checked(self, result: object, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """A graph needs every batch in one shape, so targets that the user returns always become shares."""

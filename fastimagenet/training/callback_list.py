@@ -1,4 +1,4 @@
-"""Calling a run's callbacks, saving their state, and keeping the user's from silently spoiling the run."""
+"""Calling a run's callbacks, and saving their state."""
 
 import copy
 import io
@@ -6,14 +6,15 @@ import json
 import logging
 import pickle
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from fastimagenet import user_code
 from fastimagenet.errors import UserError, did_you_mean, some_of
+from fastimagenet.training.callback_changes import following_changes
 from fastimagenet.training.callbacks import Callback, Metrics, Run
 from fastimagenet.training.step.step import Step
 
@@ -29,6 +30,11 @@ def check_callbacks(callbacks: Sequence[Callback] | Callback) -> list[Callback]:
     for callback in listed:
         if not isinstance(callback, Callback):
             raise UserError(f"{callback!r} is not a callback. Give an instance of a subclass of fastimagenet.Callback.")
+        if _overrides(callback, "state_dict") != _overrides(callback, "load_state_dict"):
+            raise UserError(
+                f"{type(callback).__name__} has only one of state_dict and load_state_dict, so a resumed run would "
+                "lose its state. Define both."
+            )
         user_code.note_files_of(callback)
         for name in (name for name in dir(type(callback)) if name.startswith("on_") and name not in HOOKS):
             advice = did_you_mean(name, HOOKS) or f" The hooks are {', '.join(HOOKS)}."
@@ -85,7 +91,7 @@ class CallbackList:
 
     def _call_users(self, hook: str, *arguments: Any) -> None:
         if hook in self._used_hooks:
-            with nullcontext() if hook in ("on_end", "on_error") else self._following_changes():
+            with nullcontext() if hook in ("on_end", "on_error") else following_changes(self._step, hook):
                 self._call_each(self._callbacks, hook, *arguments)
 
     def _load_state(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -96,31 +102,11 @@ class CallbackList:
             self._by_name[name].load_state_dict(_from_bytes(saved[name], self._step.world.device))
 
     def _overridden_hooks(self) -> set[str]:
-        def overrides(callback: Callback, hook: str) -> bool:
-            return hook in vars(callback) or getattr(type(callback), hook) is not getattr(Callback, hook)
+        return {hook for hook in HOOKS for callback in self._callbacks if _overrides(callback, hook)}
 
-        return {hook for hook in HOOKS for callback in self._callbacks if overrides(callback, hook)}
 
-    @contextmanager
-    def _following_changes(self) -> Iterator[None]:
-        """Carry what a callback does to the network or the objective over into the step."""
-        step = self._step
-        modes = {module: module.training for module in step.network.modules()}
-        before = step.host_state() if step.graph_pool else None
-        yield
-        if not step.network.training:  # a forgotten eval() would switch off dropout and BatchNorm's updates
-            for module, training in modes.items():
-                module.training = training
-        step.weights.adopt_network_changes()
-        changed = some_of(step.host_state().changes_since(before), 3) if before else None
-        if before and (changed := step.world.first_objection(changed)):
-            step.release_graphs()
-            step.forward.fused = False
-            log.warning(
-                "Going on without CUDA graphs, because a callback changed %s, and a graph would keep the old value. "
-                "To keep the graphs, hold the value in a tensor on the device and change it in place.",
-                changed,
-            )
+def _overrides(callback: Callback, method: str) -> bool:
+    return method in vars(callback) or getattr(type(callback), method) is not getattr(Callback, method)
 
 
 def _build(reference: str) -> Any:

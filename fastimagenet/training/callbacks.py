@@ -33,6 +33,7 @@ class Run:
     step: int  # how many steps the whole run has taken
     total_steps: int
     history: list[Row]  # the epoch, hours, top1 and top5 of each validation so far
+    best: Row | None  # the validation whose weights are in best.safetensors
     stopping: bool = False
 
     @property
@@ -46,10 +47,16 @@ class Run:
 
 
 class Callback:
-    """Subclass this and override the methods that you need. Each is called on every rank."""
+    """Subclass this and override the methods that you need. Each is called on every rank.
+
+    A callback may change the network's weights in place, in `on_start`, `on_epoch_start` and `on_step`.
+    """
 
     def on_start(self, run: Run) -> None:
         """Called before the first step, and again at each resume, after `load_state_dict`."""
+
+    def on_epoch_start(self, run: Run) -> None:
+        """Called before an epoch's first step. A run that resumes within the epoch does not call it again."""
 
     def on_step(self, run: Run) -> None:
         """Called after each step has been queued. Reading a tensor's value here makes the host wait for the GPU."""
@@ -70,8 +77,8 @@ class Callback:
         """Called in place of `on_end` when the run fails or is interrupted."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what each checkpoint should keep: numbers, text and tensors, in lists and dicts."""
+        """Return numbers, text and tensors, in lists and dicts. Each checkpoint keeps those of rank 0."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned, when the run resumes."""
+        """Take back what `state_dict` returned on rank 0, when the run resumes."""

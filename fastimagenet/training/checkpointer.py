@@ -12,7 +12,6 @@ from fastimagenet.training.parts import Parts
 class Checkpointer:
     def __init__(self, parts: Parts, metrics: MetricsLog, callbacks: CallbackList) -> None:
         self._parts, self._metrics, self._callbacks = parts, metrics, callbacks
-        self._best_top1 = parts.setup.start.position.best_top1
         self._last_saved = time.monotonic()
 
     def is_due(self) -> bool:
@@ -24,10 +23,8 @@ class Checkpointer:
 
     def save_after(self, epoch: Epoch) -> None:
         """Save at the end of `epoch`. If no validation has been better, its weights become best.safetensors."""
-        top1 = self._parts.run.history[-1].top1 if epoch.validates else None
-        if is_best := top1 is not None and (self._best_top1 is None or top1 > self._best_top1):
-            self._best_top1 = top1
-        self._save(epoch.phase, epoch.number + 1, 0, is_best)
+        best = self._parts.run.best
+        self._save(epoch.phase, epoch.number + 1, 0, is_best=best is not None and best.epoch == epoch.number)
 
     def save_final_weights(self) -> None:
         parts = self._parts
@@ -44,7 +41,6 @@ class Checkpointer:
             step=steps_done,
             hours=self._metrics.hours,
             rows=run.history,
-            best_top1=self._best_top1,
             stopping=run.stopping,
         )
         best = step.published_names() if is_best else None

@@ -16,10 +16,9 @@ class EarlyStopping(Callback):
 
     def on_validation(self, run: Run, score: Score) -> None:
         self._stop_at_target(run)
-        accuracies = [row.top1 or 0.0 for row in run.history]
-        best = accuracies.index(max(accuracies))
-        if run.recipe.patience and len(accuracies) - 1 - best >= run.recipe.patience:
-            log.info("Stopping: top-1 has not improved since epoch %d.", run.history[best].epoch)
+        best, patience = run.best, run.recipe.patience
+        if best and patience and sum(row.epoch > best.epoch for row in run.history) >= patience:
+            log.info("Stopping: top-1 has not improved since epoch %d.", best.epoch)
             run.stop()
 
     def _stop_at_target(self, run: Run) -> None:

@@ -1,7 +1,6 @@
 """A record of what a run was started with, and on."""
 
 import datetime
-import logging
 import platform
 import shlex
 import sys
@@ -14,15 +13,10 @@ import torch
 import torch.cuda.nccl
 
 import fastimagenet
-from fastimagenet import user_code
 from fastimagenet.cpus import available_cpus
 from fastimagenet.distributed.world import World
-from fastimagenet.errors import UserError, some_of
 from fastimagenet.loading.renderers.base import Renderer
-from fastimagenet.schedule import Recipe
 from fastimagenet.training.options import Options
-
-log = logging.getLogger(__name__)
 
 
 def describe_start(
@@ -49,20 +43,6 @@ def describe_start(
         },
         "step": path,
     }
-
-
-def describe_code(recipe: Recipe, earlier: list[dict[str, Any]], world: World) -> dict[str, str]:
-    """Return a digest of each piece of the user's code, and warn where it is not what the last start ran."""
-    own = {reference: user_code.digest(key, reference) for key, reference in recipe.user_code()}
-    code, *others = world.from_each(lambda: own)
-    if differing := {name for other in others for name in code if other.get(name) != code[name]}:
-        raise UserError(f"The ranks have different code for {some_of(sorted(differing))}. Give all the same files.")
-    before = earlier[-1].get("code", {}) if earlier else {}
-    if changed := [name for name in code if before.get(name, code[name]) != code[name]]:
-        log.warning(
-            "The code of %s has changed since the run last started. Going on with the new code.", some_of(changed)
-        )
-    return code
 
 
 def _program() -> str:

@@ -14,7 +14,7 @@ from fastimagenet.schedule import plan_epochs
 from fastimagenet.training.callbacks import Run
 from fastimagenet.training.checkpoints import CheckpointWriter
 from fastimagenet.training.data import RunData
-from fastimagenet.training.environment import describe_code, describe_start
+from fastimagenet.training.environment import describe_start
 from fastimagenet.training.fast_path.choice import PathChoice
 from fastimagenet.training.fast_path.restart import TrialMark
 from fastimagenet.training.preflight import Preflight
@@ -65,7 +65,6 @@ class Parts:
     def prepare(self, show_status: Callable[[str], None]) -> None:
         """Try every shape, choose the fastest way to run the step, and record this start in run.json."""
         setup, info = self.setup, self.setup.start.info
-        code = describe_code(setup.recipe, info.starts, setup.world)
         self._path = PathChoice(self.step, self.preflight, setup.options, setup.watchdog, show_status)
         with self.step.buffers_kept():
             self.preflight.run(show_status)
@@ -73,7 +72,7 @@ class Parts:
         self.checkpoint_writer.reserve(self.step.state())
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         start = describe_start(setup.world, setup.options, self.step.dtype, self.renderer, self._path.describe())
-        info.starts.append(start | {"code": code})
+        info.starts.append(start | {"epoch": setup.start.position.epoch, "code": setup.code})
         if setup.folder:
             setup.folder.write_info(info)
         self.run = self._describe_run()
@@ -101,5 +100,6 @@ class Parts:
             step=sum(epoch.steps for epoch in self.epochs[: position.epoch]) + position.step,
             total_steps=sum(epoch.steps for epoch in self.epochs),
             history=list(position.rows),
+            best=setup.start.info.best_of(position.rows),
             stopping=position.stopping,
         )

@@ -32,6 +32,8 @@ class Preflight:
             say(f"trying {shape}")
             with self.explained(shape):
                 shape.dry_run(self._step)
+        for shape in self.shapes[:1]:
+            self._step.try_augmentation(shape.shards[0].images, shape.size)
         for epoch in self._validated:
             planner = self._data.validation[epoch.phase]
             # The largest tries the memory, but a network may take that shape and not the others.

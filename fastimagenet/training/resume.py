@@ -117,5 +117,5 @@ def _borrowed_checkpoint(location: str, store: Store, recipe: Recipe) -> Checkpo
         raise UserError(f"{location} has done {checkpoint.position.epoch} epochs. Continue it with a longer recipe.")
     # The loss scale's trouble is left behind. So is a place within the epoch, which may have other steps now.
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("scale.")}
-    afresh = {"step": 0, "best_top1": None, "stopping": False}
+    afresh = {"step": 0, "stopping": False}
     return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update=afresh), tensors)

@@ -12,10 +12,12 @@ from torch import nn
 from fastimagenet import user_code
 from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.world import World, join_world
+from fastimagenet.errors import UserError
 from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
+from fastimagenet.training.code_record import CodeRecord, describe_code, warn_of_changes
 from fastimagenet.training.data import store_for
 from fastimagenet.training.distillation import Distillation
 from fastimagenet.training.objective import Objective, RecipeLoss, class_weights_for
@@ -31,6 +33,7 @@ from fastimagenet.training.stopping import Watchdog
 CPU_LOG_STEPS = 10
 # Rarely enough that waiting for the device costs nothing, and often enough to stop within seconds.
 GPU_LOG_PASSES = 50
+LOSS_LIBRARIES = ("torch.nn", "timm.loss")
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ class RunSetup:
     world: World
     run_writer: RunWriter | None  # on the ranks that write the run folder
     start: Start
+    code: CodeRecord
     watchdog: Watchdog
     started: float  # by time.monotonic()
 
@@ -88,7 +92,9 @@ def open_run(request: RunRequest) -> Iterator[RunSetup]:
         )
         # Only the run's writers have compared their store with it, and a machine may have a store of its own.
         start.info.require_same("--out", recipe, start.info.seed, store.fingerprint)
-        yield RunSetup(recipe, options, store, out, world, run_writer, start, watchdog, started)
+        code = describe_code(recipe, world)
+        warn_of_changes(code, start.info.starts, start.finished)
+        yield RunSetup(recipe, options, store, out, world, run_writer, start, code, watchdog, started)
 
 
 def settle_device(options: Options) -> Options:
@@ -111,7 +117,7 @@ def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
         )
     elif recipe.ranks > world.size:
         log.info(
-            "The recipe has %d ranks, so each process adds up %d batches a step.",
+            "The recipe is for %d processes (its key ranks), so each process here adds up %d batches a step.",
             recipe.ranks,
             recipe.ranks // world.size,
         )
@@ -121,6 +127,11 @@ def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
 def objective_for(recipe: Recipe, store: Store, normalisation: Normalisation, world: World) -> Objective:
     """Return the user's objective, distillation, or the recipe's plain loss."""
     if recipe.objective:
+        if recipe.objective.startswith(LOSS_LIBRARIES):
+            raise UserError(
+                f"{recipe.objective} is a loss of (outputs, targets), and an objective takes (network, batch). Wrap "
+                "it: def objective(network, batch): return loss(network(batch.images).float(), batch.targets)"
+            )
         return user_code.load_callable("objective", recipe.objective, "network", "batch")
     weights = class_weights_for(recipe, store.labels("train"), len(store.classes))
     label_loss = RecipeLoss(recipe, None if weights is None else weights.to(world.device))

@@ -11,6 +11,7 @@ from fastimagenet.errors import StoppedError
 from fastimagenet.evaluation.validation import validate
 from fastimagenet.loading.plans import Place
 from fastimagenet.loading.prefetch import Batch
+from fastimagenet.runs.row import best_row
 from fastimagenet.schedule import Epoch
 from fastimagenet.training.callback_list import CallbackList
 from fastimagenet.training.checkpointer import Checkpointer
@@ -47,6 +48,8 @@ class Trainer:
             self.checkpointer.save_final_weights()
 
     def _train(self, epoch: Epoch) -> None:
+        if self.run.step == epoch.steps_before:
+            self.callbacks.call("on_epoch_start")
         shards, losses = self.parts.data.shards[epoch.phase], []
         for number in range(self.run.step - epoch.steps_before, epoch.steps):
             take = partial(self.parts.timer.take, partial(self._take, Place("train", epoch.number, number)))
@@ -78,6 +81,7 @@ class Trainer:
             raise self._save_and_stop(epoch, epoch.steps)
         self.divergence.check_score(epoch, score)  # before saving, so that the last checkpoint is a good one
         self.metrics.add_validation(epoch, score)
+        self.run.best = best_row([self.run.best, self.run.history[-1]])
         self.callbacks.call("on_validation", score)
 
     def _end_epoch(self, epoch: Epoch) -> None:

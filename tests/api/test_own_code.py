@@ -1,5 +1,6 @@
 """The user's objective, augmentation and callbacks, as objects and by name."""
 
+import importlib
 import json
 import os
 import random
@@ -16,6 +17,7 @@ from ranks import on_ranks
 from safetensors.torch import load_file
 from support import assert_same_run, metrics_of
 from torch import nn
+from torch.nn.utils import prune
 from torchvision.transforms import v2
 from tracing import trace_in_place_of_capturing
 
@@ -160,10 +162,61 @@ def test_a_callback_may_change_weights_and_forget_eval_mode(quick_train, tmp_pat
     assert not torch.equal(weights, weights.bfloat16().float())  # the others kept their fp32 masters
 
 
+def calling(hook, change):
+    return type("Change", (fi.Callback,), {hook: lambda self, run, *_: change(run.network)})()
+
+
+def first(network, kind):
+    return next(each for each in network.modules() if isinstance(each, kind))
+
+
+@pytest.mark.parametrize(
+    ("hook", "change", "phrase"),
+    [
+        ("on_step", lambda net: setattr(net[0].weight, "data", net[0].weight.data * 1), "unfroze 0.weight,"),
+        ("on_step", lambda net: setattr(first(net, nn.BatchNorm2d), "running_var", torch.ones(8)), "running_var,"),
+        ("on_start", lambda net: net[0].requires_grad_(False), "unfroze 0.weight,"),
+        ("on_start", lambda net: net.append(nn.Linear(10, 10)), "replaced, added"),
+        ("on_epoch_start", lambda net: prune.l1_unstructured(net[0], "weight", 0.5), "0.weight_mask"),
+        ("on_epoch", lambda net: net[0].weight.data.mul_(0.5), "changed 0.weight, so the saved weights would not"),
+        ("on_validation", lambda net: net(torch.randn(2, 3, 32, 32)), "call eval() before"),
+    ],
+)
+def test_a_change_that_would_give_a_wrong_accuracy_is_refused(quick_train, tmp_path, hook, change, phrase):
+    with pytest.raises(fi.UserError) as refusal:
+        quick_train(callbacks=[calling(hook, change)])
+    assert phrase in str(refusal.value)
+    assert not list(tmp_path.glob("run/*.safetensors"))
+
+
+def test_a_change_at_each_epochs_start_is_made_once_and_validated(quick_train, store, tmp_path, monkeypatch):
+    def train(name):
+        return quick_train(
+            name, callbacks=[calling("on_epoch_start", lambda net: net[0].weight.data.mul_(0.5)), Count()]
+        )
+
+    result = train("unbroken")
+    assert fi.evaluate(store, result.out, arch="tiny:troubled", device="cpu").top1 == result.top1
+    for step in (3, 4):  # within an epoch, and after its last step
+        monkeypatch.setenv("STOP_AT", str(step))
+        with pytest.raises(fi.StoppedError):
+            train("resumed")
+    train("resumed")
+    assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    ("augment", "warned"), [(v2.RandomApply([v2.ColorJitter(0.1)]), True), (v2.RandomRotation(15), False)]
+)
+def test_an_augmentation_that_takes_pixels_to_be_from_0_to_1_is_pointed_out(quick_train, capsys, augment, warned):
+    quick_train(augment=augment, epochs=3)
+    assert ("cuts the normalised images down" in capsys.readouterr().err) == warned
+
+
 class Record(fi.Callback):
     def __init__(self, stops_on_rank=0):
         self.calls, self.stops_on_rank = [], stops_on_rank
-        for hook in ("on_start", "on_log", "on_validation", "on_epoch", "on_end", "on_error"):
+        for hook in ("on_start", "on_epoch_start", "on_log", "on_validation", "on_epoch", "on_end", "on_error"):
             setattr(self, hook, partial(self.note, hook))
 
     def note(self, hook, run, *_):
@@ -174,8 +227,9 @@ class Record(fi.Callback):
 
 def test_hooks_come_in_order_and_stop_waits_for_a_validation(quick_train):
     result = quick_train(keys={"val_every": 2}, callbacks=[record := Record()])
-    first_epoch = [("start", 0, 0), ("log", 0, 2), ("epoch", 0, 2)]
-    assert record.calls == [*first_epoch, ("log", 1, 4), ("validation", 1, 4), ("epoch", 1, 4), ("end", 1, 4)]
+    first_epoch = [("epoch_start", 0, 0), ("log", 0, 2), ("epoch", 0, 2)]
+    second_epoch = [("epoch_start", 1, 2), ("log", 1, 4), ("validation", 1, 4), ("epoch", 1, 4)]
+    assert record.calls == [("start", 0, 0), *first_epoch, *second_epoch, ("end", 1, 4)]
     assert [row.epoch for row in result.history] == [1]
 
 
@@ -217,9 +271,14 @@ def test_a_librarys_network_gets_advice_though_it_was_given_as_an_object(quick_t
         quick_train(network=nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 10)))
 
 
-class Unsavable(fi.Callback):
+class Forgetful(fi.Callback):
     def state_dict(self):
         return {"best": np.float32(1)}
+
+
+class Unsavable(Forgetful):
+    def load_state_dict(self, state):
+        self.best = state["best"]
 
 
 class Trainable(nn.Linear):
@@ -239,6 +298,10 @@ class Trainable(nn.Linear):
         ({"augment": lambda images, labels: images[:, :, :8]}, "images of the shape that it was given"),
         ({"augment": lambda images, labels: (images, labels.float())}, "shares of shape [25, 10]"),
         ({"callbacks": [Unsavable()]}, "Unsavable.state_dict() holds something"),
+        ({"callbacks": [Forgetful()]}, "only one of state_dict and load_state_dict"),
+        ({"objective": nn.CrossEntropyLoss()}, "is a loss of (outputs, targets)"),
+        ({"objective": F.cross_entropy}, "is a loss of (outputs, targets)"),
+        ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "Give the optimizer's class, SGD"),
         ({"keys": {"objective": "absent:loss"}}, "No module named 'absent'"),
         ({"keys": {"callbacks": ["tiny:Neuron"]}}, "is not a callback"),
     ],
@@ -269,7 +332,7 @@ def test_a_change_in_the_code_or_in_what_it_imports_is_reported(quick_train, mod
     def start():
         (tmp_path / "run/model.safetensors").unlink(missing_ok=True)
         quick_train(keys={"objective": "mine:loss"})
-        return "The code of mine:loss has changed" in capsys.readouterr().err
+        return "of mine:loss have changed" in capsys.readouterr().err
 
     module("SCALE = 1", "scales")
     module("from scales import SCALE\ndef loss(network, batch):\n    return SCALE * network(batch.images).mean()\n")
@@ -278,6 +341,69 @@ def test_a_change_in_the_code_or_in_what_it_imports_is_reported(quick_train, mod
     assert [start(), start()] == [True, False]
     with pytest.raises(fi.UserError, match="objective was mine:loss, now"):
         quick_train(objective=cross_entropy)
+
+
+def scaled(network, batch, scale):
+    return scale * cross_entropy(network, batch)
+
+
+def head(layer):
+    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), layer, nn.Linear(12, 10))
+
+
+@pytest.mark.parametrize(
+    ("key", "make"),
+    [
+        ("objective", lambda setting: partial(scaled, scale=setting)),
+        ("objective", lambda setting: lambda network, batch: scaled(network, batch, setting)),
+        ("augment", v2.RandomRotation),
+        ("network", lambda setting: head(nn.ReLU() if setting == 1 else nn.Tanh())),
+    ],
+)
+def test_a_finished_run_says_when_an_object_has_other_settings(quick_train, capsys, key, make):
+    def warns(code):
+        quick_train(epochs=3, **{key: code})
+        return "Its result is from the old code" in capsys.readouterr().err
+
+    assert [warns(used := make(1)), warns(used), warns(make(1)), warns(make(2))] == [False, False, False, True]
+
+
+def test_code_that_was_an_object_and_is_now_named_has_not_changed(quick_train, capsys):
+    quick_train(objective=cross_entropy, epochs=3)
+    quick_train(keys={"objective": f"{__name__}:cross_entropy"}, epochs=3)
+    assert "changed" not in capsys.readouterr().err
+
+
+def test_a_file_edited_after_its_import_is_not_recorded_as_what_ran(quick_train, module, tmp_path, capsys):
+    def train(name):
+        quick_train(name, {"objective": "mine:loss"}, epochs=3)
+        code = json.loads((tmp_path / name / "run.json").read_text())["starts"][0]["code"]
+        return code, "the old code runs" in capsys.readouterr().err
+
+    module(text := "def loss(network, batch):\n    return network(batch.images).square().mean()\n")
+    old, _ = train("first")
+    (tmp_path / "mine.py").write_text(text.replace("square", "abs"))
+    assert train("stale") == (old, True)
+    importlib.reload(sys.modules["mine"])
+    new, warned = train("reloaded")
+    assert (new == old, warned) == (False, False)
+
+
+def test_resuming_with_a_network_of_another_shape_is_refused(quick_train, tmp_path):
+    quick_train(network=head(nn.ReLU()), epochs=3)
+    (tmp_path / "run/model.safetensors").unlink()
+    with pytest.raises(fi.UserError, match=r"does not fit the network: they differ in 2\.bias, 2\.weight"):
+        quick_train(network=head(nn.Linear(12, 12)), epochs=3)
+
+
+def test_settings_that_the_recipe_overrules_are_pointed_out(quick_train, capsys):
+    network = head(nn.ReLU())
+    network.classes = list("abcdefghij")
+    keys = {"sampling": "balanced", "class_weights": "balanced", "weight_decay": 0.001}
+    quick_train(keys=keys, optimizer=partial(torch.optim.SGD, lr=1e-9, weight_decay=0), network=network, epochs=3)
+    said = capsys.readouterr().err
+    phrases = ["lr overrules", "weight_decay of 0.001 overrules", "rare classes twice", "wrong head"]
+    assert [phrase for phrase in phrases if phrase not in said] == []
 
 
 def test_the_files_of_a_package_are_found_without_running_it(module, tmp_path):

@@ -17,9 +17,9 @@ from fastimagenet.training.trainer import Trainer
 SCRIPT = """
 import sys, fastimagenet as fi
 source, folder, recipe = sys.argv[1:]
-fi.pack(source, f"{folder}/data", recipes=recipe, workers=1)
-result = fi.train(f"{folder}/data", recipe, f"{folder}/run", device="cpu", epochs=3)
-assert fi.evaluate(f"{folder}/data", f"{folder}/run", arch="tiny:troubled", device="cpu").top1 == result.top1
+store = fi.pack(source, f"{folder}/data", recipes=recipe, workers=1)
+result = fi.train(store, recipe, f"{folder}/run", device="cpu", epochs=3)
+assert fi.evaluate(store, f"{folder}/run", arch="tiny:troubled", device="cpu").top1 == result.top1
 assert fi.train(f"{folder}/data", recipe, f"{folder}/run", device="cpu", epochs=3) == result
 print("done", result.top1)
 """
@@ -66,6 +66,7 @@ def test_a_finished_run_gives_its_result_again_even_without_checkpoints(quick_tr
         ({"seed": 0.5}, "seed cannot be 0.5"),
         ({"objective": "mine:loss"}, "overrides={'objective': 'mine:loss'}"),
         ({"callbacks": [fi.Callback]}, "Give an instance"),
+        ({"keys": {"class_weights": [0.0] * 10}}, "no weight above 0"),
         ({"keys": {"class_weights": [1.0, 2.0]}}, "has 2 numbers, and the run has 10 classes"),
     ],
 )
@@ -74,6 +75,13 @@ def test_bad_arguments_raise_with_the_cause_and_leave_no_run(quick_train, tmp_pa
         quick_train(**arguments)
     assert phrase in str(refusal.value)
     assert not (tmp_path / "run/run.json").exists()
+
+
+@pytest.mark.parametrize("arguments", [{"encoding": "png"}, {"exif": "yes"}, {"quality": 500}, {"workers": 0}])
+def test_pack_refuses_what_the_command_line_would(shapes, tmp_path, arguments):
+    with pytest.raises(fi.UserError, match=f"{next(iter(arguments))} cannot be"):
+        fi.pack(shapes, tmp_path / "data", 32, **arguments)
+    assert not (tmp_path / "data").exists()
 
 
 def test_a_loop_that_skips_a_validation_is_stopped_before_it_trains_on_those_images(quick_train, monkeypatch):
@@ -150,6 +158,15 @@ def test_patience_ends_the_run_and_the_best_weights_are_kept_across_a_resume(qui
     (tmp_path / "run/model.safetensors").unlink()  # as after a kill between the last checkpoint and the weights
     assert quick_train(keys=keys).history == result.history
     assert load_file(tmp_path / "run/model.safetensors").keys() == load_file(tmp_path / "run/best.safetensors").keys()
+
+
+def test_the_best_of_a_continued_run_is_among_its_own_epochs(quick_train, tmp_path, monkeypatch):
+    stage_accuracies(monkeypatch, [10, 90, 20, 30, *[40, 50, 45, 44]])
+    quick_train("first")
+    keys = {"patience": 2, "phase.3.epochs": 8}
+    for _ in range(2):  # the second finds it finished
+        result = quick_train(keys=keys, continue_from=max(tmp_path.glob("first/checkpoints/*")))
+        assert (len(result.history), result.best_epoch, result.best_top1) == (8, 5, 50)
 
 
 @pytest.mark.usefixtures("quick_train")

@@ -69,7 +69,6 @@ def follow(cli, prepared, shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(here)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.delitem(sys.modules, "mine", raising=False)
-    (here / "photos").symlink_to(shapes)
     (here / "pictures").symlink_to(shapes / "train")
     shutil.copy(next(shapes.glob("val/*/*")), here / "new.jpg")
     places = {"~/imagenet": shapes, "/data/packed": "DATA"}

@@ -180,6 +180,10 @@ class Step:
         if had_graphs:
             gc.collect()  # destroying a graph later would free cuBLAS's workspace under the next ones
 
+    def try_augmentation(self, images: int, size: int) -> None:
+        if self.recipe.augment:
+            self._augment.warn_if_clamping(self.noise(images, (size, size)))
+
     def dry_run_alone(self, images: int, size: int) -> None:
         """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
         self._pass(self._dry_run_batch(images, size), last=False)
@@ -244,7 +248,14 @@ class Step:
 
     def load_state(self, saved: dict[str, torch.Tensor]) -> None:
         """What `saved` lacks starts afresh: it may be from another device or, if borrowed, another recipe."""
-        for name, tensor in self.state().items():
+        state = self.state()
+        shapes = [{(n, t.shape) for n, t in each.items() if n.startswith("model.")} for each in (state, saved)]
+        if misfits := sorted({name.removeprefix("model.") for name, _ in shapes[0] ^ shapes[1]}):
+            raise UserError(
+                f"The checkpoint does not fit the network: they differ in {some_of(misfits, 3)}. Resume with the "
+                "network that the run began with, or choose another --out."
+            )
+        for name, tensor in state.items():
             part, _, key = name.partition(".")
             if part == "model" or (name in saved and part != "optimizer"):
                 tensor.copy_(saved[name])

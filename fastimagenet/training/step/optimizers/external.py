@@ -162,11 +162,14 @@ class External(Optimizer):
         kind, defaults, decay = type(self._optimizer), self._optimizer.defaults, self._recipe.weight_decay
         shown = ", ".join(f"{key}={defaults[key]}" for key in ("momentum", "nesterov", "betas") if key in defaults)
         log.info("The optimizer is %s(%s). It runs without CUDA graphs.", kind.__name__, shown)
+        bound = getattr(self._make, "keywords", {})  # by functools.partial
         usual = getattr(inspect.signature(kind).parameters.get("weight_decay"), "default", decay)
         if "weight_decay" not in defaults and decay and not self._recipe.decoupled_decay:
             log.warning("%s has no weight decay. Set weight_decay = 0, or decoupled_decay = true.", kind.__name__)
-        elif defaults.get("weight_decay") not in (None, 0, usual, decay):
+        elif defaults.get("weight_decay") not in (None, 0, usual, decay) or bound.get("weight_decay", decay) != decay:
             log.warning("The recipe's weight_decay of %g overrules the one that %s was given.", decay, kind.__name__)
+        if "lr" in bound:
+            log.warning("The recipe's lr overrules the one that %s was given.", kind.__name__)
         if all(group["lr"] != (self._recipe.peak_rate or 1.0) for group in self._optimizer.param_groups):
             log.warning("The %s does not use the lr that it is given, so the logged rates are not its own.", self._name)
 
