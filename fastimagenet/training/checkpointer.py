@@ -24,7 +24,8 @@ class Checkpointer:
     def save_after(self, epoch: Epoch) -> None:
         """Save at the end of `epoch`. If no validation has been better, its weights become best.safetensors."""
         best = self._parts.run.best
-        self._save(epoch.phase, epoch.number + 1, 0, is_best=best is not None and best.epoch == epoch.number)
+        is_best = best is not None and best.epoch == epoch.number
+        self._save(epoch.phase, epoch.number + 1, 0, is_best)
 
     def save_final_weights(self) -> None:
         parts = self._parts

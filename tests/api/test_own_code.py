@@ -177,7 +177,7 @@ def first(network, kind):
         ("on_step", lambda net: setattr(first(net, nn.BatchNorm2d), "running_var", torch.ones(8)), "running_var,"),
         ("on_start", lambda net: net[0].requires_grad_(False), "unfroze 0.weight,"),
         ("on_start", lambda net: net.append(nn.Linear(10, 10)), "replaced, added"),
-        ("on_epoch_start", lambda net: prune.l1_unstructured(net[0], "weight", 0.5), "0.weight_mask"),
+        ("on_epoch_start", lambda net: prune.l1_unstructured(first(net, nn.Linear), "weight", 0.5), "weight_mask"),
         ("on_epoch", lambda net: net[0].weight.data.mul_(0.5), "changed 0.weight, so the saved weights would not"),
         ("on_validation", lambda net: net(torch.randn(2, 3, 32, 32)), "call eval() before"),
     ],
