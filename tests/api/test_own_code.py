@@ -87,6 +87,7 @@ def test_an_objective_equal_to_the_built_in_one_gives_the_same_weights(quick_tra
     assert_same_run(tmp_path / "own", tmp_path / "built-in")
 
 
+@pytest.mark.lengthy
 def test_code_by_name_resumes_exactly_and_is_the_same_on_any_processes(store, recipe, tmp_path):
     names = {"objective": "with_terms", "augment": "shake"}
     keys = [f"--set={key}=api.test_own_code:{name}" for key, name in names.items()]

@@ -157,6 +157,7 @@ def test_all_problems_are_found_before_anything_is_paid_for(cli, account, withou
     assert not (account.instances() or account.instances("terminated") or account.groups())
 
 
+@pytest.mark.lengthy
 def test_what_new_instances_would_lack_is_refused_before_paying(cli, account, without_ssh, unbroken, tmp_path):
     for key in ("teacher", "pretrained"):
         cli(*account.command(f"--set={key}={unbroken}")).refused(f"cannot read {unbroken}", f"set {key} to its s3://")

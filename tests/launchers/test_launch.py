@@ -17,6 +17,7 @@ from fastimagenet.sources.synthetic import draw_image_set
 LAUNCH = ("launch", "one-machine")
 
 
+@pytest.mark.lengthy
 def test_the_demo_learns(tmp_path):
     outcome = run(*FASTIMAGENET, "demo", "--out", tmp_path / "my $demo").ok()
     assert "synthetic" in outcome.err
@@ -56,6 +57,7 @@ def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_pa
 @pytest.mark.parametrize(
     "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "kill"]
 )
+@pytest.mark.lengthy
 def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
     command = (*LAUNCH, "--procs", "1", store, "--schedule", recipe, "--out", tmp_path, "--set", "epochs=3000")
     with start(*FASTIMAGENET, *command) as launcher:

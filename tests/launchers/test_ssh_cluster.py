@@ -78,6 +78,7 @@ def wait_for_progress(launcher, machine):
     wait_until(lambda: alive(checkpoints_in(folder)[-1:] > saved))
 
 
+@pytest.mark.lengthy
 def test_a_detached_run_trains_with_the_users_code_and_comes_back(network, laptop, unbroken, monkeypatch):
     (network.root / "gate").unlink()
     write_objective(laptop.folder)
@@ -192,6 +193,7 @@ def test_a_node_that_stays_lost_is_left_behind(network, laptop):
     assert len((laptop.folder / RUN / "log.tsv").read_text().splitlines()) == 13
 
 
+@pytest.mark.lengthy
 def test_every_hosts_problem_is_reported_at_once(cli, network, laptop, shapes, tmp_path):
     _, other_data = network.machines
     shutil.rmtree(other_data.disk / "my data $HOME")

@@ -24,6 +24,7 @@ def command(store, long_recipe):
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.lengthy
 def test_kills_at_random_moments_change_nothing(command, unbroken, tmp_path, kills):
     chance, run, half_written = random.Random(0), tmp_path / "run", 0
 
@@ -55,6 +56,7 @@ def test_kills_at_random_moments_change_nothing(command, unbroken, tmp_path, kil
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", pytest.param("SIGUSR1", marks=pytest.mark.slow)])
+@pytest.mark.lengthy
 def test_a_signal_to_one_rank_stops_all_at_the_same_step(store, recipe, tmp_path, name):
     def command(out):
         return ("train", store, "--schedule", recipe, "--out", tmp_path / out, "--device", "cpu")

@@ -138,6 +138,7 @@ print("agreed")
 """
 
 
+@pytest.mark.lengthy
 def test_the_kernels_agree_in_tritons_interpreter():
     pytest.importorskip("triton")
     outcome = run(sys.executable, "-c", IN_TRITONS_INTERPRETER, env=os.environ | {"TRITON_INTERPRET": "1"})

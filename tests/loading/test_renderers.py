@@ -102,6 +102,7 @@ for options in ({"size": 10}, {"size": 40}, {"split": "val", "size": 24, "rect":
 """
 
 
+@pytest.mark.lengthy
 def test_the_triton_kernel_agrees_in_tritons_interpreter(stores):
     pytest.importorskip("triton")
     outcome = run(

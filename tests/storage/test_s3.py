@@ -76,6 +76,7 @@ def test_a_damaged_object_is_named(data, bucket, store, name):
         stage(data)
 
 
+@pytest.mark.lengthy
 def test_a_run_on_s3_stops_resumes_elsewhere_and_is_read_back(cli, data, bucket, store, recipe, tmp_path):
     command = ("train", "--schedule", recipe, "--device", "cpu", "--out")
     assert on_ranks(2, *command, "s3://mine/run", data, TROUBLE="SIGTERM:0:10").code == 75

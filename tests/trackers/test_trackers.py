@@ -132,6 +132,7 @@ def wandb_starts(settings, run_id):
     return starts
 
 
+@pytest.mark.lengthy
 def test_all_trackers_get_the_same_names_and_numbers(train, settings, tmp_path):
     def objective(network, batch):
         loss = network(batch.images).float().log_softmax(1)[:, 0].mean().neg()

@@ -226,6 +226,7 @@ def test_a_network_that_cannot_be_captured_trains_plainly_and_says_why(
 @pytest.mark.parametrize(
     ("fault", "status", "cause"), [("error", 71, "not permitted"), ("SIGKILL", -9, "died"), ("SIGUSR1", -10, "")]
 )
+@pytest.mark.lengthy
 def test_the_start_after_a_failed_trial_is_plain_unless_it_was_stopped(command, plain, tmp_path, fault, status, cause):
     assert on_ranks(1, *command(tmp_path), before=with_a_fault, FAULT=fault).code == status
     on_ranks(2, *command(tmp_path), before=trace_in_place_of_capturing).ok()

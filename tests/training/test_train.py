@@ -95,6 +95,7 @@ def test_the_model_is_the_same_on_1_2_and_4_processes(command, finished, run, pr
     assert accuracies(run) == accuracies(finished[0])
 
 
+@pytest.mark.lengthy
 def test_fp16_is_the_same_to_its_rounding_on_1_2_and_4_processes(command, tmp_path):
     short = ("--set", "epochs=1", "--set", "lr=0.02", "--set", "size=16")
     for processes in (1, 2, 4):

@@ -176,6 +176,7 @@ def test_the_cache_is_in_the_users_cache_folder_unless_they_chose_one(monkeypatc
         assert cache_dir() == str(after)
 
 
+@pytest.mark.lengthy
 def test_what_cannot_compile_is_explained(cli, command, tmp_path):
     cli(*command("run", "--device", "cpu", "--compile", "on", "--cuda-graphs")).refused("needs a GPU")
     without_compiler = {"PATH": tmp_path, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}

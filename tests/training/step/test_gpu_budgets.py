@@ -72,6 +72,7 @@ def test_steps_keep_their_budgets():
     assert 0 < len(places_of(nodes, "cublas")) < len(places_of(alone, "cublas")) / 4  # its share of Muon
 
 
+@pytest.mark.lengthy
 def test_whole_runs_keep_their_budgets(store, recipe, tmp_path):
     found = counted("whole_runs", store, recipe, tmp_path)
     assert [name for name, each in found.items() if each["all"]["wrong_device"]] == []
@@ -123,6 +124,7 @@ def test_a_spoilt_context_leads_to_a_restart_on_the_plain_path(train, tmp_path, 
     assert (tmp_path / "run/model.safetensors").exists()
 
 
+@pytest.mark.lengthy
 def test_nccls_own_account_of_a_failed_start_is_shown_and_nothing_restarts(train):
     outcome = run(
         *FASTIMAGENET, "launch", "one-machine", *train, env=null_gpu.environment(nccl_error=True, small_values=True)
@@ -145,6 +147,7 @@ for start in (["train"], ["launch", "one-machine"]):
 """
 
 
+@pytest.mark.lengthy
 def test_a_v100_is_told_which_build_and_driver_to_use_before_any_staging(train):
     outcome = run(sys.executable, "-c", WITHOUT_STAGING, *train, env=null_gpu.environment(capability=(7, 0)))
     assert outcome.out.split() == ["1", "1"]
