@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -60,6 +61,8 @@ def _rank(before, arguments, environment, scratch):
     os.chdir(environment.get("HOME", "."))
     for descriptor in (1, 2):
         os.dup2(os.open(f"{scratch}/{descriptor}", os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
+    for stream in (sys.stdout, sys.stderr):  # whole lines, which PYTHONUNBUFFERED would let the ranks interleave
+        stream.reconfigure(line_buffering=True, write_through=False)
     if before:
         before()
     if arguments:
