@@ -21,7 +21,7 @@ class TensorBoard(Tracker):
 
     def open(self, run: Run) -> Logged:
         assert run.folder
-        self._folder = RunFolder(run.folder).events_path.absolute()  # the thread may outlive a change of directory
+        self._folder = RunFolder(run.folder).events_path
         self._folder.mkdir(exist_ok=True)
         self._has_events = any(self._folder.iterdir())
         return Logged()

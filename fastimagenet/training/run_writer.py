@@ -17,9 +17,13 @@ class RunWriter:
 
     def __init__(self, out: str | Path, held: ExitStack) -> None:
         self._mirror = held.enter_context(Mirror(str(out))) if is_s3(out) else None
-        self.folder = self._mirror.folder if self._mirror else RunFolder(Path(out).expanduser())
-        if not self._mirror:
-            held.enter_context(sole_writer(self.folder.root))
+        if self._mirror:
+            self.folder = self._mirror.folder
+        else:
+            root = Path(out).expanduser()
+            held.enter_context(sole_writer(root))
+            # The user's code may change the working directory while the run writes.
+            self.folder = RunFolder(root.absolute(), shown_as=str(root))
 
     def publish(self) -> None:
         """Bring a folder on S3 up to date."""

@@ -426,3 +426,16 @@ def test_a_misspelt_hook_is_pointed_out(quick_train, capsys):
 
     quick_train(callbacks=[Watch()], epochs=3)
     assert "Watch.on_epoch_end is not a hook" in capsys.readouterr().err
+
+
+def test_a_run_stays_in_its_folder_when_the_working_directory_changes(store, recipe, tmp_path, monkeypatch):
+    class Move(fi.Callback):
+        def on_start(self, run):
+            os.chdir("elsewhere")
+
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    fi.train(store, recipe, "run", overrides={"size": 16}, device="cpu", tensorboard=True, callbacks=[Move()])
+    assert not list((tmp_path / "elsewhere").iterdir())
+    assert (tmp_path / "run/model.safetensors").exists()
+    assert list((tmp_path / "run/tensorboard").iterdir())
