@@ -5,6 +5,8 @@ import os
 import shutil
 import socket
 import statistics
+import subprocess
+import sys
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +15,31 @@ from pathlib import Path
 from fastimagenet.cgroups import MEMBERSHIP, MOUNT
 from fastimagenet.cpus import available_cpus
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import null_gpu
+
 CLASSES = 10
+# The null GPU only counts copies of more bytes than this, since a real one makes them without the host.
+COPY_LIMIT = 1 << 16
+
+
+def null_gpu_environment() -> dict[str, str]:
+    if reason := null_gpu.unavailable():
+        sys.exit(f"Not measured: {reason}.")
+    return null_gpu.environment(copy_limit=COPY_LIMIT)
+
+
+def require_null_gpu() -> None:
+    """Unless this process is on the null GPU, run its command again there, and exit."""
+    if not null_gpu.is_loaded():
+        sys.exit(subprocess.call([sys.executable, *sys.orig_argv[1:]], env=null_gpu_environment()))
+
+
+def require_some_gpu() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        require_null_gpu()
 
 
 def link_photographs(photographs: Path, scratch: Path, count: int) -> Path:

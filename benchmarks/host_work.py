@@ -7,8 +7,6 @@ Then the loader runs alone, on as many images in blocks as ImageNet has.
 
 import argparse
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 import zlib
@@ -21,7 +19,7 @@ import numpy as np
 import torch
 
 from benchmarks.first_batch import write_column
-from benchmarks.harness import join_alone
+from benchmarks.harness import join_alone, null_gpu, require_null_gpu
 from benchmarks.pipelines import endless
 from fastimagenet import Loader
 from fastimagenet.distributed.world import World, join_world
@@ -47,13 +45,8 @@ from fastimagenet.training.step.step import pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.user_code import is_reference
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import null_gpu
-
 BATCH, STORED_SIZE = 4, 32
 LOADER_BATCHES = 1500
-# Copies of more bytes than this are only counted, since a real GPU makes them without the host.
-COPY_LIMIT = 1 << 16
 
 
 class FedStep:
@@ -137,11 +130,7 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", default=["fast-resnet50", "dawn-1-machine", "swin-t"])
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
-    if not null_gpu.is_loaded():
-        environment = null_gpu.unavailable() or null_gpu.environment(copy_limit=COPY_LIMIT)
-        if isinstance(environment, str):
-            sys.exit(f"Not measured: {environment}.")
-        sys.exit(subprocess.call([sys.executable, "-m", "benchmarks.host_work", *sys.argv[1:]], env=environment))
+    require_null_gpu()
     torch.set_num_threads(1)
     join_alone()
     print("| recipe | path | launches and copies | waits | host ms | share |\n|---|---|---|---|---|---|")

@@ -3,10 +3,13 @@
 import time
 from collections.abc import Callable
 
+import torch
+
 from fastimagenet.distributed.world import World
 
 # `best_seconds` makes this many tries, or as many as begin within this time.
 TRIES, TRIES_SECONDS = 3, 1.0
+_FASTEST_GPU_HERTZ = 3e9
 
 
 def seconds_for(work: Callable[[], object], world: World, count: int = 1) -> float:
@@ -17,6 +20,33 @@ def seconds_for(work: Callable[[], object], world: World, count: int = 1) -> flo
         work()
     world.synchronize()
     return time.perf_counter() - started
+
+
+def queued_seconds(work: Callable[[], object], host_seconds: float) -> Callable[[], float]:
+    """Queue `work` on a GPU, and return a function that waits for it and gives the GPU's time.
+
+    The GPU idles for the `host_seconds` that the launches take, and then runs the kernels back to back, as in a graph.
+    """
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(int(host_seconds * _FASTEST_GPU_HERTZ))
+    start.record()
+    work()
+    end.record()
+
+    def seconds() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return seconds
+
+
+def device_seconds(work: Callable[[], object], world: World) -> float:
+    """Do `work` twice, and return about how long it would take as a CUDA graph on the slowest rank."""
+    launching = seconds_for(work, world)
+    if world.device.type != "cuda":
+        return world.greatest(seconds_for(work, world))
+    # A first call may also have loaded or tuned kernels.
+    return world.greatest(queued_seconds(work, min(launching, TRIES_SECONDS / 4))())
 
 
 def mean_seconds(work: Callable[[], object], seconds: float, world: World) -> float:

@@ -40,7 +40,7 @@ def following_changes(step: Step, hook: str) -> Iterator[None]:
         _require_unchanged(validated, step.published_state(), hook)
     if values and (changed := step.world.first_objection(some_of(step.host_state().changes_since(values), 3))):
         step.release_graphs()
-        step.forward.fused = False
+        step.use_kernels("torch")
         log.warning(
             "Going on without CUDA graphs, because a callback changed %s, and a graph would keep the old value. "
             "To keep the graphs, hold the value in a tensor on the device and change it in place.",

@@ -10,6 +10,8 @@ from fastimagenet.errors import UserError, did_you_mean
 from fastimagenet.loading.renderers import RendererName
 
 CompileChoice = Literal["off", "auto", "on"]
+Kernels = Literal["folded", "fused", "torch"]  # that run a ResNet's passes, from the fewest bytes moved to the most
+KernelChoice = Literal["auto", "folded", "fused", "torch"]
 
 
 class OptionKeys(TypedDict, total=False):
@@ -20,6 +22,7 @@ class OptionKeys(TypedDict, total=False):
     loader: RendererName
     compile: CompileChoice | None
     cuda_graphs: bool | None
+    kernels: KernelChoice
     half_on_cpu: bool
     rescale: bool
     log_every: int | None
@@ -41,7 +44,8 @@ class Options:
     workers: int | None = None  # loader threads for each process
     loader: RendererName = "auto"
     compile: CompileChoice | None = None
-    cuda_graphs: bool | None = None  # None uses them if they pass their self-check
+    cuda_graphs: bool | None = None  # None uses them if they are faster
+    kernels: KernelChoice = "auto"
     half_on_cpu: bool = False
     rescale: bool = False
     log_every: int | None = None  # steps

@@ -30,10 +30,11 @@ class MovingAverage:
     def in_network(self) -> Iterator[None]:
         """Within this, the network computes with the average."""
         *masters, moments = self._averages
-        for block, flat in zip(self._weights.blocks, masters, strict=True):
-            block.weights.copy_(flat)
+        live = [block.weights for block in self._weights.blocks]
+        own = [weights.clone() for weights in live]
+        torch._foreach_copy_(live, masters)
         try:
             with self._statistics.replaced_by(moments):
                 yield
         finally:
-            self._weights.refresh_network()
+            torch._foreach_copy_(live, own)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastimagenet.files import cache_folder
+from fastimagenet.training.options import Kernels
 from fastimagenet.training.step.fused.resnet import fused_forward
 
 # Each phase brings a shape or two, and at torch's own limit of 8 it would go back to eager without failing.
@@ -25,7 +26,7 @@ def compile_static(function: Any) -> Callable[..., Any]:
 
 
 class Forward(nn.Module):
-    """The network as training calls it: `fused`, or compiled for the (batch, size) in `compiled_shapes`, or eager.
+    """The network as training calls it: on our own `kernels`, compiled for the (batch, size) in `compiled_shapes`, or eager.
 
     Validation calls the network itself, so its many shapes compile nothing.
     """
@@ -33,7 +34,7 @@ class Forward(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
-        self.fused = False
+        self.kernels: Kernels = "torch"
         self.compiled_shapes: set[tuple[int, int]] = set()
         self._compiled: Callable[..., Any] | None = None
 
@@ -47,8 +48,8 @@ class Forward(nn.Module):
     def forward(self, images: torch.Tensor, *more: Any, **options: Any) -> Any:
         if more or options:
             return self.network(images, *more, **options)
-        if self.fused:
-            return fused_forward(self.network, images)
+        if self.kernels != "torch":
+            return fused_forward(self.network, images, folded=self.kernels == "folded")
         if (len(images), images.shape[-1]) not in self.compiled_shapes:
             return self.network(images)
         if self._compiled is None:

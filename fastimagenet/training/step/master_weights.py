@@ -20,7 +20,8 @@ Kind = Literal["matrix", "other", "batch norm"]
 class Block:
     """Parameters of one kind and one rate, laid end to end so that one kernel can update them all.
 
-    The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout.
+    The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout. In fp32 the first
+    two are the same tensor.
     """
 
     def __init__(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float) -> None:
@@ -31,12 +32,16 @@ class Block:
         self.gradient = self.master.grad = torch.zeros_like(self.master)
         for name, view in self.views(self.master).items():
             view.copy_(parameters[name].detach())
-        self.weights = self.master.to(dtype, copy=True)
+        self.weights = self.master.to(dtype)
         for name, view in self.views(self.weights).items():
             # torch.compile takes a parameter's storage for its size, and would cut the network after every layer.
             start = int(view.storage_offset()) * view.itemsize
             own_storage: Any = self.weights.untyped_storage()[start : start + view.nbytes]
             parameters[name].data = view.new_empty(0).set_(own_storage, 0, view.shape, view.stride())
+
+    def refresh_weights(self) -> None:
+        if self.weights is not self.master:
+            self.weights.copy_(self.master)
 
     def scaled(self, rate: torch.Tensor) -> torch.Tensor:
         """Return this block's share of `rate`. A block at the full rate launches no kernel for it."""
@@ -53,8 +58,7 @@ class Block:
 class MasterWeights:
     """Casts `network`, and keeps the fp32 weights and gradients that the optimizer works on.
 
-    An fp32 network gets masters too, so that every precision runs the same code. `rate_factors` multiply the rates of
-    the parameters that they name.
+    `rate_factors` multiply the rates of the parameters that they name.
     """
 
     def __init__(
@@ -120,12 +124,13 @@ class MasterWeights:
     def adopt_network_changes(self) -> None:
         """Where something has changed the network's weights, such as a callback that prunes, change the masters too."""
         for block in self.blocks:
-            unchanged = block.weights == block.master.to(block.weights.dtype)
-            torch.where(unchanged, block.master, block.weights, out=block.master)
+            if block.weights is not block.master:
+                unchanged = block.weights == block.master.to(block.weights.dtype)
+                torch.where(unchanged, block.master, block.weights, out=block.master)
 
     def refresh_network(self) -> None:
         for block in self.blocks:
-            block.weights.copy_(block.master)
+            block.refresh_weights()
 
     def refresh_frozen(self) -> None:
         for parameter, original in self._originals.items():

@@ -24,11 +24,13 @@ from fastimagenet.models.layers import cast_network
 from fastimagenet.schedule import Recipe
 from fastimagenet.training.augmentation import BatchAugmentation
 from fastimagenet.training.objective import Objective, RecipeLoss, TrainingBatch, split_terms
+from fastimagenet.training.options import Kernels
 from fastimagenet.training.shards import Shard, shards_per_process
 from fastimagenet.training.step import graphs
 from fastimagenet.training.step.average import MovingAverage
 from fastimagenet.training.step.buckets import GradientBuckets, bucket_bytes
 from fastimagenet.training.step.compilation import Forward
+from fastimagenet.training.step.fused.resnet import triton_runs_on
 from fastimagenet.training.step.host_state import HostState
 from fastimagenet.training.step.master_weights import MasterWeights
 from fastimagenet.training.step.optimizers import build_optimizer
@@ -59,9 +61,8 @@ class _Loss(nn.Module):
 
     def forward(self, batch: TrainingBatch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         wrapper = self.run_network
-        return split_terms(
-            self._objective(wrapper if wrapper.fused or wrapper.compiled_shapes else wrapper.network, batch)
-        )
+        is_plain = wrapper.kernels == "torch" and not wrapper.compiled_shapes
+        return split_terms(self._objective(wrapper.network if is_plain else wrapper, batch))
 
 
 class Step:
@@ -188,16 +189,14 @@ class Step:
         """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
         self._pass(self._dry_run_batch(images, size), last=False)
 
-    def fuse(self, images: int, size: int) -> str | None:
-        """Switch a network that `can_fuse` to the fused kernels, or return why some rank cannot run them."""
-        self.forward.fused, failure = True, None
-        try:
-            self.dry_run_alone(images, size)
-        except Exception as error:  # whatever importing Triton, or building its launcher with a C compiler, raises
-            failure = f"Triton does not run here: {first_line(error)}"
-        failure = self.world.first_objection(failure)
-        self.forward.fused = not failure
-        return failure
+    @property
+    def kernels(self) -> Kernels:
+        return self.forward.kernels
+
+    def use_kernels(self, kernels: Kernels) -> None:
+        """Any but torch's are for a network that `can_fuse`."""
+        self.forward.kernels = kernels
+        self.optimizer.fused = kernels == "folded" and triton_runs_on(self.world.device)
 
     def why_not_capturable(self, kinds: Iterable[PassKind]) -> str | None:
         """Why graphs could not repeat passes of these `kinds`, which have all run before. All ranks call this."""

@@ -14,7 +14,7 @@ import pytest
 from null_gpu_runs import STEPS
 from support import FASTIMAGENET, run
 
-from benchmarks.host_work import COPY_LIMIT
+from benchmarks.harness import COPY_LIMIT
 from fastimagenet.schedule import builtin_recipes, load_recipe
 from fastimagenet.store.format import INDEX_RECORD
 

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import nn
 
+from fastimagenet.training.step.fused.launching import launch, multiprocessors
+
 # A program works on tiles of this many pixels and channels.
 ROWS, CHANNELS = tl.constexpr(32), tl.constexpr(64)
 # Summing programs for each of the GPU's multiprocessors, forwards and backwards: no more than fit there at once.
@@ -33,22 +35,39 @@ def dense(tensor: Any) -> Any:
     return None if tensor is None else tensor.contiguous(memory_format=torch.channels_last)
 
 
+def normalising_terms(x: torch.Tensor, norm: Any) -> torch.Tensor:
+    """Return each channel's mean, scale, bias and one over its deviation, and update the running statistics."""
+    rows, channels, _ = _extent(x)
+    if rows < 2:
+        raise ValueError("Batch norm needs more than one value for each channel.")
+    sums, terms = _partial_sums(x, MOMENT_PROGRAMS), norm.weight.new_empty(4, channels)
+    launch(_sum_moments, (channels // CHANNELS.value, len(sums)), x, sums, rows, channels)
+    launch(
+        _total_moments,
+        (channels // TOTAL_CHANNELS.value,),
+        *(x[0, :, 0, 0], sums, len(sums), rows, channels, norm.weight, norm.bias),
+        *(norm.running_mean, norm.running_var, norm.momentum, norm.eps, terms),
+    )
+    return terms
+
+
+def total_gradients(sums: torch.Tensor, x: torch.Tensor, terms: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Return the gradients of the weight and the bias, and the parts that go through the mean and the variance."""
+    rows, channels, _ = _extent(x)
+    results = tuple(terms.new_empty(size) for size in (channels, channels, 2 * channels))
+    launch(_total_gradients, (channels // TOTAL_CHANNELS.value,), sums, len(sums), rows, channels, terms, *results)
+    return results
+
+
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, residual: Any, weight: Any, bias: Any, norm: Any, relu: bool) -> tuple[Any, Any]:
         x, residual = dense(x), dense(residual)
-        rows, channels, tiles, sums = _plan(x, MOMENT_PROGRAMS)
-        if rows < 2:
-            raise ValueError("Batch norm needs more than one value for each channel.")
-        terms, y = weight.new_empty(4, channels), torch.empty_like(x)
+        rows, channels, tiles = _extent(x)
+        terms, y = normalising_terms(x, norm), torch.empty_like(x)
         # With a residual, the input no longer tells where the ReLU was open, so that is kept as one bit a value.
         bits = None if residual is None else x.new_empty(x.numel() // 8, dtype=torch.uint8)
-        _sum_moments[channels // CHANNELS.value, len(sums)](x, sums, rows, channels)
-        _total_moments[(channels // TOTAL_CHANNELS.value,)](
-            *(x, sums, len(sums), rows, channels, weight, bias),
-            *(norm.running_mean, norm.running_var, norm.momentum, norm.eps, terms),
-        )
-        _normalise[(tiles,)](x, residual, terms, y, bits, rows, channels, relu)
+        launch(_normalise, (tiles,), x, residual, terms, y, bits, rows, channels, RELU=relu)
         ctx.save_for_backward(x, terms, bits)
         ctx.set_materialize_grads(False)
         ctx.relu = relu
@@ -58,29 +77,31 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         x, terms, bits = ctx.saved_tensors
         gradient, second, *_ = *(dense(each) for each in gradients if each is not None), None
-        rows, channels, tiles, sums = _plan(x, GRADIENT_PROGRAMS)
+        (rows, channels, tiles), sums = _extent(x), _partial_sums(x, GRADIENT_PROGRAMS)
         for_x, for_residual = torch.empty_like(x), None if bits is None else torch.empty_like(x)
-        for_weight, for_bias, factors = (terms.new_empty(size) for size in (channels, channels, 2 * channels))
         gated = ctx.relu and bits is None
-        _sum_gradients[channels // CHANNELS.value, len(sums)](
-            x, gradient, second, bits, terms, for_residual, sums, rows, channels, gated
+        launch(
+            _sum_gradients,
+            (channels // CHANNELS.value, len(sums)),
+            *(x, gradient, second, bits, terms, for_residual, sums, rows, channels),
+            GATED=gated,
         )
-        _total_gradients[(channels // TOTAL_CHANNELS.value,)](
-            sums, len(sums), rows, channels, terms, for_weight, for_bias, factors
-        )
+        for_weight, for_bias, factors = total_gradients(sums, x, terms)
         gradient = gradient if bits is None else for_residual
-        _input_gradient[(tiles,)](x, gradient, terms, factors, for_x, rows, channels, gated)
+        launch(_input_gradient, (tiles,), x, gradient, terms, factors, for_x, rows, channels, GATED=gated)
         return for_x, for_residual, for_weight, for_bias, None, None
 
 
-def _plan(x: torch.Tensor, programs_each: int) -> tuple[int, int, int, torch.Tensor]:
-    """The matrix's rows, channels and tiles, and room for the partial sums."""
-    channels = x.shape[1]
-    rows, across = x.numel() // channels, channels // CHANNELS.value
-    down = triton.cdiv(rows, ROWS.value)
-    processors = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 1
-    parts = max(min(down // 2, processors * programs_each // across), 1)
-    return rows, channels, down * across, x.new_empty(parts, 2, channels, dtype=torch.float32)
+def _extent(x: torch.Tensor) -> tuple[int, int, int]:
+    """The matrix's rows, channels and tiles."""
+    rows, channels = x.numel() // x.shape[1], x.shape[1]
+    return rows, channels, triton.cdiv(rows, ROWS.value) * (channels // CHANNELS.value)
+
+
+def _partial_sums(x: torch.Tensor, programs_each: int) -> torch.Tensor:
+    rows, channels, _ = _extent(x)
+    fitting = multiprocessors(x) * programs_each // (channels // CHANNELS.value)
+    return x.new_empty(max(min(triton.cdiv(rows, ROWS.value) // 2, fitting), 1), 2, channels, dtype=torch.float32)
 
 
 @triton.jit
@@ -98,12 +119,12 @@ def _bit_offsets(down: tl.tensor, across: tl.tensor, rows: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _by_channel(table: tl.tensor, row: tl.constexpr, across: tl.tensor, channels: tl.tensor) -> tl.tensor:
+def by_channel(table: tl.tensor, row: tl.constexpr, across: tl.tensor, channels: tl.tensor) -> tl.tensor:
     return tl.load(table + row * channels + across * CHANNELS + tl.arange(0, CHANNELS)[None, :])
 
 
 @triton.jit
-def _store_sums(sums: tl.tensor, first: tl.tensor, second: tl.tensor, channels: tl.tensor) -> None:
+def store_sums(sums: tl.tensor, first: tl.tensor, second: tl.tensor, channels: tl.tensor) -> None:
     place = sums + 2 * tl.program_id(1) * channels + tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     tl.store(place, tl.sum(first, 0))
     tl.store(place + channels, tl.sum(second, 0))
@@ -131,7 +152,7 @@ def _totals(sums: tl.tensor, parts: tl.tensor, channels: tl.tensor) -> tuple:
 def _sum_moments(x: tl.tensor, sums: tl.tensor, rows: int, channels: int) -> None:
     across = tl.program_id(0)
     # Measured from the first pixel, a variance survives a large mean.
-    origin = _by_channel(x, 0, across, channels).to(tl.float32)
+    origin = by_channel(x, 0, across, channels).to(tl.float32)
     first, second = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
     # Backwards, since the last kernel has left the end in the cache, and the next one begins at the start.
     down = (rows - 1) // ROWS - tl.program_id(1)
@@ -141,12 +162,12 @@ def _sum_moments(x: tl.tensor, sums: tl.tensor, rows: int, channels: int) -> Non
         first += distance
         second += distance * distance
         down -= tl.num_programs(1)
-    _store_sums(sums, first, second, channels)
+    store_sums(sums, first, second, channels)
 
 
 @triton.jit(do_not_specialize=["parts", "rows"])
 def _total_moments(
-    x: tl.tensor,
+    origin: tl.tensor,
     sums: tl.tensor,
     parts: int,
     rows: int,
@@ -159,18 +180,24 @@ def _total_moments(
     eps: float,
     terms: tl.tensor,
 ) -> None:
-    """Fills `terms` with the mean, the scale, the bias, and one over the deviation."""
     channel, first, second = _totals(sums, parts, channels)
     distance = first / rows
-    mean, variance = tl.load(x + channel).to(tl.float32) + distance, tl.abs(second / rows - distance * distance)
+    mean, variance = tl.load(origin + channel).to(tl.float32) + distance, tl.abs(second / rows - distance * distance)
     inverse = tl.rsqrt(variance + eps)
     tl.store(terms + channel, mean)
     tl.store(terms + channels + channel, tl.load(weight + channel) * inverse)
     tl.store(terms + 2 * channels + channel, tl.load(bias + channel))
     tl.store(terms + 3 * channels + channel, inverse)
-    old_mean, old_variance = tl.load(running_mean + channel), tl.load(running_var + channel)
-    tl.store(running_mean + channel, old_mean + momentum * (mean - old_mean))
-    tl.store(running_var + channel, old_variance + momentum * (variance * rows / (rows - 1) - old_variance))
+    update_running_statistics(running_mean + channel, running_var + channel, mean, variance, rows, momentum)
+
+
+@triton.jit
+def update_running_statistics(
+    means: tl.tensor, variances: tl.tensor, mean: tl.tensor, variance: tl.tensor, rows: tl.tensor, momentum: tl.tensor
+) -> None:
+    old_mean, old_variance = tl.load(means), tl.load(variances)
+    tl.store(means, old_mean + momentum * (mean - old_mean))
+    tl.store(variances, old_variance + momentum * (variance * rows / (rows - 1) - old_variance))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -186,8 +213,8 @@ def _normalise(
 ) -> None:
     down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
     offsets, inside = _tile(down, across, rows, channels)
-    centred = tl.load(x + offsets, inside).to(tl.float32) - _by_channel(terms, 0, across, channels)
-    result = centred * _by_channel(terms, 1, across, channels) + _by_channel(terms, 2, across, channels)
+    centred = tl.load(x + offsets, inside).to(tl.float32) - by_channel(terms, 0, across, channels)
+    result = centred * by_channel(terms, 1, across, channels) + by_channel(terms, 2, across, channels)
     if residual is not None:
         result += tl.load(residual + offsets, inside).to(tl.float32)
         is_open = tl.reshape((result > 0).to(tl.int32), (ROWS, CHANNELS // 8, 8))
@@ -213,8 +240,8 @@ def _sum_gradients(
 ) -> None:
     """With `GATED`, the input tells where the ReLU was open."""
     across = tl.program_id(0)
-    mean = _by_channel(terms, 0, across, channels)
-    scale, bias = _by_channel(terms, 1, across, channels), _by_channel(terms, 2, across, channels)
+    mean = by_channel(terms, 0, across, channels)
+    scale, bias = by_channel(terms, 1, across, channels), by_channel(terms, 2, across, channels)
     first, second = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
     down = (rows - 1) // ROWS - tl.program_id(1)
     while down >= 0:
@@ -233,7 +260,7 @@ def _sum_gradients(
         first += slope
         second += slope * centred
         down -= tl.num_programs(1)
-    _store_sums(sums, first, second, channels)
+    store_sums(sums, first, second, channels)
 
 
 @triton.jit(do_not_specialize=["parts", "rows"])
@@ -247,7 +274,6 @@ def _total_gradients(
     for_bias: tl.tensor,
     factors: tl.tensor,
 ) -> None:
-    """Fills `factors` with the parts of the gradient that go through the mean and through the variance."""
     channel, first, second = _totals(sums, parts, channels)
     inverse = tl.load(terms + 3 * channels + channel)
     tl.store(for_bias + channel, first)
@@ -269,9 +295,9 @@ def _input_gradient(
 ) -> None:
     down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
     offsets, inside = _tile(down, across, rows, channels)
-    centred = tl.load(x + offsets, inside).to(tl.float32) - _by_channel(terms, 0, across, channels)
-    slope, scale = tl.load(gradient + offsets, inside).to(tl.float32), _by_channel(terms, 1, across, channels)
+    centred = tl.load(x + offsets, inside).to(tl.float32) - by_channel(terms, 0, across, channels)
+    slope, scale = tl.load(gradient + offsets, inside).to(tl.float32), by_channel(terms, 1, across, channels)
     if GATED:
-        slope = tl.where(centred * scale + _by_channel(terms, 2, across, channels) > 0, slope, 0.0)
-    slope -= _by_channel(factors, 0, across, channels) + centred * _by_channel(factors, 1, across, channels)
+        slope = tl.where(centred * scale + by_channel(terms, 2, across, channels) > 0, slope, 0.0)
+    slope -= by_channel(factors, 0, across, channels) + centred * by_channel(factors, 1, across, channels)
     tl.store(for_x + offsets, scale * slope, inside)

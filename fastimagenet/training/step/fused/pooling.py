@@ -8,6 +8,7 @@ import triton.language as tl
 
 from fastimagenet.models.blurpool import blurred
 from fastimagenet.training.step.fused.batch_norm import CHANNELS, dense
+from fastimagenet.training.step.fused.launching import launch
 
 PIXELS = tl.constexpr(16)  # of a program
 
@@ -25,9 +26,9 @@ def blur(features: torch.Tensor, taps: torch.Tensor, stride: int) -> torch.Tenso
 class _MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, stride: int) -> torch.Tensor:
-        y = _channels_last((*x.shape[:2], *((side - 1) // stride + 1 for side in x.shape[2:])), x)
+        y = channels_last((*x.shape[:2], *((side - 1) // stride + 1 for side in x.shape[2:])), x)
         winners = torch.empty_like(y, dtype=torch.uint8)
-        _pool[_grid(y)](dense(x), y, winners, *_extent(y), *x.shape[2:], stride)
+        launch(_pool, _grid(y), dense(x), y, winners, *_extent(y), *x.shape[2:], STRIDE=stride)
         ctx.save_for_backward(winners)
         ctx.shape, ctx.stride = x.shape, stride
         return y
@@ -49,12 +50,13 @@ class _Blur(torch.autograd.Function):
 
 
 def _back(ctx: Any, gradient: torch.Tensor, winners: torch.Tensor | None) -> torch.Tensor:
-    for_x = _channels_last(ctx.shape, gradient)
-    _spread[_grid(for_x)](dense(gradient), winners, for_x, *_extent(for_x), *gradient.shape[2:], ctx.stride)
+    for_x = channels_last(ctx.shape, gradient)
+    sizes = *_extent(for_x), *gradient.shape[2:]
+    launch(_spread, _grid(for_x), dense(gradient), winners, for_x, *sizes, STRIDE=ctx.stride)
     return for_x
 
 
-def _channels_last(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
+def channels_last(shape: tuple[int, ...], like: torch.Tensor) -> torch.Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
 
 

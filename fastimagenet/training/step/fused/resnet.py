@@ -1,12 +1,16 @@
 """torchvision's ResNet, run through the fused kernels with the network's own weights and statistics."""
 
+import os
+from importlib import import_module
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from fastimagenet.models.blurpool import MaxBlurPool, blur_input
+from fastimagenet.training.step.fused.folding import Branch, fold, is_pointwise, should_fold
 
 _CHANNEL_MULTIPLE = 64
 _BLOCK_PARTS = {BasicBlock: "conv1 bn1 relu conv2 bn2", Bottleneck: "conv1 bn1 conv2 bn2 conv3 bn3 relu"}
@@ -25,34 +29,67 @@ def can_fuse(network: Any) -> bool:
         if type(shortcut) is not nn.Sequential or len(shortcut) != 2:
             return False
         parts += zip(("conv", "bn"), shortcut, strict=True)
-    strides = {pool.stride, network.maxpool.stride}
     stock_pool = (pool.kernel_size, pool.padding, pool.dilation, pool.ceil_mode) == (3, 1, 1, False)
-    return stock_pool and strides <= {1, 2} and all(_is_stock(name, layer) for name, layer in parts)
+    return stock_pool and network.maxpool.stride == 2 and all(_is_stock(name, layer) for name, layer in parts)
 
 
-def fused_forward(network: Any, images: torch.Tensor) -> torch.Tensor:
+def triton_runs_on(device: torch.device) -> bool:
+    return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def fused_forward(network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
     """What `network(images)` gives in training mode, to rounding. BatchNorm's counters are left to the step."""
-    from fastimagenet.training.step.fused.batch_norm import batch_norm, batch_norm_add_relu
-    from fastimagenet.training.step.fused.pooling import blur, max_pool
+    return network.fc(network.avgpool(fused_features(network, images, folded=folded)).flatten(1))
 
-    def convolve(conv: Any, features: torch.Tensor) -> torch.Tensor:
-        return conv.forward(blur(features, conv.blur, conv.blur_stride[0]) if hasattr(conv, "blur") else features)
 
-    pool, features = network.maxpool, batch_norm(convolve(network.conv1, images), network.bn1, relu=True)
-    if isinstance(pool, MaxBlurPool):
-        features = blur(max_pool(features, 1), pool.blur, pool.stride)
-    else:
-        features = max_pool(features, pool.stride)
-    shortcut = features
-    for block in _blocks(network):
+def fused_features(network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
+    kernels = import_module(f"{__package__}.{'kernels' if triton_runs_on(images.device) else 'reference'}")
+    features = shortcut = _stem(kernels, network, images, folded)
+    blocks, convolved = _blocks(network), None
+    for block, following in zip(blocks, [*blocks[1:], None], strict=True):
         depths = (1, 2, 3) if isinstance(block, Bottleneck) else (1, 2)
-        *inner, (last_conv, last_norm) = ((getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in depths)
+        *inner, last = ((getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in depths)
         for conv, norm in inner:
-            features = batch_norm(convolve(conv, features), norm, relu=True)
+            if convolved is None:
+                convolved = conv.forward(_branch(kernels, features, conv, norm).features)
+            features, convolved = kernels.batch_norm(convolved, norm, relu=True), None
+        branches = [_branch(kernels, features, *last)]
+        folds = folded and should_fold(branches[0])
         if block.downsample is not None:
-            shortcut = batch_norm(convolve(block.downsample[0], shortcut), block.downsample[1], relu=False)
-        features, shortcut = batch_norm_add_relu(convolve(last_conv, features), last_norm, shortcut)
-    return network.fc(network.avgpool(features).flatten(1))
+            side = _branch(kernels, shortcut, *block.downsample)
+            if folds and should_fold(side):
+                branches.append(side)
+            else:
+                shortcut = kernels.batch_norm(side.conv.forward(side.features), side.norm, relu=False)
+        if folds:
+            residual = shortcut if len(branches) == 1 else None
+            features, convolved = fold(kernels, branches, residual, _foldable_start(following))
+            shortcut = features
+        else:
+            features, conv, norm = branches[0]
+            features, shortcut = kernels.batch_norm_add_relu(conv.forward(features), norm, shortcut)
+    return features
+
+
+def _stem(kernels: Any, network: Any, images: torch.Tensor, folded: bool) -> torch.Tensor:
+    (images, conv, norm), pool = _branch(kernels, images, network.conv1, network.bn1), network.maxpool
+    taps = pool.blur if isinstance(pool, MaxBlurPool) else None
+    if folded:
+        # cuDNN's tensor-core kernels for a first layer take 4 channels. Given 3, it pads them in each direction's pass.
+        padded = (F.pad(each.movedim(1, 3), (0, -each.shape[1] % 4)).movedim(3, 1) for each in (images, conv.weight))
+        return kernels.norm_relu_pool(conv._conv_forward(*padded, conv.bias), norm, taps)
+    features = kernels.batch_norm(conv.forward(images), norm, relu=True)
+    return kernels.max_pool(features, 2) if taps is None else kernels.blur(kernels.max_pool(features, 1), taps, 2)
+
+
+def _branch(kernels: Any, features: torch.Tensor, conv: Any, norm: Any) -> Branch:
+    """Do what blurpool's hook on `conv` would."""
+    return Branch(kernels.blur(features, conv.blur, conv.blur_stride[0]) if hasattr(conv, "blur") else features, conv, norm)
+
+
+def _foldable_start(block: Any) -> nn.Conv2d | None:
+    conv = block.conv1 if block else None
+    return conv if conv and is_pointwise(conv) and conv.stride == (1, 1) and not hasattr(conv, "blur") else None
 
 
 def _blocks(network: ResNet) -> list[Any]:

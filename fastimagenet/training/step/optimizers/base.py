@@ -13,6 +13,7 @@ from fastimagenet.training.step.scalars import Scalars
 
 class Optimizer:
     waits_for_the_device = False
+    fused = False  # whether it may use Triton kernels, which the self-check has to cover
 
     def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: Scalars, world: World) -> None:
         self._weights, self._recipe, self._scalars, self._world = weights, recipe, scalars, world
@@ -30,7 +31,7 @@ class Optimizer:
                 if not self._spared[block.kind]:
                     block.master.mul_(1 - block.scaled(self._scalars.decoupled_decay) * ~skip)
         self._step(divisor, skip)
-        self._weights.refresh_network()
+        self._refresh_network()
 
     def state(self) -> dict[str, torch.Tensor]:
         """Return the tensors that a checkpoint needs, without copying them. Their names follow the parameters'."""
@@ -54,6 +55,9 @@ class Optimizer:
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         """Update the master weights. The gradients may be overwritten."""
         raise NotImplementedError
+
+    def _refresh_network(self) -> None:
+        self._weights.refresh_network()
 
     def _decay(self, block: Block) -> float:
         """Return the weight decay that `_step` has to apply to `block`."""

@@ -8,7 +8,7 @@ import torch
 from fastimagenet.training.step.master_weights import Block
 from fastimagenet.training.step.optimizers.adamw import AdamW
 from fastimagenet.training.step.optimizers.base import unscaled_gradient
-from fastimagenet.training.step.optimizers.orthogonalise import Orthogonaliser
+from fastimagenet.training.step.optimizers.orthogonalise import Orthogonaliser, working_dtype
 
 
 class Muon(AdamW):
@@ -19,19 +19,33 @@ class Muon(AdamW):
 
     def _build(self) -> None:
         super()._build()
-        # Each matrix's direction is worked out in the place of its gradient.
-        self._matrices = [
-            (block, self._buffer("muon_average", block), Orthogonaliser(block.views(block.gradient), self._world))
-            for block in self._weights.blocks
-            if not self._takes(block)
-        ]
+        self._matrices = []
+        for block in self._weights.blocks:
+            if not self._takes(block):
+                # In fp32, each matrix's direction is worked out in the place of its gradient.
+                direction = block.gradient.to(working_dtype(self._world.device))
+                orthogonalise = Orthogonaliser(block.views(direction), self._world)
+                self._matrices.append((block, self._buffer("muon_average", block), direction, orthogonalise))
 
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        rate, momentum = self._scalars.rate * ~skip, self._scalars.momentum
-        for block, average, orthogonalise in self._matrices:
-            direction = unscaled_gradient(block, divisor, skip)
-            average.lerp_(direction, (1 - momentum) * ~skip)
-            direction.lerp_(average, momentum) if self._recipe.nesterov else direction.copy_(average)
-            orthogonalise()
-            block.master.addcmul_(direction.add_(block.master, alpha=self._decay(block)), block.scaled(rate), value=-1)
+        rate, momentum, nesterov = self._scalars.rate * ~skip, self._scalars.momentum, self._recipe.nesterov
+        for block, average, direction, orthogonalise in self._matrices:
+            if self.fused:
+                from fastimagenet.training.step.fused.muon import muon_direction, muon_step
+
+                muon_direction(block.gradient, average, direction, divisor, momentum, skip, nesterov)
+                orthogonalise()
+                muon_step(block.master, direction, block.weights, block.scaled(rate), self._decay(block))
+            else:
+                gradient = unscaled_gradient(block, divisor, skip)
+                average.lerp_(gradient, (1 - momentum) * ~skip)
+                direction.copy_(gradient.lerp_(average, momentum) if nesterov else average)
+                orthogonalise()
+                change = torch.add(direction, block.master, alpha=self._decay(block), out=gradient)
+                block.master.addcmul_(change, block.scaled(rate), value=-1)
         super()._step(divisor, skip)
+
+    def _refresh_network(self) -> None:
+        for block in self._weights.blocks:
+            if self._takes(block) or not self.fused:
+                block.refresh_weights()

@@ -28,9 +28,8 @@ class Orthogonaliser:
         matrices = [each.as_strided((len(each), each[0].numel()), (each[0].numel(), 1)) for each in weights.values()]
         shares = share_out(matrices, machine.size)
         on_gpu = world.device.type == "cuda"
-        dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
         longest = max(sum(map(torch.numel, share)) for share in shares)
-        self._exchanged = torch.zeros(machine.size, longest, dtype=dtype, device=world.device)
+        self._exchanged = torch.zeros(machine.size, longest, dtype=working_dtype(world.device), device=world.device)
         self._matrices, self._own = [each for share in shares for each in share], shares[machine.rank]
         stacks = [_lay_out(share, row) for share, row in zip(shares, self._exchanged, strict=True)]
         self._slots = [slot for own in stacks for stack in own for slot in stack]
@@ -57,6 +56,11 @@ class Orthogonaliser:
             torch.cuda.current_stream().wait_stream(stream)
         self._machine.gather_rows_(self._exchanged)
         torch._foreach_copy_(self._matrices, self._slots)
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
 
 
 def share_out(matrices: Sequence[torch.Tensor], ranks: int) -> list[list[torch.Tensor]]:
