@@ -12,6 +12,7 @@ import triton.language as tl
 from fastimagenet.training.step.fused.launching import launch, multiprocessors
 
 ROWS = tl.constexpr(128)  # of a product's tile
+REGISTERS = 128  # of a thread, so that two programs share a multiprocessor and one loads while the other stores
 # Each operand is read in slices of this many bytes along the summed axis.
 SLICE_BYTES = 128
 # With fewer rows each, the programs' partial sums would be more to write than their operands are to read.
@@ -47,6 +48,7 @@ def product(
         COLUMNS=width,
         SLICE=SLICE_BYTES // left.itemsize,
         num_warps=width // 16,
+        maxnreg=REGISTERS,
     )
     return out, bits
 
@@ -132,10 +134,9 @@ def _product(
             total *= (scale / unit)[None, :]
             total = _add_product(total, second_left, second_right, readable, column, second_depth, SLICE)
             scale = unit
-        shift = tl.zeros((COLUMNS,), tl.float32)
+        total *= scale[None, :]
         for number in range(shift_rows):
-            shift += tl.load(shifts + number * columns + column)
-        total = total * scale[None, :] + shift[None, :]
+            total += tl.load(shifts + number * columns + column)[None, :]
     offsets = row[:, None] * columns + column[None, :]
     bit_offsets = (across.to(tl.int64) * rows + row[:, None]) * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)[None, :]
     if residual is not None:

@@ -24,8 +24,9 @@ from fastimagenet.training.step.fused.launching import launch, multiprocessors
 from fastimagenet.training.step.fused.pooling import channels_last
 
 PIXELS = tl.constexpr(8)  # of the output, for a program; few, since each needs up to 25 inputs in registers
-SUMMING_PROGRAMS = 8  # for each of the GPU's multiprocessors
-NO_WINNER = tl.constexpr(9)  # the ReLU was closed in the whole window
+SUMMING_PROGRAMS = 4  # for each of the GPU's multiprocessors: no more than fit there at once
+NO_WINNER = tl.constexpr(255)  # the ReLU was closed in the whole window
+RANK_BITS = tl.constexpr(31)  # the mask of those bits of a key that hold its rank
 
 
 def norm_relu_pool(features: torch.Tensor, norm: nn.BatchNorm2d, taps: torch.Tensor | None) -> torch.Tensor:
@@ -91,25 +92,29 @@ def _at(grid: tl.tuple, down: tl.constexpr, right: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _row_maximum(x: tl.tensor, grid: tl.tuple, terms: tl.tuple, down: tl.constexpr, right: tl.constexpr) -> tuple:
-    """The largest of three neighbours after the norm, and which it is. Of equal values the first wins, as in torch."""
-    mean, scale, bias = terms
-    best, winner = tl.zeros((PIXELS, CHANNELS), tl.float32), tl.zeros((PIXELS, CHANNELS), tl.int32)
-    for tap in tl.static_range(3):
-        offsets, inside = _at(grid, down, right + tap - 1)
-        value = tl.where(inside, (tl.load(x + offsets, inside).to(tl.float32) - mean) * scale + bias, 0.0)
-        winner, best = tl.where(value > best, tap, winner), tl.maximum(value, best)
-    return best, winner
+def _key(x: tl.tensor, grid: tl.tuple, terms: tl.tuple, down: tl.constexpr, right: tl.constexpr) -> tl.tensor:
+    """A value after the norm, as an integer whose last bits rank its place. One maximum then finds value and place.
+
+    Positive floats are ordered as their bits are, and of equal ones the first ranks highest, as in torch.
+    """
+    offsets, inside = _at(grid, down, right)
+    value = tl.load(x + offsets, inside).to(tl.float32) * terms[0] + terms[1]
+    return value.to(tl.int32, bitcast=True) & tl.where(inside, -1 - RANK_BITS, 0) | (12 - 5 * down - right)
+
+
+@triton.jit
+def _row_maximum(x: tl.tensor, grid: tl.tuple, terms: tl.tuple, down: tl.constexpr, right: tl.constexpr) -> tl.tensor:
+    sides = tl.maximum(_key(x, grid, terms, down, right - 1), _key(x, grid, terms, down, right + 1))
+    return tl.maximum(sides, _key(x, grid, terms, down, right))
 
 
 @triton.jit
 def _maximum(x: tl.tensor, grid: tl.tuple, terms: tl.tuple, down: tl.constexpr, right: tl.constexpr) -> tuple:
-    """A window's maximum after the ReLU, and its tap. A NaN is dropped: the norm's statistics have already seen it."""
-    best, winner = tl.zeros((PIXELS, CHANNELS), tl.float32), tl.full((PIXELS, CHANNELS), NO_WINNER, tl.int32)
-    for tap in tl.static_range(3):
-        value, column = _row_maximum(x, grid, terms, down + tap - 1, right)
-        winner, best = tl.where(value > best, 3 * tap + column, winner), tl.maximum(value, best)
-    return best, winner.to(tl.uint8)
+    """A window's maximum after the ReLU, and the rank of its place within the window."""
+    sides = tl.maximum(_row_maximum(x, grid, terms, down - 1, right), _row_maximum(x, grid, terms, down + 1, right))
+    best = tl.maximum(tl.maximum(sides, _row_maximum(x, grid, terms, down, right)), 0)
+    winner = tl.where(best > RANK_BITS, (best & RANK_BITS) + (5 * down + right), NO_WINNER)
+    return best.to(tl.float32, bitcast=True), winner.to(tl.uint8)
 
 
 @triton.jit(do_not_specialize=["pixels", "height", "width"])
@@ -126,18 +131,15 @@ def _norm_relu_pool(
 ) -> None:
     down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
     inputs, outputs = _squares(down, across, pixels, channels, height, width)
-    own = (
-        by_channel(terms, 0, across, channels),
-        by_channel(terms, 1, across, channels),
-        by_channel(terms, 2, across, channels),
-    )
+    scale = by_channel(terms, 1, across, channels)
+    own = scale, by_channel(terms, 2, across, channels) - by_channel(terms, 0, across, channels) * scale
     target, exists = _at(outputs, 0, 0)
     if BLURS:
         result, found = tl.zeros((PIXELS, CHANNELS), tl.float32), ()
         for row in tl.static_range(-1, 2):
             for column in tl.static_range(-1, 2):
                 best, winner = _maximum(x, inputs, own, row, column)
-                result += tl.where(_at(inputs, row, column)[1], best, 0.0) / (4 << (row * row + column * column))
+                result += best * tl.where(_at(inputs, row, column)[1], 1 / (4 << (row * row + column * column)), 0.0)
                 if row >= 0 and column >= 0:
                     found += (winner,)
         for place in tl.static_range(4):  # only now, since values are loaded again after a store
@@ -156,6 +158,14 @@ def _output_slope(gradient: tl.tensor, outputs: tl.tuple, down: tl.constexpr, ri
 
 
 @triton.jit
+def _blend_down(gradient: tl.tensor, outputs: tl.tuple, down: tl.constexpr, column: tl.constexpr) -> tl.tensor:
+    slope = _output_slope(gradient, outputs, down // 2, column)
+    if down % 2:
+        slope += _output_slope(gradient, outputs, down // 2 + 1, column)
+    return slope
+
+
+@triton.jit
 def _window(
     gradient: tl.tensor,
     winners: tl.tensor,
@@ -165,18 +175,17 @@ def _window(
     right: tl.constexpr,
     BLURS: tl.constexpr,
 ) -> tuple:
-    """The gradient of the maximum of the window around a place, and the tap that gets it."""
+    """The gradient of the maximum of the window around a place, and the rank of the place that gets it."""
     if BLURS:  # a place between two outputs gets half as much from each as one under an output gets from that
         offsets, inside = _at(inputs, down, right)
-        slope = tl.zeros((PIXELS, CHANNELS), tl.float32)
-        for row in tl.static_range(down // 2, (down + 1) // 2 + 1):
-            for column in tl.static_range(right // 2, (right + 1) // 2 + 1):
-                slope += _output_slope(gradient, outputs, row, column)
-        slope /= 4 << (down % 2 + right % 2)
+        slope = _blend_down(gradient, outputs, down, right // 2)
+        if right % 2:
+            slope += _blend_down(gradient, outputs, down, right // 2 + 1)
+        slope *= 1 / (4 << (down % 2 + right % 2))
     else:
         offsets, inside = _at(outputs, down // 2, right // 2)
         slope = _output_slope(gradient, outputs, down // 2, right // 2)
-    return slope, tl.load(winners + offsets, inside, NO_WINNER)
+    return slope, tl.load(winners + offsets, inside, NO_WINNER).to(tl.int32)
 
 
 @triton.jit
@@ -191,7 +200,8 @@ def _square_slopes(
             for column in tl.static_range(place % 2 - 1, place % 2 + 2):
                 if BLURS or (row % 2 == 0 and column % 2 == 0):
                     slope, winner = _window(gradient, winners, inputs, outputs, row, column, BLURS)
-                    total += tl.where(winner == 3 * (place // 2 - row + 1) + place % 2 - column + 1, slope, 0.0)
+                    won = winner == 12 - 5 * (place // 2 - row) - (place % 2 - column)
+                    total = tl.where(won, total + slope, total)
         slopes += (total,)
     return slopes
 
