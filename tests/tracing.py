@@ -28,6 +28,9 @@ class TracedPool:
         replay = Replay(make_fx(lambda: work())())
         return torch.no_grad()(replay.run)
 
+    def close(self):
+        pass
+
     def keep_alive(self, tensors):
         pass
 
@@ -38,7 +41,9 @@ class TracedPool:
         return 0.0
 
 
-def trace_in_place_of_capturing(change=setattr, pool=TracedPool, captured_seconds=0.5):
+def trace_in_place_of_capturing(change=setattr, pool=TracedPool, captured_seconds=0.5, pass_seconds=None):
     """A trace is no faster than the plain step, so the clock is staged too."""
     change(graphs, "GraphPool", pool)
     change(Shape, "seconds_a_step", lambda _, step: captured_seconds if step.graph_pool else 1.0)
+    by_kernels = {"torch": 0.4, "fused": 0.3, "folded": 0.2} | (pass_seconds or {})
+    change(Shape, "seconds_for_passes", lambda _, step: by_kernels[step.kernels])

@@ -8,7 +8,7 @@ import typer
 
 from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.loading.renderers import RendererName
-from fastimagenet.training.options import CompileChoice
+from fastimagenet.training.options import CompileChoice, KernelChoice
 
 Data = Annotated[Path, typer.Argument(metavar="DATA", help="A store made by `prep resize-imagenet`.")]
 DataAnywhere = Annotated[str, typer.Argument(metavar="DATA", help="A packed store: a folder, or an s3:// address.")]
@@ -45,11 +45,16 @@ CudaGraphs = Annotated[
     typer.Option(
         "--cuda-graphs/--no-cuda-graphs",
         show_default=False,
-        help="Force the step into CUDA graphs, unchecked, or forbid them.  [default: use them if they agree with the "
-        "plain step and are faster]",
+        help="Use CUDA graphs even if they are no faster, or never. They have to agree with the plain step.  "
+        "[default: use them if they are faster]",
     ),
 ]
-HalfOnCpu = Annotated[bool, typer.Option("--half-on-cpu", help="Use fp16 or bf16 even on a CPU.")]
+KernelsOption = Annotated[
+    KernelChoice, typer.Option(help="What runs a ResNet's layers. auto takes the fastest on a GPU, and torch on a CPU.")
+]
+HalfOnCpu = Annotated[
+    bool, typer.Option("--half-on-cpu", help="Use the recipe's fp16 or bf16 on a CPU, even where that is slower.")
+]
 Timeout = Annotated[int, typer.Option(min=1, metavar="SECONDS", help="How long to wait for a silent rank or machine.")]
 
 

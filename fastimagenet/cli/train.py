@@ -17,6 +17,7 @@ from fastimagenet.cli.arguments import (
     Device,
     Epochs,
     HalfOnCpu,
+    KernelsOption,
     LoaderChoice,
     Overrides,
     Rescale,
@@ -48,6 +49,7 @@ def train(
     loader: LoaderChoice = "auto",
     compile_choice: Compile = None,
     cuda_graphs: CudaGraphs = None,
+    kernels: KernelsOption = "auto",
     half_on_cpu: HalfOnCpu = False,
     log_every: Annotated[
         int | None, typer.Option(min=1, metavar="STEPS", help="Steps between metrics.  [default: 50; 10 on a CPU]")
@@ -84,6 +86,7 @@ def train(
         loader=loader,
         compile=compile_choice,
         cuda_graphs=cuda_graphs,
+        kernels=kernels,
         half_on_cpu=half_on_cpu,
         rescale=rescale,
         log_every=log_every,

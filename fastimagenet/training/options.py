@@ -84,6 +84,8 @@ class Options:
         """Return these options with the device's defaults. A run looks for its fastest path unless it is given one."""
         if self.cuda_graphs and not can_capture:
             raise UserError("--cuda-graphs needs a GPU. Leave it out.")
+        if self.compile == "on" and self.kernels not in ("auto", "torch"):
+            raise UserError(f"--compile on and --kernels {self.kernels} exclude each other. Give one of them.")
         chooses = can_capture and self.cuda_graphs is None
         compile_choice = self.compile or ("auto" if chooses else "off")
         return replace(self, compile=compile_choice, cuda_graphs=None if chooses else bool(self.cuda_graphs))

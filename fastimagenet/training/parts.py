@@ -50,6 +50,7 @@ class Parts:
 
     def __enter__(self) -> Self:
         options = self.setup.options
+        self._held.callback(self.step.release_graphs)
         self.renderer = make_renderer(options.loader, self.setup.world.device, options.workers, self.data.sources)
         self.prefetcher = self._held.enter_context(
             Prefetcher(self.renderer, replace(self.normalisation, dtype=self.step.dtype))
@@ -58,18 +59,18 @@ class Parts:
         self._built_at = time.monotonic()
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
+    def __exit__(self, *_: object) -> None:
         self._held.close()
-        if kind is None:
-            self.step.release_graphs()
 
     def prepare(self, show_status: Callable[[str], None]) -> None:
         """Try every shape, choose the paths of the step and the loader, and record this start in run.json."""
         setup, info = self.setup, self.setup.start.info
-        self._path = PathChoice(self.step, self.preflight, setup.options, setup.watchdog, show_status)
+        mark = TrialMark(str(setup.out), setup.world)
+        self._path = PathChoice(self.step, self.preflight, setup.options, mark, setup.watchdog, show_status)
         with self.step.buffers_kept():
-            self.preflight.run(show_status)
-            self._path.make(TrialMark(str(setup.out), setup.world))
+            with self._path.preparing():
+                self.preflight.run(show_status)
+            self._path.make()
             self.checkpoint_writer.reserve(self.step.state())
             room = self.preflight.spare_bytes() if self.renderer.may_hold else None
         show_status("preparing the loader")
@@ -86,7 +87,7 @@ class Parts:
 
     def seconds_to_start(self) -> dict[str, float]:
         """Return the time so far, under the names that metrics.jsonl has for its parts."""
-        compiling = self._path.compile_seconds
+        compiling = self._path.compiling.seconds
         trying = time.monotonic() - self._built_at - compiling
         return {"setup": self._built_at - self.setup.started, "compile": compiling, "rehearsal": trying}
 

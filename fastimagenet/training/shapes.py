@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from fastimagenet.distributed.timing import best_seconds, seconds_for
+from fastimagenet.distributed.timing import best_seconds, device_seconds, seconds_for
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.shards import Shard
 from fastimagenet.training.step.step import PassKind, Step, pass_kinds
@@ -48,6 +48,12 @@ class Shape:
 
     def seconds_a_step(self, step: Step) -> float:
         return best_seconds(lambda: self.dry_run(step), step.world)
+
+    def seconds_for_passes(self, step: Step) -> float:
+        """About how long a step's forward and backward passes would take as graphs, without capturing them."""
+        return len(self.shards) * device_seconds(
+            lambda: step.dry_run_alone(self.shards[-1].images, self.size), step.world
+        )
 
 
 def shapes_of(epochs: Sequence[Epoch], shards: Mapping[Phase, Sequence[Shard]]) -> dict[tuple[int, int], Shape]:

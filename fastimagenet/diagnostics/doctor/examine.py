@@ -74,8 +74,6 @@ def examine(
         benchmark = _Benchmark(store, recipe, world, options, with_model=has_recipe)
         start = world.greatest(time.monotonic() - started)
         speeds = benchmark.measure(shapes_to_measure(epochs), seconds)
-        if benchmark.model:
-            benchmark.model.release_graphs()
     stored = max((each.disk.nbytes for each in speeds if each.disk), default=None)
     checks = check_machines(machines, stored)
     if not (store and benchmark.model):
@@ -105,6 +103,8 @@ class _Benchmark:
     def measure(self, shapes: Sequence[Epoch], seconds: float) -> list[Speeds]:
         world, options, speeds = self._world, self._options, []
         with ExitStack() as held:
+            if self.model:
+                held.callback(self.model.release_graphs)
             progress, feed = held.enter_context(Progress(visible=world.leads)), None
             if self._images:
                 renderer = make_renderer(options.loader, world.device, options.workers, list(self._images.values()))

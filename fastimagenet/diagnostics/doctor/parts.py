@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ from fastimagenet.training.objective import Objective
 from fastimagenet.training.options import Options
 from fastimagenet.training.setup import build_step
 from fastimagenet.training.shards import Shard, shards_of
-from fastimagenet.training.step.fused.resnet import can_fuse
+from fastimagenet.training.step.fused.resnet import kernels_to_try
 from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
 
@@ -84,7 +85,7 @@ class TimedModel:
     ) -> None:
         self._recipe, self._world, self._compiles = recipe, world, options.compile != "off"
         self.captured = options.cuda_graphs is not False
-        self._fuses = options.cuda_graphs is None and not self._compiles and can_fuse(network)
+        self._kernels, self._forced = kernels_to_try(network, options), options.kernels != "auto"
         twin = copy.deepcopy(network) if world.grouped else network
         self._alone = build_step(twin, recipe, classes, World(world.device), options, 0, objective)
         self._grouped = (
@@ -183,9 +184,15 @@ class TimedModel:
         if self.captured and (reason := step.why_not_capturable(pass_kinds(shards, phase.size))):
             log.warning("Measuring without CUDA graphs, because %s.", reason)
             self.captured = False
-        if self.captured and self._fuses and (failure := step.fuse(shards[0].images, phase.size)):
-            log.warning("Measuring without the fused kernels, because %s.", failure)
-            self._fuses = False
+        while self._kernels and (self.captured or self._forced):
+            if not (
+                failure := step.why_kernels_fail(
+                    self._kernels[0], partial(step.dry_run_alone, shards[0].images, phase.size)
+                )
+            ):
+                step.use_kernels(self._kernels[0])
+                break
+            log.warning("Measuring without the %s kernels, because %s.", self._kernels.pop(0), failure)
         if self.captured:
             try:
                 step.capture(pass_kinds(shards, phase.size))

@@ -1,27 +1,20 @@
-"""Choosing how the step runs: plainly or as CUDA graphs, and on torch's kernels, fused ones or compiled ones."""
+"""Choosing how the step runs: on which kernels, and whether as CUDA graphs."""
 
 import logging
-import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch._dynamo.utils import counters
-
-from fastimagenet.errors import first_line, some_of
-from fastimagenet.training.fast_path.compile_costs import CompileCosts, Estimate
-from fastimagenet.training.fast_path.restart import TrialMark
+from fastimagenet.training.fast_path.compile_ahead import compiling_ahead
+from fastimagenet.training.fast_path.compiling import Compiling
+from fastimagenet.training.fast_path.restart import PATHS, TrialMark
 from fastimagenet.training.fast_path.self_check import SelfCheck
-from fastimagenet.training.options import Options
+from fastimagenet.training.options import Kernels, Options
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.shapes import Shape
-from fastimagenet.training.step.fused.resnet import can_fuse
-from fastimagenet.training.step.step import PassKind, Step
+from fastimagenet.training.step.fused.resnet import kernels_to_try
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import Watchdog
-
-# Finding out what compiling costs takes seconds itself, which a run shorter than this should not spend.
-LEAST_SECONDS_TO_PROBE = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -30,239 +23,199 @@ class PathChoice:
     """Leaves `step` on the fastest path that `options` allow and that passes its self-check. All ranks choose alike."""
 
     def __init__(
-        self, step: Step, preflight: Preflight, options: Options, watchdog: Watchdog, say: Callable[[str], None]
+        self,
+        step: Step,
+        preflight: Preflight,
+        options: Options,
+        mark: TrialMark,
+        watchdog: Watchdog,
+        say: Callable[[str], None],
     ) -> None:
-        self._step, self._preflight, self._options, self._say = step, preflight, options, say
-        self._world, self._shapes = step.world, preflight.shapes
-        self._kinds = [kind for shape in self._shapes for kind in shape.kinds]
+        self._step, self._preflight, self._options, self._mark, self._say = step, preflight, options, mark, say
         self._watchdog = watchdog  # NCCL's own timeout does not cover graphs
-        self._checks: dict[Shape, SelfCheck] = {}
-        self._seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
+        self._shapes = preflight.shapes
+        self._kinds = [kind for shape in self._shapes for kind in shape.kinds]
+        # The shapes between these run the same code, so only these are checked and timed.
+        by_pixels = sorted(self._shapes, key=lambda shape: shape.batch * shape.size**2)
+        self._tried = list(dict.fromkeys(by_pixels[:1] + by_pixels[-1:]))
+        self._checks: dict[tuple[Shape, bool], SelfCheck] = {}
+        self._step_seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
+        self._pass_seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
         self._notes: list[str] = []
-        self.compile_seconds = 0.0
+        self._paths = self._paths_left()
+        self._own: list[Kernels] = [path for path in self._paths if path != "torch"]
+        self.compiling = Compiling(step, preflight, self._check_of, self._fault, self._note, say)
 
-    def make(self, mark: TrialMark) -> None:
-        options = self._options
-        if not self._shapes or (options.cuda_graphs is False and options.compile == "off"):
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """The kernels that `make` will try are compiled beside the work within this."""
+        if not self._own:
+            yield
             return
-        if failure := mark.earlier_failure():
-            return self._note(f"Training on the plain path, because the last start failed on the fast one: {failure}.")
-        with mark.trying():
-            for shape in self._shapes:
-                self._time(shape, "plain")
+        with self._mark.noting(self._own[0]), compiling_ahead(self._step, self._own, self._tried):
+            yield
+            self._say("building the kernels")
+
+    def make(self) -> None:
+        step, options = self._step, self._options
+        if not self._paths:
+            return
+        with self._mark.trying("torch"):
             captures = options.cuda_graphs is not False and self._is_capturable()
-            # The fused kernels are never used unchecked, and leave torch.compile nothing to gain.
-            may_fuse = captures and not options.cuda_graphs and options.compile != "on" and can_fuse(self._step.network)
-            if not (may_fuse and self._try_fused()):
-                self._capture_and_compile(captures)
-            if self._captured:
+            if captures:
+                self._time_steps("plain")
+            own = self._own if captures or options.kernels != "auto" else []
+            for shape in self._tried if own else ():
+                self._check_of(shape, other_kernels=True)
+        if not any(self._try_kernels(kernels, captures) for kernels in self._fastest_first(own)):
+            with self._mark.trying("torch"):
+                self._try_torchs_kernels(captures)
+        if step.graph_pool:
+            with self._mark.trying("torch"):
                 self._preflight.try_validation_memory()
-                how = "as CUDA graphs" + " of fused kernels" * self._step.forward.fused
-                checked = "" if options.cuda_graphs else " It agrees with the plain step."
-                log.info(
-                    "The step runs %s, %.1f times as fast as the plain one.%s",
-                    how,
-                    self._total("plain") / self._total(),
-                    checked,
-                )
+            how = "as CUDA graphs" + f" of {step.kernels} kernels" * (step.kernels != "torch")
+            log.info(
+                "The step runs %s, %.1f times as fast as the plain one. It agrees with the plain step.",
+                *(how, self._total(self._step_seconds, "plain") / self._total(self._step_seconds, self._path)),
+            )
+        elif step.kernels != "torch":
+            log.info("The step runs on the %s kernels. It agrees with the plain step.", step.kernels)
 
     def describe(self) -> dict[str, Any]:
         """The choice and its reasons, for run.json."""
         shapes = [
-            {"size": shape.size, "batch": shape.batch, "compiled": self._is_compiled(shape), "seconds": seconds}
-            for shape, seconds in self._seconds.items()
+            {"size": shape.size, "batch": shape.batch, "compiled": self.compiling.covers(shape)}
+            | {"seconds": self._step_seconds[shape], "pass_seconds": self._pass_seconds[shape]}
+            for shape in self._shapes
         ]
-        fast = self._captured or any(shape["compiled"] for shape in shapes)
+        captured, fused = bool(self._step.graph_pool), self._step.kernels != "torch"
         return {
-            "captured": self._captured,
-            "fused": self._step.forward.fused,
-            "checked": fast and bool(self._checks),
+            "captured": captured,
+            "fused": fused,
+            "kernels": self._step.kernels,
+            "checked": captured or fused or any(shape["compiled"] for shape in shapes),
             "notes": self._notes,
             "shapes": shapes,
         }
 
     @property
-    def _captured(self) -> bool:
-        return self._step.graph_pool is not None
+    def _path(self) -> str:
+        """The name of the captured path that the step is on."""
+        return "captured" if self._step.kernels == "torch" else self._step.kernels
 
-    def _is_compiled(self, shape: Shape) -> bool:
-        return _compile_keys(shape) <= self._step.forward.compiled_shapes
+    def _paths_left(self) -> list[Kernels]:
+        """The paths that the options ask for, less those at or above one that ended the last start."""
+        options = self._options
+        paths = kernels_to_try(self._step.network, options)
+        if options.cuda_graphs is not False or options.compile != "off":
+            paths.append("torch")
+        if not (paths and self._shapes):
+            return []
+        if not (failure := self._mark.earlier_failure()):
+            return paths
+        path, cause = failure
+        how = "on the plain path" if path == "torch" else f"without the {path} kernels"
+        self._note(f"Training {how}, because the last start failed on the fast path: {cause}.")
+        return [each for each in paths if PATHS.index(each) > PATHS.index(path)]
 
     def _is_capturable(self) -> bool:
         if reason := self._step.why_not_capturable(self._kinds):
             self._note(f"Training without CUDA graphs, because {reason}.")
         return not reason
 
-    def _prepare_check(self, shape: Shape, *, other_kernels: bool) -> None:
-        if not self._options.cuda_graphs:
-            self._say(f"taking plain steps on {shape}, to compare with")
-            self._checks[shape] = SelfCheck(self._step, shape, other_kernels=other_kernels)
+    def _fastest_first(self, own: list[Kernels]) -> list[Kernels]:
+        """Return those of our `own` kernels that run, are right layer by layer, and beat torch's unless forced."""
+        working = [kernels for kernels in own if self._works(kernels)]
+        if not working or self._options.kernels != "auto":
+            return working
+        for kernels in ("torch", *working):
+            with self._mark.trying(kernels), self._step.on_kernels(kernels):
+                for shape in self._tried:
+                    self._pass_seconds[shape][kernels] = shape.seconds_for_passes(self._step)
+        ranked = sorted(("torch", *working), key=lambda kernels: self._total(self._pass_seconds, kernels))
+        for kernels in working[: working.index(ranked[0])] if ranked[0] in working else working:
+            self._note(f"Training without the {kernels} kernels, because they are no faster here.")
+        return ranked[: ranked.index("torch")]
 
-    def _fault(self, shape: Shape) -> str | None:
-        with self._watchdog.armed():
-            return self._checks[shape].fault() if shape in self._checks else None
+    def _works(self, kernels: Kernels) -> bool:
+        def first_fault() -> str | None:
+            faults = (self._check_of(shape, other_kernels=True).layer_fault() for shape in self._tried)
+            return next((f"they {fault}" for fault in faults if fault), None)
 
-    def _try_fused(self) -> bool:
-        step, last = self._step, self._shapes[-1]
-        for shape in self._shapes:
-            self._prepare_check(shape, other_kernels=True)
-        self._capture_all()
-        unfused = self._time_all()
-        step.release_graphs()
-        self._say("building the fused kernels")
-        if not (failure := step.fuse(last.shards[-1].images, last.size)):
-            self._capture_all()
-            if fault := self._any_fault():
-                failure = f"the fused step {fault}"
-            elif self._time_all() >= min(unfused, self._total("plain")):
-                failure = "they are no faster here"
-        if failure:
-            step.release_graphs()
-            step.forward.fused = False
-            self._note(f"Training without the fused kernels, because {failure}.")
+        self._say(f"checking the {kernels} kernels")
+        with self._mark.trying(kernels):
+            if failure := self._step.why_kernels_fail(kernels, first_fault):
+                self._note(f"Training without the {kernels} kernels, because {failure}.")
         return not failure
 
-    def _capture_and_compile(self, captures: bool) -> None:
-        for shape in self._shapes:
+    def _try_kernels(self, kernels: Kernels, captures: bool) -> bool:
+        with self._mark.trying(kernels):
+            self._step.use_kernels(kernels)
             if captures:
-                self._prepare_check(shape, other_kernels=self._options.compile == "on")
-            if self._options.compile == "on":
-                self._compile(shape)
-        if captures:
-            self._capture()
-        if self._options.compile == "auto":
-            self._compile_where_it_pays()
+                self._capture()
+            if fault := self._first_fault(other_kernels=True):
+                self._step.release_graphs()
+                self._step.use_kernels("torch")
+                self._note(f"Training without the {kernels} kernels, because the step {fault}.")
+            elif captures and not self._keep_graphs_if_faster() and self._options.kernels == "auto":
+                self._step.use_kernels("torch")  # they were only timed as a graph would run them
+        return not fault
 
-    def _capture_all(self) -> None:
-        """Every shape is captured or none, since plain steps beside the graphs would need their memory again."""
-        self._say("capturing the step")
-        self._capture_kinds(self._kinds)
-
-    def _capture_kinds(self, kinds: list[PassKind]) -> None:
-        with self._watchdog.armed():
-            self._step.capture(kinds)
-
-    def _any_fault(self) -> str | None:
-        return next(filter(None, map(self._fault, self._shapes)), None)
+    def _try_torchs_kernels(self, captures: bool) -> None:
+        step = self._step
+        if self._options.compile == "on":
+            self.compiling.every_shape()
+        elif self._options.compile == "auto":
+            self.compiling.where_it_pays(captures)
+        if not captures:
+            return
+        for shape in self._tried:
+            self._check_of(shape, other_kernels=self.compiling.covers(shape))
+        self._capture()
+        if fault := self._first_fault(other_kernels=False):
+            step.release_graphs()
+            step.forward.compiled_shapes.clear()
+            self._note(f"Training on the plain path, because the captured step {fault}.")
+        else:
+            self._keep_graphs_if_faster()
 
     def _capture(self) -> None:
-        self._capture_all()
-        if fault := self._any_fault():
-            self._step.release_graphs()
-            self._step.forward.compiled_shapes.clear()
-            return self._note(f"Training on the plain path, because the captured step {fault}.")
-        if self._time_all() >= self._total("plain") and not self._options.cuda_graphs:
+        """Every shape is captured or none, since plain steps beside the graphs would need their memory again."""
+        self._say("capturing the step")
+        with self._watchdog.armed():
+            self._step.capture(self._kinds)
+
+    def _keep_graphs_if_faster(self) -> bool:
+        self._time_steps(self._path)
+        faster = self._total(self._step_seconds, self._path) < self._total(self._step_seconds, "plain")
+        if not (keeps := bool(faster or self._options.cuda_graphs)):
             self._step.release_graphs()
             self._note("Training without CUDA graphs, because they are no faster here.")
+        return keeps
 
-    def _compile(self, shape: Shape) -> float:
-        self._say(f"compiling for {shape}")
-        started = time.monotonic()
-        self._step.forward.compiled_shapes |= _compile_keys(shape)
-        with self._preflight.explained(shape) if self._options.compile == "on" else nullcontext():
-            for images, size in sorted(_compile_keys(shape)):
-                self._step.dry_run_alone(images, size)
-        self._world.synchronize()
-        seconds = time.monotonic() - started
-        self.compile_seconds += seconds
-        log.info("Compiled for %s in %.0f s.", shape, seconds)
-        return seconds
+    def _check_of(self, shape: Shape, *, other_kernels: bool) -> SelfCheck:
+        """The first call for a check has to come while `shape` is on the plain path."""
+        if (shape, other_kernels) not in self._checks:
+            self._say(f"taking plain steps on {shape}, to compare with")
+            self._checks[shape, other_kernels] = SelfCheck(self._step, shape, other_kernels=other_kernels)
+        return self._checks[shape, other_kernels]
 
-    def _compile_where_it_pays(self) -> None:
-        step, captures = self._step, self._captured
-        costs = CompileCosts(step, captures) if self._world.leads else None
-        training = {shape: shape.steps * self._seconds[shape][self._path_of(shape)] for shape in self._shapes}
-        passed_over = []
-        # The longest first: what it costs and saves is then known for the others.
-        for shape in sorted(training, key=training.__getitem__, reverse=True):
-            estimate, failure = self._estimate(costs, shape, training[shape])
-            if not failure and estimate and estimate.saving * training[shape] > estimate.seconds:
-                step.release_graphs()
-                failure = self._try_compiled(shape, captures, costs)
-            elif not failure:
-                passed_over.append(shape)
-            if failure:
-                self._note(f"Not compiling{' more' * bool(step.forward.compiled_shapes)}, because {failure}.")
-                break
-        if passed_over:
-            sizes = some_of(sorted({each.size for each in passed_over}))
-            seconds = sum(training[each] for each in passed_over)
-            log.info("Not compiling for %s pixels: %.0f s of training would not repay it.", sizes, seconds)
-        if captures and not self._captured:
-            self._capture()
-
-    def _estimate(
-        self, costs: CompileCosts | None, shape: Shape, training_seconds: float
-    ) -> tuple[Estimate | None, str | None]:
-        """Return what compiling `shape` should cost and save, and any failure of torch.compile."""
-        known = self._world.from_rank(0, costs.known(shape) if costs else None)
-        if known or training_seconds < LEAST_SECONDS_TO_PROBE:
-            return known, None
-        self._say("measuring what compiling would cost")
-        self._step.release_graphs()  # destroying the probe's graphs frees cuBLAS's workspace, which the step's use too
-        started = time.monotonic()
-        found = self._on_all_ranks(lambda: costs and costs.probe(shape))
-        self.compile_seconds += time.monotonic() - started
-        return found
-
-    def _try_compiled(self, shape: Shape, captures: bool, costs: CompileCosts | None) -> str | None:
-        """Compile `shape`, and keep that if it is faster. Returns why nothing more should be compiled, if so."""
-        step, seconds, eager_check = self._step, self._seconds[shape], self._checks.get(shape)
-        self._prepare_check(shape, other_kernels=True)
-        misses = counters["inductor"]["fxgraph_cache_miss"]
-        cost, failure = self._on_all_ranks(lambda: self._compile(shape))
-        if not failure:
-            if captures:
-                self._capture_kinds(shape.kinds)
-            failure = (fault := self._fault(shape)) and f"the compiled step {fault}"
-        saving = 0.0 if failure else 1 - self._time(shape, "compiled") / seconds["captured" if captures else "plain"]
-        step.release_graphs()
-        if costs and cost:
-            costs.record(shape, Estimate(cost, saving), from_cache=misses == counters["inductor"]["fxgraph_cache_miss"])
-        if saving > 0:
-            log.info("That saves %.0f%% of a step.", 100 * saving)
-            return None
-        if not failure:
-            log.info("That is no faster, and will not be used.")
-        step.forward.compiled_shapes -= _compile_keys(shape)
-        self._checks.pop(shape, None)
-        if eager_check:
-            self._checks[shape] = eager_check
-        return failure
-
-    def _on_all_ranks(self, compiling: Callable[[], Any]) -> tuple[Any, str | None]:
-        """The first rank's result, and the first failure of torch.compile on any rank."""
-
-        def attempt() -> tuple[Any, str | None]:
-            try:
-                return compiling(), None
-            except torch._dynamo.exc.TorchDynamoException as error:
-                return None, f"torch.compile failed: {first_line(error)}"
-
-        results = self._world.from_each(attempt)
-        return results[0][0], next((failure for _, failure in results if failure), None)
-
-    def _path_of(self, shape: Shape) -> str:
-        if self._step.forward.fused:
-            return "fused"
-        return "compiled" if self._is_compiled(shape) else "captured" if self._captured else "plain"
-
-    def _time(self, shape: Shape, path: str) -> float:
+    def _fault(self, check: SelfCheck) -> str | None:
         with self._watchdog.armed():
-            self._seconds[shape][path] = shape.seconds_a_step(self._step)
-        return self._seconds[shape][path]
+            return check.fault()
 
-    def _time_all(self) -> float:
-        """How long all the coming steps will take, as they now run."""
-        return sum(shape.steps * self._time(shape, self._path_of(shape)) for shape in self._shapes)
+    def _first_fault(self, *, other_kernels: bool) -> str | None:
+        checks = (self._checks[shape, other_kernels or self.compiling.covers(shape)] for shape in self._tried)
+        return next(filter(None, map(self._fault, checks)), None)
 
-    def _total(self, path: str | None = None) -> float:
-        return sum(shape.steps * seconds[path or self._path_of(shape)] for shape, seconds in self._seconds.items())
+    def _time_steps(self, path: str) -> None:
+        for shape in self._tried:
+            with self._watchdog.armed():
+                self._step_seconds[shape][path] = shape.seconds_a_step(self._step)
+
+    def _total(self, seconds: dict[Shape, dict[str, float]], path: str) -> float:
+        return sum(shape.steps * seconds[shape][path] for shape in self._tried)
 
     def _note(self, line: str) -> None:
         self._notes.append(line)
         log.warning("%s", line)
-
-
-def _compile_keys(shape: Shape) -> set[tuple[int, int]]:
-    return {(shard.images, shape.size) for shard in shape.shards}

@@ -13,13 +13,12 @@ from pydantic import BaseModel
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastimagenet.distributed.timing import best_seconds, seconds_for
+from fastimagenet.distributed.timing import best_seconds, device_seconds, seconds_for
 from fastimagenet.distributed.world import World
 from fastimagenet.evaluation.validation import eval_mode
 from fastimagenet.files import write_atomically
 from fastimagenet.training.environment import describe_device
 from fastimagenet.training.shapes import Shape
-from fastimagenet.training.step import graphs
 from fastimagenet.training.step.compilation import cache_location, compile_static
 from fastimagenet.training.step.step import Step
 
@@ -74,11 +73,9 @@ class CompileCosts:
         eager, compiled = _pass_of(block, block, arguments), _pass_of(compile_static(block), block, arguments)
         eager()
         seconds = seconds_for(compiled, step.world) * _layers(step.network) / _layers(block)
-        if self._captured:
-            pool = graphs.GraphPool(step.world.device)
-            eager, compiled = pool.record(eager), pool.record(compiled)
         alone = World(step.world.device)
-        before, after = (best_seconds(partial(seconds_for, work, alone), alone) for work in (eager, compiled))
+        timer = device_seconds if self._captured else seconds_for
+        before, after = (best_seconds(partial(timer, work, alone), alone) for work in (eager, compiled))
         self._measured.cold = Estimate(seconds, 1 - after / before)
         self._save()
         return self._measured.cold

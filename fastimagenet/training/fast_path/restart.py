@@ -1,4 +1,4 @@
-"""Going on with the plain path in a new process, when trying the fast one has left this process unusable."""
+"""Going on with the next path down in a new process, when trying a faster one has left this process unusable."""
 
 import hashlib
 import os
@@ -8,43 +8,57 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import RestartError, UserError, root_cause
+from fastimagenet.training.options import Kernels
 from fastimagenet.training.stopping import stop_signals
+
+# From the fastest path down. Below the last, which is torch's kernels captured or compiled, there is the plain one.
+PATHS: tuple[Kernels, ...] = get_args(Kernels)
 
 
 class TrialMark:
-    """A file that exists while this rank tries the fast path, so that the next start learns even of a hard crash."""
+    """A file that names the path which this rank is trying, so that the next start learns even of a hard crash."""
 
     def __init__(self, run: str, world: World) -> None:
         self._world = world
         name = hashlib.sha256(f"{os.getuid()} {os.getcwd()} {run} {world.rank}".encode()).hexdigest()[:16]
         self._path = Path(tempfile.gettempdir()) / f"fastimagenet-trial-{name}"
 
-    def earlier_failure(self) -> str | None:
-        """How the last start's trial failed on any rank. That counts for this start only."""
-        own = self._path.read_text(errors="replace") if self._path.exists() else None
+    def earlier_failure(self) -> tuple[Kernels, str] | None:
+        """The lowest path on which any rank failed in the last start, and how. That counts for this start only."""
+        own = self._path.read_text(errors="replace").partition("\n")[::2] if self._path.exists() else None
         self._path.unlink(missing_ok=True)
-        return self._world.first_objection(own)
+        failures = dict(filter(None, reversed(self._world.from_each(lambda: own))))
+        return next(((path, failures[path]) for path in reversed(PATHS) if path in failures), None)
 
     @contextmanager
-    def trying(self) -> Iterator[None]:
-        """Any unforeseen error within this asks for a restart, since CUDA or the other ranks may be stuck for good."""
-        self._path.write_text("its process died")
+    def noting(self, path: Kernels) -> Iterator[None]:
+        """If the process dies within this, the next start leaves out `path` and those above it."""
+        self._path.write_text(f"{path}\nits process died")
         try:
             with self._removed_on_termination():
                 yield
-        except (UserError, KeyboardInterrupt):
+        finally:
             self._path.unlink(missing_ok=True)
+
+    @contextmanager
+    def trying(self, path: Kernels) -> Iterator[None]:
+        """As `noting`, and an unforeseen error asks for a restart, since CUDA or other ranks may be stuck for good."""
+        try:
+            with self.noting(path):
+                yield
+                self._world.synchronize()  # a kernel's fault shows only later
+        except UserError:
             raise
         except Exception as error:
             cause = root_cause(error)
-            self._path.write_text(cause)
+            self._path.write_text(f"{path}\n{cause}")
             raise RestartError(
-                f"The fast path failed: {cause}. The next start of this run takes the plain path."
+                f"The fast path failed: {cause}. The next start of this run takes the next path down."
             ) from None
-        self._path.unlink()
 
     @contextmanager
     def _removed_on_termination(self) -> Iterator[None]:

@@ -1,35 +1,45 @@
 """Whether a faster step computes the same updates as the plain one.
 
-No fixed tolerance would do. In half precision, rounding alone can move a gradient by a third, and in fp32 a fault of
-one percent stands out. So the plain step also runs with other rounding, and that sets how far the fast one may stray.
+No fixed tolerance would do, since rounding moves a gradient by a millionth in fp32 and by several percent in bf16. So
+the plain step also runs with other rounding, and that sets how far the fast one may stray.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from fastimagenet.loading.prefetch import Batch
+from fastimagenet.models.initialise import closing_norms
 from fastimagenet.models.layers import batch_norms
+from fastimagenet.training.fast_path.layer_check import layer_fault
 from fastimagenet.training.shapes import Shape
 from fastimagenet.training.step.step import Step
 
-# Each step's share of the recipe's peak rate. Larger early ones would blow rounding up. At None, a step overflows.
-RATE_SHARES = (0.02, 0.05, None, 0.2)
+# Each step's share of the recipe's peak rate. Larger ones would blow rounding up. At None, a step overflows.
+RATE_SHARES = (0.001, 0.0025, None, 0.01)
 SAMPLED_VALUES = 4096  # of each tensor
 # Rounding cannot be estimated from fewer values than this, so smaller tensors are judged together.
 FEWEST_VALUES = 32
+# From this many values on, a tensor's own rounding is a sure guide. A shorter one may just have been lucky.
+MANY_VALUES = 2049
 # A tensor's change may be off by this many times what rounding did to it. Its length, which rounding moves less, may
 # be off by fewer. Both may also be off by a share of the change itself.
 ERROR_MARGIN, GROWTH_MARGIN, LEAST_TOLERANCE = 3.0, 1.5, 0.02
 # Where rounding moves a gradient by more than this share, the margins would let even a lost one through. A few are
 # always that noisy, since they nearly cancel, so this has to hold for nine in ten.
 MOST_ROUNDING, SHARP_SHARE = 0.6, 0.9
-# A chaotic network is calmed by raising BatchNorm's outputs by this many deviations, and by this share of the rates.
-CALMING_SHIFT, CALMING_RATE = 1.5, 0.05
+BRANCH_SCALE = 0.2  # of each residual branch, where `init_bn0` would start it at 0
+# BatchNorm's outputs are raised by this many deviations. A value that rounding moves across a ReLU's kink changes its
+# gradient completely, so few should lie there.
+RELU_SHIFT = 2.0
+# A parameter with no value above this hides the layers that it multiplies.
+FAINT = 0.01
 # A dynamic scale starts so high that every step here might be skipped.
 HIGHEST_DYNAMIC_SCALE = 1024.0
 
-Changes = dict[str, torch.Tensor]
+Samples = dict[str, torch.Tensor]
 
 
 class SelfCheck:
@@ -37,99 +47,163 @@ class SelfCheck:
 
     def __init__(self, step: Step, shape: Shape, *, other_kernels: bool) -> None:
         self._step, self._shape = step, shape
-        # A deep network with BatchNorm and ReLU is chaotic at its random start, and much less so with most ReLUs open.
-        for self._calmed in (False, True):
-            self._expected = self._take_steps()
-            # A graph runs the same kernels, and only sums the ranks in another order. Other kernels round otherwise.
-            self._rounded_otherwise = self._take_steps(disturb_backward=True, disturb_forward=other_kernels)
-            self._too_noisy = step.world.greatest(self._typical_rounding()) > MOST_ROUNDING
-            if not self._too_noisy:
-                break
+        self._before, self._drift = self._change_without_gradients()
+        self._expected = self._take_steps()
+        # A graph runs the same kernels, and only sums the ranks in another order. Other kernels round otherwise.
+        rounded = self._take_steps(disturb_backward=True, disturb_forward=other_kernels)
+        self._rounding = {name: (rounded[name] - change).norm().item() for name, change in self._expected.items()}
+        # The optimizer's state follows the gradients most closely.
+        part = "optimizer." if any(name.startswith("optimizer.") for name in self._expected) else "model."
+        followers = [name for name in self._expected if name.startswith(part)]
+        self._too_noisy = step.world.greatest(self._typical_rounding(followers)) > MOST_ROUNDING
+        short: dict[tuple[str, ...], list[str]] = {}
+        for name in (name for name, change in self._expected.items() if len(change) < MANY_VALUES):
+            short.setdefault(_kind(name), []).append(name)
+        for names in short.values():
+            typical = self._typical_rounding(names)
+            self._rounding |= {name: max(self._rounding[name], typical * self._size(name)) for name in names}
 
     def fault(self) -> str | None:
         """What is wrong with the step as it now runs, by any rank's finding. All ranks call this together."""
         return self._step.world.first_objection(self._compare(self._take_steps()))
 
-    def _typical_rounding(self) -> float:
-        """Return how far other rounding moved most of the optimizer's state, which follows the gradients."""
-        part = "optimizer." if any(name.startswith("optimizer.") for name in self._expected) else "model."
-        shares = [
-            ((self._rounded_otherwise[name] - change).norm() / change.norm()).nan_to_num(math.inf).item()
-            for name, change in self._expected.items()
-            if name.startswith(part) and change.any()
-        ]
-        return sorted(shares)[int(SHARP_SHARE * (len(shares) - 1))] if shares else 0.0
+    def layer_fault(self) -> str | None:
+        """Which layer of the step's own kernels differs from torch in fp32, on this rank."""
+        step = self._step
+        with _trial_state(step, relu_shift=0.0):
+            images = self._noise(self._shape.shards[-1].images, _generator(step, step.world.rank), False).images
+            fault = layer_fault(step.network, images, folded=step.kernels == "folded")
+        return fault and f"{fault}, at {self._shape}"
 
-    def _compare(self, changes: Changes) -> str | None:
+    def _size(self, name: str) -> float:
+        return self._expected[name].norm().item()
+
+    def _typical_rounding(self, names: list[str]) -> float:
+        """Return a share of its change that rounding stayed under for most of these tensors."""
+        shares = [self._rounding[name] / size for name in names if (size := self._size(name))]
+        ordered = sorted(math.inf if math.isnan(share) else share for share in shares)
+        return ordered[int(SHARP_SHARE * (len(ordered) - 1))] if ordered else 0.0
+
+    def _agrees(self, name: str, change: torch.Tensor) -> bool:
+        size, rounding, least = self._size(name), self._rounding[name], LEAST_TOLERANCE * self._size(name)
+        if name in self._before:  # a change can be as small as the rounding of what it is added to
+            least += torch.finfo(torch.float32).eps * self._before[name].norm().item()
+        margin = GROWTH_MARGIN
+        if len(change) >= MANY_VALUES and size:  # among so many values, rounding is nearly at right angles to it
+            margin = min(margin, 0.15 + rounding / size)
+        error, growth = (change - self._expected[name]).norm().item(), abs(change.norm().item() - size)
+        return error <= ERROR_MARGIN * rounding + least and growth <= margin * rounding + least
+
+    def _compare(self, changes: Samples) -> str | None:
         if self._expected["scale.skipped"] >= len(RATE_SHARES):
             return "could not be checked, since every trial step overflowed"
         if self._too_noisy:
             return f"could not be checked, since rounding alone changes the gradients too much at {self._shape}"
-        for name, expected in self._expected.items():
-            error, size = (changes[name] - expected).norm(), expected.norm()
-            rounding = (self._rounded_otherwise[name] - expected).norm()
-            growth, least = (changes[name].norm() - size).abs(), LEAST_TOLERANCE * size
-            if not (error <= ERROR_MARGIN * rounding + least and growth <= GROWTH_MARGIN * rounding + least):
+        for name, change in changes.items():
+            if not self._agrees(name, change):
                 return f"disagreed with the plain step on {name}, at {self._shape}"
         return None
 
-    def _take_steps(self, disturb_backward: bool = False, disturb_forward: bool = False) -> Changes:
-        """Train on noise, return a sample of how each tensor changed, and put everything back."""
-        step, state = self._step, self._step.state()
-        original, scale = {name: tensor.clone() for name, tensor in state.items()}, step.scale.value.clone()
-        if self._calmed:
-            self._open_relus()
-        before = {name: tensor.clone() for name, tensor in state.items()} if self._calmed else original
-        if step.scale.dynamic:
-            step.scale.value.clamp_(max=HIGHEST_DYNAMIC_SCALE)
-        if disturb_backward:
-            step.scale.value.mul_(0.9)
-        generator, losses = torch.Generator(step.world.device).manual_seed(step.world.rank), []
-        peak_rate = step.recipe.peak_rate * (CALMING_RATE if self._calmed else 1)
-        with step.buffers_kept():
+    def _change_without_gradients(self) -> tuple[Samples, Samples]:
+        """Return a sample of the trial state, and of what weight decay and old momentum alone do to the optimizer's.
+
+        That part is left out of each change, since it can be far larger than the gradients' and would hide their error.
+        """
+        step = self._step
+        with _trial_state(step, RELU_SHIFT) as state:
+            before = _sample(state)
+            for number, share in enumerate(RATE_SHARES):
+                if share:
+                    step.update_without_gradients(number, step.recipe.peak_rate * share)
+            after = _sample(state)
+        return before, {name: after[name] - before[name] for name in after if "optimizer" in name.partition(".")[0]}
+
+    def _take_steps(self, disturb_backward: bool = False, disturb_forward: bool = False) -> Samples:
+        """Train on noise from the trial state, and return a sample of how each tensor changed."""
+        step, generator, losses = self._step, _generator(self._step, self._step.world.rank), []
+        with _trial_state(step, RELU_SHIFT) as state:
+            if disturb_backward:
+                step.scale.value.mul_(0.9)
+            before = _sample(state)
             for number, share in enumerate(RATE_SHARES):
                 shards = self._shape.sample
                 batches = [self._noise(shard.images, generator, disturb_forward) for shard in shards]
                 if share is None and step.world.leads:  # through the loss, so that no layer's own state sees a NaN
                     shards[0] = shards[0]._replace(weight=math.nan)
-                losses.append(step(number, peak_rate * (share or 1), shards, iter(batches).__next__))
-            changes = self._changes(state, before)
-        changes["the loss"] = torch.stack([loss for loss, share in zip(losses, RATE_SHARES, strict=True) if share])
-        step.load_state(original)
-        step.scale.value.copy_(scale)
-        on_host = torch.cat(list(changes.values())).cpu().split([len(each) for each in changes.values()])
-        return dict(zip(changes, on_host, strict=True))
-
-    def _open_relus(self) -> None:
-        masters = self._step.weights.master_of
-        for norm in batch_norms(self._step.network):
-            if norm.bias in masters:
-                masters[norm.bias].add_(norm.weight.detach().abs(), alpha=CALMING_SHIFT)
-        self._step.weights.refresh_network()
-
-    def _changes(self, state: Changes, before: Changes) -> Changes:
-        groups: dict[str, list[torch.Tensor]] = {}
-        for name, tensor in state.items():
-            part = name.partition(".")[0]
-            alone = tensor.numel() >= FEWEST_VALUES or part == "scale"
-            groups.setdefault(name if alone else f"the {part}'s small tensors", []).append(
-                _sample(tensor) - _sample(before[name])
-            )
-        changes = {name: torch.cat(group) for name, group in groups.items()}
-        changes["the network's copy of the weights"] = torch.cat(
-            [_sample(block.weights - block.master.to(block.weights.dtype)) for block in self._step.weights.blocks]
-        )
-        return changes
+                loss = step(number, step.recipe.peak_rate * (share or 1), shards, iter(batches).__next__)
+                losses += [loss] if share else []
+            changes = {name: after - before[name] - self._drift.get(name, 0) for name, after in _sample(state).items()}
+            stale = [_spaced(block.weights - block.master.to(block.weights.dtype)) for block in step.weights.blocks]
+        changes["the network's copy of the weights"] = torch.cat(stale).cpu().double()
+        return changes | {"the loss": torch.stack(losses).cpu().double()}
 
     def _noise(self, count: int, generator: torch.Generator, disturbed: bool) -> Batch:
         batch = self._step.noise(count, (self._shape.size,) * 2, generator)
-        images = batch.images
+        # Images of pure noise all look alike once they are pooled, and their gradients would nearly cancel.
+        images = 0.5 * batch.images + batch.images[:, :, :1, :1]
         # A GPU's fp32 convolutions round as fp16 does.
         rounding = torch.finfo(torch.float16 if images.is_cuda and images.itemsize == 4 else images.dtype).eps
-        return batch._replace(images=images + rounding * images.flip(0)) if disturbed else batch
+        return batch._replace(images=images + rounding * images.flip(0) if disturbed else images)
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Evenly spaced values. The stride is odd, so that they do not all fall in one channel."""
+def _kind(name: str) -> tuple[str, ...]:
+    """Tensors of one kind hold the same thing for different layers, such as the momentum of their biases."""
+    words = name.split(".")
+    return *words[: 2 if words[0] == "optimizer" else 1], words[-1]
+
+
+@contextmanager
+def _trial_state(step: Step, relu_shift: float) -> Iterator[Samples]:
+    """Within this, every branch of the network counts. It then puts everything back."""
+    state = step.state()
+    original, scale = {name: tensor.clone() for name, tensor in state.items()}, step.scale.value.clone()
+    masters, generator = step.weights.master_of, _generator(step, 0)
+    with step.buffers_kept():
+        closing, done = set(closing_norms(step.network)), set()
+        for norm in batch_norms(step.network):
+            if norm.training and norm.weight in masters and norm.bias in masters:
+                size = BRANCH_SCALE if norm in closing else masters[norm.weight].abs().clamp(min=BRANCH_SCALE)
+                masters[norm.weight].uniform_(0.5, 1.5, generator=generator).mul_(size)
+                torch.mul(masters[norm.weight], relu_shift, out=masters[norm.bias])
+                done |= {norm.weight, norm.bias}
+        _wake([master for parameter, master in masters.items() if parameter not in done], generator)
+        step.weights.refresh_network()
+        if step.scale.dynamic:
+            step.scale.value.clamp_(max=HIGHEST_DYNAMIC_SCALE)
+        try:
+            yield state
+        finally:
+            step.load_state(original)
+            step.scale.value.copy_(scale)
+
+
+def _wake(parameters: list[torch.Tensor], generator: torch.Generator) -> None:
+    """Give random values to those of `parameters` that start at or near zero, as a layer scale does."""
+    largest = torch.stack(torch._foreach_norm(parameters, math.inf)).tolist() if parameters else []
+    for parameter, size in zip(parameters, largest, strict=True):
+        if size < FAINT:
+            inputs = parameter[0].numel() if parameter.ndim else 1
+            parameter.normal_(0, BRANCH_SCALE / math.sqrt(inputs), generator=generator)
+
+
+def _generator(step: Step, seed: int) -> torch.Generator:
+    return torch.Generator(step.world.device).manual_seed(seed)
+
+
+def _sample(state: Samples) -> Samples:
+    """Return some values of each tensor, on the host."""
+    groups: dict[str, list[torch.Tensor]] = {}
+    for name, tensor in state.items():
+        part = name.partition(".")[0]
+        alone = tensor.numel() >= FEWEST_VALUES or part == "scale"
+        groups.setdefault(name if alone else f"the {part}'s small tensors", []).append(_spaced(tensor))
+    values = torch.cat([each for group in groups.values() for each in group]).cpu().double()
     # An infinity, as in a mask, would make its own change NaN.
-    return tensor.flatten()[:: tensor.numel() // SAMPLED_VALUES | 1].double().nan_to_num(math.nan, 0, 0)
+    pieces = values.nan_to_num(math.nan, 0, 0).split([sum(map(len, each)) for each in groups.values()])
+    return dict(zip(groups, pieces, strict=True))
+
+
+def _spaced(tensor: torch.Tensor) -> torch.Tensor:
+    """Evenly spaced values, in memory's order. The stride is odd, so that they do not all fall in one channel."""
+    in_order = tensor.movedim(1, -1) if tensor.ndim == 4 else tensor
+    return in_order.flatten()[:: tensor.numel() // SAMPLED_VALUES | 1].float()

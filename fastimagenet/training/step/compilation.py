@@ -26,7 +26,7 @@ def compile_static(function: Any) -> Callable[..., Any]:
 
 
 class Forward(nn.Module):
-    """The network as training calls it: on our own `kernels`, compiled for the (batch, size) in `compiled_shapes`, or eager.
+    """The network as training calls it: on our `kernels`, compiled for its `compiled_shapes`, or eager.
 
     Validation calls the network itself, so its many shapes compile nothing.
     """

@@ -23,6 +23,7 @@ class GraphPool:
     def __init__(self, device: torch.device) -> None:
         self._device, self._memory = device, torch.cuda.graph_pool_handle()
         self._queued: deque[torch.cuda.Event] = deque()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._kept: list[object] = []
         self._marked = torch.cuda.Event(enable_timing=True, external=True)
 
@@ -33,6 +34,7 @@ class GraphPool:
     def record(self, work: Callable[[], object]) -> Callable[[], None]:
         """Return a function that replays `work`. Recording runs its Python, but none of its kernels."""
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._graphs.append(graph)
         recordable = None if stream == torch.cuda.default_stream(self._device) else stream
         # The loader's and NCCL's threads go on using CUDA meanwhile.
         with torch.cuda.graph(graph, self._memory, recordable, capture_error_mode="thread_local"):
@@ -45,6 +47,11 @@ class GraphPool:
             self._queued.append(torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)))
 
         return replay
+
+    def close(self) -> None:
+        """Destroy the graphs now. An error's traceback may refer to them for as long as the process lives."""
+        for graph in self._graphs:
+            graph.reset()
 
     def keep_alive(self, tensors: object) -> None:
         """Hold on to tensors that a graph reads. Validation may make a layer replace one, which would free it."""

@@ -1,6 +1,5 @@
 """One update from one global batch."""
 
-import gc
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -177,9 +176,9 @@ class Step:
 
     def release_graphs(self) -> None:
         """Go back to the plain path. NCCL cannot shut down while a graph holds its collectives."""
-        had_graphs, self._graphs, self.graph_pool, self._buckets = bool(self._graphs), {}, None, None
-        if had_graphs:
-            gc.collect()  # destroying a graph later would free cuBLAS's workspace under the next ones
+        pool, self._graphs, self.graph_pool, self._buckets = self.graph_pool, {}, None, None
+        if pool:
+            pool.close()
 
     def try_augmentation(self, images: int, size: int) -> None:
         if self.recipe.augment:
@@ -189,6 +188,12 @@ class Step:
         """Run a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
         self._pass(self._dry_run_batch(images, size), last=False)
 
+    def update_without_gradients(self, number: int, rate: float) -> None:
+        """Take the optimizer's part of a step in which every gradient is 0."""
+        self.scalars.set(number, rate)
+        torch._foreach_zero_([block.gradient for block in self.weights.blocks])
+        self.optimizer.update(self.scale.value, self.scalars.dry_run.bool(), self.weights.gradient_norm())
+
     @property
     def kernels(self) -> Kernels:
         return self.forward.kernels
@@ -197,6 +202,24 @@ class Step:
         """Any but torch's are for a network that `can_fuse`."""
         self.forward.kernels = kernels
         self.optimizer.fused = kernels == "folded" and triton_runs_on(self.world.device)
+
+    @contextmanager
+    def on_kernels(self, kernels: Kernels) -> Iterator[None]:
+        before = self.kernels
+        self.use_kernels(kernels)
+        try:
+            yield
+        finally:
+            self.use_kernels(before)
+
+    def why_kernels_fail(self, kernels: Kernels, trial: Callable[[], str | None]) -> str | None:
+        """Run `trial`, which involves no other rank, on `kernels`. Return any rank's objection or error."""
+        try:
+            with self.on_kernels(kernels):
+                failure = trial()
+        except Exception as error:  # whatever importing Triton, or building its launcher with a C compiler, raises
+            failure = f"Triton does not run them here: {first_line(error)}"
+        return self.world.first_objection(failure)
 
     def why_not_capturable(self, kinds: Iterable[PassKind]) -> str | None:
         """Why graphs could not repeat passes of these `kinds`, which have all run before. All ranks call this."""

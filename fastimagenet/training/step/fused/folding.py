@@ -4,7 +4,7 @@ The batch statistics of a 1x1 convolution's output follow from the mean and cova
 So the wide tensor before the norm is never written, read or kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,8 +34,17 @@ def should_fold(branch: Branch) -> bool:
     return widens and pixels * CHANNEL_PAIRS_A_PIXEL >= conv.in_channels**2
 
 
-def fold(
-    kernels: Any, branches: Sequence[Branch], residual: torch.Tensor | None, following: nn.Conv2d | None
+class Arithmetic(NamedTuple):
+    """The four operations of a folded block, in Triton or in torch. reference.py says what each computes."""
+
+    product: Callable[..., Any]
+    sums_over_rows: Callable[..., Any]
+    fold_norm: Callable[..., Any]
+    unfold_gradients: Callable[..., Any]
+
+
+def fold_with(
+    kernels: Arithmetic, branches: Sequence[Branch], residual: torch.Tensor | None, following: nn.Conv2d | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Return the ReLU of the sum of one or two `branches` and `residual`, and what `following` makes of that.
 

@@ -1,19 +1,14 @@
-"""The Triton kernels, under the names that their counterparts have in reference.py."""
+"""The layers that run on Triton's kernels, under the names that they have in reference.py."""
+
+from functools import partial
 
 from fastimagenet.training.step.fused.batch_norm import batch_norm, batch_norm_add_relu
+from fastimagenet.training.step.fused.folding import Arithmetic, fold_with
 from fastimagenet.training.step.fused.pooling import blur, max_pool
 from fastimagenet.training.step.fused.products import product, sums_over_rows
 from fastimagenet.training.step.fused.small_matrices import fold_norm, unfold_gradients
 from fastimagenet.training.step.fused.stem import norm_relu_pool
 
-__all__ = [
-    "batch_norm",
-    "batch_norm_add_relu",
-    "blur",
-    "fold_norm",
-    "max_pool",
-    "norm_relu_pool",
-    "product",
-    "sums_over_rows",
-    "unfold_gradients",
-]
+__all__ = ["batch_norm", "batch_norm_add_relu", "blur", "fold", "max_pool", "norm_relu_pool"]
+
+fold = partial(fold_with, Arithmetic(product, sums_over_rows, fold_norm, unfold_gradients))

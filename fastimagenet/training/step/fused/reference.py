@@ -4,15 +4,15 @@ A folded block has an input x of `rows` pixels and narrow channels, and a `weigh
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastimagenet.models.blurpool import blurred as blur
-
-__all__ = ["blur"]
+from fastimagenet.models.blurpool import blurred
+from fastimagenet.training.step.fused.folding import Arithmetic, fold_with
 
 
 def batch_norm(features: torch.Tensor, norm: nn.BatchNorm2d, *, relu: bool) -> torch.Tensor:
@@ -26,9 +26,17 @@ def batch_norm_add_relu(
     return result, result
 
 
+def max_pool(features: torch.Tensor, stride: int) -> torch.Tensor:
+    return F.max_pool2d(features, 3, stride, 1)
+
+
+def blur(features: torch.Tensor, taps: torch.Tensor, stride: int) -> torch.Tensor:
+    return blurred(features, taps, stride)
+
+
 def norm_relu_pool(features: torch.Tensor, norm: nn.BatchNorm2d, taps: torch.Tensor | None) -> torch.Tensor:
     opened = norm(features).relu()
-    return F.max_pool2d(opened, 3, 2, 1) if taps is None else blur(F.max_pool2d(opened, 3, 1, 1), taps, 2)
+    return max_pool(opened, 2) if taps is None else blur(max_pool(opened, 1), taps, 2)
 
 
 def product(
@@ -105,6 +113,9 @@ def unfold_gradients(
     shift = (mixing_unit * (_wide(mixing) @ x_mean) - direct_unit * (_wide(direct) @ for_beta)) / rows
     scales = torch.stack([direct_unit, -mixing_unit / rows])[:, None]
     return for_weight.to(dtype), for_gamma, for_beta.clone(), direct, mixing, scales, shift[None]
+
+
+fold = partial(fold_with, Arithmetic(product, sums_over_rows, fold_norm, unfold_gradients))
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
+from fastimagenet.errors import UserError
 from fastimagenet.models.blurpool import MaxBlurPool, blur_input
-from fastimagenet.training.step.fused.folding import Branch, fold, is_pointwise, should_fold
+from fastimagenet.training.options import Kernels, Options
+from fastimagenet.training.step.fused.folding import Branch, is_pointwise, should_fold
 
 _CHANNEL_MULTIPLE = 64
 _BLOCK_PARTS = {BasicBlock: "conv1 bn1 relu conv2 bn2", Bottleneck: "conv1 bn1 conv2 bn2 conv3 bn3 relu"}
@@ -33,17 +35,36 @@ def can_fuse(network: Any) -> bool:
     return stock_pool and network.maxpool.stride == 2 and all(_is_stock(name, layer) for name, layer in parts)
 
 
+def kernels_to_try(network: nn.Module, options: Options) -> list[Kernels]:
+    """Return those of our own kernels that `options` ask for, the fastest first."""
+    if options.kernels == "auto":
+        # They are for graphs, since Python launches them slowly, and they leave torch.compile nothing to gain.
+        suits = options.cuda_graphs is not False and options.compile != "on" and can_fuse(network)
+        return ["folded", "fused"] if suits else []
+    if options.kernels != "torch" and not can_fuse(network):
+        raise UserError(
+            f"--kernels {options.kernels} is for torchvision's ResNet, ResNeXt and Wide ResNet, with no layer "
+            "replaced, hooked or frozen. Leave it out for this network."
+        )
+    return [] if options.kernels == "torch" else [options.kernels]
+
+
 def triton_runs_on(device: torch.device) -> bool:
     return device.type != "cpu" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def kernels_for(device: torch.device) -> Any:
+    """Return the module whose layers run on `device`: Triton's, or their reference in torch."""
+    return import_module(f"{__package__}.{'kernels' if triton_runs_on(device) else 'reference'}")
+
+
 def fused_forward(network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
     """What `network(images)` gives in training mode, to rounding. BatchNorm's counters are left to the step."""
-    return network.fc(network.avgpool(fused_features(network, images, folded=folded)).flatten(1))
+    features = fused_features(kernels_for(images.device), network, images, folded=folded)
+    return network.fc(network.avgpool(features).flatten(1))
 
 
-def fused_features(network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
-    kernels = import_module(f"{__package__}.{'kernels' if triton_runs_on(images.device) else 'reference'}")
+def fused_features(kernels: Any, network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
     features = shortcut = _stem(kernels, network, images, folded)
     blocks, convolved = _blocks(network), None
     for block, following in zip(blocks, [*blocks[1:], None], strict=True):
@@ -63,7 +84,7 @@ def fused_features(network: Any, images: torch.Tensor, *, folded: bool) -> torch
                 shortcut = kernels.batch_norm(side.conv.forward(side.features), side.norm, relu=False)
         if folds:
             residual = shortcut if len(branches) == 1 else None
-            features, convolved = fold(kernels, branches, residual, _foldable_start(following))
+            features, convolved = kernels.fold(branches, residual, _foldable_start(following))
             shortcut = features
         else:
             features, conv, norm = branches[0]
@@ -75,16 +96,21 @@ def _stem(kernels: Any, network: Any, images: torch.Tensor, folded: bool) -> tor
     (images, conv, norm), pool = _branch(kernels, images, network.conv1, network.bn1), network.maxpool
     taps = pool.blur if isinstance(pool, MaxBlurPool) else None
     if folded:
-        # cuDNN's tensor-core kernels for a first layer take 4 channels. Given 3, it pads them in each direction's pass.
-        padded = (F.pad(each.movedim(1, 3), (0, -each.shape[1] % 4)).movedim(3, 1) for each in (images, conv.weight))
-        return kernels.norm_relu_pool(conv._conv_forward(*padded, conv.bias), norm, taps)
+        return kernels.norm_relu_pool(conv._conv_forward(_padded(images), _padded(conv.weight), conv.bias), norm, taps)
     features = kernels.batch_norm(conv.forward(images), norm, relu=True)
     return kernels.max_pool(features, 2) if taps is None else kernels.blur(kernels.max_pool(features, 1), taps, 2)
 
 
+def _padded(maps: torch.Tensor) -> torch.Tensor:
+    """cuDNN runs a first layer on the tensor cores if it has 4 channels."""
+    return F.pad(maps.movedim(1, 3), (0, -maps.shape[1] % 4)).movedim(3, 1)
+
+
 def _branch(kernels: Any, features: torch.Tensor, conv: Any, norm: Any) -> Branch:
     """Do what blurpool's hook on `conv` would."""
-    return Branch(kernels.blur(features, conv.blur, conv.blur_stride[0]) if hasattr(conv, "blur") else features, conv, norm)
+    return Branch(
+        kernels.blur(features, conv.blur, conv.blur_stride[0]) if hasattr(conv, "blur") else features, conv, norm
+    )
 
 
 def _foldable_start(block: Any) -> nn.Conv2d | None:

@@ -141,7 +141,7 @@ def _norm_relu_pool(
                 best, winner = _maximum(x, inputs, own, row, column)
                 result += best * tl.where(_at(inputs, row, column)[1], 1 / (4 << (row * row + column * column)), 0.0)
                 if row >= 0 and column >= 0:
-                    found += (winner,)
+                    found += (winner,)  # type: ignore[assignment]
         for place in tl.static_range(4):  # only now, since values are loaded again after a store
             offsets, inside = _at(inputs, place // 2, place % 2)
             tl.store(winners + offsets, found[place], inside)
@@ -202,7 +202,7 @@ def _square_slopes(
                     slope, winner = _window(gradient, winners, inputs, outputs, row, column, BLURS)
                     won = winner == 12 - 5 * (place // 2 - row) - (place % 2 - column)
                     total = tl.where(won, total + slope, total)
-        slopes += (total,)
+        slopes += (total,)  # type: ignore[assignment]
     return slopes
 
 
