@@ -1,8 +1,7 @@
-"""A recipe's own step at each of its sizes, on each path, beside a plain PyTorch loop.
+"""fast-resnet50's step on a GPU, on each path, beside a plain PyTorch loop.
 
-Usage: python -m benchmarks.step [PHOTOGRAPHS] [--compile] [--json FILE]
-On a GPU this is fast-resnet50 as one rank under NCCL. A CPU gets ResNet-18 in fp32 on small images.
-Our paths read their batches from a store. The plain loop is handed one ready batch for free.
+Usage: python -m benchmarks.step [PHOTOGRAPHS] [--sizes 96 224] [--compile] [--json FILE]
+It runs as one rank under NCCL. Our paths read their batches from a store, and the plain loop is handed one for free.
 """
 
 import argparse
@@ -18,7 +17,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-import torchvision
 
 from benchmarks.harness import join_alone, link_photographs, print_comparison
 from fastimagenet.distributed.world import World, join_world
@@ -27,7 +25,6 @@ from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.base import Stage
 from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.loading.stored import StoredImages
-from fastimagenet.models.blurpool import add_blurpool
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.schedule import Phase, Recipe, load_recipe
 from fastimagenet.sources import open_source
@@ -35,30 +32,33 @@ from fastimagenet.sources.synthetic import draw_image_set
 from fastimagenet.store.pack import pack
 from fastimagenet.store.reader import Store
 from fastimagenet.training.data import training_planner
-from fastimagenet.training.options import Options
+from fastimagenet.training.options import Kernels, Options
 from fastimagenet.training.setup import build_step
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
 
-ON_GPU = torch.cuda.is_available()
-STEPS, WARM_UP_STEPS, RATE = (12, 5, 1e-3) if ON_GPU else (4, 1, 0.01)
-PLAIN_LOOP, PLAIN_PATH, DEFAULT_PATH = "plain PyTorch loop", "plain path", "captured and fused"
+STEPS, WARM_UP_STEPS, RATE = 12, 5, 1e-3
+PLAIN_LOOP, COMPILED_LOOP, DEFAULT_PATH = "plain PyTorch loop", "the plain loop with torch.compile", "captured, folded"
+# The plain loop's own network and optimizer, as the DAWNBench recipes have them.
+STOCK = {"blurpool": False, "optimizer": "sgd", "precision": "fp16", "weight_decay": 1e-4, "ema": 0.0}
+STOCK_PATH = "captured, folded, with SGD and no blurpool"
+CLASSES = [str(number) for number in range(1000)]
 
 # Sets itself up for a phase, and gives a function that takes a step and one that says how long it waited for data.
 Contender = Callable[[Phase], AbstractContextManager[tuple[Callable[[], object], Callable[[], float]]]]
 
 
 class PlainLoop:
-    """torchvision's network with SGD: eager, channels_last, and on a GPU under fp16 autocast."""
+    """The stock network with SGD: channels_last, and on a GPU under fp16 autocast."""
 
-    def __init__(self, recipe: Recipe, device: torch.device, blurred: bool) -> None:
-        self._model, self._device = torchvision.models.get_model(recipe.arch), device
-        if blurred:
-            add_blurpool(self._model, recipe.blurpool)
-        self._model.to(device, memory_format=torch.channels_last)
+    def __init__(self, recipe: Recipe, world: World, blurred: bool = False, compiled: bool = False) -> None:
+        self._model, _ = model_for_run(recipe.replace(blurpool=blurred), CLASSES, 0, World(world.device))
+        self._model.to(world.device, memory_format=torch.channels_last)
+        self._forward = torch.compile(self._model, dynamic=False) if compiled else self._model
         self._sgd = torch.optim.SGD(self._model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)
-        self._scaler = torch.amp.GradScaler(enabled=ON_GPU, init_scale=128)
+        self._device, self._on_gpu = world.device, world.device.type == "cuda"
+        self._scaler = torch.amp.GradScaler(enabled=self._on_gpu, init_scale=128)
 
     @contextmanager
     def __call__(self, phase: Phase) -> Iterator[tuple]:
@@ -67,20 +67,22 @@ class PlainLoop:
 
     def _step(self, images: torch.Tensor, labels: torch.Tensor) -> None:
         self._sgd.zero_grad()
-        with torch.autocast(self._device.type, torch.float16, enabled=ON_GPU):
-            loss = F.cross_entropy(self._model(images), labels)
+        with torch.autocast(self._device.type, torch.float16, enabled=self._on_gpu):
+            loss = F.cross_entropy(self._forward(images), labels)
         self._scaler.scale(loss).backward()
         self._scaler.step(self._sgd)
         self._scaler.update()
 
 
+def step_for(recipe: Recipe, world: World) -> Step:
+    return build_step(model_for_run(recipe, CLASSES, 0, world)[0], recipe, len(CLASSES), world, Options(), 0)
+
+
 @contextmanager
-def ours(
-    step: Step, store: Store, phase: Phase, captured: bool = False, fused: bool = False, compiled: bool = False
-) -> Iterator[tuple]:
+def ours(step: Step, store: Store, phase: Phase, captured: bool = False, kernels: Kernels = "torch") -> Iterator[tuple]:
     """The step as a run takes it, fed by the loader."""
     images, shards = StoredImages(store, "train", phase.source), shards_of(0, 1, 1, phase.batch)
-    step.forward.fused, step.forward.compiled_shapes = fused, {(phase.batch, phase.size)} if compiled else set()
+    step.use_kernels(kernels)
     if captured:
         step.capture(pass_kinds(shards, phase.size))
     planner, numbers = training_planner(images, step.recipe, phase, 0), itertools.count()
@@ -93,24 +95,18 @@ def ours(
 
 
 def contenders_for(recipe: Recipe, store: Store, world: World, compiles: bool) -> dict[str, Contender]:
-    def path_of(recipe: Recipe) -> Callable:
-        network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
-        return partial(ours, build_step(network, recipe, 1000, world, Options(), 0), store)
-
-    path = path_of(recipe)
-    contenders: dict[str, Contender] = {PLAIN_LOOP: PlainLoop(recipe, world.device, blurred=False)}
-    if recipe.blurpool:
-        contenders["the same loop with blurpool"] = PlainLoop(recipe, world.device, blurred=True)
-    contenders[PLAIN_PATH] = path
-    if ON_GPU:
-        contenders["captured"] = partial(path, captured=True)
-        contenders["captured, in fp16"] = partial(
-            path_of(recipe.model_copy(update={"precision": "fp16"})), captured=True
-        )
-        contenders[DEFAULT_PATH] = partial(path, captured=True, fused=True)
-    if compiles:
-        contenders["captured and " * ON_GPU + "compiled"] = partial(path, captured=ON_GPU, compiled=True)
-    return contenders
+    if compiles:  # it takes minutes, and so runs apart from the others
+        return {PLAIN_LOOP: PlainLoop(recipe, world), COMPILED_LOOP: PlainLoop(recipe, world, compiled=True)}
+    path, stock = (partial(ours, step_for(each, world), store) for each in (recipe, recipe.replace(**STOCK)))
+    return {
+        PLAIN_LOOP: PlainLoop(recipe, world),
+        "the plain loop with blurpool": PlainLoop(recipe, world, blurred=True),
+        "plain path": path,
+        "captured": partial(path, captured=True),
+        "captured, fused": partial(path, captured=True, kernels="fused"),
+        DEFAULT_PATH: partial(path, captured=True, kernels="folded"),
+        STOCK_PATH: partial(stock, captured=True, kernels="folded"),
+    }
 
 
 def seconds_for(steps: int, step: Callable[[], object], world: World) -> tuple[float, float]:
@@ -135,7 +131,7 @@ def time_phase(contenders: dict[str, Contender], phase: Phase, world: World, rou
             seconds = seconds_for(STEPS, step, world)[1]
             own["images_per_second"].append(STEPS * phase.batch / seconds)
             own["waiting"].append(waited() / seconds)
-            own["host_ms"] += [1000 * seconds_for(1, step, world)[0] for _ in range(2 * ON_GPU)]
+            own["host_ms"] += [1000 * seconds_for(1, step, world)[0] for _ in range(2)]
     return {"size": phase.size, "batch": phase.batch, "paths": figures}
 
 
@@ -143,7 +139,7 @@ def print_figures(recipe: Recipe, timed: dict) -> None:
     title = f"Training {recipe.arch} at {timed['size']} pixels, batch {timed['batch']}"
     print_comparison(title, {name: each["images_per_second"] for name, each in timed["paths"].items()})
     for name, own in timed["paths"].items():
-        host = f", {statistics.median(own['host_ms']):.2f} ms of the host's a step" if own["host_ms"] else ""
+        host = f", {statistics.median(own['host_ms']):.2f} ms of the host's a step"
         waiting = f"waited for data {statistics.median(own['waiting']):.1%} of the time"
         print(f"{name}: ready in {own['ready_seconds']:.1f} s, {waiting}{host}", flush=True)
 
@@ -159,16 +155,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, nargs="?", help="a folder or tar of unresized JPEGs")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[96, 128, 224, 288], choices=[96, 128, 224, 288])
+    parser.add_argument("--images", type=int, default=2000, help="in the store")
+    parser.add_argument("--compile", action="store_true", help="time the plain loop with torch.compile instead")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments, results = parser.parse_args(), []
-    recipe = load_recipe("fast-resnet50" if ON_GPU else "imagenette-cpu", ["ranks=1"])
-    phases = recipe.phases if ON_GPU else recipe.phases[-1:]
-    if ON_GPU:
-        join_alone()
+    if not torch.cuda.is_available():
+        raise SystemExit("This needs a GPU. benchmarks.cpu_step times the step on a CPU.")
+    recipe = load_recipe("fast-resnet50", ["ranks=1"])
+    phases = [phase for phase in recipe.phases if phase.size in arguments.sizes]
+    join_alone()
     with tempfile.TemporaryDirectory() as scratch:
-        source = source_images(arguments.photographs, Path(scratch), 2000 if ON_GPU else 400)
-        store = pack(open_source(source), Path(scratch) / "data", {"train": list({each.source for each in phases})})
+        source = open_source(source_images(arguments.photographs, Path(scratch), arguments.images))
+        store = pack(source, Path(scratch) / "data", {"train": list({each.source for each in phases})})
         with join_world() as world:
             contenders = contenders_for(recipe, store, world, arguments.compile)
             for phase in phases:

@@ -14,11 +14,10 @@ import torch
 
 from benchmarks.harness import null_gpu, require_some_gpu
 from benchmarks.kernel_counts import Launch, counting_launches
+from benchmarks.step import step_for
 from fastimagenet.distributed.world import World, join_world
-from fastimagenet.models.for_run import model_for_run
 from fastimagenet.schedule import load_recipe
-from fastimagenet.training.options import Kernels, Options
-from fastimagenet.training.setup import build_step
+from fastimagenet.training.options import Kernels
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step.step import Step
 
@@ -44,9 +43,7 @@ def count_step(step: Step, batch: int, size: int) -> dict:
 
 
 def count_recipe(name: str, world: World, batch: int, sizes: Sequence[int]) -> list[dict]:
-    recipe, rows = load_recipe(name, ["ranks=1"]), []
-    network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
-    step = build_step(network, recipe, 1000, world, Options(), 0)
+    step, rows = step_for(load_recipe(name, ["ranks=1"]), world), []
     for size in sizes:
         for kernels in reversed(get_args(Kernels)):
             step.use_kernels(kernels)

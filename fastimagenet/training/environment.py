@@ -5,6 +5,7 @@ import platform
 import shlex
 import sys
 import uuid
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,11 @@ def describe_start(
         },
         "step": path,
     }
+
+
+def dtype_of_last_start(starts: Sequence[Mapping[str, Any]]) -> torch.dtype | None:
+    name = starts[-1].get("settings", {}).get("dtype") if starts else None
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(name or "")
 
 
 def _program() -> str:

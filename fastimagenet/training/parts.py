@@ -14,7 +14,7 @@ from fastimagenet.schedule import plan_epochs
 from fastimagenet.training.callbacks import Run
 from fastimagenet.training.checkpoints import CheckpointWriter
 from fastimagenet.training.data import RunData
-from fastimagenet.training.environment import describe_start
+from fastimagenet.training.environment import describe_start, dtype_of_last_start
 from fastimagenet.training.fast_path.choice import PathChoice
 from fastimagenet.training.fast_path.restart import TrialMark
 from fastimagenet.training.loader_paths import announce_paths, stages_of
@@ -37,7 +37,10 @@ class Parts:
         resumed = start.checkpoint.description if start.checkpoint else None
         network, self.normalisation = model_for_run(recipe, store.classes, start.info.seed, world, resumed)
         objective = objective_for(recipe, store, self.normalisation, world)
-        self.step = build_step(network, recipe, len(store.classes), world, setup.options, start.info.seed, objective)
+        earlier = dtype_of_last_start(start.info.starts)
+        self.step = build_step(
+            network, recipe, len(store.classes), world, setup.options, start.info.seed, objective, earlier
+        )
         log.info(
             "Training %s for %d epochs on %d %s processes.", recipe.arch, recipe.epochs, world.size, world.device.type
         )

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from fastimagenet import user_code
@@ -18,6 +19,7 @@ from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
 from fastimagenet.training.code_record import CodeRecord, describe_code, warn_of_changes
+from fastimagenet.training.cpu_tuning import dtype_on_cpu, keeping_freed_memory
 from fastimagenet.training.data import store_for
 from fastimagenet.training.distillation import Distillation
 from fastimagenet.training.objective import Objective, RecipeLoss, class_weights_for
@@ -26,7 +28,7 @@ from fastimagenet.training.resume import Request, Start, agree_on_start
 from fastimagenet.training.run_writer import RunWriter, appoint_run_writer
 from fastimagenet.training.shards import shards_per_process, warn_unless_divided
 from fastimagenet.training.step import graphs
-from fastimagenet.training.step.precision import choose_dtype
+from fastimagenet.training.step.precision import dtype_for
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import Watchdog
 
@@ -84,6 +86,7 @@ def open_run(request: RunRequest) -> Iterator[RunSetup]:
         options = settle_device(options)  # before the minutes that staging may take
         store = store_for(request.data, request.recipe, out)
         world = held.enter_context(join_world(options.device, options.timeout))
+        held.enter_context(keeping_freed_memory(world.device))
         recipe = fit_to_world(request.recipe, world, options.rescale)
         run_writer = appoint_run_writer(out, world, held)
         borrowed = str(options.continue_from) if options.continue_from else None
@@ -140,6 +143,9 @@ def build_step(
     options: Options,
     seed: int,
     objective: Objective | None = None,
+    earlier_dtype: torch.dtype | None = None,
 ) -> Step:
-    dtype = choose_dtype(recipe.precision, world.device, options.half_on_cpu)
+    dtype = dtype_for(recipe.precision, world.device)
+    if world.device.type == "cpu" and dtype != torch.float32 and not options.half_on_cpu:
+        dtype = dtype_on_cpu(network, recipe, world, earlier_dtype)
     return Step(network, recipe, world, dtype, seed, classes=classes, objective=objective)

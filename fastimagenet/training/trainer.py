@@ -13,6 +13,7 @@ from fastimagenet.loading.plans import Place
 from fastimagenet.loading.prefetch import Batch
 from fastimagenet.runs.row import best_row
 from fastimagenet.schedule import Epoch
+from fastimagenet.training.agreement import require_equal_weights
 from fastimagenet.training.callback_list import CallbackList
 from fastimagenet.training.checkpointer import Checkpointer
 from fastimagenet.training.divergence import Divergence
@@ -65,6 +66,7 @@ class Trainer:
             if save:
                 self.checkpointer.save(epoch, done)
         self.divergence.check_epoch(epoch)
+        require_equal_weights(self.step, epoch)  # before validating and saving, so that the last checkpoint is good
 
     def _validate(self, epoch: Epoch) -> None:
         with self.step.as_published():  # the moving average, if the recipe has one
@@ -87,9 +89,11 @@ class Trainer:
     def _end_epoch(self, epoch: Epoch) -> None:
         record = self.metrics.of_epoch(epoch, self.step.scale.end_epoch())
         self.callbacks.call_with_metrics("on_epoch", record)
-        self._poll()
+        interrupted, _ = self._poll()  # an epoch may have too few steps for a poll of its own
         self.checkpointer.save_after(epoch)
         self.metrics.end_epoch(record)
+        if interrupted and epoch is not self.parts.remaining[-1]:
+            raise self._stop(epoch, epoch.steps)
 
     def _take(self, place: Place) -> Batch:
         """Return the next batch. The prefetcher makes them in the order of `RunData.plans`."""
@@ -128,6 +132,9 @@ class Trainer:
 
     def _save_and_stop(self, epoch: Epoch, done: int) -> StoppedError:
         self.checkpointer.save(epoch, done)
+        return self._stop(epoch, done)
+
+    def _stop(self, epoch: Epoch, done: int) -> StoppedError:
         # torchrun ends a machine's ranks when the first of them exits, so none may before all have saved.
         self.world.from_each(self.parts.checkpoint_writer.wait)
         log.info("Saved after step %d of epoch %d.", done, epoch.number)

@@ -30,6 +30,7 @@ from fastimagenet.runs.locate import find_store
 from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.schedule.recipe import REFERENCE_SIZE
 from fastimagenet.store.reader import Store
+from fastimagenet.training.cpu_tuning import keeping_freed_memory
 from fastimagenet.training.data import store_for, validation_planner
 from fastimagenet.training.options import Options
 from fastimagenet.training.setup import fit_to_world, objective_for, settle_device
@@ -64,7 +65,7 @@ def examine(
     has_recipe = recipe is not None
     recipe = recipe or (_for_each_size(find_store(data)) if data else None)
     store = store_for(data, recipe, None) if data and recipe else None
-    with join_world(options.device, options.timeout) as world:
+    with join_world(options.device, options.timeout) as world, keeping_freed_memory(world.device):
         machines = world.from_each(lambda: describe_machine(world.device, workers, store.root if store else None))
         if recipe is None:
             return Diagnosis(machines, check_machines(machines, None), [], [], None, [])

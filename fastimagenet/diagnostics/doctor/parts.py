@@ -86,12 +86,11 @@ class TimedModel:
         self._recipe, self._world, self._compiles = recipe, world, options.compile != "off"
         self.captured = options.cuda_graphs is not False
         self._kernels, self._forced = kernels_to_try(network, options), options.kernels != "auto"
-        twin = copy.deepcopy(network) if world.grouped else network
-        self._alone = build_step(twin, recipe, classes, World(world.device), options, 0, objective)
-        self._grouped = (
-            build_step(network, recipe, classes, world, options, 0, objective) if world.grouped else self._alone
-        )
-        self.dtype = self._alone.dtype
+        twin = copy.deepcopy(network) if world.grouped else None
+        self._grouped = self._alone = build_step(network, recipe, classes, world, options, 0, objective)
+        self.dtype = self._grouped.dtype
+        if twin is not None:
+            self._alone = Step(twin, recipe, World(world.device), self.dtype, 0, classes=classes, objective=objective)
         self.warming_seconds = 0.0  # of first passes and of compiling, which a run also has
 
     def shards_within(self, phase: Phase, seconds: float) -> list[Shard]:

@@ -8,14 +8,7 @@ from fastimagenet.loading.plans import Plan
 from fastimagenet.loading.renderers import RendererName
 from fastimagenet.loading.renderers.base import Finish, Renderer
 from fastimagenet.loading.stored import StoredImages
-from fastimagenet.pixels.crops import CROP, render_crops
-from fastimagenet.pixels.layouts import JPEG
-from fastimagenet.store.format import INDEX_RECORD
-
-# Compile the kernel, or load it from its cache, now: in a worker it would hold up the first batch.
-_NO_CROPS = np.frombuffer(b"", np.uint8), np.empty(0, INDEX_RECORD), JPEG, np.empty(0, CROP)
-render_crops(*_NO_CROPS, None, np.empty((0, 0, 0), np.uint8))
-render_crops(*_NO_CROPS, np.empty((2, 0), np.float32), np.empty((0, 0, 0), np.float32))
+from fastimagenet.pixels.crops import render_crops
 
 
 class CpuRenderer(Renderer):

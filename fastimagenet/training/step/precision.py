@@ -1,7 +1,5 @@
 """The network's number format, and the loss scale that keeps fp16 gradients in range."""
 
-import logging
-
 import torch
 
 from fastimagenet.errors import UserError
@@ -14,13 +12,8 @@ DYNAMIC_GROWTH_STEPS = 2000
 STRAIN_LIMIT = 30
 RELIEF = 0.25
 
-log = logging.getLogger(__name__)
 
-
-def choose_dtype(precision: str, device: torch.device, half_on_cpu: bool) -> torch.dtype:
-    if precision != "fp32" and device.type == "cpu" and not half_on_cpu:
-        log.info("Running in fp32: %s is very slow on a CPU. --half-on-cpu insists on it.", precision)
-        return torch.float32
+def dtype_for(precision: str, device: torch.device) -> torch.dtype:
     if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --set precision=fp16.")
     return DTYPES[precision]
