@@ -131,6 +131,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=50)
     arguments = parser.parse_args()
     require_null_gpu()
+    null_gpu.trust_the_loader()
     torch.set_num_threads(1)
     join_alone()
     print("| recipe | path | launches and copies | waits | host ms | share |\n|---|---|---|---|---|---|")

@@ -6,6 +6,7 @@ import urllib.request
 from pathlib import Path
 
 import aws
+import loaded_kernels  # noqa: F401
 import pytest
 from hypothesis import HealthCheck, settings
 from ranks import on_ranks

@@ -20,6 +20,7 @@ from fastimagenet.diagnostics.slowness import SlownessWarning
 from fastimagenet.diagnostics.time_left import TimeLeft
 from fastimagenet.distributed.ranks import is_first_rank, local_rank
 from fastimagenet.errors import UserError
+from fastimagenet.loading.kernel_cache import start_compiling
 from fastimagenet.messages import show_messages
 from fastimagenet.progress import Progress
 from fastimagenet.runs.row import Row, best_row
@@ -105,6 +106,7 @@ def train(
 
 
 def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
+    start_compiling()
     trackers = trackers_for(request.options)
     stop, watches = StopRequest(), request.options.watch_spot and local_rank() == 0
     with open_run(request) as setup, watching_for_notice(stop.ask) if watches else nullcontext():

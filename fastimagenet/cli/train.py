@@ -73,6 +73,9 @@ def train(
     started = time.monotonic()
     with _loading_libraries():
         check_inputs(data, schedule, overrides, epochs)
+        from fastimagenet.loading.kernel_cache import start_compiling
+
+        start_compiling()  # beside the import of torch
         train_in_python = fastimagenet.train
     train_in_python(
         data,

@@ -10,6 +10,9 @@ from fastimagenet.schedule import Epoch
 from fastimagenet.training.data import RunData, training_shape, validation_shape
 from fastimagenet.training.preflight import Preflight
 
+# The loader is timed on a part of a batch.
+IMAGES_A_WORKER = 8
+
 
 def measure_step_times(
     epochs: list[Epoch], preflight: Preflight, data: RunData, prefetcher: Prefetcher, world: World
@@ -20,15 +23,17 @@ def measure_step_times(
         # A GPU works while the cores load. Without one, the same cores do both.
         return world.greatest(max(network, loader) if world.device.type == "cuda" else network + loader)
 
-    training, validation = Costs(), Costs()
+    training, validation, enough = Costs(), Costs(), IMAGES_A_WORKER * prefetcher.workers
     for shape, phase in {training_shape(epoch.phase): epoch.phase for epoch in epochs}.items():
         shards = data.shards[phase]
-        loading = _seconds_to_load(data.training[phase].plan(0, shards[0].start, shards[0].images), prefetcher, world)
+        plan = data.training[phase].plan(0, shards[0].start, min(shards[0].images, enough))
+        loading = _seconds_to_load(plan, prefetcher, world) * shards[0].images / len(plan)
         training.in_preflight[shape] = together(preflight.seconds_a_step(phase), len(shards) * loading)
     for shape, phase in {validation_shape(epoch.phase): epoch.phase for epoch in epochs if epoch.validates}.items():
         planner = data.validation[phase]
         batches = planner.pixels / planner.largest.pixels
-        loading = _seconds_to_load(planner.plan(planner.largest), prefetcher, world)
+        plan = planner.plan(planner.largest._replace(samples=planner.largest.samples[:enough]))
+        loading = _seconds_to_load(plan, prefetcher, world) * len(planner.largest.samples) / len(plan)
         validation.in_preflight[shape] = together(batches * preflight.seconds_to_validate(phase), batches * loading)
     return training, validation
 

@@ -1,4 +1,4 @@
-"""Falling back from a Triton kernel to its equivalent in plain torch."""
+"""Using a Triton kernel only if it runs and agrees with its twin in plain torch."""
 
 import logging
 from collections.abc import Callable
@@ -11,14 +11,31 @@ Function = TypeVar("Function")
 log = logging.getLogger(__name__)
 
 
-def kernel_or_twin(try_kernel: Callable[[], Function], twin: Function, device: torch.device, job: str) -> Function:
-    """Call `try_kernel`, which launches a kernel and returns it. If that fails, warn and return the plain `twin`.
+def kernel_or_twin(
+    import_kernel: Callable[[], Function],
+    twin: Function,
+    trial: Callable[[Function, torch.Tensor], torch.Tensor],
+    device: torch.device,
+    job: str,
+) -> Function:
+    """Return the kernel if `trial` makes the same pixels with it as with `twin`. Otherwise warn, and return `twin`.
 
-    A launch needs Triton, a C compiler and Python's headers.
+    `trial` is given 28 images of noise to work on. A launch needs Triton, a C compiler and Python's headers.
     """
+    pixels = torch.randint(256, (28, 24, 24, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     try:
         with torch.cuda.device(device):
-            return try_kernel()
-    except Exception as error:  # whatever importing it or building its launcher raises
-        log.warning("%s with plain torch, which is slower, since Triton does not run here: %s", job, error)
-        return twin
+            kernel = import_kernel()
+            error = grey_levels_between(*(trial(each, pixels.to(device, copy=True)) for each in (kernel, twin)))
+    except Exception as failure:  # whatever importing it or building its launcher raises
+        fault = f"Triton does not run here: {failure}"
+    else:
+        if error <= 1:
+            return kernel
+        fault = f"Triton's kernel differs from it by up to {error} grey levels."
+    log.warning("%s with plain torch, which is slower, since %s", job, fault)
+    return twin
+
+
+def grey_levels_between(pixels: torch.Tensor, expected: torch.Tensor) -> int:
+    return int((pixels.cpu().int() - expected.cpu()).abs().max())

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fastimagenet.loading.fallback import kernel_or_twin
+from fastimagenet.loading.sampling import draw_jitter
 from fastimagenet.loading.transfer import Transfer
 from fastimagenet.pixels.jit import kernel
 
@@ -63,12 +64,14 @@ def _blend_images(pixels: np.ndarray, blends: np.ndarray) -> None:
 
 @cache
 def blender_for_gpu(device: torch.device) -> Blender:
-    def try_kernel() -> Blender:
+    def import_kernel() -> Blender:
         from fastimagenet.loading.jitter_triton import blend_with_kernel
 
-        pixels = torch.zeros(1, 4, 4, 3, dtype=torch.uint8, device=device)
-        blend_with_kernel(pixels, torch.zeros(1, 3, 3, device=device))
         return blend_with_kernel
 
+    def trial(blend: Blender, pixels: torch.Tensor) -> torch.Tensor:
+        blend(pixels, torch.from_numpy(draw_jitter(0, np.arange(len(pixels)), 0.4)).to(device))
+        return pixels
+
     twin: Blender = blend_with_torch
-    return kernel_or_twin(try_kernel, twin, device, "Running colour jitter")
+    return kernel_or_twin(import_kernel, twin, trial, device, "Running colour jitter")

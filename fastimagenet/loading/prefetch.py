@@ -29,6 +29,7 @@ class Prefetcher:
 
     def __init__(self, renderer: Renderer, normalisation: Normalisation | None, read_ahead: bool | None = None) -> None:
         self._renderer, self._transfer = renderer, renderer.transfer
+        self.workers = renderer.workers
         self._normalise = Normaliser(normalisation, self._transfer) if normalisation else None
         self._read_ahead = ReadAhead(read_ahead)
         self._finisher = ThreadPoolExecutor(1, "fastimagenet-prefetch")

@@ -1,5 +1,7 @@
 """Cutting many crops out of stored images in one call."""
 
+from typing import Any
+
 import numpy as np
 from numba import intp
 
@@ -44,10 +46,10 @@ def _render_crop(data: np.ndarray, record: np.void, layout: Layout, crop: np.voi
         return False
     height, width, content = intp(record["height"]), intp(record["width"]), bytes_of(data, record, layout)
     rows, columns = crop_taps(crop, height, width, out.shape[0], out.shape[1] // 3)
+    # One call of `resample` serves all three, since each would compile a copy of it.
     if layout == RAW:
-        resample(content.reshape(height, 3 * width), 0, 0, rows, columns, out)
-        return True
-    if layout == BLOCKS:
+        pixels, top, left = content.reshape(height, 3 * width), 0, 0
+    elif layout == BLOCKS:
         pixels = unpack_region(content, width, rows.start, rows.stop, columns.start, columns.stop)
         top, left = rows.start // SIDE * SIDE, columns.start // SIDE * SIDE
     else:
@@ -71,5 +73,6 @@ def crop_taps(crop: np.void, height: int, width: int, out_height: int, out_width
     if crop["confined"]:
         top, bottom = int(crop["top"]), int(crop["top"] + crop["height"])
         left, right = int(crop["left"]), int(crop["left"] + crop["width"])
-    rows = triangle_taps(crop["top"], crop["height"], top, bottom, out_height, False)
+    unflipped: Any = np.bool_(False)  # a plain False would compile another copy of the function
+    rows = triangle_taps(crop["top"], crop["height"], top, bottom, out_height, unflipped)
     return rows, triangle_taps(crop["left"], crop["width"], left, right, out_width, bool(crop["flip"]))

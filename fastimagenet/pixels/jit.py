@@ -49,6 +49,11 @@ def _compiled(function: Function, **options: Any) -> Function:
     return numba.njit(nogil=True, cache=CAN_CACHE, error_model="numpy", **options)(function)
 
 
+def is_cached(compiled: Any) -> bool:
+    """Whether the cache has a kernel, in this version and for some types."""
+    return any(Path(compiled.stats.cache_path).glob(f"*.{compiled.py_func.__qualname__}-*.nbi"))
+
+
 def c_function(library: ctypes.CDLL, name: str, signature: Any) -> Any:
     """A C function for kernels to call. It is linked by name at load time, so its callers can be cached."""
     symbol = f"fastimagenet_{name}"

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Self
 
+from fastimagenet.loading.kernel_cache import finish_compiling
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.models.for_run import model_for_run
@@ -77,6 +78,7 @@ class Parts:
             self.checkpoint_writer.reserve(self.step.state())
             room = self.preflight.spare_bytes() if self.renderer.may_hold else None
         show_status("preparing the loader")
+        setup.world.from_each(finish_compiling)
         stages = stages_of(self.remaining, self.data)
         if stages:
             self.prefetcher.prepare(stages, room, setup.world.first_objection)

@@ -14,7 +14,8 @@ and in that script:
 
 Copies and memsets really happen, and again at each launch of a graph that holds them. Whatever a kernel would have
 written is rubbish. Breaking a rule of stream capture gives CUDA's error, by the documented rules and one more: a
-capture may not copy to or from pageable memory.
+capture may not copy to or from pageable memory. Shutting NCCL down under a graph that holds a collective, which would
+hang, ends the process with status 97.
 
 It shows nothing of numerics, of the device's speed, of races between streams or of kernels' use of memory. Events
 give the host's time, cuDNN has one engine and no workspace, no data passes between ranks, and DALI does not run.
@@ -22,6 +23,7 @@ give the host's time, cuDNN has one engine and no workspace, no data passes betw
 
 from null_gpu.building import environment, unavailable
 from null_gpu.observing import Counts, Node, counting, is_loaded, last_graph, spoil_context
+from null_gpu.trusting import trust_fast_paths, trust_the_loader
 
 __all__ = [
     "Counts",
@@ -33,6 +35,8 @@ __all__ = [
     "last_graph",
     "small_values",
     "spoil_context",
+    "trust_fast_paths",
+    "trust_the_loader",
     "unavailable",
 ]
 

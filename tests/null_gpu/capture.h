@@ -46,6 +46,7 @@ cudaError_t refuse_if_device_captures();
 
 // graphs.cpp
 cudaGraph_t new_graph(std::shared_ptr<Nodes> nodes);
+int graphs_with_collectives();
 
 inline bool is_legacy(cudaStream_t stream) { return !stream || stream == cudaStreamLegacy; }
 

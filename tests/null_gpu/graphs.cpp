@@ -1,4 +1,7 @@
 // Graphs. A launch repeats the effects of the copies, memsets and event records in one.
+#include <algorithm>
+#include <cstring>
+
 #include "capture.h"
 
 struct CUgraph_st {
@@ -16,6 +19,11 @@ struct NewestGraph {
 };
 
 bool spoil_at_next_launch = false;
+int holding_collectives = 0;
+
+bool has_collective(const Nodes& nodes) {
+    return std::ranges::any_of(nodes, [](const Node& node) { return !strncmp(node.work.name, "nccl", 4); });
+}
 
 }  // namespace
 
@@ -23,6 +31,8 @@ cudaGraph_t null_gpu::new_graph(std::shared_ptr<Nodes> nodes) {
     lasting<NewestGraph>().nodes = nodes;
     return new CUgraph_st{nodes};
 }
+
+int null_gpu::graphs_with_collectives() { return holding_collectives; }
 
 extern "C" {
 
@@ -53,6 +63,7 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* handles, size_
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
     return in_context([&] {
         *executable = new CUgraphExec_st{graph->nodes};
+        holding_collectives += has_collective(*graph->nodes);
         return cudaSuccess;
     });
 }
@@ -77,6 +88,8 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+    auto held = lock();
+    holding_collectives -= has_collective(*executable->nodes);
     delete executable;
     return cudaSuccess;
 }

@@ -6,7 +6,11 @@
 #define __CUDA_FP8_H__
 #include <nccl.h>
 
-#include "null_gpu.h"
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "capture.h"
 
 struct ncclComm {
     int ranks;
@@ -37,6 +41,13 @@ ncclResult_t collective(const char* name, const void* from, void* to, size_t ele
     };
     std::string detail = ELEMENT_TYPES[type].name + (" " + std::to_string(elements));
     return in_context([&] { return submit(stream, {name, detail, effect}); }) ? ncclUnhandledCudaError : ncclSuccess;
+}
+
+// The real library waits until every graph that holds one of its collectives has been destroyed.
+ncclResult_t shut_down(const char* name) {
+    if (!graphs_with_collectives()) return ncclSuccess;
+    fprintf(stderr, "%s would wait for ever, since a graph still holds a collective.\n", name);
+    _exit(97);
 }
 
 }  // namespace
@@ -75,6 +86,12 @@ ncclResult_t ncclCommSplit(ncclComm_t whole, int, int, ncclComm_t* part, ncclCon
     *part = new ncclComm(*whole);
     return ncclSuccess;
 }
+
+ncclResult_t ncclCommFinalize(ncclComm_t) { return shut_down(__func__); }
+
+ncclResult_t ncclCommDestroy(ncclComm_t) { return shut_down(__func__); }
+
+ncclResult_t ncclCommAbort(ncclComm_t) { return shut_down(__func__); }
 
 ncclResult_t ncclCommCount(ncclComm_t communicator, int* ranks) {
     *ranks = communicator->ranks;

@@ -9,6 +9,7 @@ import torch
 from fastimagenet.loading.fallback import kernel_or_twin
 from fastimagenet.loading.plans import Augmentation
 from fastimagenet.loading.randaugment.operations import augment_in_groups
+from fastimagenet.loading.sampling import RANDAUGMENT_CHOICES
 from fastimagenet.loading.transfer import Transfer, transfer_to
 
 Augmenter = Callable[[torch.Tensor, Augmentation, Transfer], torch.Tensor]
@@ -22,12 +23,14 @@ def augment(pixels: torch.Tensor, augmentation: Augmentation, transfer: Transfer
 
 @cache
 def augmenter_for_gpu(device: torch.device) -> Augmenter:
-    def try_kernels() -> Augmenter:
+    def import_kernels() -> Augmenter:
         from fastimagenet.loading.randaugment.kernels import augment_with_kernels
 
-        pixels = torch.zeros(1, 4, 4, 3, dtype=torch.uint8, device=device)
-        augment_with_kernels(pixels, Augmentation(1, np.zeros((1, 1), np.intp)), transfer_to(device))
         return augment_with_kernels
 
+    def trial(augmenter: Augmenter, pixels: torch.Tensor) -> torch.Tensor:
+        every_choice = np.arange(len(pixels))[:, None] % RANDAUGMENT_CHOICES
+        return augmenter(pixels, Augmentation(9, every_choice), transfer_to(device))
+
     twin: Augmenter = augment_in_groups
-    return kernel_or_twin(try_kernels, twin, device, "Running RandAugment")
+    return kernel_or_twin(import_kernels, twin, trial, device, "Running RandAugment")

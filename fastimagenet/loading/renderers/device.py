@@ -2,31 +2,36 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 
+from fastimagenet.errors import UserError
 from fastimagenet.loading.fallback import kernel_or_twin
 from fastimagenet.loading.normalise import Normaliser
 from fastimagenet.loading.plans import Plan
 from fastimagenet.loading.renderers import RendererName, windows
-from fastimagenet.loading.renderers.base import Finish, Renderer
+from fastimagenet.loading.renderers.base import Finish, Renderer, Setting
+from fastimagenet.loading.renderers.pixel_check import pixel_fault
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.pixels.layouts import JPEG, RAW, Layout
 from fastimagenet.pixels.regions import HEIGHT, WIDTH, copy_regions, covering_units
 
 
 def resizer_for_gpu(device: torch.device) -> Callable[..., None]:
-    def try_kernel() -> Callable[..., None]:
+    def import_kernel() -> Callable[..., None]:
         from fastimagenet.loading.renderers import windows_triton
 
-        stored, out = (torch.zeros(shape, dtype=torch.uint8, device=device) for shape in ((3,), (1, 1, 1, 3)))
-        table = torch.tensor([[0, 3, 0, 1, 0, 1, 0, 1, 0, 1]], dtype=torch.float64, device=device)
-        windows_triton.resize_windows(stored, RAW, table, 2, None, out)
         return windows_triton.resize_windows
 
-    return kernel_or_twin(try_kernel, windows.resize_windows, device, "Resizing")
+    def trial(resize: Callable[..., None], pixels: torch.Tensor) -> torch.Tensor:
+        side, out = pixels.shape[1], pixels.new_empty(1, 16, 16, 3)
+        table = torch.tensor([[0, 3 * side, *[0, side, 0, side / 16] * 2]], dtype=torch.float64, device=device)
+        resize(pixels.flatten(), RAW, table, 3, None, out)
+        return out
+
+    return kernel_or_twin(import_kernel, windows.resize_windows, trial, device, "Resizing")
 
 
 class DeviceRenderer(Renderer):
@@ -34,6 +39,10 @@ class DeviceRenderer(Renderer):
     def _resize_windows(self) -> Callable[..., None]:
         device = self.transfer.device
         return resizer_for_gpu(device) if device.type == "cuda" else windows.resize_windows
+
+    def prepare(self, setting: Setting) -> None:
+        if self.transfer.device.type == "cuda" and (fault := self._first_fault(setting, lambda _: True)):
+            raise UserError(f"This loader cannot be used here, because {fault}. Use --loader cpu.")
 
     def path_of(self, images: StoredImages, stage: int) -> RendererName:
         return "device"
@@ -57,6 +66,13 @@ class DeviceRenderer(Renderer):
             return self._resize(self.transfer.upload(staged), copied_as, plan, table, normaliser)
 
         return finish
+
+    def _first_fault(self, setting: Setting, on_device: Callable[[StoredImages], bool]) -> str | None:
+        """Return how the device's pixels differ from the CPU's, on any rank."""
+        sources = {images.name: images for stage in setting.stages for images in stage.sources}.values()
+        start = partial(DeviceRenderer.start, self)
+        faults = (pixel_fault(each, start, self.transfer, setting.normaliser) for each in filter(on_device, sources))
+        return setting.first_objection(next(filter(None, faults), None))
 
     def _resize(
         self, stored: torch.Tensor, layout: Layout, plan: Plan, table: torch.Tensor, normaliser: Normaliser | None

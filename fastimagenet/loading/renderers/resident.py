@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from rich.filesize import decimal
@@ -13,6 +14,7 @@ from fastimagenet.loading.renderers import RendererName
 from fastimagenet.loading.renderers.base import Finish, Setting
 from fastimagenet.loading.renderers.device import DeviceRenderer
 from fastimagenet.loading.renderers.holder import Held, Holder
+from fastimagenet.loading.renderers.pixel_check import pixel_fault
 from fastimagenet.loading.renderers.windows import window_table
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.pixels.layouts import JPEG
@@ -38,8 +40,9 @@ class ResidentRenderer(DeviceRenderer):
             )
 
     def prepare(self, setting: Setting) -> None:
+        super().prepare(setting)
         room = int(MEMORY_SHARE * self.transfer.free_bytes()) if setting.room is None else setting.room
-        self._holder = holder = Holder(self.transfer, setting.stages, room, lambda images, held: True)
+        self._holder = holder = self._make_holder(setting, room)
         for number, stage in enumerate(setting.stages):
             for images in stage.sources:
                 if images.layout != JPEG and not holder.will_hold(number, images):
@@ -71,6 +74,15 @@ class ResidentRenderer(DeviceRenderer):
         super().close(wait)
         if self._holder:
             self._holder.close(wait)
+
+    def _make_holder(self, setting: Setting, room: int) -> Holder:
+        def approve(images: StoredImages, held: Held) -> bool:
+            start = partial(self._start_held, held=held)
+            if fault := pixel_fault(images, start, self.transfer, setting.normaliser):
+                log.warning("Copying each batch's crops instead of holding the images, because %s.", fault)
+            return not fault
+
+        return Holder(self.transfer, setting.stages, room, approve)
 
     def _start_unheld(self, plan: Plan, normaliser: Normaliser | None) -> Finish:
         return super().start(plan, normaliser)

@@ -124,8 +124,8 @@ class PathChoice:
         return not reason
 
     def _fastest_first(self, own: list[Kernels]) -> list[Kernels]:
-        """Return those of our `own` kernels that run, are right layer by layer, and beat torch's unless forced."""
-        working = [kernels for kernels in own if self._works(kernels)]
+        """Return those of our `own` kernels that run and, unless they are forced, beat torch's."""
+        working = [kernels for kernels in own if self._runs(kernels)]
         if not working or self._options.kernels != "auto":
             return working
         for kernels in ("torch", *working):
@@ -134,32 +134,39 @@ class PathChoice:
                     self._pass_seconds[shape][kernels] = shape.seconds_for_passes(self._step)
         ranked = sorted(("torch", *working), key=lambda kernels: self._total(self._pass_seconds, kernels))
         for kernels in working[: working.index(ranked[0])] if ranked[0] in working else working:
-            self._note(f"Training without the {kernels} kernels, because they are no faster here.")
+            self._give_up(kernels, "they are no faster here")
         return ranked[: ranked.index("torch")]
 
-    def _works(self, kernels: Kernels) -> bool:
-        def first_fault() -> str | None:
-            faults = (self._check_of(shape, other_kernels=True).layer_fault() for shape in self._tried)
-            return next((f"they {fault}" for fault in faults if fault), None)
+    def _runs(self, kernels: Kernels) -> bool:
+        def take_passes() -> None:
+            for shape in self._tried:
+                self._step.dry_run_alone(shape.shards[-1].images, shape.size)
 
-        self._say(f"checking the {kernels} kernels")
         with self._mark.trying(kernels):
-            if failure := self._step.why_kernels_fail(kernels, first_fault):
-                self._note(f"Training without the {kernels} kernels, because {failure}.")
+            if failure := self._step.why_kernels_fail(kernels, take_passes):
+                self._give_up(kernels, failure)
         return not failure
 
     def _try_kernels(self, kernels: Kernels, captures: bool) -> bool:
+        def layer_fault() -> str | None:
+            faults = (self._checks[shape, True].layer_fault() for shape in self._tried)
+            return next((f"they {fault}" for fault in faults if fault), None)
+
+        step = self._step
+        self._say(f"checking the {kernels} kernels")
         with self._mark.trying(kernels):
-            self._step.use_kernels(kernels)
-            if captures:
-                self._capture()
-            if fault := self._first_fault(other_kernels=True):
-                self._step.release_graphs()
-                self._step.use_kernels("torch")
-                self._note(f"Training without the {kernels} kernels, because the step {fault}.")
+            if not (failure := step.why_kernels_fail(kernels, layer_fault)):
+                step.use_kernels(kernels)
+                if captures:
+                    self._capture()
+                failure = (fault := self._first_fault(other_kernels=True)) and f"the step {fault}"
+            if failure:
+                step.release_graphs()
+                step.use_kernels("torch")
+                self._give_up(kernels, failure)
             elif captures and not self._keep_graphs_if_faster() and self._options.kernels == "auto":
-                self._step.use_kernels("torch")  # they were only timed as a graph would run them
-        return not fault
+                step.use_kernels("torch")  # ours were only timed as a graph would run them
+        return not failure
 
     def _try_torchs_kernels(self, captures: bool) -> None:
         step = self._step
@@ -215,6 +222,9 @@ class PathChoice:
 
     def _total(self, seconds: dict[Shape, dict[str, float]], path: str) -> float:
         return sum(shape.steps * seconds[shape][path] for shape in self._tried)
+
+    def _give_up(self, kernels: Kernels, reason: str) -> None:
+        self._note(f"Training without the {kernels} kernels, because {reason}.")
 
     def _note(self, line: str) -> None:
         self._notes.append(line)
