@@ -3,6 +3,9 @@ BIN := .venv/bin
 UV := .venv-uv/bin/uv
 # A folder or tar of unresized JPEGs, for the benchmarks.
 PHOTOGRAPHS ?= ../shared/data/imagenet-originals.tar
+# Where `make gpu-check` writes, and the Python of the machine that `make gpu-bundle` is for.
+RESULTS ?= gpu-check
+FOR_PYTHON ?= 3.12
 # Between them, these use every library that pyproject.toml names.
 OLDEST_TESTS := tests/test_installation.py tests/schedule tests/reports/test_report_exports.py tests/trackers \
 	tests/sources/test_forms.py tests/storage tests/store/test_odd_images.py tests/pixels/test_jpeg.py \
@@ -12,7 +15,7 @@ SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PILLOW_TESTS := tests/pixels/test_jpeg.py tests/store/test_encodings.py tests/runs/test_released_formats.py \
 	tests/test_installation.py::test_a_pack_and_a_train
 
-.PHONY: setup demo test test-lengthy test-slow test-oldest test-conda-pillow lint bench bench-cold gpu-check
+.PHONY: setup demo test test-lengthy test-slow test-oldest test-conda-pillow lint bench bench-cold gpu-check gpu-bundle
 
 setup: .venv/.dev
 
@@ -93,7 +96,9 @@ bench: .venv-peers/.installed
 	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --options --source 160
 	$(BIN)/python -m benchmarks.checksums "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.encodings "$(PHOTOGRAPHS)"
-	$(BIN)/python -m benchmarks.step "$(PHOTOGRAPHS)" --compile
+	$(BIN)/python -m benchmarks.cpu_step "$(PHOTOGRAPHS)"
+	$(BIN)/python -m benchmarks.traffic
+	$(BIN)/python -m benchmarks.start_up "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.host_work
 	$(BIN)/python -m benchmarks.saving
 	$(BIN)/python -m benchmarks.prep "$(PHOTOGRAPHS)"
@@ -105,4 +110,8 @@ bench-cold: setup
 
 # A GPU machine often has its own torch and no network, so this installs nothing.
 gpu-check:
-	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check
+	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(STAGES) --results "$(RESULTS)" \
+		$(if $(REHEARSE),--rehearse)
+
+gpu-bundle:
+	$(PYTHON) -m benchmarks.gpu_check.bundle $(PACKAGES) --python-version $(FOR_PYTHON)

@@ -23,10 +23,10 @@ CLASSES = 10
 COPY_LIMIT = 1 << 16
 
 
-def null_gpu_environment() -> dict[str, str]:
+def null_gpu_environment(**options: bool) -> dict[str, str]:
     if reason := null_gpu.unavailable():
         sys.exit(f"Not measured: {reason}.")
-    return null_gpu.environment(copy_limit=COPY_LIMIT)
+    return null_gpu.environment(copy_limit=COPY_LIMIT, **options)
 
 
 def require_null_gpu() -> None:

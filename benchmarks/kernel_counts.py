@@ -42,7 +42,7 @@ class Launch:
     name: str
     nbytes: int
     operations: int
-    seconds: Callable[[], float] | None
+    seconds: Callable[[], float]
 
     @property
     def h100_floor(self) -> float:
@@ -50,9 +50,9 @@ class Launch:
 
 
 @contextmanager
-def counting_launches(timed: bool = False) -> Iterator[list[Launch]]:
-    """Note the launches within this. With `timed`, each also runs alone between two events."""
-    counter, run_triton = _Counter(timed), triton.JITFunction.run
+def counting_launches() -> Iterator[list[Launch]]:
+    """Note the launches within this. Each also runs alone between two events."""
+    counter, run_triton = _Counter(), triton.JITFunction.run
 
     def count_triton(kernel: Any, *arguments: Any, **options: Any) -> Any:
         named, name = dict(zip(kernel.arg_names, arguments, strict=False)) | options, kernel.__name__
@@ -74,14 +74,11 @@ def nbytes_of(tensors: Any) -> int:
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, timed: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.launches: list[Launch] = []
-        self._timed = timed
 
-    def run(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], float] | None]:
-        if not self._timed:
-            return work(), None
+    def run(self, work: Callable[[], Any]) -> tuple[Any, Callable[[], float]]:
         results: list[Any] = []
         seconds = queued_seconds(lambda: results.append(work()), LAUNCH_SECONDS)
         return results[0], seconds

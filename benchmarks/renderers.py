@@ -13,13 +13,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import compare, print_comparison
+from benchmarks.harness import compare, null_gpu, print_comparison
 from benchmarks.pipelines import WARM_UP_BATCHES, endless
-from benchmarks.step import ON_GPU, source_images
+from benchmarks.step import source_images
 from fastimagenet import Loader
 from fastimagenet.sources import open_source
 from fastimagenet.store.pack import pack
 
+ON_GPU = torch.cuda.is_available()
 SOURCE, SIZE, BATCH, SECONDS = 160, 128, 512 if ON_GPU else 32, 0.7
 PATHS = {"jpeg": ("cpu", "device", "dali"), "blocks": ("cpu", "device", "resident"), "raw": ("device", "resident")}
 
@@ -41,13 +42,17 @@ def images_per_second(data: Path, name: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photographs", type=Path, nargs="?", help="a folder or tar of unresized JPEGs")
+    parser.add_argument("--images", type=int, default=4000 if ON_GPU else 400, help="in the store")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments = parser.parse_args()
-    has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
+    has_dali = (
+        importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali") and not null_gpu.is_loaded()
+    )
     if not has_dali:
-        print("DALI is not installed, so its path is not run.")
+        print("DALI does not run here, so its path is left out.")
     with tempfile.TemporaryDirectory() as scratch:
-        source = open_source(source_images(arguments.photographs, Path(scratch), 4000 if ON_GPU else 400))
+        source = open_source(source_images(arguments.photographs, Path(scratch), arguments.images))
         stores = {each: pack(source, Path(scratch) / each, {"train": [SOURCE]}, encoding=each) for each in PATHS}
         contenders = {
             f"--loader {name}, {encoding}": partial(images_per_second, stores[encoding].root, name)
@@ -55,7 +60,7 @@ def main() -> None:
             for name in names
             if name != "dali" or has_dali
         }
-        rates = compare(contenders, 3)
+        rates = compare(contenders, arguments.rounds)
     print_comparison(f"Loading {SOURCE} -> {SIZE} to the {'GPU' if ON_GPU else 'CPU'}", rates)
     if arguments.json:
         arguments.json.write_text(json.dumps(rates))

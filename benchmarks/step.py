@@ -158,11 +158,12 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[96, 128, 224, 288], choices=[96, 128, 224, 288])
     parser.add_argument("--images", type=int, default=2000, help="in the store")
     parser.add_argument("--compile", action="store_true", help="time the plain loop with torch.compile instead")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the recipe")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments, results = parser.parse_args(), []
     if not torch.cuda.is_available():
         raise SystemExit("This needs a GPU. benchmarks.cpu_step times the step on a CPU.")
-    recipe = load_recipe("fast-resnet50", ["ranks=1"])
+    recipe = load_recipe("fast-resnet50", ["ranks=1", *arguments.set])
     phases = [phase for phase in recipe.phases if phase.size in arguments.sizes]
     join_alone()
     with tempfile.TemporaryDirectory() as scratch:

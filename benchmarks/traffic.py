@@ -34,7 +34,7 @@ def count_step(step: Step, batch: int, size: int) -> dict:
         step(0, 0.0, shards, lambda: images, dry_run=True)
     for tensor in (*step.network.parameters(), *step.network.buffers()):
         kept.pop(tensor.untyped_storage().data_ptr(), None)
-    with counting_launches(timed=not null_gpu.is_loaded()) as launches:
+    with counting_launches() as launches:
         step(0, 0.0, shards, lambda: images, dry_run=True)
     names = {each.name for each in launches}
     by_name = [{"name": name} | _totals([each for each in launches if each.name == name]) for name in names]
@@ -42,8 +42,8 @@ def count_step(step: Step, batch: int, size: int) -> dict:
     return _totals(launches) | {"kept_bytes": sum(kept.values()), "kernels": by_name}
 
 
-def count_recipe(name: str, world: World, batch: int, sizes: Sequence[int]) -> list[dict]:
-    step, rows = step_for(load_recipe(name, ["ranks=1"]), world), []
+def count_recipe(name: str, keys: Sequence[str], world: World, batch: int, sizes: Sequence[int]) -> list[dict]:
+    step, rows = step_for(load_recipe(name, ["ranks=1", *keys]), world), []
     for size in sizes:
         for kernels in reversed(get_args(Kernels)):
             step.use_kernels(kernels)
@@ -52,13 +52,13 @@ def count_recipe(name: str, world: World, batch: int, sizes: Sequence[int]) -> l
 
 
 def _totals(launches: Sequence[Launch]) -> dict:
-    timed = [each.seconds() for each in launches if each.seconds]
+    seconds = sum(each.seconds() for each in launches)  # the null GPU runs that code too, to no effect
     return {
         "launches": len(launches),
         "bytes": sum(each.nbytes for each in launches),
         "operations": sum(each.operations for each in launches),
         "h100_floor_seconds": sum(each.h100_floor for each in launches),
-        "seconds": sum(timed) if timed else None,
+        "seconds": None if null_gpu.is_loaded() else seconds,
     }
 
 
@@ -85,12 +85,13 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[96, 128, 224])
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--by-kernel", action="store_true", help="also print a table for each row")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the recipe")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments, rows = parser.parse_args(), []
     require_some_gpu()
     with join_world("cuda") as world:
         for name in arguments.recipes:
-            rows += count_recipe(name, world, arguments.batch, arguments.sizes)
+            rows += count_recipe(name, arguments.set, world, arguments.batch, arguments.sizes)
             if arguments.json:
                 arguments.json.write_text(json.dumps(rows))
     print_rows(rows, arguments.batch, arguments.by_kernel)

@@ -13,7 +13,7 @@ import traceback
 import numpy as np
 import torch
 from torch import nn
-from torchvision.models.resnet import BasicBlock, ResNet
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from fastimagenet.diagnostics import slowness
 from fastimagenet.training import trainer
@@ -53,6 +53,14 @@ def stock(num_classes):
     network = ResNet(BasicBlock, [1, 1, 1, 1])
     network.layer2, network.layer3, network.layer4 = nn.Sequential(), nn.Sequential(), nn.Sequential()
     network.fc = nn.Linear(64, num_classes)
+    return network
+
+
+def bottlenecks(num_classes):
+    """Two blocks of ResNet-50, whose ends are folded from 128 pixels a batch on."""
+    network = ResNet(Bottleneck, [2, 1, 1, 1])
+    network.layer2, network.layer3, network.layer4 = nn.Sequential(), nn.Sequential(), nn.Sequential()
+    network.fc = nn.Linear(256, num_classes)
     return network
 
 

@@ -1,7 +1,7 @@
-"""Two small networks, which two cores train in a minute."""
+"""Small networks, which two cores train in minutes."""
 
 from torch import nn
-from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 
 def small_resnet(num_classes: int) -> nn.Module:
@@ -16,6 +16,13 @@ def small_bottleneck(num_classes: int) -> nn.Module:
     stem = [*_convolution(3, 32, 7), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
     blocks = [Bottleneck(width, width // 2, 2, nn.Sequential(*_convolution(width, 2 * width, 1))) for width in (32, 64)]
     return nn.Sequential(*stem, Bottleneck(32, 8), *blocks, *_head(128, num_classes))
+
+
+def short_resnet50(num_classes: int) -> nn.Module:
+    """Two blocks from each of the first three stages of torchvision's ResNet-50, which our own kernels can run."""
+    network = ResNet(Bottleneck, [2, 2, 2, 1])
+    network.layer4, network.fc = nn.Sequential(), nn.Linear(1024, num_classes)
+    return network
 
 
 def _convolution(inputs: int, outputs: int, kernel: int) -> list[nn.Module]:

@@ -36,13 +36,21 @@ def unavailable():
 
 
 def environment(
-    gpus=1, local_rank=0, capability=(9, 0), nccl_error=False, memory=80 << 30, copy_limit=None, small_values=False
+    gpus=1,
+    local_rank=0,
+    capability=(9, 0),
+    nccl_error=False,
+    memory=80 << 30,
+    copy_limit=None,
+    small_values=False,
+    trusting=False,
 ):
     """This process's environment, with all that gives a child and its own children the null GPU.
 
     `memory` is each device's, in bytes. Copies and memsets of over `copy_limit` bytes are counted and not carried
     out, which keeps their cost out of a measure of the host's time. With `small_values`, every `python -m
-    fastimagenet` among the descendants runs inside `null_gpu.small_values()`.
+    fastimagenet` among the descendants runs inside `null_gpu.small_values()`. With `trusting` too, every
+    descendant takes its fast paths on trust, and ranks on different NCCL_HOSTIDs exchange their small values.
     """
     folder = _built()
     path = [*[HERE / "startup"] * small_values, CHECKOUT, HERE.parent, os.environ.get("PYTHONPATH")]
@@ -58,6 +66,7 @@ def environment(
         "NULL_GPU_MEMORY": str(memory),
         "NULL_GPU_COPY_LIMIT": "" if copy_limit is None else str(copy_limit),
         "NULL_GPU_NCCL_ERROR": str(int(nccl_error)),
+        "NULL_GPU_TRUSTING": str(int(trusting)),
         "TRITON_LIBCUDA_PATH": str(folder),
         # What is tuned on the null GPU must never reach the caches of a real one.
         "TRITON_CACHE_DIR": str(folder / "triton"),

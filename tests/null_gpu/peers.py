@@ -1,6 +1,11 @@
-"""One real process as any rank of a larger world."""
+"""One real process as any rank of a larger world, or several that exchange their small values."""
 
+import functools
+
+import torch
 import torch.distributed as dist
+
+from null_gpu.values import SMALL, on_host
 
 NCCL_ID_BYTES = 128
 
@@ -28,3 +33,19 @@ def imagine_peers():
     dist.PrefixStore = lambda prefix, store: store
     # What another rank would send is taken to be what this one holds.
     dist.broadcast_object_list = lambda *args, **kwargs: None
+
+
+def connect_peers():
+    """Gloo carries Python objects and small sums between the ranks, which is what a run's bookkeeping needs."""
+    gloo = functools.cache(lambda: dist.new_group(backend="gloo"))
+    all_reduce, broadcast_objects, gather_objects = dist.all_reduce, dist.broadcast_object_list, dist.all_gather_object
+
+    def reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        work = all_reduce(tensor, op, group, async_op)
+        if tensor.numel() <= SMALL and not (async_op or torch.cuda.is_current_stream_capturing()):
+            all_reduce(on_host(tensor), op, gloo())
+        return work
+
+    dist.all_reduce = reduce
+    dist.broadcast_object_list = lambda objects, group, group_src: broadcast_objects(objects, group_src, gloo())
+    dist.all_gather_object = lambda results, own, group: gather_objects(results, own, gloo())

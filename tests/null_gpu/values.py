@@ -36,7 +36,7 @@ class SmallValues(TorchDispatchMode):
             for tensor in tree_leaves(result):
                 if _on_gpu(tensor) and tensor.numel() <= SMALL:
                     # "All is finite" is what a run needs to hear of its large tensors.
-                    _on_host(tensor).fill_(operation.overloadpacket is torch.ops.aten.all)
+                    on_host(tensor).fill_(operation.overloadpacket is torch.ops.aten.all)
         return result
 
 
@@ -69,8 +69,8 @@ def _host_copy(argument):
     if not isinstance(argument, torch.Tensor):
         return argument
     if argument.is_cuda and argument.is_floating_point():
-        return _on_host(argument).nan_to_num(0, 0, 0)  # compiled kernels leave rubbish, which must not end a run
-    return _on_host(argument).clone()
+        return on_host(argument).nan_to_num(0, 0, 0)  # compiled kernels leave rubbish, which must not end a run
+    return on_host(argument).clone()
 
 
 def _written(operation, args, kwargs):
@@ -82,10 +82,10 @@ def _written(operation, args, kwargs):
 def _store(destinations, values):
     for tensor, value in zip(tree_leaves(destinations), tree_leaves(values), strict=True):
         if isinstance(tensor, torch.Tensor) and isinstance(value, torch.Tensor) and tensor.shape == value.shape:
-            _on_host(tensor).copy_(value)
+            on_host(tensor).copy_(value)
 
 
-def _on_host(tensor):
+def on_host(tensor):
     """A CPU tensor over the same memory."""
     if not tensor.is_cuda:
         return tensor

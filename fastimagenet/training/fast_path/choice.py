@@ -61,9 +61,9 @@ class PathChoice:
         if not self._paths:
             return
         with self._mark.trying("torch"):
-            captures = options.cuda_graphs is not False and self._is_capturable()
-            if captures:
-                self._time_steps("plain")
+            if captures := options.cuda_graphs is not False:
+                self._time_steps("plain")  # first, since DDP waits for the device when it begins its second step
+                captures = self._is_capturable()
             own = self._own if captures or options.kernels != "auto" else []
             for shape in self._tried if own else ():
                 self._check_of(shape, other_kernels=True)
