@@ -80,7 +80,7 @@ def accuracy(stage: Stage) -> None:
 
 
 def two_ranks(stage: Stage) -> None:
-    """NCCL refuses two ranks on one GPU unless it takes them for two machines, and skips a single rank's collectives."""
+    """NCCL skips a single rank's collectives, and takes two on one GPU only if they seem to be on two machines."""
     data, run = _small_store(stage, ["fast-resnet50"]), stage.scratch / "run"
     keys = ["ranks=2", "batch=32", "size=96", "source=160", "rect_val=false", "lr=0.002"]
     options = [f"--out={run}", "--schedule=fast-resnet50", "--epochs=8", "--cuda-graphs", "--timeout=120"]

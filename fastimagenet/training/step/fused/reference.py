@@ -55,7 +55,7 @@ def product(
     if residual is not None:
         total += residual
     if gate is not None:
-        total = total.where(gate, 0)
+        total *= gate
     return (total.relu_() if relu else total).to(pairs[0][0].dtype), total > 0 if relu else None
 
 
