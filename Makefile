@@ -11,11 +11,14 @@ OLDEST_TESTS := tests/test_installation.py tests/schedule tests/reports/test_rep
 	tests/sources/test_forms.py tests/storage tests/store/test_odd_images.py tests/pixels/test_jpeg.py \
 	tests/models/test_models.py tests/loading/test_renderers.py tests/evaluation/test_evaluate.py \
 	tests/training/step/test_optimizers.py
+TRITON_TESTS := tests/training/step/test_kernel_builds.py tests/training/step/test_fused.py \
+	tests/training/step/test_folded.py tests/loading/test_resize_kernel.py tests/loading/test_randaugment.py \
+	tests/loading/test_jitter_and_erasing.py
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PILLOW_TESTS := tests/pixels/test_jpeg.py tests/store/test_encodings.py tests/runs/test_released_formats.py \
 	tests/test_installation.py::test_a_pack_and_a_train
 
-.PHONY: setup demo test test-lengthy test-slow test-oldest test-conda-pillow lint bench bench-cold gpu-check gpu-bundle
+.PHONY: setup demo test test-lengthy test-slow test-oldest test-oldest-triton test-conda-pillow lint bench bench-cold gpu-check gpu-bundle
 
 setup: .venv/.dev
 
@@ -79,6 +82,11 @@ test-slow: setup .venv-minio/bin/minio .venv-schemas/.installed
 test-oldest: .venv-oldest/.installed
 	NUMBA_CACHE_DIR="$(CURDIR)/.venv-oldest/kernels" .venv-oldest/bin/python -m pytest -n 2 \
 		-m 'not slow and not lengthy' $(OLDEST_TESTS)
+
+# GPU machines lag, so the kernels also have to compile, and to be right, with the oldest torch's Triton.
+test-oldest-triton: .venv-oldest/.installed
+	NUMBA_CACHE_DIR="$(CURDIR)/.venv-oldest/kernels" .venv-oldest/bin/python -m pytest -n 2 --dist worksteal \
+		-k 'compile or interpreter' $(TRITON_TESTS)
 
 # This shares .venv's compiled kernels on purpose, as happens when a user swaps one Pillow for the other.
 test-conda-pillow: .venv-conda/.installed

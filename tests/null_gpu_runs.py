@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -17,10 +18,9 @@ import torch
 
 from benchmarks.harness import join_alone
 from benchmarks.host_work import FedStep, drawn_store, loader_alone, write_imagenet_in_blocks
-from fastimagenet import Callback, train
+from fastimagenet import Callback, DivergedError, UserError, train
 from fastimagenet.cli.app import main
 from fastimagenet.distributed.world import join_world
-from fastimagenet.loading.renderers.auto import AutoRenderer
 from fastimagenet.schedule import builtin_recipes, load_recipe
 from fastimagenet.training.checkpointer import Checkpointer
 from fastimagenet.training.step.step import PassKind, Step
@@ -30,12 +30,12 @@ STEPS = 4
 TINY = ("arch=tiny:resnet", "ranks=1", "ema=0.9", "clip_grad=1")
 
 
-def steady(recipe, world, data, loader="cpu", fused=False):
+def steady(recipe, world, data, loader="cpu", kernels="torch"):
     """The counts of one plain step and of `STEPS` captured ones, and the nodes of the step's last graph."""
     fed, found = FedStep(recipe, world, data, loader), {}
     fed.take_steps(11 if recipe.arch == "tiny:resnet" else 2)  # DDP times its first ten steps, with waits
     found["plain"] = vars(fed.take_steps(1)[0])
-    fed.step.forward.fused = fused
+    fed.step.use_kernels(kernels)
     fed.capture()
     fed.take_steps(1)
     found["captured"] = vars(fed.take_steps(STEPS)[0])
@@ -52,7 +52,8 @@ def recipes():
         found = {
             name: steady(load_recipe(name, ["ranks=1", "pretrained=false"]), world, data) for name in builtin_recipes()
         }
-        found["fused"] = steady(load_recipe("fast-resnet50", ["ranks=1"]), world, data, fused=True)
+        for kernels in ("fused", "folded"):
+            found[kernels] = steady(load_recipe("fast-resnet50", ["ranks=1"]), world, data, kernels=kernels)
         return found | {"swin-t, unaugmented": steady(load_recipe("swin-t", ["ranks=1", "randaugment=0"]), world, data)}
 
 
@@ -118,18 +119,47 @@ def whole_runs(store, recipe, folder):
                 assert not stop.code, err.getvalue()
         return {"out": out.getvalue(), "err": err.getvalue(), "all": vars(counts), **parts}
 
+    short = ("--set=size=16", "--set=batch=50", "--set=epochs=1")
+    found = {"default": command("train", f"--out={folder}/default", *short)}
+    found["forced, untrusted"] = command("train", "--cuda-graphs", f"--out={folder}/untrusted", *short)
+    null_gpu.trust_fast_paths()
     run = Path(folder) / "run"
-    found = {"forced": command("train", "--cuda-graphs", f"--out={run}")}
+    found["forced"] = command("train", "--cuda-graphs", f"--out={run}")
     (run / "model.safetensors").unlink()
     max(run.glob("checkpoints/*")).unlink()
     found["resumed"] = command("train", "--cuda-graphs", f"--out={run}")
-    short = ("--set=size=16", "--set=batch=50", "--set=epochs=1")
-    found["default"] = command("train", f"--out={folder}/default", *short)
     os.environ["HABIT"] = "read"
     found["reading"] = command("train", f"--out={folder}/reading", "--set=arch=tiny:habitual", *short)
     for flag in ("--cuda-graphs", "--no-cuda-graphs"):
         found[f"doctor {flag}"] = command("doctor", "--json", "--seconds=0.3", flag, *short)
     return found
+
+
+class Ending(Callback):
+    def __init__(self, error):
+        self.error = error
+
+    def on_step(self, run):
+        if self.error:
+            raise self.error
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def endings(store, recipe, folder):
+    """Runs that end early within a group of the caller's, which then shuts NCCL down while it holds their errors."""
+    null_gpu.trust_fast_paths()
+    join_alone()
+    torch.distributed.init_process_group("nccl", device_id=torch.device("cuda", 1))
+    errors, keys = [], ["ranks=1", "batch=50", "size=16"]
+    for number, error in enumerate((None, DivergedError("diverged"), KeyboardInterrupt())):
+        try:
+            with null_gpu.small_values(), contextlib.redirect_stdout(sys.stderr):
+                train(store, recipe, f"{folder}/{number}", overrides=keys, callbacks=[Ending(error)])
+        except (UserError, KeyboardInterrupt) as raised:
+            errors.append(raised)
+    torch.distributed.destroy_process_group()
+    starts = (json.loads(path.read_text())["starts"] for path in Path(folder).glob("*/run.json"))
+    return {"errors": [type(each).__name__ for each in errors], "captured": [s["step"]["captured"] for (s,) in starts]}
 
 
 def loaders():
@@ -176,19 +206,17 @@ def held_by_phase(store, recipe, folder):
 
     with contextlib.redirect_stdout(sys.stderr):
         found = {"unproven": run("unproven")}
-        AutoRenderer._fault = lambda *_: None  # the null GPU's kernels compute nothing
+        null_gpu.trust_the_loader()
         return found | {
             name: run(name, megabytes << 20) for name, megabytes in (("light", 0), ("heavy", 500), ("huge", 800))
         }
 
 
 def steps():
+    null_gpu.trust_the_loader()
     return {"loaders": loaders(), "recipes": recipes(), **variants(), "among_eight": among_eight()}
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            {"steps": steps, "whole_runs": whole_runs, "held_by_phase": held_by_phase}[sys.argv[1]](*sys.argv[2:])
-        )
-    )
+    groups = {each.__name__: each for each in (steps, whole_runs, endings, held_by_phase)}
+    print(json.dumps(groups[sys.argv[1]](*sys.argv[2:])))

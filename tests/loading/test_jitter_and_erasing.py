@@ -133,6 +133,7 @@ from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.store.reader import Store
 
+null_gpu.trust_the_loader()
 images, seen = StoredImages(Store(sys.argv[1]), "train", 32), []
 with Prefetcher(make_renderer("cpu", "cuda", 1, [images]), Normalisation()) as prefetcher:
     for options in ({}, {"color_jitter": 0.4}, {"random_erasing": 0.5}):

@@ -9,19 +9,15 @@ from functools import partial
 import pytest
 import torch
 from ranks import on_ranks
-from stepping import make_step
 from support import FASTIMAGENET, assert_same_run, run
-from torch import nn
 from tracing import TracedPool, trace_in_place_of_capturing
 
-from fastimagenet.schedule import plan_epochs
-from fastimagenet.training.fast_path import self_check
 from fastimagenet.training.fast_path.self_check import SelfCheck
-from fastimagenet.training.shapes import Shape
-from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step import compilation, graphs
 from fastimagenet.training.step.buckets import GradientBuckets
+from fastimagenet.training.step.fused.resnet import fused_forward
 from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.step import Step
 
 SETTINGS = ("optimizer=muon", "lr=0.01", "ema=0.9", "mixup=0.5", "epochs=1", "phase.2.size=16", "ranks=2")
 
@@ -50,7 +46,13 @@ def test_a_sound_and_faster_graph_is_taken_recorded_and_resumed_exactly(command,
     chosen = choice_in(tmp_path)
     assert (chosen["captured"], chosen["checked"], chosen["notes"]) == (True, True, [])
     assert chosen["shapes"] == [
-        {"size": size, "batch": batch, "compiled": False, "seconds": {"plain": 1.0, "captured": 0.5}}
+        {
+            "size": size,
+            "batch": batch,
+            "compiled": False,
+            "seconds": {"plain": 1.0, "captured": 0.5},
+            "pass_seconds": {},
+        }
         for size, batch in ((16, 8), (32, 4))
     ]
     assert not choice_in(plain)["captured"]
@@ -120,35 +122,99 @@ def test_the_check_tells_faults_from_rounding_in_half_precision(cli, command, tm
     assert choice_in(tmp_path)["captured"] == (fault == "none")
 
 
+RESNET = ("--set=arch=tiny:stock", "--set=optimizer=sgd", "--set=size=8", "--set=batch=50", "--set=ranks=1")
+
+
+def spoil(kernels, fault):
+    """Return `fused_forward`, with a fault in each of those `kernels`."""
+
+    def forward(network, images, folded):
+        outputs = fused_forward(network, images, folded=folded)
+        match fault if ("folded" if folded else "fused") in kernels else None:
+            case "gradient":
+                return outputs + 0.05 * (outputs - outputs.detach())
+            case "no Triton":
+                raise ImportError("No module named 'triton'")
+            case "SIGKILL":
+                os.kill(os.getpid(), signal.SIGKILL)
+        return outputs
+
+    return forward
+
+
 @pytest.mark.lengthy
 @pytest.mark.parametrize(
-    ("kernels", "seconds", "objection"),
+    ("faulty", "fault", "seconds", "taken", "objections"),
     [
-        (lambda network, images: network(images * 1.0001), 0.25, None),
-        (lambda network, images: network(images), 0.75, "they are no faster here"),
-        (lambda network, images: (lambda y: y + (y - y.detach()))(network(images)), 0.25, "the fused step disagreed"),
-        (None, 0.25, "Triton does not run here"),
+        ((), None, {}, "folded", []),
+        ((), None, {"folded": 0.35}, "fused", ["folded kernels, because they are no faster"]),
+        (
+            (),
+            None,
+            {"torch": 0.1},
+            "torch",
+            ["folded kernels, because they are no", "fused kernels, because they are no"],
+        ),
+        (["folded"], "gradient", {}, "fused", ["folded kernels, because the step disagreed"]),
+        (["folded", "fused"], "no Triton", {}, "torch", ["Triton does not run them here"] * 2),
     ],
-    ids=["sound", "slow", "doubled gradient", "no Triton"],
+    ids=["sound", "slower than fused", "slower than torch", "a wrong gradient", "no Triton"],
 )
-def test_fused_kernels_are_taken_only_if_they_run_agree_and_are_faster(
-    cli, command, tmp_path, monkeypatch, kernels, seconds, objection
+def test_kernels_are_taken_only_if_they_run_agree_and_are_faster(
+    cli, command, tmp_path, monkeypatch, faulty, fault, seconds, taken, objections
 ):
-    trace_in_place_of_capturing(monkeypatch.setattr)
-    captured_seconds = Shape.seconds_a_step
-    monkeypatch.setattr(
-        Shape, "seconds_a_step", lambda shape, step: seconds if step.forward.fused else captured_seconds(shape, step)
-    )
-    if kernels:
-        monkeypatch.setattr(compilation, "fused_forward", kernels)
-    cli(
-        *command(
-            tmp_path, "--set=arch=tiny:stock", "--set=optimizer=sgd", "--set=size=8", "--set=batch=50", "--set=ranks=1"
-        )
-    ).ok()
+    trace_in_place_of_capturing(monkeypatch.setattr, pass_seconds=seconds)
+    monkeypatch.setattr(compilation, "fused_forward", spoil(faulty, fault))
+    captured, capture = [], Step.capture
+    monkeypatch.setattr(Step, "capture", lambda step, kinds: (captured.append(step.kernels), capture(step, kinds)))
+    cli(*command(tmp_path, *RESNET)).ok()
     chosen = choice_in(tmp_path)
-    assert (chosen["captured"], chosen["checked"], chosen["fused"]) == (True, True, not objection)
-    assert [objection in note for note in chosen["notes"]] == [True] * bool(objection)
+    assert (chosen["captured"], chosen["checked"], chosen["kernels"]) == (True, True, taken)
+    assert all(objection in note for objection, note in zip(objections, chosen["notes"], strict=True))
+    assert captured == ["folded"] * (fault == "gradient") + [taken]  # none only to be timed
+
+
+def dying_on(*kernels):
+    trace_in_place_of_capturing()
+    compilation.fused_forward = spoil(kernels, "SIGKILL")
+
+
+@pytest.mark.lengthy
+def test_each_crash_costs_only_the_path_that_it_happened_on(command, tmp_path):
+    def start(out, *deadly):
+        return on_ranks(1, *command(tmp_path / out, *RESNET), before=partial(dying_on, *deadly)).code
+
+    assert [start("one", "folded") for _ in range(2)] == [-9, 0]
+    assert [start("both", "folded", "fused") for _ in range(3)] == [-9, -9, 0]
+    chosen = [choice_in(tmp_path / out) for out in ("one", "both")]
+    assert [(each["captured"], each["kernels"]) for each in chosen] == [(True, "fused"), (True, "torch")]
+    assert "without the folded kernels, because the last start failed" in chosen[0]["notes"][0]
+
+
+def test_only_the_smallest_and_the_largest_shape_are_checked(cli, command, tmp_path, monkeypatch):
+    trace_in_place_of_capturing(monkeypatch.setattr)
+    checked, fault = [], SelfCheck.fault
+    monkeypatch.setattr(SelfCheck, "fault", lambda check: checked.append(check._shape.size) or fault(check))
+    cli(*command(tmp_path, "--set=batch=50", "--set=ranks=1", "--set=phase.1.size=24")).ok()
+    assert ([each["size"] for each in choice_in(tmp_path)["shapes"]], checked) == ([24, 16, 32], [16, 32])
+
+
+@pytest.mark.parametrize("option", ["--cuda-graphs", "--kernels=folded", "--compile=on --no-cuda-graphs"])
+def test_no_option_trains_unchecked(cli, command, tmp_path, monkeypatch, option):
+    if option == "--cuda-graphs":
+        with_a_fault(monkeypatch.setattr)
+        monkeypatch.setenv("FAULT", "frozen rate")
+        option += " --kernels=torch"
+    monkeypatch.setattr(compilation, "fused_forward", spoil(["folded"], "gradient"))
+    monkeypatch.setattr(compilation, "compile_static", lambda function: lambda images: 1.1 * function(images))
+    assert "disagreed with the plain step" in cli(*command(tmp_path / "asked", *RESNET, *option.split())).ok().err
+    cli(*command(tmp_path / "plain", *RESNET, "--no-cuda-graphs")).ok()
+    assert_same_run(tmp_path / "asked", tmp_path / "plain")
+
+
+def test_forced_kernels_need_a_network_and_options_that_suit_them(cli, command, tmp_path):
+    cli(*command(tmp_path, "--kernels=folded")).refused("--kernels folded is for torchvision's ResNet")
+    cli(*command(tmp_path, *RESNET, "--kernels=fused", "--compile=on")).refused("exclude each other")
 
 
 def test_the_check_leaves_no_trace_in_a_layers_own_buffers(cli, command, tmp_path, monkeypatch):
@@ -159,21 +225,6 @@ def test_the_check_leaves_no_trace_in_a_layers_own_buffers(cli, command, tmp_pat
     cli(*command(tmp_path / "fast", *small)).ok()
     assert choice_in(tmp_path / "fast")["captured"]
     assert_same_run(tmp_path / "fast", tmp_path / "plain")
-
-
-def test_a_chaotic_network_is_checked_sharply_or_not_at_all(monkeypatch):
-    torch.manual_seed(0)
-    layers = [each for _ in range(24) for each in (nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU())]
-    network = nn.Sequential(nn.Conv2d(3, 16, 4, 4), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
-    step = make_step("cpu", "precision=bf16", "lr=0.01", network=network)
-    shape = Shape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, 8))
-    check = SelfCheck(step, shape, other_kernels=True)
-    assert check.fault() is None
-    network[4].weight.register_hook(torch.zeros_like)
-    assert "disagreed with the plain step on" in check.fault()
-    monkeypatch.setattr(self_check, "CALMING_SHIFT", 0)
-    monkeypatch.setattr(self_check, "CALMING_RATE", 1)
-    assert "could not be checked" in SelfCheck(step, shape, other_kernels=True).fault()
 
 
 @pytest.mark.lengthy
@@ -191,7 +242,7 @@ def test_the_flags_force_and_forbid_it(cli, command, tmp_path, monkeypatch):
         found[flag] = chosen["captured"], chosen["checked"], chosen["notes"]
     assert found == {
         "": (False, False, ["Training without CUDA graphs, because they are no faster here."]),
-        "--cuda-graphs": (True, False, []),
+        "--cuda-graphs": (True, True, []),
         "--no-cuda-graphs": (False, False, []),
     }
 

@@ -19,8 +19,9 @@ from torchvision.models.resnet import BasicBlock
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import plan_epochs
 from fastimagenet.training.checkpoints import snapshot
-from fastimagenet.training.fast_path import choice, compile_costs
+from fastimagenet.training.fast_path import compile_costs
 from fastimagenet.training.fast_path.compile_costs import CompileCosts, Estimate
+from fastimagenet.training.fast_path.compiling import Compiling
 from fastimagenet.training.shapes import Shape
 from fastimagenet.training.shards import shards_of
 from fastimagenet.training.step import compilation
@@ -101,14 +102,14 @@ def auto(cli, command, monkeypatch, tmp_path):
 
         with monkeypatch.context() as patch:
             patch.setattr(compilation, "compile_static", compiler)
-            patch.setattr(choice.PathChoice, "_compile", compile_in_a_staged_time)
+            patch.setattr(Compiling, "_compile", compile_in_a_staged_time)
             patch.setattr(Shape, "seconds_a_step", seconds)
             patch.setattr(CompileCosts, "probe", lambda _, shape: probes.append(shape) or Estimate(cost, 0.3))
             said = cli(*command(out, "--device", "cpu", "--compile", "auto")).ok().err
         shapes = json.loads((tmp_path / out / "run.json").read_text())["starts"][0]["step"]["shapes"]
         return [shape["size"] for shape in shapes if shape["compiled"]], said, len(probes)
 
-    really_compile = choice.PathChoice._compile
+    really_compile = Compiling._compile
     return run
 
 

@@ -73,7 +73,7 @@ def check_pooling(device, dtype, shape):
     )
 
 
-def check_network(device, block, blurpool):
+def check_network(device, block, blurpool, folded=False):
     torch.manual_seed(0)
     network = ResNet(block, [2, 1, 1, 1], num_classes=5)
     network.layer3, network.layer4 = nn.Sequential(), nn.Sequential()  # they are the same again, and slow to interpret
@@ -83,7 +83,9 @@ def check_network(device, block, blurpool):
     exact = copy.deepcopy(cast_network(network, device, torch.float32)).double()
     images = torch.randn(2, 18, 13, 3, device=device).permute(0, 3, 1, 2)
     assert can_fuse(network)
-    compare(lambda x: [fused_forward(network, x)], lambda x: [exact(x)], [images], 1e-3, (network, exact))
+    compare(
+        lambda x: [fused_forward(network, x, folded=folded)], lambda x: [exact(x)], [images], 1e-3, (network, exact)
+    )
 
 
 def check_in_the_interpreter():

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gp
 LAUNCHES_A_STEP, RANDAUGMENT_LAUNCHES = 30, 60
 # The other recipes have 900.
 PLAIN_LAUNCHES = {"fine-tune": 1000, "swin-t": 1700, "swin-t, unaugmented": 1700}
-PLAIN_LAUNCHES |= dict.fromkeys(("fast-resnet50", "faster-resnet50", "fused"), 1500)
+PLAIN_LAUNCHES |= dict.fromkeys(("fast-resnet50", "faster-resnet50", "fused", "folded"), 1500)
 
 
 def counted(*words, **options):
@@ -53,6 +53,8 @@ def test_steps_keep_their_budgets():
             assert_within(paths["captured"], name, STEPS * LAUNCHES_A_STEP)
     fused = recipes["fused"]["nodes"]  # Triton has compiled these for an H100
     assert (len(places_of(fused, "_normalise")), places_of(fused, "batch_norm")) == (53, [])
+    assert [recipes[name]["captured"]["launches"] for name in ("fused", "folded")] == [11 * STEPS] * 2
+    assert places_of(recipes["folded"]["nodes"], "_product")
     assert places_of(recipes["fast-resnet50"]["nodes"], "batch_norm")
     unaugmented = recipes["swin-t, unaugmented"]["captured"]["launches"]
     assert_within(recipes["swin-t"]["captured"], "RandAugment", unaugmented + STEPS * RANDAUGMENT_LAUNCHES)
@@ -101,14 +103,39 @@ def test_whole_runs_keep_their_budgets(store, recipe, tmp_path):
     assert_within(resumed["load_state"][0], "a resume of 43 tensors", 60, waits=43, pageable_copies=43)
 
     # The null GPU's graphs compute nothing, which is as wrong as a fast path can be.
-    assert "the captured step disagreed with the plain step" in found["default"]["err"]
+    for name in ("default", "forced, untrusted"):
+        assert "the captured step disagreed with the plain step" in found[name]["err"]
     assert "makes the host wait for the GPU" in found["reading"]["err"]
-    for name in ("default", "reading"):
+    for name in ("default", "forced, untrusted", "reading"):
         assert not any(epoch["graph_launches"] for epoch in found[name]["_train"])
 
     plain, captured = (json.loads(found[f"doctor {flag}"]["out"]) for flag in ("--no-cuda-graphs", "--cuda-graphs"))
     assert (plain["shapes"][0]["captured"], captured["shapes"][0]["captured"]) == (False, True)
     assert plain["shapes"][0]["host"] > 0  # the verdict that follows from it goes by the clock
+
+
+@pytest.mark.lengthy
+def test_a_run_that_ends_early_leaves_no_graph_for_nccl_to_wait_for(store, recipe, tmp_path):
+    errors = ["StoppedError", "DivergedError", "KeyboardInterrupt"]
+    assert counted("endings", store, recipe, tmp_path) == {"errors": errors, "captured": [True] * 3}
+
+
+@pytest.mark.lengthy
+def test_folding_saves_a_quarter_of_the_bytes_and_a_fifth_of_the_activations(tmp_path):
+    words = ("-m", "benchmarks.traffic", "--sizes=224", f"--json={tmp_path / 'counts.json'}")
+    printed = run(sys.executable, *words, env=null_gpu.environment(copy_limit=COPY_LIMIT)).ok().out
+    assert ("A count for a step" in printed, printed.count("not measured")) == (True, 6)
+    rows = {(each["recipe"], each["path"]): each for each in json.loads((tmp_path / "counts.json").read_text())}
+    for recipe in ("dawn-1-machine", "fast-resnet50"):
+        fused, folded = rows[recipe, "fused"], rows[recipe, "folded"]
+        assert (folded["bytes"] / fused["bytes"] < 0.75, folded["kept_bytes"] / fused["kept_bytes"] < 0.8) == (
+            True,
+            True,
+        )
+    # ResNet-50's convolutions give 11,113,984 values for an image of 224 pixels, and make 4.087e9 multiplications.
+    by_name = {each["name"]: each for each in rows["dawn-1-machine", "fused"]["kernels"]}
+    assert by_name["_sum_moments"]["bytes"] == pytest.approx(256 * 2 * 11_113_984, rel=0.01)
+    assert by_name["convolution"]["operations"] == pytest.approx(256 * 2 * 4.087e9, rel=0.001)
 
 
 @pytest.mark.lengthy
