@@ -13,7 +13,8 @@ from fastimagenet.loading import kernel_cache
 
 with numba.core.event.install_recorder("numba:compile") as recorder:
     fi.train(*sys.argv[1:], device="cpu", overrides={"ranks": 1, "epochs": 1, "batch": 50})
-print(kernel_cache.start_compiling().returncode, *{each.data["dispatcher"].py_func.__name__ for _, each in recorder.buffer})
+compiled = {each.data["dispatcher"].py_func.__name__ for _, each in recorder.buffer}
+print(kernel_cache.start_compiling().returncode, *compiled)
 """
 
 

@@ -213,7 +213,8 @@ def test_a_size_that_the_network_cannot_take_is_explained(cli, command, run):
     cli(*command(run, "--set", "arch=squeezenet1_0")).refused("Phase 1", "too small", "Change that phase's size")
 
 
-def test_half_precision_on_a_cpu_runs_in_fp32_and_says_so(cli, command, finished, run):
+def test_half_precision_on_a_cpu_without_it_runs_in_fp32_and_says_so(cli, command, finished, run, monkeypatch):
+    monkeypatch.setattr("fastimagenet.training.cpu_tuning.has_native_bf16", lambda: False)
     assert "Running in fp32" in cli(*command(run, "--set", "precision=fp16")).ok().err
     torch.testing.assert_close(weights(run), weights(finished[0]), rtol=1e-4, atol=1e-5)
 
