@@ -32,7 +32,7 @@ def kernels(stage: Stage) -> None:
     stage.judge("listing the tests", listing.wait() == 0)
     tests = [line for line in listing.lines if "::" in line]
     if stage.rehearsal:
-        tests = [test for test in tests if "test_folded" in test][:2]
+        tests = [test for test in tests if "test_the_stem" in test][:2]
     with ThreadPoolExecutor(_parallel_tests()) as threads:
         list(threads.map(lambda test: stage.run(test.rpartition("/")[2], *PYTEST, test), tests))
 
@@ -131,7 +131,9 @@ STAGES = {
 
 def gpu_test_files(*, of_kernels: bool) -> list[Path]:
     """The other files may import what a GPU machine lacks."""
-    uses_a_gpu = re.compile(r"mark\.gpu|^def test_\w+\([^)]*\b(device|capturing)\b", re.MULTILINE)
+    uses_a_gpu = re.compile(
+        r"^ *@pytest.mark.gpu|marks=pytest.mark.gpu|^def test_\w+\([^)]*\b(device|capturing)\b", re.MULTILINE
+    )
     files = [path for path in sorted(Path("tests").rglob("test_*.py")) if uses_a_gpu.search(path.read_text())]
     return [path for path in files if (path.stem.removeprefix("test_") in KERNEL_TESTS) == of_kernels]
 

@@ -22,7 +22,6 @@ from fastimagenet.loading.weighted import WeightedImages
 from fastimagenet.pixels.crops import CROP
 from fastimagenet.pixels.regions import find_regions
 from fastimagenet.schedule.recipe import Flip
-from fastimagenet.store.format import INDEX_RECORD
 
 VAL_RESIZE = 1.14  # the short side, over the crop
 RECT_GROUP = 128  # fixed, so that accuracy does not depend on the hardware
@@ -136,11 +135,6 @@ class TrainingPlanner:
             erased = draw_erased_boxes(key("erase"), positions, self.random_erasing, self.size)
         shape = (self.size, self.size)
         return Plan(self.images, samples, records, crops, shape, augmentation, jitter=jitter, erased=erased)
-
-
-# Compile the kernels, or load them from their cache, now and not on the way to the first batch.
-shuffle(0, 1, 0, np.empty(0, np.intp))
-draw_crops(0, 0, np.empty(0, INDEX_RECORD), 1.0, np.empty(0, CROP))
 
 
 class ValidationBatch(NamedTuple):

@@ -20,8 +20,9 @@ from fastimagenet.schedule import Recipe
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _USUAL_MMAP_THRESHOLD = 32 << 20  # the most that glibc raises it to by itself
-# A pass has to be this much faster in bf16, since the step then also copies to and from master weights.
-LEAST_BF16_GAIN = 1.25
+# A pass has to be this many times as fast in bf16, since the step then also copies to and from master weights. It also
+# has to save more time than a clock's noise could, or two equal runs of a tiny network might choose differently.
+LEAST_BF16_GAIN, LEAST_SECONDS_SAVED = 1.25, 0.01
 TRIAL_IMAGES = 32
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def dtype_on_cpu(network: nn.Module, recipe: Recipe, world: World, earlier: torc
         dtype, reason = earlier, "the run began so"
     else:
         full, half = (_seconds_a_pass(network, recipe, world, each) for each in (torch.float32, torch.bfloat16))
-        dtype = torch.bfloat16 if LEAST_BF16_GAIN * half < full < math.inf else torch.float32
+        dtype = torch.bfloat16 if LEAST_BF16_GAIN * half + LEAST_SECONDS_SAVED < full < math.inf else torch.float32
         reason = f"a pass in bf16 is {full / half:.1f} times as fast here" if half < math.inf else "bf16 fails here"
     name = "bf16" if dtype == torch.bfloat16 else "fp32"
     log.info("Running in %s, since %s. --half-on-cpu insists on %s.", name, reason, recipe.precision)

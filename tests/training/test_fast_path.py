@@ -16,7 +16,7 @@ from fastimagenet.training.fast_path.self_check import SelfCheck
 from fastimagenet.training.step import compilation, graphs
 from fastimagenet.training.step.buckets import GradientBuckets
 from fastimagenet.training.step.fused.resnet import fused_forward
-from fastimagenet.training.step.master_weights import MasterWeights
+from fastimagenet.training.step.master_weights import Block, MasterWeights
 from fastimagenet.training.step.step import Step
 
 SETTINGS = ("optimizer=muon", "lr=0.01", "ema=0.9", "mixup=0.5", "epochs=1", "phase.2.size=16", "ranks=2")
@@ -75,7 +75,7 @@ class FaultyPool(TracedPool):
                 case "frozen average":
                     patch.setattr(step.scalars, "average_weight", 0.9)
                 case "stale weights":
-                    patch.setattr(MasterWeights, "refresh_network", lambda _: None)
+                    patch.setattr(Block, "refresh_weights", lambda _: None)
                 case "no overflow check":
                     patch.setattr(MasterWeights, "gradient_norm", lambda _: torch.zeros(()))
                     patch.setattr(step._statistics, "average", lambda *given: average(step, *given).nan_to_num())

@@ -66,6 +66,16 @@ class GraphPool:
         return since.elapsed_time(self._marked) / 1000
 
 
+def has_failed_for_good(device: torch.device) -> bool:
+    """Whether a kernel's fault has made CUDA unusable in this process. This does not wait for the GPU."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).query()
+    except RuntimeError:
+        return True
+    return False
+
+
 def why_not_recordable(
     host_state: Callable[[], HostState], work: Callable[[], object], device: torch.device
 ) -> str | None:

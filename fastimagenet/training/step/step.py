@@ -176,6 +176,8 @@ class Step:
 
     def release_graphs(self) -> None:
         """Go back to the plain path. NCCL cannot shut down while a graph holds its collectives."""
+        if self.graph_pool and graphs.has_failed_for_good(self.world.device):
+            return  # destroying a graph would then abort the process, and the error would be lost
         pool, self._graphs, self.graph_pool, self._buckets = self.graph_pool, {}, None, None
         if pool:
             pool.close()

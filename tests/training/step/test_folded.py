@@ -87,6 +87,7 @@ def check_range_of_fp16(device, gamma, slope):
         errors.append(
             [(own - true).norm() / true.norm() for own, true in zip(gradients[-1], gradients[0], strict=True)]
         )
+    assert errors[0][0] == 0 < errors[2][0]
     for plain, folded in zip(*errors[1:], strict=True):
         assert folded < 2 * plain + 1e-3
 

@@ -21,6 +21,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
 def assert_near(ours, exact, tolerance):
+    assert exact[0].norm() > 0
     for number, (own, expected) in enumerate(zip(ours, exact, strict=True)):
         assert own.shape == expected.shape
         assert (own.double() - expected).norm() <= tolerance * expected.norm(), f"result {number}"
