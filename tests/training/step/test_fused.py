@@ -21,10 +21,10 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
 def assert_near(ours, exact, tolerance):
-    assert exact[0].norm() > 0
     for number, (own, expected) in enumerate(zip(ours, exact, strict=True)):
-        assert own.shape == expected.shape
-        assert (own.double() - expected).norm() <= tolerance * expected.norm(), f"result {number}"
+        same_shape, error, size = own.shape == expected.shape, (own - expected).norm().item(), expected.norm().item()
+        assert same_shape
+        assert error <= tolerance * size and (size > 0 or number), f"result {number}"
 
 
 def compare(fused, reference, inputs, tolerance, modules=(None, None)):
