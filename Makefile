@@ -119,7 +119,7 @@ bench-cold: setup
 # A GPU machine often has its own torch and no network, so this installs nothing.
 gpu-check:
 	$(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(STAGES) --results "$(RESULTS)" \
-		$(if $(REHEARSE),--rehearse)
+		$(if $(filter 1,$(REHEARSE)),--rehearse)
 
 gpu-bundle:
 	$(PYTHON) -m benchmarks.gpu_check.bundle $(PACKAGES) --python-version $(FOR_PYTHON)

@@ -15,10 +15,12 @@ import torch
 from benchmarks.harness import null_gpu, require_some_gpu
 from benchmarks.kernel_counts import Launch, counting_launches
 from benchmarks.step import step_for
+from fastimagenet.cli.failures import reporting_failures
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.schedule import load_recipe
 from fastimagenet.training.options import Kernels
 from fastimagenet.training.shards import shards_of
+from fastimagenet.training.step.fused.resnet import can_fuse
 from fastimagenet.training.step.step import Step
 
 
@@ -45,7 +47,7 @@ def count_step(step: Step, batch: int, size: int) -> dict:
 def count_recipe(name: str, keys: Sequence[str], world: World, batch: int, sizes: Sequence[int]) -> list[dict]:
     step, rows = step_for(load_recipe(name, ["ranks=1", *keys]), world), []
     for size in sizes:
-        for kernels in reversed(get_args(Kernels)):
+        for kernels in reversed(get_args(Kernels)) if can_fuse(step.network) else ["torch"]:
             step.use_kernels(kernels)
             rows.append({"recipe": name, "size": size, "path": kernels} | count_step(step, batch, size))
     return rows
@@ -88,6 +90,8 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change the recipe")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     arguments, rows = parser.parse_args(), []
+    if arguments.batch < 2 or min(arguments.sizes) < 32:
+        parser.error("give a batch of 2 or more, and sizes of 32 or more")
     require_some_gpu()
     with join_world("cuda") as world:
         for name in arguments.recipes:
@@ -98,4 +102,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with reporting_failures(owns_process=False):
+        main()

@@ -2,12 +2,14 @@ import json
 import os
 import sys
 import time
+from xml.etree import ElementTree
 
 import null_gpu
 import pytest
 from support import ROOT, run
 
 from benchmarks.gpu_check import bundle, stage, stages
+from benchmarks.harness import null_gpu_environment
 from benchmarks.step import PLAIN_LOOP, STOCK_PATH
 
 CHECK = (sys.executable, "-m", "benchmarks.gpu_check")
@@ -82,6 +84,19 @@ def test_the_bundle_stays_under_its_limit(shared, tmp_path):
     bundle.build(tmp_path, [], "3.12")
     assert 40e6 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) < bundle.MOST_BYTES
     assert {path.name.partition("-")[0] for path in tmp_path.glob("wheels/*")} >= {"pydantic_core", "simplejpeg"}
+
+
+@needs_the_null_gpu
+@pytest.mark.lengthy
+@pytest.mark.timeout(900)
+def test_the_kernels_tests_get_as_far_as_their_assertions_on_the_null_gpu(tmp_path):
+    """pytest's own account of an assertion would print tensors, which rubbish can make endless."""
+    files = [f"tests/training/step/test_{name}.py" for name in ("fused", "folded")]
+    words = ("-m", "pytest", "-m", "gpu", "--assert=plain", "--tb=line", f"--junitxml={tmp_path / 'tests.xml'}")
+    run(sys.executable, *words, *files, env=null_gpu_environment(), cwd=ROOT)
+    report = ElementTree.parse(tmp_path / "tests.xml")
+    problems = [each.get("message") for tag in ("failure", "error", "skipped") for each in report.iter(tag)]
+    assert (len(problems) > 20, [each for each in problems if not each.startswith("AssertionError")]) == (True, [])
 
 
 @needs_the_null_gpu

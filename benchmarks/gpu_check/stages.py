@@ -28,13 +28,18 @@ SMALL_NETWORK = "--set=arch=tiny:bottlenecks"  # for a rehearsal
 
 def kernels(stage: Stage) -> None:
     """A kernel that faults spoils its process, so each test has its own."""
+
+    def run_test(test: str) -> None:
+        process = stage.start(label := test.rpartition("/")[2], *PYTEST, test)
+        stage.judge(label, process.wait() == 0 and any(line.startswith("1 passed") for line in process.lines))
+
     listing = stage.start("listing", *PYTEST, "--collect-only", *gpu_test_files(of_kernels=True))
     stage.judge("listing the tests", listing.wait() == 0)
     tests = [line for line in listing.lines if "::" in line]
     if stage.rehearsal:
         tests = [test for test in tests if "test_the_stem" in test][:2]
     with ThreadPoolExecutor(_parallel_tests()) as threads:
-        list(threads.map(lambda test: stage.run(test.rpartition("/")[2], *PYTEST, test), tests))
+        list(threads.map(run_test, tests))
 
 
 def default_runs(stage: Stage) -> None:
@@ -83,7 +88,8 @@ def two_ranks(stage: Stage) -> None:
     """NCCL skips a single rank's collectives, and takes two on one GPU only if they seem to be on two machines."""
     data, run = _small_store(stage, ["fast-resnet50"]), stage.scratch / "run"
     keys = ["ranks=2", "batch=32", "size=96", "source=160", "rect_val=false", "lr=0.002"]
-    options = [f"--out={run}", "--schedule=fast-resnet50", "--epochs=8", "--cuda-graphs", "--timeout=120"]
+    options = [f"--out={run}", "--schedule=fast-resnet50", "--epochs=8", "--timeout=120"]
+    options += ["--cuda-graphs", "--kernels=folded"]  # ranks that share a GPU cannot time it
     command = ("-m", "fastimagenet", "train", data, *options, *(f"--set={each}" for each in keys))
 
     def start_ranks() -> list:
@@ -105,7 +111,7 @@ def two_ranks(stage: Stage) -> None:
         return
     if stage.judge("they resume, and their weights stay equal", [each.wait() for each in start_ranks()] == [0, 0]):
         stage.record(steps=(paths := [start["step"] for start in _starts(run)]))
-        stage.judge("both starts had their collectives in graphs", [each["captured"] for each in paths] == [True] * 2)
+        stage.judge("both starts ran the folded kernels as graphs", list(map(is_top_path, paths)) == [True] * 2)
 
 
 def the_rest(stage: Stage) -> None:

@@ -41,12 +41,12 @@ def queued_seconds(work: Callable[[], object], host_seconds: float) -> Callable[
 
 
 def device_seconds(work: Callable[[], object], world: World) -> float:
-    """Do `work` twice, and return about how long it would take as a CUDA graph on the slowest rank."""
-    launching = seconds_for(work, world)
-    if world.device.type != "cuda":
-        return world.greatest(seconds_for(work, world))
-    # A first call may also have loaded or tuned kernels.
-    return world.greatest(queued_seconds(work, min(launching, TRIES_SECONDS / 4))())
+    """Return about how long `work` would take as a CUDA graph, on the slowest rank."""
+    launching = min(seconds_for(work, world), TRIES_SECONDS / 4)  # a first call may also load or tune kernels
+    timer = (
+        (lambda: queued_seconds(work, launching)()) if world.device.type == "cuda" else lambda: seconds_for(work, world)
+    )
+    return world.greatest(min(timer(), timer()))  # a host that stalls would add to the GPU's time
 
 
 def mean_seconds(work: Callable[[], object], seconds: float, world: World) -> float:

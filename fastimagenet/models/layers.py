@@ -1,5 +1,7 @@
 """Finding and casting a network's layers."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -8,6 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
     """Find BatchNorm layers by their type, since names such as ResNet's `downsample.1` do not give them away."""
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
+
+
+def hooks_of(layer: nn.Module) -> list[Callable[..., object]]:
+    tables = (layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks)
+    return [hook for table in tables for hook in table.values()]
 
 
 def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:

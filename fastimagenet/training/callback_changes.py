@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.models.layers import batch_norms
+from fastimagenet.models.layers import batch_norms, hooks_of
+from fastimagenet.training.step.host_state import HostState
 from fastimagenet.training.step.step import Step
 
 # Between a validation and the saving of the weights that it scored.
@@ -22,7 +23,8 @@ def following_changes(step: Step, hook: str) -> Iterator[None]:
     """The user's callbacks are called for `hook` within this, on all ranks together."""
     modes = {module: module.training for module in step.network.modules()}
     tensors = _identify_tensors(step.network)
-    values = step.host_state() if step.graph_pool else None
+    is_fast = step.graph_pool or step.kernels != "torch"
+    settings, values = _layer_settings(step.network) if is_fast else {}, step.host_state() if step.graph_pool else None
     validated = step.published_state() if hook in HOOKS_BEFORE_SAVING else {}
     validated = {name: tensor.clone() for name, tensor in validated.items()}
     yield
@@ -38,14 +40,27 @@ def following_changes(step: Step, hook: str) -> Iterator[None]:
     step.weights.adopt_network_changes()
     if validated:
         _require_unchanged(validated, step.published_state(), hook)
-    if values and (changed := step.world.first_objection(some_of(step.host_state().changes_since(values), 3))):
+    if is_fast and (changed := step.world.first_objection(some_of(_changes(step, settings, values), 3))):
         step.release_graphs()
         step.use_kernels("torch")
         log.warning(
-            "Going on without CUDA graphs, because a callback changed %s, and a graph would keep the old value. "
-            "To keep the graphs, hold the value in a tensor on the device and change it in place.",
+            "Going on without the fast path, because a callback changed %s, which it would not follow. To keep CUDA "
+            "graphs, hold a value that changes in a tensor on the device, and change it in place.",
             changed,
         )
+
+
+def _changes(step: Step, settings: dict[str, tuple], values: HostState | None) -> list[str]:
+    """A graph repeats Python's values, and neither it nor our kernels would see a layer's new mode or hooks."""
+    layers = [f"the layer {name!r}" for name, now in _layer_settings(step.network).items() if now != settings.get(name)]
+    return layers or (step.host_state().changes_since(values) if values else [])
+
+
+def _layer_settings(network: nn.Module) -> dict[str, tuple]:
+    return {
+        name: (layer, layer.training, vars(layer).get("forward"), *hooks_of(layer))
+        for name, layer in network.named_modules()
+    }
 
 
 def _identify_tensors(network: nn.Module) -> set[tuple[str, int, bool]]:

@@ -77,8 +77,7 @@ def _seconds_a_pass(network: nn.Module, recipe: Recipe, world: World, dtype: tor
     try:
         trial, failed = cast_network(copy.deepcopy(network), world.device, dtype), False
         take_pass()
-    except (
-        Exception
-    ):  # a layer may have no bf16 kernel; any other error comes again in the preflight, which explains it
+    # A layer may have no bf16 kernel. Any other error comes again in the preflight, which explains it.
+    except Exception:
         failed = True
     return math.inf if world.greatest(float(failed)) else best_seconds(partial(seconds_for, take_pass, world), world)

@@ -10,8 +10,10 @@ import pytest
 import torch
 from ranks import on_ranks
 from support import FASTIMAGENET, assert_same_run, run
+from torch import nn
 from tracing import TracedPool, trace_in_place_of_capturing
 
+from fastimagenet import Callback
 from fastimagenet.training.fast_path.self_check import SelfCheck
 from fastimagenet.training.step import compilation, graphs
 from fastimagenet.training.step.buckets import GradientBuckets
@@ -147,13 +149,13 @@ def spoil(kernels, fault):
     ("faulty", "fault", "seconds", "taken", "objections"),
     [
         ((), None, {}, "folded", []),
-        ((), None, {"folded": 0.35}, "fused", ["folded kernels, because they are no faster"]),
+        ((), None, {"folded": 0.35}, "fused", ["the folded ones are no faster"]),
         (
             (),
             None,
             {"torch": 0.1},
             "torch",
-            ["folded kernels, because they are no", "fused kernels, because they are no"],
+            ["the folded ones are no faster", "the fused ones are no faster"],
         ),
         (["folded"], "gradient", {}, "fused", ["folded kernels, because the step disagreed"]),
         (["folded", "fused"], "no Triton", {}, "torch", ["Triton does not run them here"] * 2),
@@ -210,6 +212,37 @@ def test_no_option_trains_unchecked(cli, command, tmp_path, monkeypatch, option)
     assert "disagreed with the plain step" in cli(*command(tmp_path / "asked", *RESNET, *option.split())).ok().err
     cli(*command(tmp_path / "plain", *RESNET, "--no-cuda-graphs")).ok()
     assert_same_run(tmp_path / "asked", tmp_path / "plain")
+
+
+def with_a_late_penalty(network, batch):
+    images = batch.images.requires_grad_()
+    loss = torch.nn.functional.cross_entropy(network(images), batch.labels)
+    return loss + batch.epoch.clamp(max=1) * torch.autograd.grad(loss, images, create_graph=True)[0].square().sum()
+
+
+def test_second_derivatives_are_left_to_torch(quick_train, tmp_path):
+    quick_train(keys={"arch": "tiny:bottlenecks", "epochs": 1}, objective=with_a_late_penalty, kernels="folded")
+    chosen = choice_in(tmp_path / "run")
+    assert (chosen["kernels"], "takes second derivatives" in chosen["notes"][0]) == ("torch", True)
+
+
+@pytest.mark.parametrize(
+    "change", [nn.Module.eval, lambda layer: layer.register_forward_hook(lambda *given: -given[2])]
+)
+@pytest.mark.parametrize("path", [{"kernels": "folded"}, {"kernels": "torch", "cuda_graphs": True}], ids=str)
+def test_a_layer_that_a_callback_changes_ends_the_fast_path(quick_train, tmp_path, monkeypatch, capsys, change, path):
+    class Change(Callback):
+        def on_epoch_start(self, run):
+            if run.epoch == 0:
+                change(run.network.layer1[0].bn1)
+
+    keys = {"arch": "tiny:stock", "size": 8, "epochs": 1}
+    quick_train("plain", keys, callbacks=[Change()])
+    if "cuda_graphs" in path:
+        trace_in_place_of_capturing(monkeypatch.setattr)
+    quick_train("fast", keys, callbacks=[Change()], **path)
+    assert "a callback changed the layer 'layer1.0.bn1'" in capsys.readouterr().err
+    assert_same_run(tmp_path / "fast", tmp_path / "plain")
 
 
 def test_forced_kernels_need_a_network_and_options_that_suit_them(cli, command, tmp_path):

@@ -46,7 +46,6 @@ def with_a_gradient_off(fold, position):
 
 
 def find_planted_faults(network, keys, images):
-    init_bn0(network)
     step = make_step("cpu", "precision=bf16", "size=32", *keys.split(), network=network)
     before, check = snapshot(step.state()), check_of(step, images)
     step.use_kernels("folded")
@@ -68,7 +67,8 @@ def find_planted_faults(network, keys, images):
 @pytest.mark.parametrize("keys", RECIPES.values(), ids=RECIPES)
 def test_it_finds_a_lost_branch_and_a_gradient_that_is_5_percent_off(keys):
     torch.manual_seed(0)
-    find_planted_faults(short_resnet50(10), keys, 8)
+    init_bn0(network := short_resnet50(10))
+    find_planted_faults(network, keys, 8)
 
 
 @pytest.mark.slow
@@ -76,7 +76,30 @@ def test_it_finds_a_lost_branch_and_a_gradient_that_is_5_percent_off(keys):
 @pytest.mark.parametrize("keys", RECIPES.values(), ids=RECIPES)
 def test_it_finds_them_in_resnet50(keys):
     torch.manual_seed(0)
-    find_planted_faults(torchvision.models.resnet50(num_classes=10), f"{keys} size=64", 16)
+    init_bn0(network := torchvision.models.resnet50(num_classes=10))
+    find_planted_faults(network, f"{keys} size=64", 16)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("keys", [*RECIPES.values(), "optimizer=adamw lr=0.001"])
+def test_it_is_as_sharp_from_trained_weights(keys):
+    network = torchvision.models.resnet50()
+    network.load_state_dict(pytest.importorskip("timm").create_model("resnet50.a1_in1k", pretrained=True).state_dict())
+    network.fc = nn.Linear(2048, 10)
+    find_planted_faults(network, f"{keys} size=96", 16)
+
+
+def test_a_loss_term_that_ramps_up_counts():
+    def objective(network, batch):
+        outputs = network(batch.images)
+        return nn.functional.cross_entropy(outputs, batch.labels) + batch.epoch * strength[0] * outputs.square().mean()
+
+    strength = [1]
+    check = check_of(make_step("cpu", objective=objective))
+    assert check.fault() is None
+    strength[0] = 0
+    assert "disagreed" in check.fault()
 
 
 class LayerScaled(nn.Module):

@@ -35,7 +35,7 @@ class PathChoice:
         self._watchdog = watchdog  # NCCL's own timeout does not cover graphs
         self._shapes = preflight.shapes
         self._kinds = [kind for shape in self._shapes for kind in shape.kinds]
-        # The shapes between these run the same code, so only these are checked and timed.
+        # A shape between these folds some of the blocks that the largest does, so only these are checked and timed.
         by_pixels = sorted(self._shapes, key=lambda shape: shape.batch * shape.size**2)
         self._tried = list(dict.fromkeys(by_pixels[:1] + by_pixels[-1:]))
         self._checks: dict[tuple[Shape, bool], SelfCheck] = {}
@@ -133,8 +133,9 @@ class PathChoice:
                 for shape in self._tried:
                     self._pass_seconds[shape][kernels] = shape.seconds_for_passes(self._step)
         ranked = sorted(("torch", *working), key=lambda kernels: self._total(self._pass_seconds, kernels))
-        for kernels in working[: working.index(ranked[0])] if ranked[0] in working else working:
-            self._give_up(kernels, "they are no faster here")
+        for kernels in working:
+            if PATHS.index(kernels) < PATHS.index(ranked[0]):
+                self._note(f"Preferring the {ranked[0]} kernels, because the {kernels} ones are no faster here.")
         return ranked[: ranked.index("torch")]
 
     def _runs(self, kernels: Kernels) -> bool:

@@ -6,7 +6,7 @@ the plain step also runs with other rounding, and that sets how far the fast one
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -34,7 +34,7 @@ BRANCH_SCALE = 0.2  # of each residual branch, where `init_bn0` would start it a
 # BatchNorm's outputs are raised by this many deviations. A value that rounding moves across a ReLU's kink changes its
 # gradient completely, so few should lie there.
 RELU_SHIFT = 2.0
-# A parameter with no value above this hides the layers that it multiplies.
+# A parameter that scales its input by less than this hides the layers before it.
 FAINT = 0.01
 # A dynamic scale starts so high that every step here might be skipped.
 HIGHEST_DYNAMIC_SCALE = 1024.0
@@ -57,7 +57,11 @@ class SelfCheck:
         followers = [name for name in self._expected if name.startswith(part)]
         self._too_noisy = step.world.greatest(self._typical_rounding(followers)) > MOST_ROUNDING
         short: dict[tuple[str, ...], list[str]] = {}
-        for name in (name for name, change in self._expected.items() if len(change) < MANY_VALUES):
+        for name in (
+            name
+            for name, change in self._expected.items()
+            if len(change) < MANY_VALUES or _carrying(change) < FEWEST_VALUES
+        ):
             short.setdefault(_kind(name), []).append(name)
         for names in short.values():
             typical = self._typical_rounding(names)
@@ -69,11 +73,23 @@ class SelfCheck:
 
     def layer_fault(self) -> str | None:
         """Which layer of the step's own kernels differs from torch in fp32, on this rank."""
-        step = self._step
-        with _trial_state(step, relu_shift=0.0):
-            images = self._noise(self._shape.shards[-1].images, _generator(step, step.world.rank), False).images
+        step, count = self._step, self._shape.shards[-1].images
+
+        def compare(count: int) -> str | None:
+            images = self._noise(count, _generator(step, step.world.rank), disturbed=False).images
             fault = layer_fault(step.network, images, folded=step.kernels == "folded")
-        return fault and f"{fault}, at {self._shape}"
+            return fault and f"{fault}, at {self._shape}"
+
+        with _trial_state(step, relu_shift=0.0):
+            with suppress(torch.OutOfMemoryError):  # one layer in fp32 can need more than a whole shallow network
+                return compare(count)
+            return compare(count // 4 + 1)
+
+    def _trial_steps(self) -> list[tuple[int, int, float | None]]:
+        """Each step's epoch, number and share of the rate. The last is a late one, since a loss term may ramp up."""
+        late = (self._step.recipe.epochs - 1, self._shape.first.steps_before + max(self._shape.steps - 1, 0))
+        places = [*((0, number) for number in range(len(RATE_SHARES) - 1)), late]
+        return [(*place, share) for place, share in zip(places, RATE_SHARES, strict=True)]
 
     def _size(self, name: str) -> float:
         return self._expected[name].norm().item()
@@ -90,7 +106,7 @@ class SelfCheck:
             least += torch.finfo(torch.float32).eps * self._before[name].norm().item()
         margin = GROWTH_MARGIN
         if len(change) >= MANY_VALUES and size:  # among so many values, rounding is nearly at right angles to it
-            margin = min(margin, 0.15 + rounding / size)
+            margin = min(margin, max(0.15, 2.5 / math.sqrt(_carrying(self._expected[name]))) + rounding / size)
         error, growth = (change - self._expected[name]).norm().item(), abs(change.norm().item() - size)
         return error <= ERROR_MARGIN * rounding + least and growth <= margin * rounding + least
 
@@ -112,7 +128,7 @@ class SelfCheck:
         step = self._step
         with _trial_state(step, RELU_SHIFT) as state:
             before = _sample(state)
-            for number, share in enumerate(RATE_SHARES):
+            for _, number, share in self._trial_steps():
                 if share:
                     step.update_without_gradients(number, step.recipe.peak_rate * share)
             after = _sample(state)
@@ -125,12 +141,13 @@ class SelfCheck:
             if disturb_backward:
                 step.scale.value.mul_(0.9)
             before = _sample(state)
-            for number, share in enumerate(RATE_SHARES):
+            for epoch, number, share in self._trial_steps():
                 shards = self._shape.sample
                 batches = [self._noise(shard.images, generator, disturb_forward) for shard in shards]
                 if share is None and step.world.leads:  # through the loss, so that no layer's own state sees a NaN
                     shards[0] = shards[0]._replace(weight=math.nan)
-                loss = step(number, step.recipe.peak_rate * (share or 1), shards, iter(batches).__next__)
+                rate = step.recipe.peak_rate * (share or 1)
+                loss = step(number, rate, shards, iter(batches).__next__, epoch=epoch)
                 losses += [loss] if share else []
             changes = {name: after - before[name] - self._drift.get(name, 0) for name, after in _sample(state).items()}
             stale = [_spaced(block.weights - block.master.to(block.weights.dtype)) for block in step.weights.blocks]
@@ -144,6 +161,12 @@ class SelfCheck:
         # A GPU's fp32 convolutions round as fp16 does.
         rounding = torch.finfo(torch.float16 if images.is_cuda and images.itemsize == 4 else images.dtype).eps
         return batch._replace(images=images + rounding * images.flip(0) if disturbed else images)
+
+
+def _carrying(values: torch.Tensor) -> float:
+    """About how many of `values` make up their length."""
+    squares = values.square()
+    return (squares.sum().square() / squares.square().sum()).nan_to_num(1).item()
 
 
 def _kind(name: str) -> tuple[str, ...]:
@@ -160,13 +183,14 @@ def _trial_state(step: Step, relu_shift: float) -> Iterator[Samples]:
     masters, generator = step.weights.master_of, _generator(step, 0)
     with step.buffers_kept():
         closing, done = set(closing_norms(step.network)), set()
-        for norm in batch_norms(step.network):
+        for norm in (norms := batch_norms(step.network)):
             if norm.training and norm.weight in masters and norm.bias in masters:
-                size = BRANCH_SCALE if norm in closing else masters[norm.weight].abs().clamp(min=BRANCH_SCALE)
+                size = BRANCH_SCALE if norm in closing else masters[norm.weight].abs().mean().clamp(min=BRANCH_SCALE)
                 masters[norm.weight].uniform_(0.5, 1.5, generator=generator).mul_(size)
                 torch.mul(masters[norm.weight], relu_shift, out=masters[norm.bias])
                 done |= {norm.weight, norm.bias}
-        _wake([master for parameter, master in masters.items() if parameter not in done], generator)
+        others = [master for parameter, master in masters.items() if parameter not in done]
+        _redraw(others, generator, matrices=bool(norms) and all(norm.training for norm in norms))
         step.weights.refresh_network()
         if step.scale.dynamic:
             step.scale.value.clamp_(max=HIGHEST_DYNAMIC_SCALE)
@@ -177,13 +201,19 @@ def _trial_state(step: Step, relu_shift: float) -> Iterator[Samples]:
             step.scale.value.copy_(scale)
 
 
-def _wake(parameters: list[torch.Tensor], generator: torch.Generator) -> None:
-    """Give random values to those of `parameters` that start at or near zero, as a layer scale does."""
-    largest = torch.stack(torch._foreach_norm(parameters, math.inf)).tolist() if parameters else []
-    for parameter, size in zip(parameters, largest, strict=True):
-        if size < FAINT:
-            inputs = parameter[0].numel() if parameter.ndim else 1
+def _redraw(parameters: list[torch.Tensor], generator: torch.Generator, matrices: bool) -> None:
+    """Give random values to what starts at or near zero, as a layer scale does, and with `matrices` to those too.
+
+    Trained matrices leave most of a gradient in a few values, from which no tolerance could be measured. Only batch
+    statistics are sure to keep a network in range with other ones.
+    """
+    norms = torch.stack(torch._foreach_norm(parameters)).tolist() if parameters else []
+    for parameter, norm in zip(parameters, norms, strict=True):
+        size, inputs = norm / math.sqrt(parameter.numel()), parameter[0].numel() if parameter.ndim else 1
+        if size < FAINT / math.sqrt(inputs):
             parameter.normal_(0, BRANCH_SCALE / math.sqrt(inputs), generator=generator)
+        elif matrices and inputs > 1 and math.isfinite(size):
+            parameter.normal_(0, size, generator=generator)
 
 
 def _generator(step: Step, seed: int) -> torch.Generator:
@@ -196,7 +226,9 @@ def _sample(state: Samples) -> Samples:
     for name, tensor in state.items():
         part = name.partition(".")[0]
         alone = tensor.numel() >= FEWEST_VALUES or part == "scale"
-        groups.setdefault(name if alone else f"the {part}'s small tensors", []).append(_spaced(tensor))
+        # Squaring would double a gradient's rounding, and leave most of it in a few values.
+        values = _spaced(tensor).sqrt() if name.startswith("optimizer.square_average.") else _spaced(tensor)
+        groups.setdefault(name if alone else f"the {part}'s small tensors", []).append(values)
     values = torch.cat([each for group in groups.values() for each in group]).cpu().double()
     # An infinity, as in a mask, would make its own change NaN.
     pieces = values.nan_to_num(math.nan, 0, 0).split([sum(map(len, each)) for each in groups.values()])

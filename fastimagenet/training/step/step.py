@@ -29,6 +29,7 @@ from fastimagenet.training.step import graphs
 from fastimagenet.training.step.average import MovingAverage
 from fastimagenet.training.step.buckets import GradientBuckets, bucket_bytes
 from fastimagenet.training.step.compilation import Forward
+from fastimagenet.training.step.fused.gradients import SecondDerivativeError
 from fastimagenet.training.step.fused.resnet import triton_runs_on
 from fastimagenet.training.step.host_state import HostState
 from fastimagenet.training.step.master_weights import MasterWeights
@@ -219,6 +220,10 @@ class Step:
         try:
             with self.on_kernels(kernels):
                 failure = trial()
+        except SecondDerivativeError:
+            failure = "the objective takes second derivatives, which they lack"
+        except torch.OutOfMemoryError:
+            failure = "trying them ran out of memory"
         except Exception as error:  # whatever importing Triton, or building its launcher with a C compiler, raises
             failure = f"Triton does not run them here: {first_line(error)}"
         return self.world.first_objection(failure)

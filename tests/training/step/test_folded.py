@@ -124,11 +124,11 @@ def check_muon(device, precision, nesterov):
         assert (ours - plain).norm() <= (1e-3 if (device, precision) == ("cpu", "fp32") else 0.1) * plain.norm(), name
 
 
-def check_that_a_planted_error_is_found(device):
+def check_that_a_planted_error_is_found(device, dtype):
     """Noise of 3% in one gradient, which rounding would hide in a comparison of whole steps."""
     torch.manual_seed(0)
-    network = cast_network(tiny.bottlenecks(10), device, torch.float16)
-    images = torch.randn(3, 30, 22, 3, device=device).half().movedim(3, 1)
+    network = cast_network(tiny.bottlenecks(10), device, dtype)
+    images = torch.randn(3, 30, 22, 3, device=device).to(dtype).movedim(3, 1)
     assert layer_fault(network, images, folded=True) is None
     kernels = kernels_for(images.device)
     (sound,) = kernels.fold.args
@@ -158,7 +158,7 @@ def check_in_the_interpreter():
     for precision, nesterov in (("fp32", "true"), ("fp16", "false")):
         check_muon("cpu", precision, nesterov)
     batch_norm.TOTAL_CHANNELS = batch_norm.tl.constexpr(64)  # fewer programs to interpret
-    check_that_a_planted_error_is_found("cpu")
+    check_that_a_planted_error_is_found("cpu", torch.float16)
     folding.CHANNEL_PAIRS_A_PIXEL = 1500  # all but the second stage's shortcut
     check_network("cpu", Bottleneck, blurpool=True, folded=True)
     print("checked")
@@ -243,5 +243,6 @@ def test_muons_kernels_agree_on_a_gpu():
 
 
 @pytest.mark.gpu
-def test_the_layer_check_finds_a_planted_error_on_a_gpu():
-    check_that_a_planted_error_is_found("cuda")
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_the_layer_check_finds_a_planted_error_on_a_gpu(dtype):
+    check_that_a_planted_error_is_found("cuda", dtype)

@@ -1,4 +1,4 @@
-"""Triton compiles every ResNet kernel as a real step launches it. `make test-oldest` runs this too."""
+"""Triton compiles every ResNet kernel as a real step launches it. `make test-oldest-triton` runs this too."""
 
 import json
 import re

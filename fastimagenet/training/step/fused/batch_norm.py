@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import nn
 
+from fastimagenet.training.step.fused.gradients import first_order
 from fastimagenet.training.step.fused.launching import launch, multiprocessors
 
 # A program works on tiles of this many pixels and channels.
@@ -74,6 +75,7 @@ class _BatchNorm(torch.autograd.Function):
         return y, y.detach()
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         x, terms, bits = ctx.saved_tensors
         gradient, second, *_ = *(dense(each) for each in gradients if each is not None), None

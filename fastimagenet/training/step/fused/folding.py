@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastimagenet.training.step.fused.gradients import first_order
+
 # The small matrices cost in proportion to the cube of the input's channels, and the saving grows with channels times
 # pixels. By an H100's bandwidth and rate, the two are level at about this many pairs of channels to a pixel.
 CHANNEL_PAIRS_A_PIXEL = 32
@@ -76,6 +78,7 @@ class _Fold(torch.autograd.Function):
         return y, None if next_weight is None else F.conv2d(y, next_weight)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         y, bits, next_weight, *kept = ctx.saved_tensors
         kernels, (gradient, next_gradient), for_next_weight = ctx.kernels, gradients, None
@@ -110,6 +113,7 @@ class _Subsample(torch.autograd.Function):
         return x[ctx.taken].clone(memory_format=torch.channels_last)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
         images, channels, height, width = ctx.shape
         for_x = gradients[0].new_zeros(images, height, width, channels).permute(0, 3, 1, 2)

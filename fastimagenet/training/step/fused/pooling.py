@@ -8,6 +8,7 @@ import triton.language as tl
 
 from fastimagenet.models.blurpool import blurred
 from fastimagenet.training.step.fused.batch_norm import CHANNELS, dense
+from fastimagenet.training.step.fused.gradients import first_order
 from fastimagenet.training.step.fused.launching import launch
 
 PIXELS = tl.constexpr(16)  # of a program
@@ -34,6 +35,7 @@ class _MaxPool(torch.autograd.Function):
         return y
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
         return _back(ctx, gradients[0], ctx.saved_tensors[0]), None
 
@@ -45,6 +47,7 @@ class _Blur(torch.autograd.Function):
         return blurred(x, taps, stride)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
         return _back(ctx, gradients[0], None), None, None
 

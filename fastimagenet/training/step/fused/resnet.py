@@ -11,6 +11,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 from fastimagenet.errors import UserError
 from fastimagenet.models.blurpool import MaxBlurPool, blur_input
+from fastimagenet.models.layers import hooks_of
 from fastimagenet.training.options import Kernels, Options
 from fastimagenet.training.step.fused.folding import Branch, is_pointwise, should_fold
 
@@ -125,9 +126,7 @@ def _blocks(network: ResNet) -> list[Any]:
 
 def _is_altered(module: nn.Module) -> bool:
     """Whether the user has hooked into `module`, replaced its forward, or frozen it in evaluation mode."""
-    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
-    hooks = {hook for table in tables for hook in table.values()}
-    return bool(hooks - {blur_input}) or "forward" in vars(module) or not module.training
+    return bool(set(hooks_of(module)) - {blur_input}) or "forward" in vars(module) or not module.training
 
 
 def _is_stock(name: str, layer: nn.Module) -> bool:

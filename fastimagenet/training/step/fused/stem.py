@@ -20,6 +20,7 @@ from fastimagenet.training.step.fused.batch_norm import (
     store_sums,
     total_gradients,
 )
+from fastimagenet.training.step.fused.gradients import first_order
 from fastimagenet.training.step.fused.launching import launch, multiprocessors
 from fastimagenet.training.step.fused.pooling import channels_last
 
@@ -47,6 +48,7 @@ class _NormReluPool(torch.autograd.Function):
         return y
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
         (x, terms, winners), gradient = ctx.saved_tensors, dense(gradients[0])
         across, down, extent = _plan(x, gradient)
