@@ -19,6 +19,8 @@ from benchmarks.harness import join_alone, null_gpu_environment
 from benchmarks.step import source_images
 from fastimagenet import pack
 
+# The part of the caches that each start lacks. A long prep fills numba's.
+EMPTIED = {"cold": ".", "with numba's cache alone": "triton", "warm": "nothing"}
 # `train`, whose checks are taken as passed, up to its first step.
 COMMAND = """
 import os, runpy, sys, null_gpu
@@ -53,17 +55,17 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     checkouts = [each.resolve() for each in (arguments.beside, Path(__file__).parents[1]) if each]
-    times: dict[Path, dict[str, list[float]]] = {each: {"cold": [], "warm": []} for each in checkouts}
+    times: dict[Path, dict[str, list[float]]] = {each: {name: [] for name in EMPTIED} for each in checkouts}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         source = source_images(arguments.photographs, scratch, 1000)
         pack(source, scratch / "data", recipes="fast-resnet50", val_fraction=0.5)
         for _ in range(arguments.rounds):
             for checkout, by_cache in times.items():
-                shutil.rmtree(scratch / "caches", ignore_errors=True)
-                for seconds in by_cache.values():
+                for name, seconds in by_cache.items():
+                    shutil.rmtree(scratch / "caches" / EMPTIED[name], ignore_errors=True)
                     seconds.append(seconds_to_first_step(checkout, scratch / "data", scratch / "caches"))
-    print("| seconds to the first step | cold | warm |\n|---|---|---|")
+    print(f"| seconds to the first step | {' | '.join(EMPTIED)} |", "|---" * 4 + "|", sep="\n")
     for checkout, by_cache in times.items():
         cells = (f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in by_cache.values())
         print(f"| {checkout} | {' | '.join(cells)} |")

@@ -96,7 +96,11 @@ def resize_imagenet(
         from fastimagenet.cli.forecast import show_forecast
 
         return show_forecast(prep_for(src, data, **_pack_keywords(context.params)).forecast(), as_json)
-    fastimagenet.pack(src, data, **_pack_keywords(context.params))
+    keywords = _pack_keywords(context.params)
+    from fastimagenet.loading.kernel_cache import start_compiling
+
+    start_compiling()  # so that the first run need not; a short prep does not wait for it
+    fastimagenet.pack(src, data, **keywords)
     info(data, as_json)
 
 
