@@ -3,6 +3,7 @@
 import copy
 import logging
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -161,7 +162,7 @@ def test_an_overflow_or_a_dry_run_changes_nothing(device):
 
 
 class OneBatch:
-    size = 16
+    size, steps, first = 16, 1, SimpleNamespace(steps_before=0)
     sample = property(lambda _: shards_of(0, 1, 1, BATCH))
 
 
