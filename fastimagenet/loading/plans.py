@@ -118,7 +118,7 @@ class TrainingPlanner:
         def key(purpose: str) -> int:
             return derive_key(purpose, self.seed, epoch, *([view] if view else []))
 
-        records, crops = self.images.column.index.take(samples), np.empty(len(samples), CROP)
+        records, crops = self.images.column.index.take(samples), np.zeros(len(samples), CROP)
         draw_crops(key("crop"), start, records, float(self.min_scale), crops)
         if self.flip == "alternating":
             crops["flip"] = (integers(derive_key("flip", self.seed), samples, 2, 1)[:, 0] + epoch) % 2

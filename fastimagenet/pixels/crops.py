@@ -15,7 +15,9 @@ from fastimagenet.pixels.resample import Taps, resample, triangle_taps
 # A window of a stored image, in its pixels. The filter reads beyond the window's edge unless it is `confined`:
 # cropping and then resizing confines it, resizing and then cropping does not.
 CROP = np.dtype(
-    [("top", "f8"), ("left", "f8"), ("height", "f8"), ("width", "f8"), ("flip", "?"), ("confined", "?")], align=True
+    [(name, "f8") for name in ("top", "left", "height", "width")]
+    + [(name, "?") for name in ("flip", "confined", "bicubic")],
+    align=True,
 )
 
 
