@@ -10,7 +10,8 @@ from PIL import ExifTags, Image, features
 
 from fastimagenet.pixels.jpeg import decode_region
 from fastimagenet.sources.containers.base import UnreadableImageError
-from fastimagenet.store.format import Exif
+from fastimagenet.store.appearance import as_rgb as as_rgb
+from fastimagenet.store.format import PLAIN, Appearance, Exif
 
 MAX_PIXELS = 70_000_000
 # Not all that Pillow opens: some of its other plugins start outside programs.
@@ -31,12 +32,12 @@ _TURNS = {
 }
 
 
-def decode(content: bytes, exif: Exif) -> tuple[np.ndarray, bool]:
+def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[np.ndarray, bool]:
     """Return rows of RGB bytes, and whether this is an ordinary JPEG, which the loader decodes to the same."""
     pixels = _decode_ordinary(content)
     ordinary, orientation = pixels is not None, None
     if pixels is None:
-        pixels, orientation = _decode_with_pillow(content)
+        pixels, orientation = _decode_with_pillow(content, appearance)
     elif exif == "apply" and _EXIF_START in content:
         orientation = _jpeg_orientation(content)
     if exif == "apply" and orientation in _TURNS:
@@ -74,12 +75,12 @@ def _decode_ordinary(content: bytes) -> np.ndarray | None:
     return pixels if start == 0 else None
 
 
-def _decode_with_pillow(content: bytes) -> tuple[np.ndarray, int | None]:
+def _decode_with_pillow(content: bytes, appearance: Appearance) -> tuple[np.ndarray, int | None]:
     try:
         # Pillow warns of broken EXIF and the like, none of which touches the pixels.
         with warnings.catch_warnings(action="ignore"), _open(content) as image:
             _check_pixels(*image.size)
-            return as_rgb(image), _orientation(image)
+            return as_rgb(image, appearance), _orientation(image)
     except Image.UnidentifiedImageError:
         raise UnreadableImageError(_why_unidentified(content)) from None
     except Image.DecompressionBombError:
@@ -104,21 +105,6 @@ def _open(content: bytes) -> Image.Image:
 def _check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise UnreadableImageError(f"it is {width:,} x {height:,}, over the limit of {MAX_PIXELS:,} pixels")
-
-
-def as_rgb(image: Image.Image) -> np.ndarray:
-    if image.mode == "F":
-        raise UnreadableImageError("its pixels are floats, of no fixed range")
-    if image.mode.startswith("I"):
-        # Pillow clips 16-bit grey to white instead of scaling it.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    # Alpha is dropped, as torchvision drops it, unless the picture is drawn in alpha alone.
-    pixels = np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    if image.has_transparency_data and (pixels == pixels[0, 0]).all():
-        paper = Image.new("RGB", image.size, "white" if pixels[0, 0].mean() < 128 else "black")
-        paper.paste(tuple(pixels[0, 0].tolist()), mask=image.convert("RGBA").getchannel("A"))
-        return np.array(paper)
-    return pixels
 
 
 def _jpeg_orientation(content: bytes) -> int | None:

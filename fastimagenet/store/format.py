@@ -4,10 +4,10 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fastimagenet.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
 from fastimagenet.errors import UserError
@@ -27,6 +27,8 @@ LABEL = np.dtype("<i4")
 Size = int | Literal["full"]
 Encoding = Literal["jpeg", "blocks", "raw"]
 Exif = Literal["apply", "ignore"]
+Level = Annotated[int, Field(ge=0, le=255)]
+Colour = tuple[Level, Level, Level]
 MIN_SIZE, MAX_SIZE = 8, 8192
 
 
@@ -59,10 +61,22 @@ class Skipped(BaseModel, frozen=True):
     position: int  # of the image that came after it
 
 
+class Appearance(BaseModel, frozen=True):
+    """How transparent and 16-bit pictures become 8-bit RGB. The defaults are for what was written without it."""
+
+    background: Colour | None = None  # None drops alpha
+    white_level: int | None = Field(65535, ge=1, lt=2**31)  # None scales each picture by the bit depth that it needs
+
+
+PLAIN = Appearance()
+AS_SEEN = Appearance(background=(255, 255, 255), white_level=None)  # for weights that record no appearance
+
+
 class Reading(BaseModel):
     """How the source was read. Every size has to be made the same way."""
 
     exif: Exif = "ignore"
+    appearance: Appearance = PLAIN
     val_fraction: float = 0.0
     seed: int = 0
     labels: str | None = None  # the first label list

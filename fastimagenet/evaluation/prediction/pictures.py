@@ -16,7 +16,7 @@ from fastimagenet.sources.containers.base import UnreadableImageError, read_cont
 from fastimagenet.sources.containers.local import LocalFile, LocalFolder
 from fastimagenet.storage.s3 import is_s3
 from fastimagenet.store.decoding import as_rgb, decode, memory_needed
-from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, Exif
+from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, PLAIN, Appearance, Exif
 from fastimagenet.store.memory import MemoryBudget
 
 Given = str | os.PathLike[str] | Image.Image
@@ -31,7 +31,7 @@ class PictureFile(NamedTuple):
     name: str
     exif: Exif
 
-    def shape(self, budget: MemoryBudget) -> tuple[int, int]:
+    def shape(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> tuple[int, int]:
         """Return the height and width of `pixels`. A JPEG's header is enough for that."""
         if os.path.isfile(self.name):
             with suppress(Exception), JpegImagePlugin.JpegImageFile(self.name) as image:  # or decoding says why not
@@ -39,9 +39,9 @@ class PictureFile(NamedTuple):
                     return image.height, image.width
                 if "exif" in image.info:  # Pillow also finds an orientation in XMP, which prep may not apply
                     return image.width, image.height
-        return shape_of(self.pixels(budget))
+        return shape_of(self.pixels(budget, appearance))
 
-    def pixels(self, budget: MemoryBudget) -> np.ndarray:
+    def pixels(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> np.ndarray:
         """Return rows of RGB bytes, or raise UnreadableImageError."""
         if not os.path.isfile(self.name):  # reading a pipe could last for ever
             raise UnreadableImageError("it is not a regular file" if os.path.exists(self.name) else "it does not exist")
@@ -50,7 +50,7 @@ class PictureFile(NamedTuple):
         except OSError as error:
             raise UnreadableImageError(error.strerror) from None
         with budget.holding(memory_needed(content)):
-            return decode(content, self.exif)[0]
+            return decode(content, self.exif, appearance)[0]
 
 
 class OpenPicture(NamedTuple):
@@ -59,13 +59,13 @@ class OpenPicture(NamedTuple):
     image: Image.Image
     lock: threading.Lock  # Pillow loads on first use, and one image may be given twice
 
-    def shape(self, budget: MemoryBudget) -> tuple[int, int]:
-        return shape_of(self.pixels(budget))
+    def shape(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> tuple[int, int]:
+        return shape_of(self.pixels(budget, appearance))
 
-    def pixels(self, budget: MemoryBudget) -> np.ndarray:
+    def pixels(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> np.ndarray:
         with self.lock:
             try:
-                upright = Image.fromarray(as_rgb(self.image))
+                upright = Image.fromarray(as_rgb(self.image, appearance))
             except Exception as error:  # Pillow's plugins raise many types for damaged files.
                 raise UnreadableImageError(first_line(error)) from None
             if 0 in upright.size:
