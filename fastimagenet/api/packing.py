@@ -34,6 +34,8 @@ def pack(
     val_fraction: float | None = None,
     seed: int | None = None,
     exif: Exif | None = None,
+    background: str | Sequence[int] | None = None,
+    white_level: int | None = None,
     skip_bad: int = 0,
     encoding: Encoding | None = None,
     quality: int | None = None,
@@ -57,6 +59,9 @@ def pack(
         split_column: The heading of the splits in those files, or "none" to ignore such a column.
         val_fraction, seed: Hold out this share of each class for validation, chosen by this seed.
         exif: Whether to "apply" or "ignore" the images' EXIF orientation.
+        background: The colour behind transparent pictures, as a name or (R, G, B), or "none" to drop their alpha.
+            By default white, and "none" for ImageNet.
+        white_level: The value that is white in 16-bit pictures. By default, the top of the bit depth that they need.
         skip_bad: Leave out up to this many unreadable images.
         encoding, quality: For the training images: "jpeg" at this quality, "blocks" or "raw".
         val_encoding, val_quality: The same for the validation images, which by default lose next to nothing.
@@ -79,6 +84,8 @@ def pack(
             val_fraction=val_fraction,
             seed=seed,
             exif=exif,
+            background=background,
+            white_level=white_level,
             skip_bad=skip_bad,
             encoding=encoding,
             quality=quality,

@@ -62,6 +62,19 @@ def resize_imagenet(
         Literal["apply", "ignore"] | None,
         typer.Option(help="EXIF orientation.  [default: ignore for ImageNet, apply for other sets]"),
     ] = None,
+    background: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COLOUR",
+            help="Behind transparent pictures: a name, R,G,B, or none to drop alpha.  [default: white; none for ImageNet]",
+        ),
+    ] = None,
+    white_level: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="The value that is white in 16-bit pictures, as 4095.  [default: found in the set]"
+        ),
+    ] = None,
     skip_bad: Annotated[int, typer.Option(min=0, metavar="N", help="Leave out up to N unreadable images.")] = 0,
     encoding: Annotated[
         EncodingName | None,

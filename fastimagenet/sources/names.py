@@ -8,7 +8,8 @@ SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "va
 TEST_NAMES = ("test", "testing")
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
-    *(".heic", ".heif", ".jxl"),  # not decoded, but reported rather than left out unnoticed
+    *(".heic", ".heif", ".hif"),
+    ".jxl",  # not decoded, but reported rather than left out unnoticed
 )
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _WORD = re.compile(r"[A-Za-z]+")

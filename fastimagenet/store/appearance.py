@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 
+from fastimagenet.errors import UserError
 from fastimagenet.sources.containers.base import UnreadableImageError
 from fastimagenet.store.format import PLAIN, Appearance, Colour
 
@@ -28,6 +29,24 @@ class Brightness(NamedTuple):
 
     def is_clipped(self, white_level: int) -> bool:
         return self.lowest < 0 or self.highest > white_level
+
+
+def parse_background(given: str | Sequence[int]) -> Colour | None:
+    """Return the colour for a name, `#rrggbb`, `R,G,B` or three numbers, and None for `none`."""
+    text = (",".join(map(str, given)) if isinstance(given, tuple | list) else str(given)).strip().lower()
+    if text == "none":
+        return None
+    try:
+        red, green, blue = ImageColor.getrgb(f"rgb({text})" if text[:1].isdigit() else text)  # type: ignore[misc]
+        return Appearance(background=(red, green, blue)).background
+    except ValueError:
+        raise UserError(
+            f"The background cannot be {given!r}. Give a colour such as white, '#808080' or 128,128,128, or none."
+        ) from None
+
+
+def colour_name(colour: Colour | None) -> str:
+    return ",".join(map(str, colour)) if colour else "none"
 
 
 def as_rgb(image: Image.Image, appearance: Appearance = PLAIN) -> np.ndarray:

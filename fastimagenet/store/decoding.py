@@ -3,13 +3,17 @@
 import io
 import warnings
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, features
 
+from fastimagenet.errors import UserError, first_line
+from fastimagenet.extras import require
 from fastimagenet.pixels.jpeg import decode_region
 from fastimagenet.sources.containers.base import UnreadableImageError
+from fastimagenet.store.appearance import Brightness, brightness_of, is_deep
 from fastimagenet.store.appearance import as_rgb as as_rgb
 from fastimagenet.store.format import PLAIN, Appearance, Exif
 
@@ -20,6 +24,7 @@ _SMALL_PIXELS = 4_000_000
 _PLAIN_JPEG_PIXEL_BYTES = 5
 _PIXEL_BYTES = 16  # Pillow holds several copies on the way to numpy, and a progressive JPEG all its coefficients
 _JPEG_START, _EXIF_START = b"\xff\xd8", b"Exif\0\0"
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 # By EXIF orientation: whether to swap rows and columns, and then the step through the rows and through the columns.
 _TURNS = {
     2: (False, 1, -1),
@@ -30,6 +35,17 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
+
+
+class MissingDecoderError(UnreadableImageError):
+    """The image may well be sound, so --skip-bad does not leave it out."""
+
+
+class Traits(NamedTuple):
+    """Which parts of an `Appearance` an image's pixels depend on."""
+
+    transparent: bool = False
+    deep: bool = False
 
 
 def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[np.ndarray, bool]:
@@ -45,6 +61,23 @@ def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[
         pixels = pixels.reshape(len(pixels), -1, 3)
         pixels, ordinary = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]), False
     return pixels.reshape(len(pixels), -1), ordinary
+
+
+def traits_of(content: bytes) -> Traits:
+    if not content.startswith(_JPEG_START):
+        # Decoding says what is wrong.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"), _open(content) as image:
+            return Traits(image.has_transparency_data, is_deep(image))
+    return Traits()
+
+
+def brightness(content: bytes) -> Brightness | None:
+    """Measure an image of more than 8 bits. Any other, and one that cannot be read, gives None."""
+    if traits_of(content).deep:
+        with suppress(Exception), warnings.catch_warnings(action="ignore"), _open(content) as image:
+            _check_pixels(*image.size)
+            return brightness_of(image)
+    return None
 
 
 def memory_needed(content: bytes) -> int:
@@ -80,7 +113,9 @@ def _decode_with_pillow(content: bytes, appearance: Appearance) -> tuple[np.ndar
         # Pillow warns of broken EXIF and the like, none of which touches the pixels.
         with warnings.catch_warnings(action="ignore"), _open(content) as image:
             _check_pixels(*image.size)
-            return as_rgb(image, appearance), _orientation(image)
+            return as_rgb(image, appearance), orientation_of(image)
+    except UnreadableImageError:
+        raise
     except Image.UnidentifiedImageError:
         raise UnreadableImageError(_why_unidentified(content)) from None
     except Image.DecompressionBombError:
@@ -94,12 +129,35 @@ def _decode_with_pillow(content: bytes, appearance: Appearance) -> tuple[np.ndar
 def _why_unidentified(content: bytes) -> str:
     if content[4:12] in (b"ftypavif", b"ftypavis") and not features.check("avif"):
         return "it is an AVIF image, and this Pillow was built without AVIF. Pillow's own wheel from PyPI has it"
-    return "it is not a JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF or PPM image" if content else "it is empty"
+    return "it is not a JPEG, PNG, WebP, AVIF, HEIC, BMP, GIF, TIFF or PPM image" if content else "it is empty"
 
 
 def _open(content: bytes) -> Image.Image:
+    if _is_heif(content):
+        return _open_heif(content)
     Image.init()
     return Image.open(io.BytesIO(content), formats=[name for name in FORMATS if name in Image.OPEN])
+
+
+def _is_heif(content: bytes) -> bool:
+    """AVIF has the same container, and may share its first brand."""
+    if content[4:8] != b"ftyp" or content[8:12] not in _HEIF_BRANDS:
+        return False
+    brands = content[8 : int.from_bytes(content[:4])]
+    return b"avif" not in brands and b"avis" not in brands
+
+
+def _open_heif(content: bytes) -> Image.Image:
+    """The plugin turns the picture upright, resets its EXIF orientation, and scales 10 and 12 bits to 8."""
+    try:
+        plugin = require("pillow_heif", "heic", "HEIC and HEIF pictures")
+    except UserError as error:
+        raise MissingDecoderError(str(error)) from None
+    try:
+        # Not registered with Pillow, which would change what the user's own Image.open does.
+        return plugin.HeifImageFile(io.BytesIO(content))
+    except SyntaxError as error:
+        raise UnreadableImageError(f"it is a damaged HEIC image ({first_line(error)})") from None
 
 
 def _check_pixels(width: int, height: int) -> None:
@@ -110,13 +168,18 @@ def _check_pixels(width: int, height: int) -> None:
 def _jpeg_orientation(content: bytes) -> int | None:
     try:
         with warnings.catch_warnings(action="ignore"), _open(content) as image:
-            return _orientation(image)
+            return orientation_of(image)
     except Exception:  # the pixels are sound, so only the metadata is broken
         return None
 
 
-def _orientation(image: Image.Image) -> int | None:
+def orientation_of(image: Image.Image) -> int | None:
+    """Return the EXIF orientation that is still to be applied to the pixels of `as_rgb`."""
+    if image.format == "TIFF":  # Pillow turns these as it loads them
+        return None
     try:
-        return int(image.getexif()[ExifTags.Base.Orientation])
+        # A PNG's own method would load it, and so cut 16-bit colour to 8 bits for good.
+        tags = Image.Image.getexif(image) if is_deep(image) else image.getexif()
+        return int(tags[ExifTags.Base.Orientation])
     except Exception:  # absent, or broken in any of many ways
         return None

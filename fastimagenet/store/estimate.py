@@ -6,7 +6,7 @@ from statistics import mean
 from typing import NamedTuple
 
 from fastimagenet.sources import SourceImage
-from fastimagenet.store.format import INDEX_RECORD, Codec, Size
+from fastimagenet.store.format import AS_SEEN, INDEX_RECORD, Codec, Size
 from fastimagenet.store.workers import Rendered, render
 
 # The sample is small and file sizes have a long tail.
@@ -26,10 +26,10 @@ class ImageCost(NamedTuple):
 def cost_of_an_image(samples: list[SourceImage], codecs: dict[Size, Codec]) -> ImageCost:
     if not (samples and codecs):
         return ImageCost(dict.fromkeys(codecs, 0), 0)
-    render(samples[0], codecs, "ignore")  # compiles the kernels, which the workers then inherit
+    render(samples[0], codecs, "ignore", AS_SEEN)  # compiles the kernels, which the workers then inherit
     started = time.thread_time()
     # An unreadable image is reported when its turn comes, so that the work before it is kept.
-    rendered = [result for image in samples if isinstance(result := render(image, codecs, "ignore"), Rendered)]
+    rendered = [result for image in samples if isinstance(result := render(image, codecs, "ignore", AS_SEEN), Rendered)]
     nbytes = {
         size: mean([INDEX_RECORD.itemsize + len(image.stored[size].content) for image in rendered] or [0])
         for size in codecs

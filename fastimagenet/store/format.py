@@ -96,7 +96,7 @@ class Reading(BaseModel):
 
 class SplitInfo(BaseModel):
     images: int
-    fingerprint: str  # of the source's names and bytes and their labels; stored sizes do not change it
+    fingerprint: str  # of the source's bytes, their labels and how they were read; stored sizes do not change it
     labels_crc: int
     columns: dict[str, ColumnInfo]  # the catalog, and one for each size
     skipped: list[Skipped] = []
@@ -130,6 +130,8 @@ class Journal(BaseModel):
     reading: Reading | None = None
     splits: dict[str, dict[str, UnfinishedColumn]] = {}
     skipped: dict[str, list[Skipped]] = {}
+    first_transparent: dict[str, int] = {}  # the position of such an image, in each split that has one
+    finds_white_level: bool = False  # it was not given, so it follows the source if that changes
 
     def codecs(self) -> Iterator[tuple[str, Size, Codec]]:
         return _codecs_of(self.splits)

@@ -10,7 +10,7 @@ from fastimagenet.pixels.blocks.encode import encode_blocks
 from fastimagenet.pixels.resample import resize
 from fastimagenet.sources.containers.base import UnreadableImageError
 from fastimagenet.store.decoding import decode
-from fastimagenet.store.format import Codec, Exif, Size
+from fastimagenet.store.format import PLAIN, Appearance, Codec, Exif, Size
 
 MAX_JPEG_SIDE = 65_500
 
@@ -29,8 +29,10 @@ def stored_shape(height: int, width: int, size: Size) -> tuple[int, int]:
     return round(height * size / short), round(width * size / short)
 
 
-def render_sizes(content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore") -> dict[Size, StoredImage]:
-    pixels, ordinary = decode(content, exif)
+def render_sizes(
+    content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore", appearance: Appearance = PLAIN
+) -> dict[Size, StoredImage]:
+    pixels, ordinary = decode(content, exif, appearance)
     height, width = len(pixels), pixels.shape[1] // 3
     stored = {}
     for size, codec in codecs.items():

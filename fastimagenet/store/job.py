@@ -27,7 +27,8 @@ from fastimagenet.store.format import (
     write_document,
 )
 from fastimagenet.store.split_writer import SplitWriter, different_source
-from fastimagenet.store.workers import Rendered, Task, Workers
+from fastimagenet.store.white_level import UnmeasuredError
+from fastimagenet.store.workers import Rendered, Task, Unreadable, Workers
 
 COMMIT_SECONDS = 3.0
 
@@ -48,6 +49,7 @@ class PackJob:
         self._folder, self._root = folder, (root := folder.path)
         self._source, self._manifest, self._codecs, self._skip_bad = source, manifest, codecs, skip_bad
         self.classes_found: dict[str, set[str]] = {}
+        self._finds_white_level = journal.finds_white_level
         self._drop_abandoned(journal)
         self._unlist_damaged()
         # The journal marks the folder as ours before any other file appears in it.
@@ -59,27 +61,32 @@ class PackJob:
                 sizes,
                 journal.splits.get(split, {}),
                 journal.skipped.get(split, []),
+                journal.first_transparent.get(split),
                 files,
             )
             for split, sizes in codecs.items()
         }
         self._commit()
 
-    def run(self, survey: Survey, workers: int) -> None:
+    def run(self, survey: Survey, workers: int, measured: bool) -> None:
+        """Unless the set has been `measured`, this stops before the first new 16-bit picture."""
+        reading = self._manifest.reading
         total, done = self._announce(survey)
         counted = all(split.exact for split in survey.values())
         progress = CountingProgress("packed", total, done) if counted else _GuessedProgress(total, done)
         try:
-            with Workers(workers, self._manifest.reading.exif) as pool, progress:
+            with Workers(workers, reading.exif, reading.appearance) as pool, progress:
                 for task, result in pool.render(self._tasks()):
-                    if isinstance(result, Rendered):
-                        self._keep(task, result)
+                    if isinstance(result, Unreadable):
+                        self._skip(task, result)
+                    elif result.traits.deep and task.expected_crc is None and not measured:
+                        raise UnmeasuredError
                     else:
-                        self._skip(task, result.reason)
+                        self._keep(task, result)
                     progress.advance(1)
                     if time.monotonic() - self._committed > COMMIT_SECONDS:
                         self._commit()
-        except UserError:
+        except (UserError, UnmeasuredError):
             self._commit()
             raise
         self._commit()
@@ -91,7 +98,7 @@ class PackJob:
             raise no_size_asked(self._source)
         for split, writer in self._writers.items():
             if split in self.classes_found:
-                self._manifest.splits[split] = writer.finish(order.label_of, self._manifest.reading.exif)
+                self._manifest.splits[split] = writer.finish(order.label_of, self._manifest.reading)
             else:
                 self._remove(split, writer)
         self._manifest.classes = order.classes
@@ -104,10 +111,12 @@ class PackJob:
             raise different_source(self._root, f"{image.name} has changed")
         is_new = task.expected_crc is None
         entry = CatalogEntry(image.name, image.class_name, image.nbytes, result.crc) if is_new else None
-        self._writers[image.split].append(entry, result.stored)
+        self._writers[image.split].append(entry, result.stored, result.traits.transparent)
 
-    def _skip(self, task: Task, reason: str) -> None:
-        image = task.image
+    def _skip(self, task: Task, result: Unreadable) -> None:
+        image, reason = task.image, result.reason
+        if not result.may_skip:
+            raise UserError(f"Cannot read the image {self._place(image)}. {reason}")
         problem = f"Cannot read the image {self._place(image)}: {reason.rstrip('.')}."
         if task.expected_crc is not None:
             raise UserError(f"{problem} It is in the store already, so it cannot be skipped. Restore it.")
@@ -162,9 +171,11 @@ class PackJob:
 
     def _commit(self) -> None:
         self._require_unmoved()
-        journal = Journal(reading=self._manifest.reading)
+        journal = Journal(reading=self._manifest.reading, finds_white_level=self._finds_white_level)
         for split, writer in self._writers.items():
             journal.splits[split], journal.skipped[split] = writer.commit()
+            if writer.first_transparent is not None:
+                journal.first_transparent[split] = writer.first_transparent
         write_document(self._root / JOURNAL_NAME, journal)
         self._committed = time.monotonic()
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fastimagenet.cpus import available_cpus
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.files import is_unused, sole_writer
+from fastimagenet.files import HeldFolder, is_unused, sole_writer
 from fastimagenet.schedule import Recipe
 from fastimagenet.sources import Source, Survey, imagenet
 from fastimagenet.sources.class_lists import ClassList
@@ -25,12 +25,15 @@ from fastimagenet.sources.classes import (
 )
 from fastimagenet.sources.holdout import HeldOut
 from fastimagenet.sources.imagenet_labels import check_numbering, unusual_order
+from fastimagenet.store.appearance import colour_name, parse_background
 from fastimagenet.store.codecs import Asked, choose_codecs, sizes_for_gpus
 from fastimagenet.store.forecast import Forecast, forecast
 from fastimagenet.store.format import (
+    AS_SEEN,
     CATALOG,
     JOURNAL_NAME,
     MANIFEST_NAME,
+    Appearance,
     Codec,
     Encoding,
     Exif,
@@ -44,6 +47,7 @@ from fastimagenet.store.format import (
 from fastimagenet.store.job import PackJob, no_size_asked
 from fastimagenet.store.reader import Store
 from fastimagenet.store.split_writer import different_source, read_catalog
+from fastimagenet.store.white_level import UnmeasuredError, find_white_level, measure, require_room, tell_of_scale
 
 SizesBySplit = Mapping[str, Collection[Size]]
 DEFAULT_SIZES: SizesBySplit = {"train": (128, 160, 224), "val": (128, 160, 224, "full")}
@@ -76,6 +80,8 @@ class Prep:
         val_quality: int | None = None,
         workers: int | None = None,
         exif: Exif | None = None,
+        background: str | Sequence[int] | None = None,
+        white_level: int | None = None,
         val_fraction: float | None = None,
         seed: int | None = None,
         skip_bad: int = 0,
@@ -100,6 +106,11 @@ class Prep:
         self._from_imagenet = imagenet.is_from_imagenet(self._source, survey, listed)
         if "exif" not in reading.model_fields_set:
             reading.exif = "ignore" if self._from_imagenet else "apply"
+        if "appearance" not in reading.model_fields_set:
+            reading.appearance = Appearance(white_level=None) if self._from_imagenet else AS_SEEN
+        self._level_is_given = white_level is not None
+        self._finds_level = not self._level_is_given and _white_level_is_open(root, reading)
+        reading.appearance = _appearance(root, reading.appearance, background, white_level)
         _announce(self._source, survey, reading)
         if source.for_validation and val_fraction is None and "train" not in survey:
             log.info("This set is published for validation; --val-fraction changes that.")
@@ -116,13 +127,48 @@ class Prep:
         return forecast(self._root, self._survey, manifest, journal, self._sizes, codecs, self._recipes, self._workers)
 
     def run(self) -> Store:
+        with sole_writer(self._root) as held:
+            journal = read_document(self._root / JOURNAL_NAME, Journal)
+            # The source may have changed since an earlier attempt found its level.
+            measured = bool(
+                self._finds_level and journal and journal.reading and journal.reading.appearance.white_level
+            )
+            if measured:
+                self._measure()
+            try:
+                job = self._pack(held, measured)
+            except UnmeasuredError:
+                self._measure()
+                job = self._pack(held, measured=True)
+        store = Store(self._root)
+        for split in store.manifest.splits.keys() - job.classes_found.keys():
+            # It is no error, since each split may come from a source of its own.
+            if lacking := sorted_sizes(set(self._sizes.get(split, ())) - set(store.split(split).sizes)):
+                log.warning(
+                    "This source has no %s images, so the store's still lack size %s. Run prep on their source too.",
+                    *(split, some_of(lacking)),
+                )
+        if not self._reading.val_fraction and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
+            _warn_if_not_all_of_imagenet(store)
+        return store
+
+    def _measure(self) -> None:
+        measured, appearance = measure(self._source, self._workers), self._reading.appearance
+        if self._finds_level:
+            self._reading.appearance = appearance.model_copy(update={"white_level": find_white_level(measured)})
+        elif appearance.white_level and not self._level_is_given and (self._root / MANIFEST_NAME).exists():
+            require_room(measured, appearance.white_level)
+        if level := self._reading.appearance.white_level:
+            tell_of_scale(measured, level)
+
+    def _pack(self, held: HeldFolder, measured: bool) -> PackJob:
         root, source = self._root, self._source
-        with sole_writer(root) as held, ExitStack() as files:
+        with ExitStack() as files:
             manifest, journal = self._documents()
             job = PackJob(
                 held, source, manifest, journal, self._still_to_make(manifest, journal), self._skip_bad, files
             )
-            job.run(self._survey, self._workers)
+            job.run(self._survey, self._workers, measured)
             if self._label_list:
                 self._label_list.require_used()
             titles = self._listed(job.classes_found)
@@ -134,17 +180,7 @@ class Prep:
             if listed:
                 tell_meaning_of_numbers(order, job.classes_found, source.classes, manifest.titles)
             job.finish(order)
-        store = Store(root)
-        for split in store.manifest.splits.keys() - job.classes_found.keys():
-            # It is no error, since each split may come from a source of its own.
-            if lacking := sorted_sizes(set(self._sizes.get(split, ())) - set(store.split(split).sizes)):
-                log.warning(
-                    "This source has no %s images, so the store's still lack size %s. Run prep on their source too.",
-                    *(split, some_of(lacking)),
-                )
-        if not self._reading.val_fraction and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
-            _warn_if_not_all_of_imagenet(store)
-        return store
+        return job
 
     def _listed(self, found: Found) -> Mapping[str, str]:
         """Return the classes that the user listed, each with its title or an empty string."""
@@ -159,8 +195,9 @@ class Prep:
         if old := read_document(self._root / MANIFEST_NAME, Manifest):
             manifest.classes, manifest.titles, manifest.splits = old.classes, old.titles, old.splits
         journal = read_document(self._root / JOURNAL_NAME, Journal) or Journal()
-        if journal.reading and journal.reading.exif != self._reading.exif:
-            log.info("Starting again, since --exif has changed.")
+        journal.finds_white_level = self._finds_level
+        if journal.reading and (changed := _changed_option(journal.reading, self._reading)):
+            log.info("Starting again, since %s has changed.", changed)
             for column in (column for split in journal.splits.values() for column in split.values()):
                 column.images = 0
         return manifest, journal
@@ -186,8 +223,7 @@ def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Readi
     given = {name: value for name, value in options.items() if value is not None}
     for name, value in given.items():
         if finished and value != before[name]:
-            option = "--" + name.replace("_", "-")
-            raise UserError(f"{root} was packed with {option} {before[name]}. For {value}, pack into a new folder.")
+            raise _packed_with(root, "--" + name.replace("_", "-"), before[name], value)
     lists = [str(path) for path in source.label_files]
     labels = {
         "labels": next(iter(lists), None),
@@ -197,6 +233,42 @@ def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Readi
         "sidecar": source.has_sidecar,
     }
     return Reading.model_validate({"val_fraction": float(source.for_validation)} | before | given | labels)
+
+
+def _appearance(
+    root: Path, before: Appearance, background: str | Sequence[int] | None, level: int | None
+) -> Appearance:
+    """Merge the given options with the store's, or with the defaults."""
+    if level is not None and not (isinstance(level, int) and 0 < level < 2**31):
+        raise UserError(f"The white level cannot be {level!r}. Give the value that stands for white, such as 4095.")
+    colour = before.background if background is None else parse_background(background)
+    if (root / MANIFEST_NAME).exists():
+        if colour != before.background:
+            raise _packed_with(root, "--background", colour_name(before.background), colour_name(colour))
+        if before.white_level and level not in (None, before.white_level):
+            raise _packed_with(root, "--white-level", before.white_level, level)
+    return Appearance(background=colour, white_level=level or before.white_level)
+
+
+def _white_level_is_open(root: Path, reading: Reading) -> bool:
+    if reading.appearance.white_level is None:
+        return True
+    journal = read_document(root / JOURNAL_NAME, Journal)
+    return bool(journal and journal.finds_white_level) and not (root / MANIFEST_NAME).exists()
+
+
+def _packed_with(root: Path, option: str, before: object, value: object) -> UserError:
+    return UserError(f"{root} was packed with {option} {before}. For {value}, pack into a new folder.")
+
+
+def _changed_option(before: Reading, now: Reading) -> str | None:
+    """Return what makes the images that are packed so far out of date, if anything does."""
+    if before.exif != now.exif:
+        return "--exif"
+    if before.appearance.background != now.appearance.background:
+        return "--background"
+    # Without a level, no 16-bit picture has been packed yet.
+    return None if before.appearance.white_level in (None, now.appearance.white_level) else "the white level"
 
 
 def _announce(source: Source, survey: Survey, reading: Reading) -> None:

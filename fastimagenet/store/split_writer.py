@@ -17,9 +17,10 @@ from fastimagenet.store.format import (
     INDEX_RECORD,
     LABEL,
     LABELS_NAME,
+    PLAIN,
     CatalogEntry,
     Codec,
-    Exif,
+    Reading,
     Size,
     Skipped,
     SplitInfo,
@@ -39,11 +40,13 @@ class SplitWriter:
         codecs: dict[Size, Codec],
         unfinished: Mapping[str, UnfinishedColumn],
         skipped: list[Skipped],
+        first_transparent: int | None,
         files: ExitStack,
     ) -> None:
         self._folder, self._finished, self._codecs = folder, finished, codecs
         to_write: dict[str, Codec | None] = {} if finished else {CATALOG: None}
         to_write.update({str(size): codec for size, codec in codecs.items()})
+        self.first_transparent = first_transparent
         self.columns: dict[str, ColumnWriter] = {}
         for name, codec in to_write.items():
             self.columns[name] = ColumnWriter(folder, name, codec, unfinished.get(name))
@@ -79,8 +82,10 @@ class SplitWriter:
             self._source_changed(position, f"{image.name} is new")
         return self._codecs, None
 
-    def append(self, new: CatalogEntry | None, stored: Mapping[Size, StoredImage]) -> None:
+    def append(self, new: CatalogEntry | None, stored: Mapping[Size, StoredImage], transparent: bool) -> None:
         if new:
+            if transparent and self.first_transparent is None:
+                self.first_transparent = self.columns[CATALOG].images
             self.columns[CATALOG].append(new.encode())
         for size, image in stored.items():
             self.columns[str(size)].append(*image)
@@ -102,14 +107,14 @@ class SplitWriter:
         if self._seen < self._catalogued:
             self._source_changed(self._seen, f"{next(self._earlier).name} is gone")
 
-    def finish(self, label_of: Mapping[str, int], exif: Exif) -> SplitInfo:
+    def finish(self, label_of: Mapping[str, int], reading: Reading) -> SplitInfo:
         columns = {name: column.info() for name, column in self.columns.items()}
         if self._finished:
             return self._finished.model_copy(update={"columns": self._finished.columns | columns})
         labels = np.empty(self.columns[CATALOG].images, LABEL)
         if not len(labels):
             raise UserError(f"None of the {self._folder.name} images can be read. Give a source that has sound ones.")
-        fingerprint = hashlib.sha256(f"{exif}\n".encode())
+        fingerprint = hashlib.sha256(self._choices(reading).encode())
         for position, entry in enumerate(read_catalog(self._folder, len(labels))):
             labels[position] = label = label_of[entry.class_name]
             fingerprint.update(f"{label} {entry.nbytes} {entry.crc}\n".encode())
@@ -122,6 +127,16 @@ class SplitWriter:
             skipped=self.skipped,
         )
 
+    def _choices(self, reading: Reading) -> str:
+        """Return the choices that shaped the pixels. Ordinary pictures keep the fingerprint that they always had."""
+        background, level = reading.appearance.background, reading.appearance.white_level
+        lines: list[str] = [reading.exif]
+        if background and self.first_transparent is not None:
+            lines.append("background {} {} {}".format(*background))
+        if level not in (None, PLAIN.white_level):
+            lines.append(f"white_level {level}")
+        return "".join(f"{line}\n" for line in lines)
+
     def _source_changed(self, position: int, how: str) -> None:
         if self._finished:
             raise different_source(self._folder.parent, how)
@@ -132,6 +147,8 @@ class SplitWriter:
         self.rewound = True
 
     def _cut_to(self, images: int) -> None:
+        if self.first_transparent is not None and self.first_transparent >= images:
+            self.first_transparent = None
         for column in self.columns.values():
             column.cut_to(min(column.images, images))
 

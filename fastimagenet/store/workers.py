@@ -6,19 +6,21 @@ import os
 import signal
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
-from typing import NamedTuple, Self
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 from fastimagenet.errors import UserError
 from fastimagenet.processes import exit_with
 from fastimagenet.sources import SourceImage
 from fastimagenet.sources.containers.base import Absent, UnreadableImageError
 from fastimagenet.storage.s3 import CONNECTIONS
-from fastimagenet.store.decoding import memory_needed
-from fastimagenet.store.format import Codec, Exif, Size
+from fastimagenet.store.appearance import Brightness
+from fastimagenet.store.decoding import MissingDecoderError, Traits, brightness, memory_needed, traits_of
+from fastimagenet.store.format import PLAIN, Appearance, Codec, Exif, Size
 from fastimagenet.store.images import StoredImage, render_sizes
 from fastimagenet.store.memory import MemoryBudget
 
@@ -26,6 +28,8 @@ CHUNK_IMAGES = 32
 CHUNK_BYTES = 2 << 20
 CHUNKS_PER_WORKER = 3
 BYTES_IN_FLIGHT = 256 << 20
+
+Result = TypeVar("Result")
 
 _budget: MemoryBudget | None = None  # only in a worker
 
@@ -39,24 +43,40 @@ class Task(NamedTuple):
 class Rendered(NamedTuple):
     crc: int
     stored: dict[Size, StoredImage]
+    traits: Traits
 
 
 class Unreadable(NamedTuple):
     reason: str
+    may_skip: bool
 
 
-def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif) -> Rendered | Unreadable:
+def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif, appearance: Appearance) -> Rendered | Unreadable:
     try:
         content = image.read()
-        with _budget.holding(memory_needed(content)) if _budget else nullcontext():
-            return Rendered(zlib.crc32(content), render_sizes(content, codecs, exif))
+        with _room_for(content):
+            return Rendered(zlib.crc32(content), render_sizes(content, codecs, exif, appearance), traits_of(content))
     except UnreadableImageError as error:
-        return Unreadable(str(error))
+        return Unreadable(str(error), may_skip=not isinstance(error, MissingDecoderError))
+
+
+def _measure(image: SourceImage, _: object) -> Brightness | None:
+    try:
+        content = image.read()
+    except UnreadableImageError:  # it is reported when its turn comes to be packed
+        return None
+    with _room_for(content):
+        return brightness(content)
+
+
+def _room_for(content: bytes) -> AbstractContextManager[None]:
+    return _budget.holding(memory_needed(content)) if _budget else nullcontext()
 
 
 class Workers:
-    def __init__(self, count: int, exif: Exif) -> None:
-        self._limit, self._exif = count * CHUNKS_PER_WORKER, exif
+    def __init__(self, count: int, exif: Exif = "ignore", appearance: Appearance = PLAIN) -> None:
+        self._limit = count * CHUNKS_PER_WORKER
+        self._render = partial(render, exif=exif, appearance=appearance)
         # Forked workers inherit the compiled kernels and start at once. They all fork on the first task, which
         # is given here, before the progress bar has a thread.
         context = multiprocessing.get_context("fork")
@@ -70,11 +90,17 @@ class Workers:
         self._pool.shutdown(cancel_futures=True)
 
     def render(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Rendered | Unreadable]]:
-        pending: deque[tuple[list[Task], Future[list[Rendered | Unreadable]]]] = deque()
+        return self._in_order(self._render, tasks)
+
+    def measure(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Brightness | None]]:
+        return self._in_order(_measure, tasks)
+
+    def _in_order(self, work: Callable[..., Result], tasks: Iterable[Task]) -> Iterator[tuple[Task, Result]]:
+        pending: deque[tuple[list[Task], Future[list[Result]]]] = deque()
         in_flight = 0
         try:
             for chunk in _chunks(tasks):
-                pending.append((chunk, self._pool.submit(_render_chunk, chunk, self._exif)))
+                pending.append((chunk, self._pool.submit(_do_chunk, work, chunk)))
                 in_flight += _bytes_of(chunk)
                 while len(pending) >= self._limit or in_flight > BYTES_IN_FLIGHT:
                     chunk, results = pending.popleft()
@@ -97,13 +123,13 @@ def _start_worker(parent: int, budget: MemoryBudget) -> None:
     exit_with(parent)
 
 
-def _render_chunk(chunk: list[Task], exif: Exif) -> list[Rendered | Unreadable]:
+def _do_chunk(work: Callable[..., Result], chunk: list[Task]) -> list[Result]:
     images = [task.image for task in chunk]
     if any(not isinstance(image.content, bytes) and image.content.remote for image in images):
         # A request takes ten times as long as rendering what it brings.
         with ThreadPoolExecutor(CONNECTIONS) as threads:
             images = [_fetched(images[0]), *threads.map(_fetched, images[1:])]  # the first makes the shared client
-    return [render(image, task.codecs, exif) for image, task in zip(images, chunk, strict=True)]
+    return [work(image, task.codecs) for image, task in zip(images, chunk, strict=True)]
 
 
 def _fetched(image: SourceImage) -> SourceImage:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.sources.containers.base import UnreadableImageError, read_content
 from fastimagenet.sources.containers.local import LocalFile, LocalFolder
 from fastimagenet.storage.s3 import is_s3
-from fastimagenet.store.decoding import as_rgb, decode, memory_needed
+from fastimagenet.store.appearance import Brightness, as_rgb, brightness_of, is_deep
+from fastimagenet.store.decoding import brightness, decode, memory_needed, orientation_of
 from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, PLAIN, Appearance, Exif
 from fastimagenet.store.memory import MemoryBudget
 
@@ -27,9 +28,31 @@ _ON_THEIR_SIDE = (5, 6, 7, 8)  # EXIF orientations
 log = logging.getLogger(__name__)
 
 
+class ScaleCheck:
+    """Warns of the first 16-bit picture that the weights' scale clips, and of the first that it leaves black."""
+
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+        self._lock = threading.Lock()
+
+    def __call__(self, name: str, measure: Callable[[], Brightness | None], appearance: Appearance) -> None:
+        if not ((level := appearance.white_level) and (found := measure())):
+            return
+        fault = "clipped" if found.is_clipped(level) else "nearly black" if found.is_nearly_black(level) else None
+        with self._lock:
+            if fault and fault not in self._told:
+                self._told.add(fault)
+                log.warning(
+                    "%s reaches %s, and these weights take %s for white, so it is %s, as others may be. "
+                    "Give 16-bit pictures on the scale of the training set.",
+                    *(name, found.highest, level, fault),
+                )
+
+
 class PictureFile(NamedTuple):
     name: str
     exif: Exif
+    check: ScaleCheck
 
     def shape(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> tuple[int, int]:
         """Return the height and width of `pixels`. A JPEG's header is enough for that."""
@@ -50,6 +73,7 @@ class PictureFile(NamedTuple):
         except OSError as error:
             raise UnreadableImageError(error.strerror) from None
         with budget.holding(memory_needed(content)):
+            self.check(self.name, lambda: brightness(content), appearance)
             return decode(content, self.exif, appearance)[0]
 
 
@@ -58,6 +82,7 @@ class OpenPicture(NamedTuple):
     exif: Exif
     image: Image.Image
     lock: threading.Lock  # Pillow loads on first use, and one image may be given twice
+    check: ScaleCheck
 
     def shape(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> tuple[int, int]:
         return shape_of(self.pixels(budget, appearance))
@@ -65,15 +90,15 @@ class OpenPicture(NamedTuple):
     def pixels(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> np.ndarray:
         with self.lock:
             try:
+                self.check(self.name, lambda: brightness_of(self.image) if is_deep(self.image) else None, appearance)
                 upright = Image.fromarray(as_rgb(self.image, appearance))
             except Exception as error:  # Pillow's plugins raise many types for damaged files.
                 raise UnreadableImageError(first_line(error)) from None
             if 0 in upright.size:
                 raise UnreadableImageError("it has no pixels")
-            if self.exif == "apply":
-                with suppress(Exception):  # there is no orientation, or it is broken
-                    upright.getexif()[ExifTags.Base.Orientation] = self.image.getexif()[ExifTags.Base.Orientation]
-                    ImageOps.exif_transpose(upright, in_place=True)
+            if self.exif == "apply" and (orientation := orientation_of(self.image)) in range(2, 9):
+                upright.getexif()[ExifTags.Base.Orientation] = orientation
+                ImageOps.exif_transpose(upright, in_place=True)
         return np.array(upright).reshape(upright.height, -1)
 
 
@@ -96,11 +121,12 @@ def find_pictures(given: Iterable[Given], exif: Exif | None) -> list[Picture]:
     found: list[Picture] = []
     locks: dict[int, threading.Lock] = {}
     empty = []
+    check = ScaleCheck()
     for position, each in enumerate(given):
         if isinstance(each, Image.Image):
             name = os.fsdecode(getattr(each, "filename", None) or f"image {position}")
             lock = locks.setdefault(id(each), threading.Lock())
-            found.append(OpenPicture(name, exif or _usual_exif(name), each, lock))
+            found.append(OpenPicture(name, exif or _usual_exif(name), each, lock, check))
         elif not isinstance(each, str | os.PathLike):
             raise UserError(
                 f"pictures cannot hold a {type(each).__name__}. Give paths or PIL images; Image.fromarray makes one."
@@ -108,7 +134,7 @@ def find_pictures(given: Iterable[Given], exif: Exif | None) -> list[Picture]:
         elif is_store(each):
             raise UserError(f"{os.fspath(each)} is a store, and cannot be mixed with other pictures. Give it alone.")
         elif names := _files_at(os.path.expanduser(each)):
-            found += (PictureFile(name, exif or _usual_exif(name)) for name in names)
+            found += (PictureFile(name, exif or _usual_exif(name), check) for name in names)
         else:
             empty.append(os.fspath(each))
     if not found:
