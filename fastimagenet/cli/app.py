@@ -20,6 +20,7 @@ from fastimagenet.cli import (
     train,
 )
 from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.output import spell_out_unknown_characters
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.messages import show_messages
 
@@ -63,6 +64,7 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    spell_out_unknown_characters()
     show_messages(is_first_rank())
     with reporting_failures(owns_process=arguments is None):
         app(arguments, prog_name="fastimagenet")

@@ -1,6 +1,8 @@
 """Results go to stdout, and everything else to stderr."""
 
+import io
 import json
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
@@ -9,6 +11,12 @@ import typer
 from fastimagenet.errors import printable
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
+
+
+def spell_out_unknown_characters() -> None:
+    """Have stdout write `\\xe9` for a character that the locale lacks, as stderr does, and not fail."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and (sys.stdout.errors == "strict" or sys.stdout.encoding != "utf-8"):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def print_json(value: Any) -> None:

@@ -67,7 +67,8 @@ class PictureFile(NamedTuple):
     def pixels(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> np.ndarray:
         """Return rows of RGB bytes, or raise UnreadableImageError."""
         if not os.path.isfile(self.name):  # reading a pipe could last for ever
-            raise UnreadableImageError("it is not a regular file" if os.path.exists(self.name) else "it does not exist")
+            absent = "it is a link that leads to no file" if os.path.islink(self.name) else "it does not exist"
+            raise UnreadableImageError("it is not a regular file" if os.path.exists(self.name) else absent)
         try:
             content = read_content(LocalFile(self.name, self.name))
         except OSError as error:
@@ -150,7 +151,7 @@ def find_pictures(given: Iterable[Given], exif: Exif | None) -> list[Picture]:
 def _files_at(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    below = (file.location for _, file in LocalFolder(path, path).listing().walk_images())
+    below = (file.location for _, file in LocalFolder(path, path, skips_bad_links=True).listing().walk_images())
     return sorted(below, key=lambda name: name.replace("/", "\0"))  # which keeps each folder's files together
 
 
