@@ -13,7 +13,17 @@ from fastimagenet.messages import show_messages
 from fastimagenet.schedule import Recipe, load_recipe
 from fastimagenet.sources import open_source
 from fastimagenet.sources.classes import read_class_list
-from fastimagenet.store.format import MANIFEST_NAME, Encoding, Exif, Manifest, Size, parse_size, read_document
+from fastimagenet.store.format import (
+    JOURNAL_NAME,
+    MANIFEST_NAME,
+    Encoding,
+    Exif,
+    Journal,
+    Manifest,
+    Size,
+    parse_size,
+    read_document,
+)
 from fastimagenet.store.pack import DEFAULT_SIZES, Prep
 from fastimagenet.store.reader import Store
 
@@ -125,9 +135,19 @@ def prep_for(
     if old and (old.reading.labels if lists else old.reading.sidecar):
         split_column = split_column or old.reading.split_column
     by_folders = old is not None and not old.reading.sidecar
+    earlier = old or read_document(root / JOURNAL_NAME, Journal)
+    held_out = options["val_fraction"]
+    if held_out is None and earlier and earlier.reading:
+        held_out = earlier.reading.val_fraction
     return Prep(
         open_source(
-            source, lists, label_column=label_column, split_column=split_column, folders_decide=by_folders, store=root
+            source,
+            lists,
+            label_column=label_column,
+            split_column=split_column,
+            folders_decide=by_folders,
+            tests_validate=not held_out and (old is None or "val" in old.splits),
+            store=root,
         ),
         root,
         wanted if wanted["val"] else DEFAULT_SIZES,

@@ -21,6 +21,7 @@ from fastimagenet.sources.forms import (
     lmdbs,
     official,
     parquet,
+    published,
     sidecars,
     tarred,
     tiny,
@@ -42,11 +43,13 @@ def open_source(
     label_column: str | None = None,
     split_column: str | None = None,
     folders_decide: bool = False,
+    tests_validate: bool = True,
     store: Path | None = None,
 ) -> Source:
     """The image set at a path or an s3:// address. `labels` are lists that give each image its class.
 
     With `folders_decide`, a list that merely lies beside class folders is not read.
+    With `tests_validate`, a list of test images gives the validation split if nothing else does.
     `store` is where it will be packed, which must not pass for a class if it is inside the set.
     """
     location = str(location)
@@ -60,14 +63,16 @@ def open_source(
     lists: dict[File, str | None] = {
         LocalFile(path.name, str(path)): _split_of_list(path) if len(paths) > 1 else None for path in paths
     }
-    label_list = read_label_lists(lists, label_column, split_column) if lists else None
-    choices = Choices(label_column, split_column, folders_decide)
+    label_list = read_label_lists(lists, label_column, split_column, tests_validate=tests_validate) if lists else None
+    choices = Choices(label_column, split_column, folders_decide, tests_validate)
     source = _find(_alone(file, folder) if file else folder.listing(), label_list, choices)
     if not (paths or source.has_sidecar):
         if label_column not in (None, "", NO_COLUMN, source.label_column):
             raise UserError(f"{location} is {source.form}, with no columns. Add --labels FILE, or omit --label-column.")
         if split_column not in (None, "", NO_COLUMN):
             raise UserError(f"{location} is {source.form}, with no list. Add --labels FILE, or omit --split-column.")
+        if isinstance(folder, LocalFolder) and not (file or split_column):
+            published.warn_if_beside(folder)
     source.location, source.label_files, source.label_list = location, paths, label_list
     source.label_column, source.split_column = label_column, split_column
     return source
@@ -108,16 +113,17 @@ def _alone(file: File, folder: Folder) -> Listing:
     return Listing("", beside.location, kit_folders, [file, *(f for f in beside.files if devkit.is_devkit(f.name))])
 
 
-def _find(here: Listing, labels: LabelList | None, choices: Choices) -> Source:
+def _find(here: Listing, labels: LabelList | None, choices: Choices, beside: Sequence[File] = ()) -> Source:
+    """`beside` are the files around `here`, in the folders that wrap it."""
     here = hub_cache.snapshot(here) or here
     source = class_tars.find(here, labels) or folders.find(here, labels) if labels else _self_labelled(here, choices)
     if source:
         return source
-    if inner := _wrapped(here, labels):
+    if inner := _wrapped(here, labels) or (None if labels else published.pictures_in(here)):
         name = f"{here.name}/{inner.name}" if validation_set(here.name) else inner.name
-        return _find(replace(inner, name=name), labels, choices)
+        return _find(replace(inner, name=name), labels, choices, [*beside, *published.files_beside(here, inner)])
     if here.has_images():
-        return folders.without_splits(here, labels)
+        return (None if labels else published.find(here, beside, choices)) or folders.without_splits(here, labels)
     if source := _archives(here, labels, choices):
         return source
     unread.refuse_known(here)
@@ -159,7 +165,8 @@ def _wrapped(here: Listing, labels: LabelList | None) -> Listing | None:
 def _archives(here: Listing, labels: LabelList | None, choices: Choices) -> Source | None:
     zips = [file for file in here.files if is_zip(file.name)]
     if not zips:
-        return kaggle_tar.find(here, labels) or tarred.find(here, labels)
+        ignore_splits = choices.folders_decide or choices.split_column == NO_COLUMN
+        return kaggle_tar.find(here, labels) or tarred.find(here, labels, ignore_splits)
     inside = [open_zip(file) for file in zips]
     if len(inside) == 1:
         return _find(inside[0].listing(), labels, choices)

@@ -7,13 +7,15 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
+from typing import Literal
 
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.sources.containers.base import File
 from fastimagenet.sources.imagenet import first_validation_classes
 from fastimagenet.sources.label_rows import Row, label_rows
-from fastimagenet.sources.names import composed, path_parts
-from fastimagenet.sources.tables import Table, read_text
+from fastimagenet.sources.layouts import is_under_letter
+from fastimagenet.sources.names import composed, path_parts, split_of_list
+from fastimagenet.sources.tables import Table, is_class_name, read_text
 
 _MOST_CLASSES_OF_ONE = 1000  # a sample of ImageNet may well have one image a class, in order
 _MOST_FOLDERS = 32  # of a row's path that may lie above SRC
@@ -43,13 +45,26 @@ class _Rows:
 class LabelList:
     """Finds an image's row by its path, the end of its path, or either without the suffix."""
 
-    def __init__(self, lists: Mapping[str, Iterable[Row]]) -> None:
-        """`lists` are the rows of each file, by its location."""
+    def __init__(
+        self,
+        lists: Mapping[str, Iterable[Row]],
+        *,
+        unlisted: Literal["refuse", "leave", "keep"] = "refuse",
+        tests_validate: bool = False,
+    ) -> None:
+        """`lists` are the rows of each file, by its location.
+
+        An image without a row is refused, left out, or kept in its split and its folder's class, as `unlisted` says.
+        With `tests_validate`, the test images are the validation split if neither a list nor a folder gives one.
+        """
+        self._unlisted = unlisted
+        self._left_out: set[str] = set()
         self.location = location = " with ".join(lists)
         self._groups: dict[str | None, _Rows] = {}
         self._folder_of: dict[str, str | None] = {}  # of each class's training images, if they share one
         self._moved: set[str] = set()
         self._tests_kept: set[str] = set()
+        self._validates_on_tests = False
         self._rows_of: dict[str, dict[str | None, list[str]]] = {each: defaultdict(list) for each in lists}
         for file, rows in lists.items():
             for name, label, split in rows:
@@ -58,7 +73,8 @@ class LabelList:
                 if classes.setdefault(key, label) != label and split != "test":
                     raise UserError(f"{location} labels {name} both {classes[key]} and {label}. Keep one row.")
                 self._rows_of[file][split].append(key)
-        if not self._groups.keys() - {"test"}:
+        self.tests_validate = tests_validate and "test" in self._groups and "val" not in self._groups
+        if unlisted != "keep" and not self._groups.keys() - {"test"}:
             raise UserError(f"{location} has no rows of labels. Give a row for each image, with its name and class.")
         self._by_preference = {
             split: [self._groups[each] for each in (split, None, other, "test") if each in self._groups]
@@ -96,6 +112,11 @@ class LabelList:
     def place(self, path: str, split: str, *, in_split_folder: bool = False) -> tuple[str, str]:
         """Return an image's split and class. It stays in `split` unless its row names another."""
         found = self._fitting(composed(path), split)
+        if not found and self._unlisted == "keep":
+            return split, ""
+        if not found and self._unlisted == "leave":
+            self._left_out.add(path)
+            return "test", ""
         if not found:
             examples = islice((self._groups.get(split) or next(iter(self._groups.values()))).classes, 2)
             raise UserError(
@@ -109,6 +130,10 @@ class LabelList:
             raise UserError(
                 f"The row {row} of {self.location} fits {path} and another image. Give each image's folder and suffix."
             )
+        if group.split == "test" and self.tests_validate and not in_split_folder:
+            self._tests_kept.add(row)
+            self._validates_on_tests = True
+            return "val", group.classes[row]
         # A list without validation rows has only another word for the images of a validation folder.
         if (
             in_split_folder
@@ -144,7 +169,14 @@ class LabelList:
 
     def warn_of_doubts(self) -> None:
         """Call this when every image has been looked up."""
-        if (tests := self._groups.get("test")) and (left_out := len(tests.classes) - len(self._tests_kept)):
+        tests = self._groups.get("test")
+        if self._left_out:
+            log.warning(
+                "Leaving out the images that %s does not list: %s.", self.location, some_of(sorted(self._left_out), 3)
+            )
+        if self._validates_on_tests:
+            log.info("The test images are the validation split. To leave them out, give --val-fraction 0.1.")
+        elif tests and (left_out := len(tests.classes) - len(self._tests_kept)):
             log.info(
                 "Leaving out the %s test images of %s; --split-column none ignores a column of splits.",
                 *(f"{left_out:,}", self.location),
@@ -155,7 +187,7 @@ class LabelList:
                 "%s puts %s in another split than their folders do. The list decides, unless --split-column is none.",
                 *(self.location, moved),
             )
-        groups = [group for group in self._groups.values() if group is not tests]
+        groups = [group for group in self._groups.values() if group is not tests or self._validates_on_tests]
         if unused := [row for group in groups for row in group.classes if row not in group.users]:
             log.warning("%s has rows that fit no image: %s.", self.location, some_of(unused, 3))
         names = sorted({group.classes[row] for group in groups for row in group.users})
@@ -188,15 +220,39 @@ def _endings(path: str) -> Iterator[str]:
 
 
 def read_label_lists(
-    files: Mapping[File, str | None], column: str | None = None, split_column: str | None = None
+    files: Mapping[File, str | None],
+    column: str | None = None,
+    split_column: str | None = None,
+    *,
+    tests_validate: bool = False,
 ) -> LabelList:
     """Read lists as one. Each comes with the split of those of its rows that name none, if it is for one split."""
+    lists: dict[str, list[Row]] = {}
+    only_paths, has_test_list = True, False
+    for file, split in files.items():
+        table = Table(read_text(file), file.location)
+        if not column and (paths := table.paths()):
+            split = split or split_of_list(file.name)
+            split = "val" if split == "test" and len(files) == 1 else split
+            rows: Iterable[Row] = (Row(path, _folder_as_class(path, file)) for path in paths)
+        else:
+            rows, only_paths = label_rows(table, column, split_column), False
+        lists[file.location] = [row if row.split or not split else row._replace(split=split) for row in rows]
+        has_test_list |= split == "test"
+    labelled = all(row.label for rows in lists.values() for row in rows)
+    return LabelList(
+        lists,
+        unlisted="leave" if only_paths else "refuse",
+        tests_validate=tests_validate and has_test_list and labelled,
+    )
 
-    def rows(file: File, split: str | None) -> Iterator[Row]:
-        for row in label_rows(Table(read_text(file), file.location), column, split_column):
-            yield row if row.split or not split else row._replace(split=split)
 
-    return LabelList({file.location: rows(file, split) for file, split in files.items()})
+def _folder_as_class(path: str, file: File) -> str:
+    folders = path_parts(path)[:-1]
+    name = "/".join(folders if is_under_letter(folders) else folders[-1:])
+    if not is_class_name(name):
+        raise UserError(f"{file.location} gives {path[:80]!r} no class. Write it as class/image.jpg, or add a label.")
+    return name
 
 
 def read_label_list(file: File) -> LabelList:

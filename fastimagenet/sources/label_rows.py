@@ -146,7 +146,9 @@ def _imagenet_validation(table: Table) -> Iterator[Row]:
     labels = [" ".join(cells) for _, cells in table]
     numbers = len(labels) == IMAGES["val"] and all(each.isdecimal() and is_class_name(each) for each in labels)
     if not (numbers or all(map(WNID.fullmatch, labels))):
-        raise UserError(f"{table.location} has one column. Give each row an image's name and its class.")
+        raise UserError(
+            f"{table.location} has one column. Give each row an image's name and its class, or class/image.jpg."
+        )
     return (Row(validation_name(number), label) for number, label in enumerate(labels, 1))
 
 

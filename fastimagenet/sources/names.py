@@ -12,6 +12,10 @@ IMAGE_SUFFIXES = (
     ".jxl",  # not decoded, but reported rather than left out unnoticed
 )
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".json", ".mat")
+SPLITS_BY_ID = "train_test_split.txt"
+_FILLER = r"(?:[-_ \d]|list|images?|files?|split|set)*"
+_SPLIT_LIST = re.compile(rf"{_FILLER}(trainval|{'|'.join([*SPLIT_NAMES, *TEST_NAMES])}){_FILLER}")
 _WORD = re.compile(r"[A-Za-z]+")
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -64,6 +68,16 @@ def splits_of_folders(names: Collection[str]) -> dict[str, str]:
 def sole_split_mentioned(name: str) -> str | None:
     splits = set(map(split_named, _WORD.findall(name))) - {None}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_of_list(name: str) -> str | None:
+    """Return the split of a list whose name says nothing else, such as `test.txt`, `val1.txt` or `TrainImages.txt`."""
+    match = _SPLIT_LIST.fullmatch(name.lower().rpartition(".")[0]) if name.lower().endswith(LIST_SUFFIXES) else None
+    return (split_named(match[1]) or "train") if match else None
+
+
+def lists_held_out_images(name: str) -> bool:
+    return name.lower() == SPLITS_BY_ID or split_of_list(name) in ("val", "test")
 
 
 def split_of_whole(name: str) -> str:

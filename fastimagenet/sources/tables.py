@@ -18,6 +18,7 @@ HEAD_ROWS = 30
 UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
 _RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
 _NAME_THEN_LABEL = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.*)", re.IGNORECASE)
+_PATH = re.compile(r'[^\t;|"/\\]*[/\\][^\t;|"]*')
 # What follows an image's name, where that is several columns and not one class with spaces.
 _MORE_COLUMNS = re.compile(r"\d+(\s+\d+)+|\S+\s+(train|val|valid|validation|test)")
 
@@ -60,6 +61,17 @@ class Table:
                 cells.pop()
             if cells:
                 yield number, cells
+
+    def paths(self) -> list[str]:
+        """Return the lines if each is only a path with a folder, and otherwise nothing."""
+        lines = [line for line in map(str.strip, self._lines) if line]
+        if self.is_json or not all(map(_PATH.fullmatch, lines)):
+            return []
+        # A space or a comma may be part of a name, unless it could as well set a label apart in every line.
+        doubtful = [line for line in lines if re.search(r"[ ,]", line)]
+        if any(_NAME_THEN_LABEL.fullmatch(line) for line in doubtful):
+            return []
+        return lines if len(doubtful) < len(lines) else []
 
     def fault(self, number: int, problem: str) -> UserError:
         if self._array:

@@ -60,7 +60,9 @@ class Folders(Source):
         super().__init__(form, classes)
         self._splits = dict(sorted(splits.items()))
         self._readers = {
-            split: ClassReader(folder.listing.location, not folder.labels and _has_letter_folders(folder.listing))
+            split: ClassReader(
+                folder.listing.location, (self.has_sidecar or not folder.labels) and _has_letter_folders(folder.listing)
+            )
             for split, folder in self._splits.items()
         }
 

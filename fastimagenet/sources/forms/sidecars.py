@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     label_column: str | None = None
     split_column: str | None = None
     folders_decide: bool = False  # where there are class folders
+    tests_validate: bool = True  # a list of test images serves for validation, if there is no other
 
 
 class _Sidecar(NamedTuple):

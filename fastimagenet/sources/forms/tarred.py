@@ -11,7 +11,7 @@ from fastimagenet.errors import UserError, some_of
 from fastimagenet.sources.base import Classes, Source, SourceImage, SplitSurvey, Survey, survey_stream
 from fastimagenet.sources.containers.base import File, Listing
 from fastimagenet.sources.containers.tars import Member, members
-from fastimagenet.sources.forms import devkit, sidecars, tiny
+from fastimagenet.sources.forms import devkit, published, sidecars, tiny
 from fastimagenet.sources.forms.folders import check_are_classes, unlabelled
 from fastimagenet.sources.forms.sharded import warn_of_gaps
 from fastimagenet.sources.imagenet import WNID
@@ -20,6 +20,7 @@ from fastimagenet.sources.layouts import ClassReader, are_class_tars, is_under_l
 from fastimagenet.sources.names import (
     is_image,
     is_tar,
+    lists_held_out_images,
     only_wraps,
     split_mentioned,
     split_named,
@@ -41,12 +42,14 @@ class _Layout(NamedTuple):
 
 
 class TarredFolders(Source):
-    def __init__(self, tars: list[File], labels: LabelList | None) -> None:
+    def __init__(self, tars: list[File], labels: LabelList | None, ignore_splits: bool = False) -> None:
         form = "images in a tar with a list of labels" if labels else "class folders in a tar"
         first = labels.first_validation_classes() if labels else {}
         super().__init__(form, Classes(numbered=labels is not None, first_validation=first))
         self._labels = labels
         self._unread_lists: dict[File, str] = {}
+        self._ignore_splits = ignore_splits or labels is not None or len(tars) > 1
+        self._split_list: str | None = None
         self._nested = {tar: _is_tar_of_tars(tar) for tar in tars}
         self._layouts = {tar: self._layout(tar) for tar in tars}
         self._readers = {tar: ClassReader(tar.location, each.under_letters) for tar, each in self._layouts.items()}
@@ -67,6 +70,8 @@ class TarredFolders(Source):
                 guess = replace(guess, images=_MOST_VAL_IMAGES)
             survey[split] = replace(guess, images=guess.images + survey[split].images) if split in survey else guess
         counts = self._labels.counts if self._labels else {}
+        if self._labels and self._labels.tests_validate and all(each.split for each in self._layouts.values()):
+            counts["val"] = counts["test"]
         survey |= {split: replace(guess, images=counts[split]) for split in ("train", "val") if split in counts}
         # Prep opens files only for the splits that are surveyed.
         for layout in self._layouts.values():
@@ -117,6 +122,7 @@ class TarredFolders(Source):
     def _read(self, tar: File) -> Iterator[SourceImage]:
         (wrapping, whole_split, under_letters), left_out = self._layouts[tar], set()
         for full_path, nbytes, content, archive in self._images_in(tar):
+            self._refuse_split_list(tar)
             inside, path = full_path[: len(wrapping)] == wrapping, full_path[len(wrapping) :]
             split, below = (whole_split, path) if whole_split else (split_named(path[0]) if inside else None, path[1:])
             has_split_folder = any(split_named(folder) in ("train", "val") for folder in full_path[:-1])
@@ -150,8 +156,17 @@ class TarredFolders(Source):
                 self._classes_seen.setdefault(split, set()).add(class_name)
             if split != "test":
                 yield SourceImage(split, name, class_name, nbytes, content, archive)
+        self._refuse_split_list(tar)
         if left_out:
             log.info("Leaving out %s: only the training and validation folders are packed.", some_of(sorted(left_out)))
+
+    def _refuse_split_list(self, tar: File) -> None:
+        """Such a list may come after the images, when they have been packed for training."""
+        if self._split_list and self._layouts[tar].split == "train" and not self._ignore_splits:
+            raise UserError(
+                f"{tar.location} has the split list {self._split_list}, which cannot be read inside a tar. Unpack it, "
+                f"and give the folder. {published.TO_IGNORE}"
+            )
 
     def _from_list(self, labels: LabelList, name: str, split: str, in_split_folder: bool) -> tuple[str, str]:
         """Return an image's split and class. ImageNet's training images need no rows, since wnids are their folders."""
@@ -171,6 +186,8 @@ class TarredFolders(Source):
                 )
             if member.path[-1] in sidecars.NAMES and not self._labels:
                 self._unread_lists[tar] = member.path[-1]
+            if lists_held_out_images(member.path[-1]):
+                self._split_list = "/".join(member.path)
             if is_image(member.path[-1]):
                 yield member
 
@@ -185,7 +202,7 @@ def _is_tar_of_tars(tar: File) -> bool:
     return True
 
 
-def find(here: Listing, labels: LabelList | None) -> Source | None:
+def find(here: Listing, labels: LabelList | None, ignore_splits: bool = False) -> Source | None:
     tars = [file for file in here.files if is_tar(file.name) and not devkit.is_devkit(file.name)]
     if len(tars) > 1:
         by_split: dict[str | None, list[File]] = {}
@@ -200,7 +217,7 @@ def find(here: Listing, labels: LabelList | None) -> Source | None:
         for split, files in by_split.items():
             warn_of_gaps(str(split), files)
         tars = [file for file in tars if file not in by_split.get("test", ())]
-    return TarredFolders(tars, labels) if tars else None
+    return TarredFolders(tars, labels, ignore_splits) if tars else None
 
 
 def _are_parts(tars: list[File]) -> bool:
