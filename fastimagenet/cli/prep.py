@@ -66,7 +66,7 @@ def resize_imagenet(
         str | None,
         typer.Option(
             metavar="COLOUR",
-            help="Behind transparent pictures: a name, R,G,B, or none to drop alpha.  [default: white; none for ImageNet]",
+            help="Behind transparent pictures: a name, R,G,B or none.  [default: white, and none for ImageNet]",
         ),
     ] = None,
     white_level: Annotated[

@@ -101,7 +101,7 @@ def _in_8_bits(image: Image.Image, appearance: Appearance) -> Image.Image:
     picture = Image.fromarray(scaled)
     if alpha is None and appearance.background and "transparency" in image.info:
         opaque = np.atleast_3d(values != image.info["transparency"]).any(axis=2)
-        alpha = opaque.astype(np.uint8) * 255
+        alpha = np.where(opaque, 255, 0).astype(np.uint8)
     if alpha is not None:
         picture.putalpha(Image.fromarray(alpha))
     return picture

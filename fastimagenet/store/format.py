@@ -65,7 +65,9 @@ class Appearance(BaseModel, frozen=True):
     """How transparent and 16-bit pictures become 8-bit RGB. The defaults are for what was written without it."""
 
     background: Colour | None = None  # None drops alpha
-    white_level: int | None = Field(65535, ge=1, lt=2**31)  # None scales each picture by the bit depth that it needs
+    white_level: int | None = Field(
+        default=65535, ge=1, lt=2**31
+    )  # None scales each picture by the bit depth that it needs
 
 
 PLAIN = Appearance()

@@ -127,8 +127,13 @@ def test_white_within_a_dark_outline_stays_on_white_and_unused_alpha_hides_nothi
 
 @pytest.mark.parametrize(
     ("class_name", "option", "background"),
-    [("a", None, WHITE), ("a", "blue", (0, 0, 255)), ("a", "90,91,92", (90, 91, 92)), ("a", "none", None)]
-    + [("n02105855", None, None)],
+    [
+        ("a", None, WHITE),
+        ("a", "blue", (0, 0, 255)),
+        ("a", "90,91,92", (90, 91, 92)),
+        ("a", "none", None),
+        ("n02105855", None, None),
+    ],
 )
 def test_a_store_records_its_background_and_keeps_it(prep, tmp_path, class_name, option, background):
     src = write_files([(f"val/{class_name}/1.JPEG", saved(drawing(BLACK)))], tmp_path / "src")
