@@ -55,7 +55,7 @@ class FedStep:
     def __init__(self, recipe: Recipe, world: World, data: Path, loader: str = "cpu") -> None:
         # Drawing the first weights costs nothing on "meta", but those of a user's network are looked at.
         with torch.device("cpu" if is_reference(recipe.arch) else "meta"):
-            network, _ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
+            network, *_ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
         self.step, phase = (
             build_step(network.to_empty(device=world.device), recipe, 1000, world, Options(), 0),
             recipe.phases[0],

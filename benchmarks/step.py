@@ -53,7 +53,7 @@ class PlainLoop:
     """The stock network with SGD: channels_last, and on a GPU under fp16 autocast."""
 
     def __init__(self, recipe: Recipe, world: World, blurred: bool = False, compiled: bool = False) -> None:
-        self._model, _ = model_for_run(recipe.replace(blurpool=blurred), CLASSES, 0, World(world.device))
+        self._model, *_ = model_for_run(recipe.replace(blurpool=blurred), CLASSES, 0, World(world.device))
         self._model.to(world.device, memory_format=torch.channels_last)
         self._forward = torch.compile(self._model, dynamic=False) if compiled else self._model
         self._sgd = torch.optim.SGD(self._model.parameters(), RATE, momentum=0.9, weight_decay=1e-4)

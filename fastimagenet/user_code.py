@@ -21,7 +21,7 @@ from typing import Any
 from fastimagenet.errors import UserError
 
 # What comes before the colon in names such as timm:resnet50, which are a library's and not the user's.
-LIBRARY_PREFIXES = ("timm:", "torch:")
+LIBRARY_PREFIXES = ("timm:", "torch:", "hf:")
 # A user may hand us an object of theirs, such as a Sequential, but their files are still not the user's.
 _LIBRARIES = ("torch", "torchvision", "timm")
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import fastimagenet
-from fastimagenet.cli.arguments import DataAnywhere, Device, Workers
+from fastimagenet.cli.arguments import CropPct, DataAnywhere, Device, Interpolation, ResizeMode, Workers
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError, printable
@@ -20,10 +20,8 @@ log = logging.getLogger(__name__)
 
 def evaluate(
     data: DataAnywhere,
-    weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME", help="What to evaluate.")],
-    size: Annotated[
-        int | None, typer.Option(min=8, max=8192, help="The crop.  [default: the weights' own, or 224]")
-    ] = None,
+    weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME|hf:NAME", help="What to evaluate.")],
+    size: Annotated[int | None, typer.Option(min=8, max=8192, help="The crop.  [default: the weights' own]")] = None,
     source: Annotated[str | None, typer.Option(help="The stored size.  [default: a run's own, or the largest]")] = None,
     rect: Annotated[
         bool | None, typer.Option("--rect/--no-rect", help="Rectangular crops.  [default: as the run validated]")
@@ -50,6 +48,9 @@ def evaluate(
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a page of classes, confused pairs and mistakes.")
     ] = None,
+    crop_pct: CropPct = None,
+    interpolation: Interpolation = None,
+    resize_mode: ResizeMode = None,
     mean: Annotated[
         tuple[float, float, float] | None,
         typer.Option(metavar="R G B", help="For pixels from 0 to 1, with --std.  [default: the weights' own]"),
@@ -83,6 +84,9 @@ def evaluate(
         flip_average=flip_average,
         own_classes=own_classes,
         labels=labels,
+        crop_pct=crop_pct,
+        interpolation=interpolation,
+        resize_mode=resize_mode,
         mean=mean,
         std=std,
         batch=batch,

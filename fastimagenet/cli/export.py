@@ -16,7 +16,7 @@ def export(
     arch: Annotated[str | None, typer.Option(help="module:function, to allow importing a network of your own.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write weights that stock torchvision or timm loads.
+    """Write weights that stock torchvision, timm or transformers loads.
 
     The class names and the preprocessing lie beside them.
 

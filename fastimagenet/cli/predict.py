@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fastimagenet.cli.arguments import Device, Workers
+from fastimagenet.cli.arguments import CropPct, Device, Interpolation, ResizeMode, Workers
 from fastimagenet.cli.output import Json
 from fastimagenet.distributed.ranks import under_torchrun, world_size
 from fastimagenet.errors import UserError, csv_text, one_line
@@ -27,7 +27,7 @@ class SomeUnlabelledError(UserError):
 
 def predict(
     pictures: Annotated[list[str], typer.Argument(metavar="PICTURES...", help="Files and folders, or one store.")],
-    weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME", help="What to label them with.")],
+    weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME|hf:NAME", help="What to label them with.")],
     top: Annotated[int, typer.Option("--top", "--top-k", min=1, metavar="K", help="Classes a picture.")] = 5,
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with one row a picture.")] = False,
@@ -42,9 +42,7 @@ def predict(
         Literal["apply", "ignore"] | None,
         typer.Option(help="EXIF orientation.  [default: ignore for ImageNet's files, apply for others]"),
     ] = None,
-    size: Annotated[
-        int | None, typer.Option(min=8, max=8192, help="The crop.  [default: the weights' own, or 224]")
-    ] = None,
+    size: Annotated[int | None, typer.Option(min=8, max=8192, help="The crop.  [default: the weights' own]")] = None,
     source: Annotated[
         str | None, typer.Option(help="The stored size, to which files are shrunk.  [default: a run's own, or full]")
     ] = None,
@@ -58,6 +56,9 @@ def predict(
         ),
     ] = None,
     arch: Annotated[str | None, typer.Option(help="The network, for a file that does not name it.")] = None,
+    crop_pct: CropPct = None,
+    interpolation: Interpolation = None,
+    resize_mode: ResizeMode = None,
     mean: Annotated[
         tuple[float, float, float] | None,
         typer.Option(metavar="R G B", help="For pixels from 0 to 1, with --std.  [default: the weights' own]"),
@@ -137,5 +138,5 @@ def _as_table(batches: Batches, titles: Mapping[str, str]) -> Iterator[str]:
             for rank, (name, probability) in enumerate(zip(classes, probabilities, strict=True)):
                 title = f" ({titles[name].partition(', ')[0]})" if titles.get(name) else ""
                 rows.append(("" if rank else one_line(file), f"{probability:.1%}", one_line(name + title)))
-        width = max(width, *(len(row[0]) for row in rows))
+        width = max([width, *(len(row[0]) for row in rows)])
         yield "\n".join(f"{file:{width}}  {probability:>11}  {name}" for file, probability, name in rows)

@@ -1,16 +1,13 @@
 """`evaluate`: the accuracy of trained weights on a store's validation images."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 import torch
-from pydantic import ValidationError
 from torch import nn
 
 from fastimagenet.distributed.ranks import DeviceChoice, is_first_rank
@@ -20,7 +17,7 @@ from fastimagenet.evaluation.answers import Answers, MultiLabelScore
 from fastimagenet.evaluation.recorder import Recorder
 from fastimagenet.evaluation.right_labels import match_labels, read_labels_file
 from fastimagenet.evaluation.validation import VAL_BATCH, Score, validate, warn_if_lossy
-from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.loading.framing import Filter
 from fastimagenet.loading.plans import ValidationPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
 from fastimagenet.loading.renderers.base import Stage
@@ -31,11 +28,13 @@ from fastimagenet.models.class_order import outputs_by_class
 from fastimagenet.models.failures import explained
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.outputs import logits_of
-from fastimagenet.models.settings import Settings
-from fastimagenet.models.trained import Trained, load_trained
+from fastimagenet.models.preprocessing import given_parts
+from fastimagenet.models.trained import Trained, as_classifier, load_trained
+from fastimagenet.models.weight_files import Description
 from fastimagenet.progress import CountingProgress
 from fastimagenet.runs.locate import find_store, staged
-from fastimagenet.store.format import Size, parse_size
+from fastimagenet.schedule.recipe import ResizeMode
+from fastimagenet.store.format import PLAIN, Size, parse_size
 from fastimagenet.store.reader import Store
 from fastimagenet.store.subset import subset
 
@@ -61,6 +60,9 @@ def evaluate(
     flip_average: bool | None = None,
     own_classes: bool = False,
     labels: str | os.PathLike[str] | None = None,
+    crop_pct: float | None = None,
+    interpolation: Filter | None = None,
+    resize_mode: ResizeMode | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     batch: int = VAL_BATCH,
@@ -71,7 +73,7 @@ def evaluate(
     """Score `weights` on the validation images of the store `data`, alone or under torchrun.
 
     Args:
-        weights: A run folder, a weights file, or "timm:NAME". By default, our own weights are scored exactly as
+        weights: A run folder, a weights file, "timm:NAME" or "hf:NAME". By default, our own weights are scored as
             their run validated them. Those of a run with `classes` are scored on those classes only.
         size: The side of the crops, in pixels.
         source: The stored size to cut them from.
@@ -80,7 +82,7 @@ def evaluate(
         flip_average: Average each image's outputs with its mirror image's.
         own_classes: Choose only among the classes that have validation images, as ImageNet-R and -A are scored.
         labels: A JSON file of several right labels an image, such as ImageNet-ReaL's, for `multi_label`.
-        mean, std: Normalise with these, for pixels from 0 to 1, whatever the weights say.
+        crop_pct, interpolation, resize_mode, mean, std: These take the place of the weights' own preprocessing.
     """
     show_messages(is_first_rank(), unless_configured=True)
     for name, value, allowed in (("precision", precision, list(DTYPES)), ("device", device, get_args(DeviceChoice))):
@@ -89,14 +91,16 @@ def evaluate(
     for name, number in (("batch", batch), ("size", size), ("workers", workers)):
         if number is not None and number < 1:
             raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
-    given = given_normalisation(mean, std)
+    given = given_parts(mean, std, size=size, crop_pct=crop_pct, interpolation=interpolation, resize_mode=resize_mode)
+    rect = cuts_rectangles(rect, resize_mode)
     labels_path = None if labels is None else Path(labels).expanduser()
     listed = read_labels_file(labels_path) if labels_path else {}
     store = find_store(data := os.fspath(data))
     stored = store.split("val").sizes
     with join_world(device) as world:
-        trained = load_trained(str(weights), arch, size, rect, given)
-        ours = trained.description
+        trained = as_classifier(load_trained(str(weights), arch, size, rect, given), weights)
+        ours, preprocessing = trained.description, trained.preprocessing
+        require_same_scale(store, ours)
         as_in_the_run = ours is not None and size in (None, ours.val_size)
         if source is None:
             source = (
@@ -115,16 +119,14 @@ def evaluate(
         indices = store.indices("val", np.arange(len(images)))
         right = match_labels(labels_path, listed, whole, indices, output_of) if labels_path else {}
         right_labels = _with_choices(right, output_of, kept)
-        planner = ValidationPlanner(images, size or trained.size, batch, rect, world.rank, world.size)
+        planner = ValidationPlanner(images, trained.size, batch, rect, world.rank, world.size, preprocessing)
         log.info(
-            "Evaluating %s crops of %d pixels, from the stored size %s.",
-            "rectangular" if rect else "centre",
-            planner.size,
-            images.size,
+            "Evaluating %s crops of %d pixels, from the stored size %s (%s).",
+            *("rectangular" if rect else "centre", planner.size, images.size, preprocessing.in_words()),
         )
 
         network = cast_network(network, world.device, DTYPES[precision])
-        normalisation = dataclasses.replace(trained.normalisation, dtype=DTYPES[precision])
+        normalisation = preprocessing.normalisation(DTYPES[precision])
         recorder = Recorder(planner, world)
         own_images = sum(len(each.samples) for each in planner.batches)
         with (
@@ -153,17 +155,24 @@ def evaluate(
     return result
 
 
-def given_normalisation(mean: Sequence[float] | None, std: Sequence[float] | None) -> Normalisation | None:
-    if mean is None and std is None:
-        return None
-    with suppress(ValidationError):
-        given = Settings.model_validate({"mean": mean, "std": std})
-        if given.mean and given.std:
-            return Normalisation(mean=given.mean, std=given.std)
-    raise UserError(
-        f"mean and std cannot be {mean} and {std}. Give both, each as three numbers for pixels from 0 to 1, with std "
-        "above 0: --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5."
-    )
+def cuts_rectangles(rect: bool | None, resize_mode: ResizeMode | None) -> bool | None:
+    """Return whether to cut rectangles, or None for as the weights say. "squash" and "pad" make squares."""
+    if resize_mode in (None, "crop"):
+        return rect
+    if rect:
+        raise UserError(f"--resize-mode {resize_mode} makes every picture a square. Leave out --rect.")
+    return False
+
+
+def require_same_scale(store: Store, ours: Description | None) -> None:
+    theirs = store.manifest.reading.appearance
+    if not ours or PLAIN in (theirs, ours.appearance):
+        return
+    if (level := ours.appearance.white_level) and theirs.white_level not in (None, level):
+        raise UserError(
+            f"The weights were trained on 16-bit pictures in which {level} is white, and in this store "
+            f"{theirs.white_level} is. Pack the pictures with --white-level {level}."
+        )
 
 
 def _only_classes(store: Store, classes: list[str]) -> Store:

@@ -84,9 +84,13 @@ def _train(line: Namespace, recipe: Recipe) -> None:
 def _evaluate(line: Namespace, recipe: Recipe) -> "fastimagenet.Score":
     weights = weights_to_evaluate(line)
     arch = recipe.arch if line.arch or Path(weights).suffix in STATE_DICTS else None
+    from fastimagenet.loading.framing import Framing
+
+    # The 2018 code scored every checkpoint in its own way.
+    framing = Framing().model_dump(include={"crop_pct", "interpolation"}) if Path(weights).suffix in STATE_DICTS else {}
     with _packed(line, recipe, evaluating=True) as store:
         return fastimagenet.evaluate(
-            store, weights, rect=line.val_ar, arch=arch, device=line.device, workers=_workers(line)
+            store, weights, rect=line.val_ar, arch=arch, **framing, device=line.device, workers=_workers(line)
         )
 
 

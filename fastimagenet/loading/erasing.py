@@ -1,4 +1,4 @@
-"""Random erasing (Zhong and others, 2017) on the batch's device."""
+"""Giving parts of a batch the mean colour, on its device: random erasing (Zhong and others, 2017), and padding."""
 
 import numpy as np
 import torch
@@ -17,9 +17,18 @@ def erase(images: torch.Tensor, boxes: np.ndarray, transfer: Transfer) -> None:
 
 def erase_with_mask(images: torch.Tensor, boxes: np.ndarray, transfer: Transfer) -> None:
     """Erase all the boxes in one copy and two kernels."""
+    images.masked_fill_(_within(boxes, images, transfer), 0)
+
+
+def erase_padding(images: torch.Tensor, unpadded: np.ndarray, transfer: Transfer) -> None:
+    """Set all but one box of each image to zero."""
+    images.masked_fill_(~_within(unpadded, images, transfer), 0)
+
+
+def _within(boxes: np.ndarray, images: torch.Tensor, transfer: Transfer) -> torch.Tensor:
     _, height, width, _ = images.shape
     top, left, rows, columns = boxes.T[:, :, None]
     down, across = np.arange(height) - top, np.arange(width) - left
     inside = np.hstack([(down >= 0) & (down < rows), (across >= 0) & (across < columns)])
     in_rows, in_columns = transfer.upload(torch.from_numpy(inside)).split([height, width], dim=1)
-    images.masked_fill_(in_rows[:, :, None, None] & in_columns[:, None, :, None], 0)
+    return in_rows[:, :, None, None] & in_columns[:, None, :, None]

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, SupportsInt
+from typing import Any, Literal, NamedTuple, Self, SupportsInt, get_args
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from numpy.typing import ArrayLike
 
 from fastimagenet.distributed import ranks
 from fastimagenet.errors import UserError
+from fastimagenet.loading.framing import Framing, centre_filter
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.loading.passes import PassPlanner
-from fastimagenet.loading.plans import VAL_RESIZE, TrainingPlanner
+from fastimagenet.loading.plans import TrainingPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
 from fastimagenet.loading.renderers import RendererName
 from fastimagenet.loading.renderers.base import Stage
@@ -25,6 +26,7 @@ from fastimagenet.loading.renderers.choice import make_renderer
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.loading.torch_api import Dataset, Position, Sampler
 from fastimagenet.loading.weighted import WeightedImages
+from fastimagenet.schedule.recipe import Interpolation, ResizeMode
 from fastimagenet.store.format import Size, parse_size, size_rank
 from fastimagenet.store.reader import Store
 from fastimagenet.store.subset import subset
@@ -69,6 +71,10 @@ class Loader:
         color_jitter: How far brightness, contrast and saturation may change, such as 0.4.
         random_erasing: The share of images in which a random box is set to zero.
         rect: Cut centre crops as rectangles that follow the images' aspect ratios.
+        crop_pct: The share of the resized image that a centre crop keeps. Defaults to 1 / 1.14, or to 1 with
+            "squash" and "pad".
+        interpolation: "bilinear", "bicubic", or "random" for either in random crops and bicubic in centre crops.
+        resize_mode: "crop" cuts off a long image's ends, "squash" makes it a square, and "pad" fills it out to one.
         rank, world_size: This process's share of each epoch. They default to torch.distributed's or torchrun's.
         loader: Where the pixels are made: "auto", "cpu", "device", "dali" or "resident". All get the same crops.
             The attribute `path` says which is in use.
@@ -103,6 +109,9 @@ class Loader:
         color_jitter: float = 0.0,
         random_erasing: float = 0.0,
         rect: bool = False,
+        crop_pct: float | None = None,
+        interpolation: Interpolation = "bilinear",
+        resize_mode: ResizeMode = "crop",
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -123,6 +132,10 @@ class Loader:
             (0 <= random_erasing <= 1, f"random_erasing must be from 0 to 1, not {random_erasing}"),
             (0 <= rank < world_size, f"rank must be from 0 to {world_size - 1}, not {rank}"),
             (not rect or not (augment or shuffle), 'rect is for split="val", or augment=False with shuffle=False'),
+            (crop_pct is None or 0.1 <= crop_pct <= 2, f"crop_pct must be from 0.1 to 2, not {crop_pct}"),
+            (interpolation in get_args(Interpolation), 'interpolation must be "bilinear", "bicubic" or "random"'),
+            (resize_mode in get_args(ResizeMode), 'resize_mode must be "crop", "squash" or "pad"'),
+            (not rect or resize_mode == "crop", f'resize_mode="{resize_mode}" makes squares, so leave out rect'),
             (not (rect and drop_last), "rect makes batches of many sizes, so leave out drop_last"),
             (augment or views == 1, "several views of a centre crop would be equal, so give augment=True"),
             (augment or not (color_jitter or random_erasing), "color_jitter and random_erasing need augment=True"),
@@ -134,8 +147,11 @@ class Loader:
             if not holds:
                 raise UserError(f"Loader: {demand}.")
 
+        framing = Framing(size=size).replace(
+            crop_pct=crop_pct, interpolation=centre_filter(interpolation), resize_mode=resize_mode
+        )
         store = subset(Store(Path(data).expanduser()), classes, fraction)
-        images = StoredImages(store, split, _choose_source(store, split, size, source, augment))
+        images = StoredImages(store, split, _choose_source(store, split, framing, source, augment))
         self.classes, self.source, self.num_images = store.classes, images.size, len(images)
         self.batch_size, self.drop_last, self._global_batch = batch, drop_last, batch * world_size
         if drop_last and len(images) < self._global_batch:
@@ -145,10 +161,19 @@ class Loader:
             )
         weighted = None if weights is None else _weighted(images, weights)
         random = TrainingPlanner(
-            images, size, min_scale, seed, color_jitter=color_jitter, random_erasing=random_erasing, weighted=weighted
+            images,
+            size,
+            min_scale,
+            seed,
+            color_jitter=color_jitter,
+            random_erasing=random_erasing,
+            weighted=weighted,
+            interpolation=interpolation,
+            resize_mode=resize_mode,
         )
         self._planner = PassPlanner(
             random,
+            framing,
             batch,
             rank,
             world_size,
@@ -288,11 +313,12 @@ def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return (own if world_size > 1 else 0) if rank is None else rank, world_size
 
 
-def _choose_source(store: Store, split: str, size: int, source: Size | None, augment: bool) -> Size:
+def _choose_source(store: Store, split: str, framing: Framing, source: Size | None, augment: bool) -> Size:
+    size = framing.size
     chosen = store.size_at_least(split, parse_size(str(source or size)))
     if source is None and not augment:
         sizes = store.split(split).sizes
-        return next((each for each in sizes if size_rank(each) >= int(VAL_RESIZE * size)), sizes[-1])
+        return next((each for each in sizes if size_rank(each) >= framing.resized_side), sizes[-1])
     if size_rank(chosen) < size:
         log.warning("Every crop is enlarged: size %d is above the source %s.", size, chosen)
     return chosen

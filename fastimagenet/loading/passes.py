@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fastimagenet.loading.framing import Framing
 from fastimagenet.loading.plans import Plan, TrainingPlanner, ValidationBatch, ValidationPlanner, joined
 
 
@@ -15,6 +16,7 @@ class PassPlanner:
     def __init__(
         self,
         random: TrainingPlanner,
+        framing: Framing,
         batch: int,
         rank: int,
         world_size: int,
@@ -27,7 +29,7 @@ class PassPlanner:
     ) -> None:
         self._random, self._batch, self._rank, self._world_size = random, batch, rank, world_size
         self._shuffle, self._augment, self._views = shuffle, augment, views
-        self._ordered = ValidationPlanner(random.images, random.size, batch, rect, rank, world_size)
+        self._ordered = ValidationPlanner(random.images, random.size, batch, rect, rank, world_size, framing)
         if drop_last:
             self.steps = len(random.images) // (batch * world_size)
         else:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastimagenet.loading.framing import Framing
 from fastimagenet.loading.sampling import (
     RANDAUGMENT_CHOICES,
     derive_key,
@@ -21,13 +22,13 @@ from fastimagenet.loading.stored import StoredImages
 from fastimagenet.loading.weighted import WeightedImages
 from fastimagenet.pixels.crops import CROP
 from fastimagenet.pixels.regions import find_regions
-from fastimagenet.schedule.recipe import Flip
+from fastimagenet.schedule.recipe import Flip, Interpolation, ResizeMode
 
-VAL_RESIZE = 1.14  # the short side, over the crop
 RECT_GROUP = 128  # fixed, so that accuracy does not depend on the hardware
 RECT_MULTIPLE = 8
 MAX_RECT_RATIO = 5  # of the long side to the short one
 IMAGENET_VAL = (50_000, 1_000)  # images and classes
+_FINE_SQUARE = 4096  # pixels, so that a crop's share of a side is exact
 
 
 class Augmentation(NamedTuple):
@@ -56,6 +57,7 @@ class Plan:
     place: Place | None = None
     jitter: np.ndarray | None = None  # three blends for each image
     erased: np.ndarray | None = None  # a box for each image
+    unpadded: np.ndarray | None = None  # the box that each image fills, where the rest is to have the mean colour
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -98,6 +100,8 @@ class TrainingPlanner:
     color_jitter: float = 0.0
     random_erasing: float = 0.0
     weighted: WeightedImages | None = None
+    interpolation: Interpolation = "bilinear"
+    resize_mode: ResizeMode = "crop"
 
     def plan(self, epoch: int, start: int, count: int) -> Plan:
         """Plan positions `start:start + count` of an epoch. Past the end the order wraps round, with fresh crops."""
@@ -119,12 +123,19 @@ class TrainingPlanner:
             return derive_key(purpose, self.seed, epoch, *([view] if view else []))
 
         records, crops = self.images.column.index.take(samples), np.zeros(len(samples), CROP)
-        draw_crops(key("crop"), start, records, float(self.min_scale), crops)
+        if self.resize_mode == "crop":
+            draw_crops(key("crop"), start, records, float(self.min_scale), crops)
+        else:
+            _draw_shares(key("crop"), start, records, float(self.min_scale), self.resize_mode == "pad", crops)
         if self.flip == "alternating":
             crops["flip"] = (integers(derive_key("flip", self.seed), samples, 2, 1)[:, 0] + epoch) % 2
         elif self.flip == "none":
             crops["flip"] = False
         positions = np.arange(start, start + len(samples))
+        if self.interpolation == "random":
+            crops["bicubic"] = integers(key("interpolation"), positions, 2, 1)[:, 0]
+        else:
+            crops["bicubic"] = self.interpolation == "bicubic"
         augmentation = jitter = erased = None
         if self.randaugment:
             choices = integers(key("randaugment"), positions, RANDAUGMENT_CHOICES, self.randaugment_ops)
@@ -134,7 +145,38 @@ class TrainingPlanner:
         if self.random_erasing:
             erased = draw_erased_boxes(key("erase"), positions, self.random_erasing, self.size)
         shape = (self.size, self.size)
-        return Plan(self.images, samples, records, crops, shape, augmentation, jitter=jitter, erased=erased)
+        unpadded = filled_boxes(records, crops, shape) if self.resize_mode == "pad" else None
+        return Plan(self.images, samples, records, crops, shape, augmentation, None, jitter, erased, unpadded)
+
+
+def _draw_shares(key: int, start: int, records: np.ndarray, min_scale: float, pad: bool, crops: np.ndarray) -> None:
+    """Draw crops as if each image were a square, so that they reach all of it however long it is.
+
+    With `pad`, each crop then grows about its centre until it no longer distorts the image.
+    """
+    squares = np.zeros_like(records)
+    squares["height"] = squares["width"] = _FINE_SQUARE
+    draw_crops(key, start, squares, min_scale, crops)
+    for origin, side in (("top", "height"), ("left", "width")):
+        first, share = crops[origin] / _FINE_SQUARE, crops[side] / _FINE_SQUARE
+        if pad:
+            crops[side] = share * np.maximum(records["height"], records["width"])
+            crops[origin] = (first + share / 2) * records[side] - crops[side] / 2
+        else:
+            crops[origin] = np.floor(first * records[side])
+            crops[side] = np.ceil((first + share) * records[side]) - crops[origin]
+    crops["confined"] = not pad
+
+
+def filled_boxes(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the (top, left, height, width) of the output pixels whose centres lie within each image."""
+    starts, lengths = [], []
+    for origin, side, count in (("top", "height", shape[0]), ("left", "width", shape[1])):
+        step = crops[side] / count
+        starts.append(np.ceil(-crops[origin] / step - 0.5).clip(0, count))
+        lengths.append(np.floor((records[side] - crops[origin]) / step + 0.5).clip(0, count) - starts[-1])
+    starts[1] = np.where(crops["flip"], shape[1] - starts[1] - lengths[1], starts[1])
+    return np.stack([*starts, *lengths], axis=1).astype(np.intp)
 
 
 class ValidationBatch(NamedTuple):
@@ -150,9 +192,16 @@ class ValidationPlanner:
     """Plans each image exactly once. Ranks get whole batches, so every batch is the same at any world size."""
 
     def __init__(
-        self, images: StoredImages, size: int, batch: int, rect: bool, rank: int = 0, world_size: int = 1
+        self,
+        images: StoredImages,
+        size: int,
+        batch: int,
+        rect: bool,
+        rank: int = 0,
+        world_size: int = 1,
+        framing: Framing | None = None,
     ) -> None:
-        self.images, self.size = images, size
+        self.images, self.size, self.framing = images, size, (framing or Framing()).replace(size=size)
         groups = _by_aspect_ratio(images, size) if rect else [ValidationBatch(np.arange(len(images)), (size, size))]
         self.all_batches = [
             ValidationBatch(samples[start : start + batch], shape)
@@ -164,16 +213,34 @@ class ValidationPlanner:
         self.pixels = sum(each.pixels for each in self.batches)
 
     def plan(self, batch: ValidationBatch) -> Plan:
-        """Plan what torchvision's Resize and then CenterCrop give, as one window of each stored image."""
-        records = self.images.column.index.take(batch.samples)
-        short = np.minimum(records["height"], records["width"])
-        crops = np.zeros(len(records), CROP)
-        for origin, side, wanted in (("top", "height", batch.shape[0]), ("left", "width", batch.shape[1])):
-            resized = int(VAL_RESIZE * self.size) * records[side].astype(np.int64) // short
-            # A rectangle can be longer than an image of its group, which then gets black bars.
-            offset = np.where(resized >= wanted, np.rint((resized - wanted) / 2), -((wanted - resized) // 2))
-            crops[origin], crops[side] = offset * records[side] / resized, wanted * (records[side] / resized)
-        return Plan(self.images, batch.samples, records, crops, batch.shape)
+        return centre_plan(self.images, self.framing, batch)
+
+
+def centre_plan(images: StoredImages, framing: Framing, batch: ValidationBatch) -> Plan:
+    records = images.column.index.take(batch.samples)
+    crops, unpadded = centre_crops(records, framing, batch.shape)
+    return Plan(images, batch.samples, records, crops, batch.shape, unpadded=unpadded)
+
+
+def centre_crops(records: np.ndarray, framing: Framing, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return what resizing and then cutting the centre give, as one window of each image, and a plan's `unpadded`.
+
+    A rectangle can be longer than an image of its group, which then gets black bars.
+    """
+    sides, wanted = np.stack([records["height"], records["width"]]).astype(np.int64), np.array(shape)[:, None]
+    resized = framing.resized(sides)
+    crops = np.zeros(len(records), CROP)
+    crops["top"], crops["left"] = framing.margins(resized, wanted) * sides / resized
+    crops["height"], crops["width"] = wanted * (sides / resized)
+    crops["bicubic"] = framing.interpolation == "bicubic"
+    return crops, filled_boxes(records, crops, shape) if framing.resize_mode == "pad" else None
+
+
+def own_rectangle(height: int, width: int, size: int) -> tuple[int, int]:
+    """Return the rectangle that follows one picture's aspect ratio."""
+    ratio = min(max(height, width) / min(height, width), MAX_RECT_RATIO)
+    long = max(int(size * ratio) // RECT_MULTIPLE * RECT_MULTIPLE, size)
+    return (long, size) if width < height else (size, long)
 
 
 def _by_aspect_ratio(images: StoredImages, size: int) -> list[ValidationBatch]:

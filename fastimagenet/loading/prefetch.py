@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from fastimagenet.loading.erasing import erase
+from fastimagenet.loading.erasing import erase, erase_padding
 from fastimagenet.loading.jitter import jitter
 from fastimagenet.loading.normalise import Normalisation, Normaliser
 from fastimagenet.loading.plans import Place, Plan
@@ -91,6 +91,8 @@ class Prefetcher:
             if plan.jitter is not None:
                 pixels = jitter(pixels, plan.jitter, self._transfer)
             images = self._normalise(pixels) if self._normalise and pixels.dtype == torch.uint8 else pixels
+            if plan.unpadded is not None:
+                erase_padding(images, plan.unpadded, self._transfer)
             if plan.erased is not None:
                 erase(images, plan.erased, self._transfer)
             labels, indices = self._transfer.upload(torch.from_numpy(np.stack([plan.labels, plan.indices])))

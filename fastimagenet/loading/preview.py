@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from fastimagenet.errors import UserError
+from fastimagenet.loading.framing import Framing, centre_filter
 from fastimagenet.loading.plans import TrainingPlanner, ValidationPlanner
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.pixels.crops import render_crops
@@ -30,6 +31,7 @@ class View(NamedTuple):
     epoch: int = 0
     classes: tuple[str, ...] = ()
     fraction: float = 1.0
+    framing: Framing = Framing()
 
 
 class Tile(NamedTuple):
@@ -48,7 +50,10 @@ def view_of_phase(store: Store, split: str, recipe: Recipe, number: int) -> View
     else:
         epoch = sum(earlier.epochs for earlier in recipe.phases[: number - 1])
         view = View(split, phase.size, store.size_at_least(split, phase.source), phase.min_scale, epoch=epoch)
-    return view._replace(classes=recipe.classes, fraction=recipe.fraction)
+    framing = Framing().replace(
+        crop_pct=recipe.crop_pct, interpolation=centre_filter(recipe.interpolation), resize_mode=recipe.resize_mode
+    )
+    return view._replace(classes=recipe.classes, fraction=recipe.fraction, framing=framing)
 
 
 def view_of_store(store: Store, split: str) -> View:
@@ -65,10 +70,11 @@ def preview_tiles(store: Store, view: View, count: int, seed: int) -> list[Tile]
     if count * view.size**2 > MAX_SHEET_PIXELS:
         raise UserError(f"{count} crops of size {view.size} are too many for one sheet. Give a smaller --count.")
     if view.split == "train":
-        training = TrainingPlanner(images, view.size, view.min_scale, seed)
+        fitting = view.framing.model_dump(include={"interpolation", "resize_mode"})
+        training = TrainingPlanner(images, view.size, view.min_scale, seed, **fitting)
         plans = [training.plan(view.epoch, position, 1) for position in range(count)]
     else:
-        validation = ValidationPlanner(images, view.size, 1, view.rect)
+        validation = ValidationPlanner(images, view.size, 1, view.rect, framing=view.framing)
         chosen = np.random.default_rng(abs(seed)).choice(len(images), count, replace=False)
         plans = [validation.plan(validation.batches[number]) for number in chosen]
     tiles = []

@@ -1,10 +1,11 @@
 """Which of a trained network's outputs stands for which of a store's classes."""
 
 import logging
+from collections import Counter
 from collections.abc import Collection
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.models import from_timm
+from fastimagenet.models import from_timm, from_torchvision
 from fastimagenet.models.trained import Trained
 from fastimagenet.sources import imagenet
 
@@ -13,11 +14,18 @@ log = logging.getLogger(__name__)
 
 def outputs_by_class(classes: list[str], needed: Collection[str], trained: Trained) -> dict[str, int]:
     """Return the output for each of the `needed` among a store's `classes`. What is only assumed gets a warning."""
-    named = {name: output for output, name in enumerate(trained.classes or ())}
+    counts = Counter(trained.classes or ())
+    named = {name: output for output, name in enumerate(trained.classes or ()) if counts[name] == 1}
     if not (unknown := [name for name in needed if name not in named]):
         if classes != trained.classes:
             log.info("The store's classes are matched to the network's %d outputs by name.", trained.outputs)
         return named
+    if all(map(imagenet.WNID.fullmatch, needed)) and _has_imagenets_words(trained.classes or []):
+        is_whole = len(classes) == imagenet.CLASSES and all(map(imagenet.WNID.fullmatch, classes))
+        wnids = sorted(classes) if is_whole else from_timm.imagenet_classes()
+        if set(needed) <= set(wnids):
+            log.info("The weights name ImageNet's classes in words, which are matched to the store's wnids.")
+            return {name: output for output, name in enumerate(wnids, trained.outputs - imagenet.CLASSES)}
     in_label_order = {name: label for label, name in enumerate(classes)}
     numbered = set(classes) == set(map(str, range(len(classes))))
     if trained.outputs == len(classes):
@@ -40,6 +48,14 @@ def outputs_by_class(classes: list[str], needed: Collection[str], trained: Train
         f"{some_of(unknown, 3)}, which the weights do not name. Pack the images with --classes FILE, "
         "listing the network's classes in its order."
     )
+
+
+def _has_imagenets_words(names: list[str]) -> bool:
+    """Whether these are ImageNet's classes in the usual order, perhaps after a background class. Spellings vary."""
+    if len(names) - imagenet.CLASSES not in (0, 1):
+        return False
+    pairs = zip(names[-imagenet.CLASSES :], from_torchvision.imagenet_words(), strict=True)
+    return sum(usual.lower() in name.lower().replace("_", " ") for name, usual in pairs) >= 0.98 * imagenet.CLASSES
 
 
 def _doubt_about(classes: list[str], numbered: bool) -> str:

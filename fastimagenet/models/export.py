@@ -1,30 +1,35 @@
 """`export`: trained weights for programs that do not have fastimagenet."""
 
-import io
 import json
 import logging
+import os
 import re
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from fastimagenet.checksums import with_checksum
 from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.extras import require
-from fastimagenet.files import write_atomically
-from fastimagenet.loading.plans import VAL_RESIZE
-from fastimagenet.models import from_timm
-from fastimagenet.models.build import torchvision_options
+from fastimagenet.files import sole_writer
+from fastimagenet.models import from_timm, from_torchvision, from_transformers
+from fastimagenet.models.build import library_of
+from fastimagenet.models.outputs import logits_of
+from fastimagenet.models.stock_files import load_stock, write_stock_files
 from fastimagenet.models.trained import Trained, load_trained
-from fastimagenet.models.weight_files import Description, with_checksums
-from fastimagenet.user_code import is_reference
+from fastimagenet.models.weight_files import Description
 
 FORMAT = 1
 _MARK = "preprocessing.json"
-_NAMES = (_MARK, "classes.txt", "config.json", "model.safetensors", "model.pth", "model.onnx")
+_NAMES = (
+    *(_MARK, "classes.txt", "config.json", "preprocessor_config.json"),
+    *("model.safetensors", "model.pth", "model.onnx.data", "model.onnx"),
+)
+_LARGEST_IN_ONE_FILE = 1536 * 2**20  # bytes of weights; an ONNX file ends at 2 GiB
+_STAGING = ".unfinished-export"
 _NOT_FOR_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 log = logging.getLogger(__name__)
@@ -33,12 +38,10 @@ log = logging.getLogger(__name__)
 def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = False) -> list[str]:
     """Write the weights of a run, or of one of its files, into `out`. Returns the names of the files."""
     out = out.expanduser()
-    present = [name for name in _NAMES if (out / name).exists()]
-    if present and _MARK not in present:
-        raise UserError(f"{out} has {some_of(present)}, and is not an earlier export. Choose another --out.")
+    _require_free(out)
     for module in ("onnx", "onnxscript") if onnx else ():
         require(module, "onnx", "--onnx")
-    trained = load_trained(weights, arch, None)
+    trained = load_trained(weights, arch)
     described = trained.description
     if described is None:
         raise UserError(f"{weights} was not trained here. Give a run folder, its model.safetensors or a checkpoint.")
@@ -48,26 +51,48 @@ def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = Fal
             f"{weights} was trained with blurpool, which the stock {arch} lacks: there it would score worse. "
             "Add --onnx, whose graph has the blur, or load it with fastimagenet.load_model."
         )
-    preprocessing = _preprocessing(trained, described, arch)
-    files: dict[str, str | bytes] = {
-        _MARK: json.dumps(with_checksum(preprocessing | {"classes": described.classes}), indent=1) + "\n",
-        "classes.txt": _class_lines(described.classes),
-    }
-    if not described.blurpool:
-        files |= _stock_files(trained, described, arch, preprocessing)
-    if onnx:
-        files["model.onnx"] = _as_onnx(trained, preprocessing, described.classes)
-    out.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_atomically(out / name, content)
-    for stale in set(present) - set(files):  # it would hold another run's weights
-        (out / stale).unlink()
+    about = _about(trained, described, arch)
+    with sole_writer(out):
+        _require_free(out)
+        staging = out / _STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            (staging / _MARK).write_text(json.dumps(with_checksum(about), indent=1) + "\n")
+            (staging / "classes.txt").write_text(_class_lines(described.classes), encoding="utf-8")
+            if not described.blurpool:
+                write_stock_files(trained.network, about, trained.preprocessing, staging)
+                _require_same_network(trained, about, staging)
+            if onnx:
+                _write_onnx(trained, about, staging / "model.onnx")
+            names = _move_in(staging, out)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
     if described.rect_val or described.flip_average or described.val_source != "full":
         log.info(
             "The run did not validate on plain centre crops of unresized images. For the score with the exported "
             "preprocessing, evaluate with --source full --no-rect --no-flip-average."
         )
-    return list(files)
+    return names
+
+
+def _require_free(out: Path) -> None:
+    present = [name for name in _NAMES if (out / name).exists()]
+    if present and _MARK not in present:
+        raise UserError(f"{out} has {some_of(present)}, and is not an earlier export. Choose another --out.")
+
+
+def _move_in(staging: Path, out: Path) -> list[str]:
+    """All of an earlier export goes before any of this one comes, so that even a kill cannot leave some of each."""
+    names = [name for name in _NAMES if (staging / name).exists()]
+    for name in names:
+        with (staging / name).open("rb") as file:
+            os.fsync(file.fileno())
+    for name in reversed(_NAMES):
+        (out / name).unlink(missing_ok=True)
+    for name in names:
+        (staging / name).rename(out / name)
+    return names
 
 
 def _class_lines(classes: list[str]) -> str:
@@ -82,56 +107,49 @@ def _class_lines(classes: list[str]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _preprocessing(trained: Trained, described: Description, arch: str) -> dict[str, Any]:
-    built_for = described.built_for or described.val_size
-    if arch.startswith(from_timm.PREFIX):
-        library, options = "timm", from_timm.size_options(arch, built_for)
-    else:
-        library, options = ("own", {}) if is_reference(arch) else ("torchvision", torchvision_options(arch, built_for))
+def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any]:
+    """Return the content of preprocessing.json."""
+    library, built_for, preprocessing = library_of(arch), described.built_for or trained.size, trained.preprocessing
+    options: dict[str, Any] = {}
+    if library == "timm" and from_timm.takes_one_size(arch):
+        resizing = from_timm.resizing_options(trained.network, built_for) if trained.size != built_for else {}
+        options = {"img_size": built_for, **resizing}
+    elif library == "torchvision":
+        options = from_torchvision.needed_options(arch, built_for)
+    side = preprocessing.resized_side
     return {
         "format": FORMAT,
         "library": library,
-        "arch": arch.removeprefix(from_timm.PREFIX),
-        "options": {"num_classes": trained.outputs, **options, **described.arch_options},
+        "arch": arch.removeprefix(from_timm.PREFIX).removeprefix(from_transformers.PREFIX),
+        "options": {"num_classes": trained.outputs, **options, **described.variant, **described.arch_options},
         "channels": "RGB",
-        "resize": int(VAL_RESIZE * trained.size),
-        "interpolation": "bilinear",
+        "resize": [side, side] if preprocessing.resize_mode == "squash" else side,
         "antialias": True,
         "crop": trained.size,
-        "mean": described.mean,
-        "std": described.std,
+        **preprocessing.model_dump(mode="json", exclude={"size"}),
+        "classes": described.classes,
     }
 
 
-def _stock_files(
-    trained: Trained, described: Description, arch: str, preprocessing: dict[str, Any]
-) -> dict[str, str | bytes]:
-    tensors = {name: tensor.clone() for name, tensor in trained.network.state_dict().items()}
-    metadata = with_checksums(tensors, {"format": "pt"})
-    files: dict[str, str | bytes] = {"model.safetensors": safetensors.torch.save(tensors, metadata)}
-    if preprocessing["library"] != "timm":
-        torch.save(trained.network.state_dict(), saved := io.BytesIO())
-        return files | {"model.pth": saved.getvalue()}
-    settings = {
-        **{key: trained.network.pretrained_cfg[key] for key in ("first_conv", "classifier")},  # type: ignore[index]
-        **{key: preprocessing[key] for key in ("interpolation", "mean", "std")},
-        "num_classes": trained.outputs,
-        "input_size": [3, trained.size, trained.size],
-        # timm resizes to floor(size / crop_pct), which rounding must not take below our size.
-        "crop_pct": trained.size / (preprocessing["resize"] + 0.25),
-        "crop_mode": "center",
-    }
-    config = {
-        "architecture": preprocessing["arch"].partition(".")[0],
-        "num_classes": trained.outputs,
-        "label_names": described.classes,
-        "model_args": {key: value for key, value in preprocessing["options"].items() if key != "num_classes"},
-        "pretrained_cfg": settings,
-    }
-    return files | {"config.json": json.dumps(config, indent=1) + "\n"}
+@torch.no_grad()
+def _require_same_network(trained: Trained, about: dict[str, Any], folder: Path) -> None:
+    if about["library"] == "own":
+        return
+    images = torch.randn(1, 3, trained.size, trained.size, generator=torch.Generator().manual_seed(0))
+    ours = logits_of(trained.network.eval()(images))
+    try:
+        theirs = logits_of(load_stock(about, folder).eval()(images))
+        torch.testing.assert_close(
+            theirs, ours, rtol=1e-3, atol=1e-3 * ours.nan_to_num().abs().max().item(), equal_nan=True
+        )
+    except Exception as error:  # the libraries raise many types
+        raise UserError(
+            f"Stock {about['library']} would not give this network's outputs ({first_line(error)}), so nothing is "
+            "written. Load the run with fastimagenet.load_model."
+        ) from None
 
 
-def _as_onnx(trained: Trained, preprocessing: dict[str, Any], classes: list[str]) -> bytes:
+def _write_onnx(trained: Trained, about: dict[str, Any], path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -148,5 +166,7 @@ def _as_onnx(trained: Trained, preprocessing: dict[str, Any], classes: list[str]
         cause = first_line(error.__cause__ or error)
         raise UserError(f"torch cannot turn this network into ONNX: {cause}.\nLeave out --onnx.") from None
     assert program
-    program.model.metadata_props.update(preprocessing=json.dumps(preprocessing), classes=json.dumps(classes))
-    return program.model_proto.SerializeToString()
+    preprocessing = {key: value for key, value in about.items() if key != "classes"}
+    program.model.metadata_props.update(preprocessing=json.dumps(preprocessing), classes=json.dumps(about["classes"]))
+    weight_bytes = sum(each.nbytes for each in trained.network.state_dict().values())
+    program.save(path, external_data=weight_bytes > _LARGEST_IN_ONE_FILE)

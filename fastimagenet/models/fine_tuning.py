@@ -1,4 +1,4 @@
-"""Which of a network's parameters are its head, which are frozen, and what share of the rate each gets."""
+"""Which of a network's parameters are its head, which are frozen, and what rate and decay each gets."""
 
 import itertools
 import logging
@@ -47,6 +47,37 @@ def freeze(network: nn.Module, patterns: Sequence[str], classes: int) -> None:
             f'freeze leaves nothing to train. To train only the classifier, write freeze = "{ALL_BUT_HEAD}".'
         )
     log.info("Training only %s. The rest is frozen.", some_of(trained, 3))
+
+
+def wake_trainable_parts(module: nn.Module) -> None:
+    """Put into training mode each part that came in eval mode, as a loaded backbone does, and has weights to train.
+
+    What is frozen whole stays as it is, and so does a single layer in eval mode, which somebody chose.
+    """
+    if module.training:
+        for child in module.children():
+            if any(True for _ in child.children()):
+                wake_trainable_parts(child)
+    elif not _is_all_frozen(module):
+        frozen = [
+            each for each in module.modules() if not each.training and _is_all_frozen(each) and list(each.parameters())
+        ]
+        module.train()
+        for each in frozen:
+            each.eval()
+
+
+def _is_all_frozen(module: nn.Module) -> bool:
+    return not any(each.requires_grad for each in module.parameters())
+
+
+def spared_from_decay(network: nn.Module) -> list[str]:
+    """Return the parameters that the network, or a model within it, declares to take no weight decay, as timm's do."""
+    if not hasattr(network, "no_weight_decay"):
+        return [f"{part}.{name}" for part, child in network.named_children() for name in spared_from_decay(child)]
+    words: Sequence[str] = getattr(network, "no_weight_decay_keywords", tuple)()
+    patterns = [*network.no_weight_decay(), *(f"*{word}*" for word in words)]  # type: ignore[operator]
+    return [name for name, _ in network.named_parameters() if any(fnmatchcase(name, each) for each in patterns)]
 
 
 def is_frozen(norm: nn.Module) -> bool:

@@ -3,8 +3,9 @@
 import logging
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,11 +24,28 @@ _RENAMINGS = (
 _BYSTANDERS = re.compile(r"(^|[._])(criterion|loss(es)?|metrics?|optimizers?|acc(uracy)?\d*)[._]", re.IGNORECASE)
 _LAYER = re.compile(r"(^|\.)weight$")
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|shadow)[._]", re.IGNORECASE)
+# The parts of a training setup that take the network's outputs, or lie beside it, and do not lead to its class scores.
+NO_ROLE = re.compile(
+    r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|predictor|prototypes|queue\w*"
+    r"|(dino|ibot|lm)_head|ema_\w+)(\.|$)"
+)
+HEAD = re.compile(r"(?i)(^|[._])(heads?|fc\d*|classifier|classif|linear|logits?)[._]")
+_NORMALISATION = re.compile(r"(?<!running)[._](mean|std)$")
 # Of several copies of a network, the one whose key has the highest sum is taken: the average, where there is one.
-# Lightning keeps its average under `state_dict`, and the plain weights under `current_model_state`.
-_PREFERENCE = {"ema": 1, "swa": 1, "averaged": 1, "current": -1}
+# Lightning keeps its average under `state_dict`, and the plain weights under `current_model_state`. MoCo's key encoder,
+# `encoder_k` or `momentum_encoder`, only serves its training.
+_PREFERENCE = {"ema": 1, "swa": 1, "averaged": 1, "current": -1, "k": -1, "momentum": -1}
 
 log = logging.getLogger(__name__)
+
+
+class Wanted(NamedTuple):
+    """The network to look for."""
+
+    state: Tensors
+    head: Sequence[str] = ()  # the names that depend on the classes
+    convert: Callable[[Tensors], Tensors] = lambda tensors: tensors  # as its library reads other programs' files
+    for_new_head: bool = False
 
 
 def state_dicts_in(content: object) -> list[Tensors]:
@@ -60,13 +78,17 @@ def _is_plain_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_nested)
 
 
-def weights_for(expected: Tensors, state_dicts: list[Tensors], file: str, key: str | None) -> Tensors:
-    """Return the tensors of the part of a file that has the most of the `expected` names, or of the part `key`.
+def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str | None) -> Tensors:
+    """Return the tensors of the part of a file that has the most of the `wanted` names, or of the part `key`.
 
-    Any that the network lacks are returned too, so that the caller refuses them.
+    Any that the network lacks are returned too, so that the caller leaves them out or refuses them.
     """
+    expected = wanted.state
     names = {name for name in expected if not name.endswith("num_batches_tracked")}  # older files have none
     state_dicts = _renamed(state_dicts, names)
+    body = names - set(wanted.head)
+    if max(_coverage(state_dicts, body).values(), default=0) < len(body):
+        state_dicts = [_converted(each, body, wanted.convert) for each in state_dicts]
     flat = {name: tensor for each in state_dicts for name, tensor in each.items()}
     coverage = _coverage(state_dicts, names)
     if not coverage:
@@ -78,7 +100,8 @@ def weights_for(expected: Tensors, state_dicts: list[Tensors], file: str, key: s
         if not within:
             raise UserError(f"{file} has no weights of this network under {key!r}. Give {_choices(file, copies)}.")
         candidates = [scope] if scope in _most_complete(within) else _most_complete(within)
-    prefix = max(candidates, key=_preference)
+    preference = partial(_preference, unscored=_unscored_key(flat))
+    prefix = max(candidates, key=preference)
     # Tensors that share a dict with the chosen ones, by the copy that they belong to.
     owners, owned = sorted({*copies, *candidates}, key=len, reverse=True), dict[str | None, Tensors]()
     for each in state_dicts:
@@ -90,19 +113,28 @@ def weights_for(expected: Tensors, state_dicts: list[Tensors], file: str, key: s
     if coverage[prefix] < (len(names) / 2 if alike else len(names)):  # it is another network, which the caller says
         return chosen
 
-    rivals = [each for each in candidates if each != prefix and _preference(each) == _preference(prefix)]
+    rivals = [each for each in candidates if each != prefix and preference(each) == preference(prefix)]
     if not all(_same(flat.get(rival + name), chosen.get(name)) for rival in rivals for name in names):
         raise UserError(f"{file} holds the network more than once. Give {_choices(file, [prefix, *rivals])}.")
-    # A wrapper's own head or normalisation changes the outputs, and would be lost.
-    if beside := [
-        name
+    beside = {
+        name: tensor
         for name, tensor in owned.get(None, {}).items()
         if name.startswith(scope) and tensor.ndim and (_is_layer(name, tensor) or not _BYSTANDERS.search(name))
+    }
+    # A wrapper's own layers or normalisation change the outputs, and would be lost. But a head beside a network that
+    # has none may be that network's, and a new head takes the place of all that follows the body.
+    takes_head = wanted.for_new_head or chosen.keys().isdisjoint(wanted.head)
+    if needed := [
+        name
+        for name in beside
+        if not (NO_ROLE.search(name) or (takes_head and HEAD.search(name)))
+        and (_NORMALISATION.search(name) or not wanted.for_new_head)
     ]:
         raise UserError(
-            f"{file} has weights beside the network's: {some_of(beside, 3)}. If the network does not need them, "
+            f"{file} has weights beside the network's: {some_of(needed, 3)}. If the network does not need them, "
             f"give {_choices(file, [prefix])}."
         )
+    chosen |= {name: each for name, each in beside.items() if NO_ROLE.search(name) or HEAD.search(name)}
     if key is None:
         _warn_of_unused({name: each for name, each in flat.items() if not name.startswith(tuple(copies))}, file)
     if others := [each for each in copies if each != prefix and key is None]:
@@ -170,7 +202,32 @@ def _most_complete(coverage: Counter[str]) -> list[str]:
     return [prefix for prefix, count in coverage.items() if count == most]
 
 
-def _preference(prefix: str) -> int:
+def _converted(tensors: Tensors, names: set[str], convert: Callable[[Tensors], Tensors]) -> Tensors:
+    """Return `tensors` as `convert` names them, if more of `names` are then found. Their path is kept from it."""
+    best = tensors
+    if len(tensors) >= len(names) / 3:  # and so not an optimizer's state
+        path = next(iter(tensors))
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", path))):
+            if not all(name.startswith(path[:start]) for name in tensors):
+                break
+            inner = convert({name[start:]: each for name, each in tensors.items()})
+            if len(names & inner.keys()) > max(_coverage([best], names).values(), default=0):
+                best = {path[:start] + name: each for name, each in inner.items()}
+    return best
+
+
+def _unscored_key(flat: Tensors) -> str | None:
+    """Return the key that is named for an average, in a file whose trainer scores the other weights."""
+    if "ema_state_dict.steps" in flat:  # MMEngine swaps the two when it saves
+        return "ema_state_dict."
+    # DeiT and its descendants. torchvision's references have the same keys and a count of steps, and score the average.
+    is_deits = any(name.startswith("model.") for name in flat) and "model_ema.n_averaged" not in flat
+    return "model_ema." if is_deits else None
+
+
+def _preference(prefix: str, unscored: str | None) -> int:
+    if unscored and prefix.startswith(unscored):
+        return -1
     return sum(_PREFERENCE.get(word, 0) for word in re.split(r"[._-]", prefix.lower()))
 
 

@@ -1,18 +1,39 @@
 """timm's networks, named as `timm:NAME`."""
 
 import inspect
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, first_line
 from fastimagenet.extras import require
+from fastimagenet.models.preprocessing import Parts
 
 PREFIX = "timm:"
 # How timm's classes are told to take other sizes than the one that they are built for.
 _RESIZING_OPTIONS = {"dynamic_img_size": True, "strict_img_size": False}
+CROP_MODES = {"center": "crop", "squash": "squash", "border": "pad"}
+# Options that a file reveals, by a tensor that it has and the usual network lacks, or the other way round.
+_IF_ONLY_IN_FILE: dict[str, dict[str, Any]] = {
+    "fc_norm.weight": {"global_pool": "avg"},
+    "attn_pool.latent": {"global_pool": "map"},
+    "blocks.0.ls1.gamma": {"init_values": 1.0},
+    "blocks.0.gamma_1": {"init_values": 1.0},
+    "norm_pre.weight": {"pre_norm": True},
+}
+_IF_NOT_IN_FILE: dict[str, dict[str, Any]] = {
+    "fc_norm.weight": {"global_pool": "token"},
+    "cls_token": {"class_token": False},
+    "blocks.0.attn.qkv.bias": {"qkv_bias": False},
+}
+
+Tensors = dict[str, torch.Tensor]
 
 
 def import_timm() -> ModuleType:
@@ -29,7 +50,7 @@ def require_known_to_timm(arch: str) -> None:
 def size_options(arch: str, size: int) -> dict[str, Any]:
     """Return the arguments that `timm.create_model` needs to build `arch` for `size`."""
     settings = pretrained_settings(arch)
-    return {"img_size": size} if takes_one_size(arch) and settings.input_size[-1] != size else {}
+    return {"img_size": size} if takes_one_size(arch) and tuple(settings.input_size[1:]) != (size, size) else {}
 
 
 def takes_one_size(arch: str) -> bool:
@@ -50,15 +71,20 @@ def build_timm_model(
         raise _no_drop_path(arch)
     if not takes_one_size(arch):
         return network, True
+    if not (resizable and (resizing := resizing_options(network, size))):
+        return network, False
+    return create(arch, **resizing | options), True
+
+
+def resizing_options(network: nn.Module, size: int) -> dict[str, Any]:
+    """Return the arguments with which a network that is built for `size` takes other sizes too, if it has any."""
     accepted = set(_arguments_of(type(network)))
     resizing = {key: value for key, value in _RESIZING_OPTIONS.items() if key in accepted}
-    if not (resizable and resizing):
-        return network, False
     # Rectangles are seldom whole patches. At its own size it must need no padding, or a stock model would differ.
     patch = getattr(getattr(network, "patch_embed", None), "patch_size", None)
-    if "dynamic_img_pad" in accepted and patch and not any(size % side for side in patch):
+    if resizing and "dynamic_img_pad" in accepted and patch and not any(size % side for side in patch):
         resizing["dynamic_img_pad"] = True
-    return create(arch, **resizing | options), True
+    return resizing
 
 
 def _arguments_of(kind: type) -> Iterator[str]:
@@ -91,6 +117,51 @@ def _no_drop_path(arch: str) -> UserError:
     return UserError(
         f"{arch} has no stochastic depth. Remove drop_path, or choose a model that has it, such as timm:resnet50."
     )
+
+
+def preprocessing_of(config: Mapping[str, Any]) -> Parts:
+    """Return the preprocessing in a `pretrained_cfg`, where a missing part is the one that timm would take."""
+    return {
+        "size": (config.get("input_size") or [224])[-1],
+        "crop_pct": config.get("crop_pct") or 0.875,
+        "interpolation": config.get("interpolation") or "bicubic",
+        "resize_mode": CROP_MODES[config.get("crop_mode") or "center"],
+        **{key: tuple(config[key]) for key in ("mean", "std") if config.get(key)},
+    }
+
+
+def class_names(network: Any) -> list[str] | None:
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    if isinstance(names := network.pretrained_cfg.get("label_names"), list) and len(names) == network.num_classes:
+        return names
+    subset = infer_imagenet_subset(network)
+    return list(ImageNetInfo(subset).label_names()) if subset else None
+
+
+def variant_of(tensors: Tensors, expected: Tensors) -> dict[str, Any]:
+    """Return the options that could make the network whose state is `expected` into the one that has `tensors`."""
+    options: dict[str, Any] = {}
+    for table, having, lacking in ((_IF_NOT_IN_FILE, expected, tensors), (_IF_ONLY_IN_FILE, tensors, expected)):
+        for name in table:
+            options |= table[name] if name in having and name not in lacking else {}
+    if "reg_token" in tensors.keys() - expected.keys():
+        options["reg_tokens"] = tensors["reg_token"].shape[-2]
+    return options
+
+
+def converted(arch: str, options: Mapping[str, Any], tensors: Tensors, network: nn.Module) -> Tensors:
+    """Return `tensors` after the filter through which timm passes the checkpoints of `arch`."""
+    convert = _checkpoint_filter(arch, json.dumps(dict(options)))
+    return dict(convert(dict(tensors), network)) if convert else tensors
+
+
+@lru_cache(maxsize=1)
+def _checkpoint_filter(arch: str, options: str) -> Any:
+    # A model's function chooses its filter and the filter's arguments, and shows them only to timm's loader.
+    with mock.patch("timm.models._builder.load_pretrained") as load:
+        create(arch, pretrained=True, **json.loads(options))
+    return load.call_args.kwargs["filter_fn"]
 
 
 def imagenet_classes() -> list[str]:

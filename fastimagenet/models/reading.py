@@ -1,13 +1,16 @@
 """Reading weights as users name them: a run folder, a file of ours or of another program's, or FILE#key."""
 
+import json
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from fastimagenet.errors import UserError
-from fastimagenet.models.foreign import Tensors, state_dicts_in, weights_for
+from fastimagenet.models import from_transformers
+from fastimagenet.models.foreign import Tensors, Wanted, state_dicts_in, weights_for
 from fastimagenet.models.settings import Settings, settings_beside, settings_within
 from fastimagenet.models.torch_file import is_torch_file, read_torch_file
 from fastimagenet.models.weight_files import Description, read_run_weights, read_tensors, validated_weights
@@ -27,11 +30,8 @@ class Weights:
     within: Settings = field(default_factory=Settings)
     beside: Settings | None = None
 
-    def tensors_for(self, expected: Tensors) -> Tensors:
-        """Return the state dict for a network whose own is `expected`."""
-        if self.description and self.key is None:
-            return self.state_dicts[0]
-        return weights_for(expected, self.state_dicts, self.file, self.key)
+    def tensors_for(self, wanted: Wanted) -> Tensors:
+        return weights_for(wanted, self.state_dicts, self.file, self.key)
 
     def settings_for(self, arch: str) -> Settings:
         if self.description:
@@ -39,20 +39,32 @@ class Weights:
         if not self.within.is_for(arch):
             log.warning("%s says that it is for %s, and is loaded into %s.", self.file, self.within.arch, arch)
         if self.beside is None:
-            return self.within
+            return self.within.as_published(arch, self.file)
         if not self.beside.is_for(arch):
             log.warning("Ignoring %s, which is for %s and not for %s.", self.beside.origin, self.beside.arch, arch)
-            return self.within
+            return self.within.as_published(arch, self.file)
         if self.within.mean and (self.within.mean, self.within.std) != (self.beside.mean, self.beside.std):
             log.warning("%s records another mean or std than %s, which is preferred.", self.file, self.beside.origin)
         return self.within.model_copy(update={key: value for key, value in self.beside if value})
+
+
+def transformers_folder(weights: str | Path) -> str | None:
+    """Return `hf:NAME` or `hf:FOLDER` if transformers is to load `weights`."""
+    if str(weights).startswith(from_transformers.PREFIX):
+        return str(weights)
+    path = Path(weights).expanduser()
+    folder = path.parent if path.name in ("model.safetensors", "pytorch_model.bin") else path
+    with suppress(OSError, ValueError, TypeError):  # reading the weights says what is wrong
+        if path.exists() and "model_type" in json.loads((folder / "config.json").read_bytes()):
+            return f"{from_transformers.PREFIX}{folder}"
+    return None
 
 
 def read_weights(weights: str | Path) -> Weights:
     file, key = split_key(str(weights))
     with local_copy(file) as path:
         if not (path := path.expanduser()).exists():
-            raise UserError(f"{path} does not exist. Give a run folder, a weights file, or timm:NAME.")
+            raise UserError(f"{path} does not exist. Give a run folder, a weights file, timm:NAME or hf:NAME.")
         content: object
         if is_folder := path.is_dir():
             content, description = read_run_weights(RunFolder(path))

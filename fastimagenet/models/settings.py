@@ -2,26 +2,28 @@
 
 import json
 import logging
-from typing import Annotated, Any
+import sys
+from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, InstanceOf, JsonValue, ValidationError
+from pydantic import BaseModel, ConfigDict, InstanceOf, JsonValue, ValidationError
 from torch import nn
 
 from fastimagenet.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked
 from fastimagenet.errors import UserError, first_line
-from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
-from fastimagenet.models import from_timm
-from fastimagenet.models.preprocess import Preprocess
+from fastimagenet.loading.framing import DEFAULT_CROP_PCT, Filter, Rounding, Side, crop_pct_for
+from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.models import from_timm, from_torchvision, from_transformers
+from fastimagenet.models.build import library_of
+from fastimagenet.models.preprocessing import Mean, Parts, Preprocessing, Std
 from fastimagenet.models.weight_files import Description
+from fastimagenet.schedule.checks import scale_fault
+from fastimagenet.schedule.recipe import CropShare, ResizeMode
 from fastimagenet.storage import Location
-from fastimagenet.user_code import is_reference
-
-Mean = Annotated[tuple[Annotated[float, Field(ge=0, le=1)], ...], Field(min_length=3, max_length=3)]
-Std = Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=3, max_length=3)]
-Side = Annotated[int, Field(ge=1, le=8192)]
+from fastimagenet.store.format import PLAIN, Appearance
 
 # Builders' arguments that `build_model` works out for itself.
 _SIZE_OPTIONS = ("img_size", "image_size", "input_size")
+_PREFIXES = {"timm": from_timm.PREFIX, "transformers": from_transformers.PREFIX}
 
 log = logging.getLogger(__name__)
 
@@ -33,66 +35,102 @@ class Settings(BaseModel):
     arch: str | None = None
     options: dict[str, JsonValue] = {}
     built_for: Side | None = None
+    classes: list[InstanceOf[str]] | None = None  # pydantic's own str refuses the names that are not UTF-8
+    is_checkpoint: bool = False  # of somebody's training, and not just a state dict
+    may_be_published: bool = True  # by torchvision
+
     size: Side | None = None
+    crop_pct: CropShare | None = None
+    interpolation: Filter | None = None
+    resize_mode: ResizeMode | None = None
+    centre_rounding: Rounding | None = None
     mean: Mean | None = None
     std: Std | None = None
-    classes: list[InstanceOf[str]] | None = None  # pydantic's own str refuses the names that are not UTF-8
+    appearance: Appearance | None = None
 
     @classmethod
     def of(cls, ours: Description, origin: str) -> "Settings":
         return cls.model_construct(
             origin=origin,
-            options=ours.arch_options,
+            options=ours.variant | ours.arch_options,
             built_for=ours.built_for or ours.val_size,
-            size=ours.val_size,
-            mean=ours.mean,
-            std=ours.std,
             classes=ours.classes,
+            may_be_published=False,
+            **dict(ours.preprocessing),
         )
+
+    def parts(self) -> Parts:
+        return {name: value for name, value in self if name in Preprocessing.model_fields and value is not None}
+
+    def as_published(self, arch: str, file: str) -> "Settings":
+        """Add the preprocessing of one of torchvision's own files."""
+        if library_of(arch) != "torchvision" or not (weights := from_torchvision.published_as(arch, file)):
+            return self
+        return self.model_copy(update=from_torchvision.preprocessing_of(weights) | {"origin": str(weights)})
 
     def is_for(self, arch: str) -> bool:
         """A network of the user's own may go by any name."""
-        return not self.arch or is_reference(arch) or _model_of(self.arch) == _model_of(arch)
+        return not self.arch or library_of(arch) == "own" or _model_of(self.arch) == _model_of(arch)
 
     def options_for(self, arch: str) -> dict[str, Any]:
         """Return the arguments for building `arch`. One library's mean nothing to another."""
-        fit = not self.arch or (self.is_for(arch) and _library_of(self.arch) == _library_of(arch))
+        fit = not self.arch or (self.is_for(arch) and library_of(self.arch) == library_of(arch))
         return self.options if fit else {}
 
-    def timm_defaults(self, arch: str) -> Any:
-        """Return timm's `pretrained_cfg` for `arch`. Its tag, or else the checkpoint's, chooses among several."""
-        if not arch.startswith(from_timm.PREFIX):
-            return None
-        tagged = "." not in arch and self.arch and self.is_for(arch) and from_timm.pretrained_settings(self.arch)
-        return tagged or from_timm.pretrained_settings(arch)
+    def usual(self, arch: str) -> Parts:
+        """Return the preprocessing that the library of `arch` has for it."""
+        library = library_of(arch)
+        if library == "timm":  # its tag, or else the checkpoint's, chooses among several
+            tagged = "." not in arch and self.arch and self.is_for(arch) and from_timm.pretrained_settings(self.arch)
+            config = tagged or from_timm.pretrained_settings(arch)
+            return from_timm.preprocessing_of(config.to_dict()) if config else {}
+        if library == "torchvision":  # other trainers keep to the crop of its first weights
+            weights = from_torchvision.published(arch)
+            return from_torchvision.preprocessing_of(next(iter(weights)) if self.is_checkpoint else weights.DEFAULT)
+        return from_transformers.preprocessing_of(arch)[0] if library == "transformers" else {}
 
-    def normalisation_for(self, arch: str, network: nn.Module, file: str, remedy: str) -> Normalisation:
-        """Return the mean and std that the weights were trained with, or else the likeliest, with a warning."""
-        if self.mean and self.std:
-            if self.origin != file or (self.mean, self.std) != (IMAGENET_MEAN, IMAGENET_STD):
-                log.info("Normalising with mean %s and std %s, from %s.", self.mean, self.std, self.origin)
-            return Normalisation(mean=self.mean, std=self.std)
-        usual = self.timm_defaults(arch) or declared_normalisation(network) or Normalisation()
-        assumed = Normalisation(mean=self.mean or tuple(usual.mean), std=self.std or tuple(usual.std))
-        log.warning(
-            "%s does not say how its images were normalised. Assuming mean %s and std %s, as is usual for %s. %s",
-            *(file, assumed.mean, assumed.std, "this network" if is_reference(arch) else arch, remedy),
-        )
-        return assumed
+    def preprocessing_for(self, arch: str, network: nn.Module, file: str, given: Parts, remedy: str) -> Preprocessing:
+        """Return what is `given`, or else what the weights were scored with, or else the likeliest, with a warning."""
+        known = self.parts() | given
+        assumed = [name for name in ("mean", "std", "crop_pct", "interpolation") if name not in known]
+        usual = (self.usual(arch) or declared_preprocessing(network)) if assumed else {}
+        result = Preprocessing().replace(**usual | self.parts()).replace(**given)
+        if "mean" in assumed or "std" in assumed:
+            log.warning(
+                "%s does not say how its images were prepared. Assuming %s, as is usual for %s. %s",
+                *(file, _in_words(result, assumed), "this network" if library_of(arch) == "own" else arch, remedy),
+            )
+        elif "mean" not in given and (self.origin != file or (self.mean, self.std) != (IMAGENET_MEAN, IMAGENET_STD)):
+            log.info("Normalising with mean %s and std %s, from %s.", self.mean, self.std, self.origin)
+        return result
 
     def classes_for(self, outputs: int) -> list[str] | None:
         return self.classes if self.classes and len(self.classes) == len(set(self.classes)) == outputs else None
 
 
-def declared_normalisation(network: nn.Module) -> Normalisation | None:
-    """Return the mean and std of a timm model or a `load_model` network within `network`, if not ImageNet's."""
+def _in_words(preprocessing: Preprocessing, names: list[str]) -> str:
+    values = dict(preprocessing) | {"crop_pct": f"{preprocessing.crop_pct:.3g}"}
+    *first, last = (f"{name} {values[name]}" for name in names)
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def declared_preprocessing(network: nn.Module) -> Parts:
+    """Return that of a model within `network` that came from timm, transformers or `load_model`."""
     for module in network.modules():
-        preprocess = getattr(module, "preprocess", None)
-        given = vars(preprocess) if isinstance(preprocess, Preprocess) else getattr(module, "pretrained_cfg", None)
-        if isinstance(given, dict) and len(given.get("mean", ())) == len(given.get("std", ())) == 3:
-            declared = Normalisation(mean=tuple(given["mean"]), std=tuple(given["std"]))
-            return declared if declared != Normalisation() else None
-    return None
+        if isinstance(preprocess := getattr(module, "preprocess", None), Preprocessing):
+            return dict(preprocess)
+        config = getattr(module, "pretrained_cfg", None)
+        if isinstance(config, dict) and len(config.get("mean", ())) == len(config.get("std", ())) == 3:
+            return from_timm.preprocessing_of(config)
+        is_transformers = "transformers" in sys.modules and isinstance(
+            module, sys.modules["transformers"].PreTrainedModel
+        )
+        if is_transformers and module.name_or_path and module.main_input_name == "pixel_values":
+            parts, is_bgr = from_transformers.preprocessing_of(str(module.name_or_path))
+            if is_bgr:
+                raise UserError(f"{module.name_or_path} takes BGR. Load it with fastimagenet.load_model, to take RGB.")
+            return parts
+    return {}
 
 
 def settings_beside(folder: Location) -> Settings | None:
@@ -116,10 +154,15 @@ def _of_export(given: dict[str, Any], folder: Location) -> dict[str, Any] | None
     # Earlier versions had the names in classes.txt only.
     classes = given.get("classes") or (folder.read("classes.txt") or b"").decode().splitlines()
     return {
-        "arch": from_timm.PREFIX * (given["library"] == "timm") + given["arch"],
+        "arch": _PREFIXES.get(given["library"], "") + given["arch"],
         "size": given["crop"],
         "classes": classes or None,
-        **{key: given[key] for key in ("options", "mean", "std")},
+        "may_be_published": False,
+        "crop_pct": given.get("crop_pct", DEFAULT_CROP_PCT),
+        "resize_mode": given.get("resize_mode", "crop"),
+        "centre_rounding": given.get("centre_rounding", "nearest"),
+        "appearance": given.get("appearance", PLAIN),
+        **{key: given[key] for key in ("options", "interpolation", "mean", "std")},
     }
 
 
@@ -131,9 +174,8 @@ def _of_timm(given: dict[str, Any], _: Location) -> dict[str, Any] | None:
     return {
         "arch": from_timm.PREFIX + given["architecture"],
         "options": given.get("model_args") or {},
-        "size": inner.get("input_size"),
         "classes": names if isinstance(names, list) else None,
-        **{key: inner.get(key) for key in ("mean", "std")},
+        **from_timm.preprocessing_of(inner) | {"size": inner.get("input_size")},
     }
 
 
@@ -143,34 +185,77 @@ def settings_within(content: object, file: str) -> Settings:
     args = getattr(outer.get("args"), "__dict__", {}) | (outer["args"] if isinstance(outer.get("args"), dict) else {})
     arch = next((name for name in (args.get("model"), outer.get("arch")) if isinstance(name, str)), None)
     options = args["model_kwargs"] if isinstance(args.get("model_kwargs"), dict) else {}
+    is_checkpoint = any(isinstance(each, dict) for each in outer.values())
     try:
         return _settings(
             origin=file,
             arch=arch and from_timm.PREFIX * ("gp" in args) + arch,  # only timm has --gp
             options=options | ({"global_pool": args["gp"]} if args.get("gp") else {}),
-            size=args.get("val_crop_size") or args.get("input_size") or args.get("img_size"),
-            **{key: args.get(key) for key in ("mean", "std")},
+            classes=_mmengine_classes(outer),
+            is_checkpoint=is_checkpoint,
+            # The references build a network with torchvision's weights only if they are told to.
+            may_be_published=bool(args.get("weights", True)),
+            **_preprocessing_in(args),
         )
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, KeyError, ArithmeticError, RuntimeError) as error:
         log.warning("Ignoring the arguments that %s records (%s).", file, _problem(error))
-        return Settings()
+        return Settings(is_checkpoint=is_checkpoint)
 
 
-def _settings(options: dict[str, Any], size: Any, mean: Any, std: Any, **more: Any) -> Settings:
-    def last(sides: Any) -> Any:
-        return sides[-1] if isinstance(sides, list | tuple) and sides else sides
+def _preprocessing_in(args: dict[str, Any]) -> Parts:
+    parts = {
+        "size": args.get("val_crop_size") or args.get("input_size") or args.get("img_size"),
+        "crop_pct": args.get("crop_pct") or args.get("eval_crop_ratio"),
+        "resize_mode": from_timm.CROP_MODES[args["crop_mode"]] if args.get("crop_mode") else None,
+        **{key: args.get(key) or None for key in ("interpolation", "mean", "std")},
+    }
+    if "val_resize_size" in args:  # torchvision's references
+        crop_pct = crop_pct_for(_last(parts["size"]), _last(args["val_resize_size"]))
+        parts |= {"crop_pct": crop_pct, "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
+    elif (
+        "train_interpolation" in args and "gp" not in args
+    ):  # DeiT and its descendants, whatever timm has for the model
+        is_usual = args.get("imagenet_default_mean_and_std", True)
+        parts |= {"mean": IMAGENET_MEAN, "std": IMAGENET_STD} if is_usual else {"mean": [0.5], "std": [0.5]}
+        if "crop_pct" in args and _last(parts["size"] or 0) >= 384:  # ConvNeXt's and BEiT's
+            parts |= {"crop_pct": 1.0, "resize_mode": "squash" if "head_init_scale" in args else "crop"}
+        parts |= {"crop_pct": parts["crop_pct"] or 0.875, "interpolation": "bicubic"}
+    if parts["interpolation"] not in (None, *get_args(Filter)):
+        log.warning(
+            "These weights were scored with the filter %r, which we lack. Using bicubic.", parts["interpolation"]
+        )
+        parts["interpolation"] = "bicubic"
+    return parts
 
+
+def _mmengine_classes(outer: dict[str, Any]) -> list[str] | None:
+    names: Any = outer
+    for key in ("meta", "dataset_meta", "classes"):
+        names = names.get(key) if isinstance(names, dict) else None
+    return list(map(str, names)) if isinstance(names, list | tuple) else None
+
+
+def _settings(options: dict[str, Any], size: Any, mean: Any = None, std: Any = None, **more: Any) -> Settings:
     def for_each_channel(values: Any) -> Any:
         return values * 3 if isinstance(values, list | tuple) and len(values) == 1 else values
 
-    return Settings(
-        options={key: value for key, value in options.items() if key not in ("num_classes", *_SIZE_OPTIONS)},
-        built_for=next((last(options[key]) for key in _SIZE_OPTIONS if key in options), None),
-        size=last(size),
+    # In transformers the size is a part of the configuration.
+    sizes = () if "model_type" in options else _SIZE_OPTIONS
+    settings = Settings(
+        options={key: value for key, value in options.items() if key not in ("num_classes", *sizes)},
+        built_for=next((_last(options[key]) for key in sizes if key in options), None),
+        size=_last(size),
         mean=for_each_channel(mean),
         std=for_each_channel(std),
         **more,
     )
+    if scale_fault(settings.mean or IMAGENET_MEAN, settings.std or IMAGENET_STD):
+        raise ValueError("its mean or std is not for pixels from 0 to 1")
+    return settings
+
+
+def _last(sides: Any) -> Any:
+    return sides[-1] if isinstance(sides, list | tuple) and sides else sides
 
 
 def _problem(error: Exception) -> str:
@@ -181,7 +266,3 @@ def _problem(error: Exception) -> str:
 
 def _model_of(arch: str) -> str:
     return arch.removeprefix(from_timm.PREFIX).partition(".")[0]
-
-
-def _library_of(arch: str) -> str:
-    return "timm" if arch.startswith(from_timm.PREFIX) else "own" if is_reference(arch) else "torchvision"

@@ -1,107 +1,198 @@
-"""Trained weights: a run's, a file's, or one of timm's."""
+"""Trained weights: a run's, a file's, or those that timm or transformers publish."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fastimagenet import user_code
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.loading.normalise import Normalisation
-from fastimagenet.models import from_timm
+from fastimagenet.loading.normalise import IMAGENET_MEAN
+from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import add_blurpool, blurpool_in
-from fastimagenet.models.build import build_model
-from fastimagenet.models.foreign import Tensors
-from fastimagenet.models.preprocess import Preprocess
-from fastimagenet.models.reading import Weights, fitting, misfits_of, read_weights
+from fastimagenet.models.build import FixedSizeError, build_model, library_of
+from fastimagenet.models.fine_tuning import head_names
+from fastimagenet.models.outputs import logits_of
+from fastimagenet.models.preprocessing import Parts, Preprocessing
+from fastimagenet.models.reading import Weights, fitting, misfits_of, read_weights, transformers_folder
+from fastimagenet.models.recognise import Recognised, converted, recognise
+from fastimagenet.models.settings import Settings, settings_beside
 from fastimagenet.models.users import is_object
 from fastimagenet.models.weight_files import Description
-
-DEFAULT_SIZE = 224
+from fastimagenet.storage import location_of
 
 Arch = str | nn.Module | Callable[..., nn.Module]
+_REMEDY = "To use others, give --size, --crop-pct, --interpolation, --mean and --std."
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Trained:
     network: nn.Module
-    outputs: int
+    outputs: int  # 0 for a backbone, which returns its features
     classes: list[str] | None = None  # of the outputs, where the weights say
     description: Description | None = None  # where they are ours
-    normalisation: Normalisation = field(default_factory=Normalisation)
-    size: int = DEFAULT_SIZE
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    is_binary: bool = False  # the head has one output, which has been made into two
+
+    @property
+    def size(self) -> int:
+        return self.preprocessing.size
 
 
 def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
-    """Return the network of a run folder, a weights file or "timm:NAME", in fp32 and in eval mode.
+    """Return the network of a run folder, a weights file, "timm:NAME" or "hf:NAME", in fp32 and in eval mode.
 
-    The file may be another program's checkpoint, and "FILE#key" chooses among several networks in it.
+    The file may be another program's checkpoint, and "FILE#key" chooses among several networks in it. Weights without
+    a head give a network that returns its features.
 
     `network.classes` names its outputs, or is None if the weights do not. `network.preprocess(pil_image)` gives its
-    input, as validation makes it from `network.size`, `.mean` and `.std`. A network that already has an attribute of
-    one of these names keeps it.
+    input, as validation makes it from `network.size`, `.crop_pct`, `.interpolation`, `.resize_mode`, `.mean` and
+    `.std`. A network that already has an attribute of one of these names keeps it.
 
     Args:
         arch: The network, for a file that does not name it or for one of your own: a name, "module:function", or what
             was given to `train` as `network`.
     """
-    trained = load_trained(weights, arch, None, rect=None)
-    preprocess = Preprocess(trained.size, tuple(trained.normalisation.mean), tuple(trained.normalisation.std))
-    network, attributes = trained.network, {"classes": trained.classes, "preprocess": preprocess, **vars(preprocess)}
+    trained = load_trained(weights, arch, rect=None)
+    parts = trained.preprocessing.model_dump(exclude={"appearance", "centre_rounding"})
+    network, attributes = trained.network, {"classes": trained.classes, "preprocess": trained.preprocessing, **parts}
     earlier = vars(network).get("_added_attributes", ())  # if `arch` itself came from here
     added = {name: value for name, value in attributes.items() if name in earlier or not hasattr(network, name)}
     vars(network).update(added, _added_attributes=list(added))
     return network.eval()
 
 
+def as_classifier(trained: Trained, weights: str | Path) -> Trained:
+    """Return a network with an output for each class. A lone output is the logit of the second of two."""
+    if not trained.outputs:
+        raise UserError(
+            f"{weights} has no head, so it cannot tell classes. Save its features with `predict --features FILE.npz`, "
+            "or train a head with the recipe key pretrained."
+        )
+    if trained.outputs > 1 or trained.description:
+        return trained
+    trained.network.register_forward_hook(_beside_zero)
+    classes = trained.classes and [f"not {trained.classes[0]}", trained.classes[0]]
+    return replace(trained, outputs=2, classes=classes, is_binary=True)
+
+
+def _beside_zero(_: nn.Module, __: tuple, output: object) -> torch.Tensor:
+    """The softmax of 0 and a logit is that logit's sigmoid."""
+    return F.pad(logits_of(output).view(-1, 1), (1, 0))
+
+
 def load_trained(
     weights: str | Path,
-    arch: Arch | None,
-    size: int | None,
+    arch: Arch | None = None,
+    size: int | None = None,
     rect: bool | None = False,
-    normalisation: Normalisation | None = None,
+    given: Parts | None = None,
+    *,
+    for_features: bool = False,
 ) -> Trained:
-    """Load a network that takes crops of `size`, and rectangles if `rect`. None means as the weights say."""
+    """Load a network that takes crops of `size`, and rectangles if `rect`. None means as the weights say.
+
+    The `given` parts of the preprocessing take the place of the weights' own. `for_features` leaves out a
+    head that the network cannot take, which is otherwise an error.
+    """
     if arch is not None and not isinstance(arch, str):
         with user_code.supplying({"arch": arch}) as references:
-            return load_trained(weights, references["arch"], size, rect, normalisation)
+            return load_trained(weights, references["arch"], size, rect, given, for_features=for_features)
+    given = (given or {}) | ({"size": size} if size else {}) | ({"resize_mode": "crop"} if rect else {})
     if str(weights).startswith(from_timm.PREFIX):
-        published = published_by_timm(str(weights), size)
-        return replace(published, normalisation=normalisation or published.normalisation)
-    found = read_weights(weights)
-    arch, ours = arch or _arch_of(found), found.description
-    settings = found.settings_for(arch)
-    options = {} if is_object(arch) else settings.options_for(arch)
-    usual_size = defaults.input_size[-1] if (defaults := settings.timm_defaults(arch)) else DEFAULT_SIZE
-    own_size = settings.size or size or usual_size
-    size = size or own_size
-    rectangles = bool(ours and ours.rect_val) if rect is None else rect
-    if ours and found.key is None:
-        tensors, outputs = found.state_dicts[0], len(ours.classes)
+        trained = published_by_timm(str(weights), size)
+    elif name := transformers_folder(weights):
+        if arch and library_of(arch) != "transformers":
+            raise UserError(f"{weights} was saved by transformers, which builds its network. Leave out --arch.")
+        trained = published_by_transformers(name)
     else:
-        tensors, outputs = _tensors_and_outputs(found, arch, settings.built_for or own_size, options)
+        found = read_weights(weights)
+        trained = _from_file(found, arch or _arch_of(found), rect, given, for_features)
+    return replace(trained, preprocessing=trained.preprocessing.replace(**given))
 
-    refusals = []
-    # Where nothing says which size a network was built for, its position embedding does.
-    for built_for in dict.fromkeys([settings.built_for] if settings.built_for else [own_size, size, usual_size]):
-        other_shapes = [f"{size} pixels"] * (size != built_for) + ["rectangles"] * rectangles
-        network = build_model(arch, outputs, built_for, other_shapes, options)
-        if blurpool := ours.blurpool if ours else blurpool_in(tensors, network):
-            add_blurpool(network, blurpool)
-        state = network.state_dict()
-        if not (misfits := misfits_of(tensors, state)):
-            break
-        refusals.append(some_of(sorted(misfits), 3))
-    else:
-        raise UserError(f"{weights} does not fit {arch}: they differ in {refusals[0]}. Check --arch and --size.")
+
+def published_by_timm(arch: str, size: int | None, options: dict[str, Any] | None = None) -> Trained:
+    sized = from_timm.size_options(arch, size) if size else {}
+    network = from_timm.create(arch, pretrained=True, **{**sized, **(options or {})})
+    preprocessing = Preprocessing().replace(**from_timm.preprocessing_of(network.pretrained_cfg))
+    return Trained(network, network.num_classes, from_timm.class_names(network), preprocessing=preprocessing)
+
+
+def published_by_transformers(name: str, *, for_new_head: bool = False) -> Trained:
+    folder = Path(name.removeprefix(from_transformers.PREFIX)).expanduser()
+    exported = settings_beside(location_of(str(folder))) if folder.is_dir() else None
+    if exported:
+        read_weights(folder)  # for its checksums
+    network, outputs, parts = from_transformers.load(name, for_new_head)
+    parts |= exported.parts() if exported else {}
+    if "mean" not in parts:
+        parts["size"] = getattr(network.config, "image_size", None)
+        log.warning("%s has no preprocessor_config.json. Assuming ImageNet's usual preprocessing. %s", name, _REMEDY)
+    classes = from_transformers.class_names(network.config) if outputs else None
+    return Trained(network, outputs, classes, preprocessing=Preprocessing().replace(**parts))
+
+
+def recognised(
+    found: Weights, settings: Settings, arch: str, given: Parts, options: dict[str, Any], *, for_new_head: bool = False
+) -> Recognised:
+    """Return the network that the weights were saved from. The caller's `options` take the place of theirs."""
+    options = ({} if is_object(arch) else settings.options_for(arch)) | options
+    if found.description and found.key is None:
+        assert settings.built_for
+        return Recognised(found.state_dicts[0], len(found.description.classes), options, settings.built_for)
+    if library_of(arch) == "transformers" and "model_type" not in options:
+        options = from_transformers.options_of(from_transformers.read_config(arch)) | options
+    has_usual_mean = given.get("mean", IMAGENET_MEAN) == IMAGENET_MEAN
+    if arch in from_torchvision.INCEPTIONS and settings.may_be_published and has_usual_mean:
+        options = {"transform_input": True} | options
+    size = settings.built_for or settings.size or given.get("size") or settings.usual(arch).get("size", 224)
+    return recognise(found, arch, options, size, for_new_head=for_new_head)
+
+
+def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_features: bool) -> Trained:
+    settings, ours = found.settings_for(arch), found.description
+    if ours and library_of(arch) == "transformers" and "model_type" not in ours.variant:
+        raise UserError(f"{found.file} lacks the configuration of {arch}. Check --arch.")
+    tensors, outputs, options, built_for = recognised(found, settings, arch, given, {}, for_new_head=for_features)
+    size = given.get("size") or settings.size or built_for
+    rectangles = ["rectangles"] * (bool(ours and ours.rect_val) if rect is None else rect)
+    build = partial(build_model, arch, outputs or 2, options=options)
+    try:
+        network = build(built_for, [f"{size} pixels"] * (size != built_for) + rectangles)
+        refusal = None
+    except FixedSizeError as error:
+        network, refusal = build(size, rectangles), error
+    if not outputs:
+        _remove_head(network, found.file)
+    if blurpool := ours.blurpool if ours else blurpool_in(tensors, network):
+        add_blurpool(network, blurpool)
+    state = network.state_dict()
+    if misfits_of(tensors, state):
+        tensors = converted(arch, options, tensors, network)
+    if misfits := misfits_of(tensors, state):
+        difference = some_of(sorted(misfits), 3)
+        raise refusal or UserError(f"{found.file} does not fit {arch}: they differ in {difference}. Check --arch.")
     # The network's own dict carries the modules' version numbers, which MNASNet insists on.
     state.update(fitting(tensors, state))
     network.load_state_dict(state)
-    remedy = "To evaluate with others, add --mean and --std."
-    normalisation = normalisation or settings.normalisation_for(arch, network, found.file, remedy)
-    return Trained(network, outputs, settings.classes_for(outputs), ours, normalisation, own_size)
+    preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, _REMEDY)
+    return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing)
+
+
+def _remove_head(network: nn.Module, file: str) -> None:
+    if hasattr(network, "reset_classifier"):
+        return network.reset_classifier(0)  # type: ignore[operator]
+    layer = next(iter(head_names(network, 2)), "").rpartition(".")[0]
+    if layer and isinstance(network.get_submodule(layer), nn.Linear):
+        network.set_submodule(layer, nn.Identity())
 
 
 def _arch_of(found: Weights) -> str:
@@ -119,36 +210,3 @@ def _arch_of(found: Weights) -> str:
             "arch= also takes the network or the function that built it."
         )
     return said.arch
-
-
-def names_that_grow(arch: str, size: int, options: Mapping[str, Any] | None = None) -> list[str]:
-    """Return the names of the tensors whose shapes depend on the number of classes. A built network has none."""
-    return _that_differ(*(build_model(arch, classes, size, options=options) for classes in (2, 3)))
-
-
-def _that_differ(first: nn.Module, second: nn.Module) -> list[str]:
-    other = second.state_dict()
-    return [name for name, each in first.state_dict().items() if each.shape != other[name].shape]
-
-
-def _tensors_and_outputs(found: Weights, arch: str, size: int, options: Mapping[str, Any]) -> tuple[Tensors, int]:
-    two, three = (build_model(arch, classes, size, options=options) for classes in (2, 3))
-    tensors = found.tensors_for(two.state_dict())
-    # A head that does not grow is taken to be the last layer.
-    head = _that_differ(two, three) or [name for name, each in two.named_parameters() if each.ndim > 1][-1:]
-    return tensors, next((len(tensors[name]) for name in head if name in tensors and tensors[name].ndim), 0) or 1
-
-
-def published_by_timm(arch: str, size: int | None, options: Mapping[str, Any] | None = None) -> Trained:
-    sized = from_timm.size_options(arch, size) if size else {}
-    network = from_timm.create(arch, pretrained=True, **{**sized, **(options or {})})
-    from timm.data import ImageNetInfo, infer_imagenet_subset
-
-    settings, subset = network.pretrained_cfg, infer_imagenet_subset(network)
-    return Trained(
-        network,
-        network.num_classes,
-        list(ImageNetInfo(subset).label_names()) if subset else None,
-        normalisation=Normalisation(mean=settings["mean"], std=settings["std"]),
-        size=settings["input_size"][-1],
-    )

@@ -15,13 +15,17 @@ from pydantic import BaseModel
 from fastimagenet.checksums import checksum_of
 from fastimagenet.errors import UserError, first_line
 from fastimagenet.files import write_atomically
+from fastimagenet.loading.framing import DEFAULT_CROP_PCT, Filter, Framing, Rounding
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.tensor_file import DTYPE_NAMES, file_pieces
 from fastimagenet.runs.row import Row
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
-from fastimagenet.schedule.recipe import Blurpool
+from fastimagenet.schedule.recipe import Blurpool, CropShare, ResizeMode
+from fastimagenet.store.format import PLAIN, Appearance
 
-FORMAT = 1
+# Format 2 may have any preprocessing, and a `variant`. Weights that need neither are still written as format 1.
+FORMAT = 2
 METADATA_KEY = "fastimagenet"
 TENSORS_CRC, HEADER_CRC = "crc", "fastimagenet_crc"
 log = logging.getLogger(__name__)
@@ -30,9 +34,10 @@ log = logging.getLogger(__name__)
 class Description(BaseModel):
     """How to rebuild the network and prepare its images. Every checkpoint and weights file carries one."""
 
-    format: int = FORMAT
+    format: int = 1
     arch: str
     arch_options: dict[str, Any] = {}
+    variant: dict[str, Any] = {}  # further options, which the pretrained weights or transformers gave
     classes: list[str]
     subset: bool = False  # whether the run took only these of its store's classes
     val_size: int
@@ -44,6 +49,23 @@ class Description(BaseModel):
     blurpool: Blurpool = False
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
+    crop_pct: CropShare = DEFAULT_CROP_PCT
+    interpolation: Filter = "bilinear"
+    resize_mode: ResizeMode = "crop"
+    centre_rounding: Rounding = "nearest"
+    appearance: Appearance = PLAIN
+    # What a run settled when it began, and keeps when it resumes.
+    no_decay: list[str] = []  # the parameters that the network spares from weight decay
+    teacher_size: int | None = None  # to which the teacher's images are resized
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        parts = {name: getattr(self, name) for name in Preprocessing.model_fields if name != "size"}
+        return Preprocessing(size=self.val_size, **parts)
+
+    def as_json(self) -> str:
+        framed_as_ever = self.preprocessing.replace(**Framing().model_dump(exclude={"size"})) == self.preprocessing
+        return json.dumps(self.model_dump() | {"format": 1 if framed_as_ever and not self.variant else FORMAT})
 
 
 class Position(BaseModel):
@@ -68,7 +90,7 @@ class DamagedCheckpointError(UserError):
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
-    metadata = {METADATA_KEY: json.dumps(description.model_dump()), **more}
+    metadata = {METADATA_KEY: description.as_json(), **more}
     write_atomically(path, file_pieces(tensors, with_checksums(tensors, metadata)))
 
 

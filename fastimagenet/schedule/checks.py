@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from fastimagenet.errors import some_of
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 BUILT_IN_OPTIMIZERS = ("sgd", "apex-sgd", "adamw", "lars", "muon")
 # Ten times what AdamW and Muon are usually given, and below what SGD is.
 _ADAPTIVE_RATE_LIMIT = 0.1
+_LARGEST_STD = 10
 
 
 def contradictions(recipe: "Recipe") -> Iterator[str]:
@@ -34,6 +35,8 @@ def contradictions(recipe: "Recipe") -> Iterator[str]:
         yield f"classes lists {some_of(repeated)} more than once. Name each class once."
     if (recipe.mean is None) != (recipe.std is None):
         yield "mean and std go together. Give both."
+    if recipe.resize_mode in ("squash", "pad") and any(phase.rect_val for phase in recipe.phases):
+        yield f'resize_mode = "{recipe.resize_mode}" makes every picture a square. Set rect_val = false.'
     if recipe.optimizer_options and recipe.optimizer in BUILT_IN_OPTIMIZERS:
         yield (
             f'optimizer_options is for a "torch:", "timm:" or "module:function" optimizer. "{recipe.optimizer}" takes '
@@ -43,6 +46,14 @@ def contradictions(recipe: "Recipe") -> Iterator[str]:
         yield f"optimizer_options cannot set {key}, which the recipe decides. Use the recipe's own {key}."
     if recipe.nesterov and (recipe.optimizer == "adamw" or not recipe.momentum):
         yield 'nesterov needs a momentum above 0, and an optimizer other than "adamw". Set nesterov = false.'
+
+
+def scale_fault(mean: Sequence[float], std: Sequence[float]) -> str | None:
+    """Say so if these are meant for pixels from 0 to 255."""
+    if max(mean) <= 1 and max(std) <= _LARGEST_STD:
+        return None
+    meant = ([round(each / 255, 4) for each in values] for values in (mean, std))
+    return "mean and std are for pixels from 0 to 1. Divide them by 255: mean = {}, std = {}.".format(*meant)
 
 
 def doubts(recipe: "Recipe") -> Iterator[str]:
@@ -75,6 +86,7 @@ def doubts(recipe: "Recipe") -> Iterator[str]:
         "beta2": ('optimizer = "adamw" or "muon"', recipe.optimizer in ("adamw", "muon")),
         "lars_trust": ('optimizer = "lars"', recipe.optimizer == "lars"),
         "teacher_arch": ("a teacher", recipe.teacher),
+        "teacher_resize": ("a teacher", recipe.teacher),
         "distill_weight": ("a teacher", recipe.teacher),
         "distill_temperature": ("a teacher", recipe.teacher),
         **dict.fromkeys(("loss", "label_smoothing", "class_weights"), ("the built-in objective", not recipe.objective)),

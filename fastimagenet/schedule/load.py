@@ -42,6 +42,7 @@ def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs
     """Return a built-in recipe, a file's or the one given, after `overrides`, stretched to `epochs`."""
     if isinstance(schedule, Recipe):
         recipe = parse_recipe(dump_recipe(schedule), overrides=overrides) if overrides else schedule
+        recipe.check_scale("recipe")
         return recipe if epochs is None else recipe.stretched(epochs)
     if isinstance(schedule, Mapping):
         raise RecipeError("A recipe cannot be a dict. Give its keys to fastimagenet.Recipe, as Recipe(**keys).")
@@ -60,6 +61,7 @@ def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs
     except UnicodeDecodeError:
         raise RecipeError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
     recipe = parse_recipe(text, str(schedule), overrides, path.parent)
+    recipe.check_scale(str(schedule))
     return recipe if epochs is None else recipe.stretched(epochs)
 
 

@@ -11,7 +11,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from fastimagenet.errors import UserError
-from fastimagenet.schedule.checks import BUILT_IN_OPTIMIZERS, doubts
+from fastimagenet.schedule.checks import BUILT_IN_OPTIMIZERS, doubts, scale_fault
 from fastimagenet.user_code import is_reference
 
 Pixels = Annotated[int, Field(ge=8, le=8192)]
@@ -20,6 +20,9 @@ Rate = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 RateShape = Literal["constant", "linear", "cosine", "polynomial", "step", "triangular"]
 Flip = Literal["random", "alternating", "none"]
+CropShare = Annotated[float, Field(ge=0.1, le=2)]
+Interpolation = Literal["bilinear", "bicubic", "random"]
+ResizeMode = Literal["crop", "squash", "pad"]
 Blurpool = bool | Literal["convs"]
 
 MAX_EPOCHS = 10_000
@@ -93,6 +96,9 @@ class Recipe(_Table):
     pretrained: bool | Annotated[str, Field(min_length=1)] = Field(
         False, description="true, false, or the path of a run or a weights file in quotes"
     )
+    crop_pct: CropShare | None = Field(None, description="the crop's share of the resized picture, from 0.1 to 2")
+    interpolation: Interpolation | None = Field(None, description='"bilinear", "bicubic" or "random"')
+    resize_mode: ResizeMode | None = Field(None, description='"crop", "squash" or "pad"')
     mean: tuple[float, float, float] | None = Field(None, description="three numbers, such as [0.5, 0.5, 0.5]")
     std: tuple[Positive, Positive, Positive] | None = Field(
         None, description="three numbers above 0, such as [0.5, 0.5, 0.5]"
@@ -139,7 +145,8 @@ class Recipe(_Table):
         "none", description='"none", "balanced", or a list with a number for each class'
     )
     objective: str = Field("", pattern=_CODE, description=_CODE_IN_WORDS)
-    teacher: str = Field("", description='a run folder, a weights file or "timm:NAME" in quotes, or "" for none')
+    teacher: str = Field("", description='a run, a file, "timm:NAME" or "hf:NAME" in quotes, or "" for none')
+    teacher_resize: bool = Field(True, description=_SWITCH)
     teacher_arch: str = Field("", description="the teacher's network in quotes, for a file that does not name it")
     distill_weight: float = Field(0.5, gt=0, le=1, description="the teacher's share of the loss, above 0 and at most 1")
     distill_temperature: float = Field(1.0, gt=0, description="a number above 0")
@@ -181,6 +188,7 @@ class Recipe(_Table):
         from fastimagenet.schedule.keys import fill_recipe  # it imports this module
 
         fill_recipe(self, keys, "Recipe")
+        self.check_scale("Recipe")
 
     @staticmethod
     def load(name_or_path: str | Path) -> "Recipe":
@@ -230,6 +238,11 @@ class Recipe(_Table):
     @property
     def peak_rate(self) -> float:
         return max(rate for phase in self.phases for rate in phase.lr)
+
+    def check_scale(self, origin: str) -> None:
+        """This is apart from the other checks, since the recipe of a stored run has to open whatever its mean."""
+        if self.mean and self.std and (fault := scale_fault(self.mean, self.std)):
+            raise RecipeError(f"{origin}: {fault}")
 
     def user_code(self) -> list[tuple[str, str]]:
         """Return each key that names code of the user's, with its `module:function`."""

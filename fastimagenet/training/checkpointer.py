@@ -2,6 +2,7 @@
 
 import time
 
+from fastimagenet.models.from_transformers import with_prefix
 from fastimagenet.models.weight_files import Description, Position
 from fastimagenet.schedule import Epoch, Phase
 from fastimagenet.training.callback_list import CallbackList
@@ -50,14 +51,18 @@ class Checkpointer:
         self._metrics.add_save()
 
     def _describe(self, phase: Phase) -> Description:
-        setup, normalisation = self._parts.setup, self._parts.normalisation
+        setup, model = self._parts.setup, self._parts.model
         return Description(
+            arch=with_prefix(setup.recipe.arch),
             classes=setup.store.classes,
             subset=bool(setup.recipe.classes),
             built_for=setup.recipe.phases[-1].val_size,
             val_source=setup.start.info.sources["val"][str(phase.val_source)].size,
-            mean=normalisation.mean,
-            std=normalisation.std,
-            **setup.recipe.model_dump(include={"arch", "arch_options", "blurpool", "flip_average", "holdout"}),
+            variant=model.variant,
+            no_decay=model.no_decay,
+            teacher_size=self._parts.teacher_size,
+            appearance=setup.store.manifest.reading.appearance,
+            **model.preprocessing.model_dump(exclude={"size", "appearance"}),
+            **setup.recipe.model_dump(include={"arch_options", "blurpool", "flip_average", "holdout"}),
             **phase.model_dump(include={"val_size", "rect_val"}),
         )

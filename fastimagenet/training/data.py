@@ -6,9 +6,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.evaluation.validation import VAL_BATCH, warn_if_lossy
+from fastimagenet.loading.framing import Framing
 from fastimagenet.loading.plans import Place, Plan, TrainingPlanner, ValidationPlanner
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.runs.locate import local_store
@@ -19,6 +22,8 @@ from fastimagenet.store.format import parse_size, size_rank, sorted_sizes
 from fastimagenet.store.reader import Store
 from fastimagenet.store.subset import subset
 from fastimagenet.training.shards import shards_of
+
+LONG_RATIO, MOST_LONG_SHARE = 2, 0.25
 
 Pins = dict[str, dict[str, Pin]]
 
@@ -42,7 +47,9 @@ def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str])
 
 
 class RunData:
-    def __init__(self, store: Store, pins: Pins, recipe: Recipe, seed: int, world: World) -> None:
+    def __init__(
+        self, store: Store, pins: Pins, recipe: Recipe, seed: int, world: World, framing: Framing | None = None
+    ) -> None:
         images = {
             (split, wanted): _open_pinned(store, split, wanted, pin)
             for split, by_size in pins.items()
@@ -57,10 +64,11 @@ class RunData:
         phases = {epoch.phase for epoch in plan_epochs(recipe, store.split("train").images)}
         self.shards = {phase: shards_of(world.rank, world.size, recipe.ranks, phase.batch) for phase in phases}
         self.training = {
-            phase: training_planner(images["train", str(phase.source)], recipe, phase, seed) for phase in phases
+            phase: training_planner(images["train", str(phase.source)], recipe, phase, seed, framing)
+            for phase in phases
         }
         self.validation = {
-            phase: validation_planner(images["val", str(phase.val_source)], phase, world) for phase in phases
+            phase: validation_planner(images["val", str(phase.val_source)], phase, world, framing) for phase in phases
         }
 
     def plans(self, epochs: Sequence[Epoch], first_step: int) -> Iterator[Plan]:
@@ -74,15 +82,35 @@ class RunData:
                 yield replace(validation.plan(batch), place=Place("val", epoch.number, step))
 
 
-def training_planner(images: StoredImages, recipe: Recipe, phase: Phase, seed: int) -> TrainingPlanner:
+def training_planner(
+    images: StoredImages, recipe: Recipe, phase: Phase, seed: int, framing: Framing | None = None
+) -> TrainingPlanner:
     augmenting = recipe.model_dump(include={"flip", "randaugment", "randaugment_ops", "color_jitter", "random_erasing"})
     weighted = images.balanced if recipe.sampling == "balanced" else None
-    return TrainingPlanner(images, phase.size, phase.min_scale, seed, weighted=weighted, **augmenting)
+    fitting = (framing or Framing()).model_dump(include={"interpolation", "resize_mode"})
+    fitting |= recipe.model_dump(include=set(fitting), exclude_none=True)
+    return TrainingPlanner(images, phase.size, phase.min_scale, seed, weighted=weighted, **augmenting, **fitting)
 
 
-def validation_planner(images: StoredImages, phase: Phase, world: World) -> ValidationPlanner:
+def validation_planner(
+    images: StoredImages, phase: Phase, world: World, framing: Framing | None = None
+) -> ValidationPlanner:
     batch = min(phase.batch, VAL_BATCH)
-    return ValidationPlanner(images, phase.val_size, batch, phase.rect_val, world.rank, world.size)
+    return ValidationPlanner(images, phase.val_size, batch, phase.rect_val, world.rank, world.size, framing)
+
+
+def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
+    """Crops are nearly square, so a network would never see the ends of such images."""
+    index = images.column.index[:: len(images) // 10_000 + 1]
+    height, width = index["height"], index["width"]
+    share = (np.maximum(height, width) > LONG_RATIO * np.minimum(height, width)).mean()
+    if share >= MOST_LONG_SHARE:
+        squares = " --set rect_val=false" * any(phase.rect_val for phase in recipe.phases)
+        raise UserError(
+            f"{share:.0%} of the images are over {LONG_RATIO} times as long as they are wide, and crops would lose "
+            f"their ends. To train on them whole, add --set resize_mode=squash{squares}, or pad to keep their shapes. "
+            "If the ends do not matter, add --set resize_mode=crop."
+        )
 
 
 def _open_pinned(store: Store, split: str, wanted: str, pin: Pin) -> StoredImages:

@@ -1,43 +1,63 @@
 """Knowledge distillation (Hinton, Vinyals and Dean, 2015), written as any user's objective would be."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.loading.normalise import Normalisation
 from fastimagenet.models.class_order import outputs_by_class
-from fastimagenet.models.for_run import warn_of_leak
 from fastimagenet.models.outputs import logits_of
-from fastimagenet.models.trained import Trained, load_trained
+from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.models.pretrained import warn_of_leak
+from fastimagenet.models.trained import Trained, as_classifier, load_trained
+from fastimagenet.models.weight_files import Description
 from fastimagenet.schedule import Recipe
 from fastimagenet.training.objective import RecipeLoss, TrainingBatch
 
 
 class Distillation(nn.Module):
-    """Mixes the recipe's loss with the divergence from a teacher, which sees the same augmented images."""
+    """Mixes the recipe's loss with the divergence from a teacher, which sees the same augmented images at its size."""
 
     outputs: torch.Tensor
     scale: torch.Tensor
     shift: torch.Tensor
 
-    def __init__(self, recipe: Recipe, label_loss: RecipeLoss, classes: list[str], student: Normalisation) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        label_loss: RecipeLoss,
+        classes: list[str],
+        student: Preprocessing,
+        resumed: Description | None = None,
+    ) -> None:
         super().__init__()
+        load = partial(load_trained, recipe.teacher, recipe.teacher_arch or None)
         size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
-        teacher = load_trained(recipe.teacher, recipe.teacher_arch or None, size, rect=len(sizes) > 1)
+        resizes = recipe.teacher_resize and not (resumed and resumed.teacher_size is None)
+        teacher = as_classifier(load() if resizes else load(size, rect=len(sizes) > 1), recipe.teacher)
+        self.teacher_size = teacher.size if resizes else None
+        self._filter = teacher.preprocessing.interpolation
         warn_of_leak(teacher.description, recipe, classes, "teacher's weights")
         self.teacher, self.label_loss = teacher.network.requires_grad_(False), label_loss
         self.weight, self.temperature = recipe.distill_weight, recipe.distill_temperature
         self.register_buffer("outputs", _outputs_for(classes, teacher))
         # From the student's normalisation to the teacher's.
         ours, theirs = (
-            torch.tensor([each.mean, each.std])[..., None, None] for each in (student, teacher.normalisation)
+            torch.tensor([each.mean, each.std])[..., None, None] for each in (student, teacher.preprocessing)
         )
         self.register_buffer("scale", ours[1] / theirs[1])
         self.register_buffer("shift", (ours[0] - theirs[0]) / theirs[1])
 
     def forward(self, network: nn.Module, batch: TrainingBatch) -> dict[str, torch.Tensor]:
-        taught = logits_of(self.teacher(torch.addcmul(self.shift, batch.images, self.scale))).float()[:, self.outputs]
+        images = torch.addcmul(self.shift, batch.images, self.scale)
+        if self.teacher_size not in (None, images.shape[-1]):
+            # A CPU antialiases only in fp32.
+            images = F.interpolate(images.float(), self.teacher_size, mode=self._filter, antialias=True).to(
+                images.dtype
+            )
+        taught = logits_of(self.teacher(images)).float()[:, self.outputs]
         logits = logits_of(network(batch.images)).float()
         student, teacher = (F.log_softmax(each / self.temperature, 1) for each in (logits, taught))
         # The square keeps the gradient's size the same at any temperature.

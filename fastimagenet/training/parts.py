@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Self
 
 from fastimagenet.loading.kernel_cache import finish_compiling
@@ -14,7 +13,8 @@ from fastimagenet.models.for_run import model_for_run
 from fastimagenet.schedule import plan_epochs
 from fastimagenet.training.callbacks import Run
 from fastimagenet.training.checkpoints import CheckpointWriter
-from fastimagenet.training.data import RunData
+from fastimagenet.training.data import RunData, refuse_long_images
+from fastimagenet.training.distillation import Distillation
 from fastimagenet.training.environment import describe_start, dtype_of_last_start
 from fastimagenet.training.fast_path.choice import PathChoice
 from fastimagenet.training.fast_path.restart import TrialMark
@@ -34,13 +34,24 @@ class Parts:
         recipe, store, world, start = setup.recipe, setup.store, setup.world, setup.start
         self.epochs = plan_epochs(recipe, store.split("train").images)
         self.remaining = self.epochs[start.position.epoch :]
-        self.data = RunData(store, start.info.sources, recipe, start.info.seed, world)
         resumed = start.checkpoint.description if start.checkpoint else None
-        network, self.normalisation = model_for_run(recipe, store.classes, start.info.seed, world, resumed)
-        objective = objective_for(recipe, store, self.normalisation, world)
+        self.model = model = model_for_run(recipe, store.classes, start.info.seed, world, resumed)
+        self.data = RunData(store, start.info.sources, recipe, start.info.seed, world, model.preprocessing)
+        if not (resumed or recipe.resize_mode) and model.preprocessing.resize_mode == "crop":
+            refuse_long_images(self.data.sources[0], recipe)
+        objective = objective_for(recipe, store, model.preprocessing, world, resumed)
+        self.teacher_size = objective.teacher_size if isinstance(objective, Distillation) else None
         earlier = dtype_of_last_start(start.info.starts)
         self.step = build_step(
-            network, recipe, len(store.classes), world, setup.options, start.info.seed, objective, earlier
+            model.network,
+            recipe,
+            len(store.classes),
+            world,
+            setup.options,
+            start.info.seed,
+            objective,
+            earlier,
+            model.no_decay,
         )
         log.info(
             "Training %s for %d epochs on %d %s processes.", recipe.arch, recipe.epochs, world.size, world.device.type
@@ -57,7 +68,7 @@ class Parts:
         self._held.callback(self.step.release_graphs)
         self.renderer = make_renderer(options.loader, self.setup.world.device, options.workers, self.data.sources)
         self.prefetcher = self._held.enter_context(
-            Prefetcher(self.renderer, replace(self.normalisation, dtype=self.step.dtype))
+            Prefetcher(self.renderer, self.model.preprocessing.normalisation(self.step.dtype))
         )
         self.checkpoint_writer = self._held.enter_context(CheckpointWriter(self.setup.run_writer))
         self._built_at = time.monotonic()

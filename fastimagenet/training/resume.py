@@ -8,6 +8,7 @@ from typing import Any
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
+from fastimagenet.models.from_transformers import with_prefix
 from fastimagenet.models.weight_files import (
     Checkpoint,
     DamagedCheckpointError,
@@ -136,7 +137,7 @@ def _borrowed_checkpoint(location: str, store: Store, recipe: Recipe) -> Checkpo
             raise UserError(f"There is no checkpoint file {location}. Give one from a run's checkpoints/ folder.")
         checkpoint = read_checkpoint(path)
     theirs = checkpoint.description
-    if (theirs.arch, theirs.blurpool, theirs.classes) != (recipe.arch, recipe.blurpool, store.classes):
+    if (theirs.arch, theirs.blurpool, theirs.classes) != (with_prefix(recipe.arch), recipe.blurpool, store.classes):
         raise UserError(
             f"{location} has another arch, blurpool or other classes than this run. Continue from one that matches, "
             "or fine-tune with --set pretrained=FILE."

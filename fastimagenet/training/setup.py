@@ -14,7 +14,8 @@ from fastimagenet import user_code
 from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.errors import UserError
-from fastimagenet.loading.normalise import Normalisation
+from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.models.weight_files import Description
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
@@ -121,7 +122,9 @@ def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
     return recipe
 
 
-def objective_for(recipe: Recipe, store: Store, normalisation: Normalisation, world: World) -> Objective:
+def objective_for(
+    recipe: Recipe, store: Store, student: Preprocessing, world: World, resumed: Description | None = None
+) -> Objective:
     """Return the user's objective, distillation, or the recipe's plain loss."""
     if recipe.objective:
         if recipe.objective.startswith(LOSS_LIBRARIES):
@@ -132,7 +135,7 @@ def objective_for(recipe: Recipe, store: Store, normalisation: Normalisation, wo
         return user_code.load_callable("objective", recipe.objective, "network", "batch")
     weights = class_weights_for(recipe, store.labels("train"), len(store.classes))
     label_loss = RecipeLoss(recipe, None if weights is None else weights.to(world.device))
-    return Distillation(recipe, label_loss, store.classes, normalisation) if recipe.teacher else label_loss
+    return Distillation(recipe, label_loss, store.classes, student, resumed) if recipe.teacher else label_loss
 
 
 def build_step(
@@ -144,8 +147,9 @@ def build_step(
     seed: int,
     objective: Objective | None = None,
     earlier_dtype: torch.dtype | None = None,
+    no_decay: Sequence[str] = (),
 ) -> Step:
     dtype = dtype_for(recipe.precision, world.device)
     if world.device.type == "cpu" and dtype != torch.float32 and not options.half_on_cpu:
         dtype = dtype_on_cpu(network, recipe, world, earlier_dtype)
-    return Step(network, recipe, world, dtype, seed, classes=classes, objective=objective)
+    return Step(network, recipe, world, dtype, seed, classes=classes, objective=objective, no_decay=no_decay)

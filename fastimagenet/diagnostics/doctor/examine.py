@@ -97,8 +97,10 @@ class _Benchmark:
         self.model: TimedModel | None = None
         if with_model:
             classes = store.classes if store else [str(number) for number in range(1000)]
-            network, normalisation = model_for_run(recipe.model_copy(update={"pretrained": False}), classes, 0, world)
-            objective = objective_for(recipe, store, normalisation, world) if store else None
+            network, preprocessing, *_ = model_for_run(
+                recipe.model_copy(update={"pretrained": False}), classes, 0, world
+            )
+            objective = objective_for(recipe, store, preprocessing, world) if store else None
             self.model = TimedModel(network, objective, recipe, len(classes), world, options)
 
     def measure(self, shapes: Sequence[Epoch], seconds: float) -> list[Speeds]:

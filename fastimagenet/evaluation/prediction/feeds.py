@@ -7,20 +7,22 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from types import SimpleNamespace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from fastimagenet.evaluation.prediction.pictures import Picture, shape_of
-from fastimagenet.loading.normalise import Normalisation, Normaliser
-from fastimagenet.loading.plans import ValidationBatch, ValidationPlanner
+from fastimagenet.loading.erasing import erase_padding
+from fastimagenet.loading.framing import Framing
+from fastimagenet.loading.normalise import Normaliser
+from fastimagenet.loading.plans import ValidationBatch, centre_crops, centre_plan, own_rectangle
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.base import BATCHES_AHEAD, Stage
 from fastimagenet.loading.renderers.choice import default_workers, make_renderer
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.loading.transfer import transfer_to
+from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.pixels.crops import render_crops
 from fastimagenet.pixels.layouts import RAW
 from fastimagenet.pixels.resample import resize
@@ -35,10 +37,10 @@ WINDOW_BATCHES = 32
 
 
 class Feeding(NamedTuple):
-    size: int
+    preprocessing: Preprocessing
     rect: bool
     batch: int
-    normalisation: Normalisation
+    dtype: torch.dtype
     device: torch.device
     workers: int | None
 
@@ -49,59 +51,58 @@ class Input(NamedTuple):
     problems: dict[int, str]  # why a sample could not be read
 
 
-def in_windows(planner: ValidationPlanner, batch: int) -> list[ValidationBatch]:
-    """Return batches that give each image the planner's shape for it, and that stay close to the images' order."""
-    shapes = list(dict.fromkeys(each.shape for each in planner.batches))
-    shape_numbers = np.empty(len(planner.images), np.intp)
-    for each in planner.batches:
-        shape_numbers[each.samples] = shapes.index(each.shape)
-    batches = []
-    for first in range(0, len(shape_numbers), WINDOW_BATCHES * batch):
-        window = shape_numbers[first : first + WINDOW_BATCHES * batch]
-        for number in np.unique(window):
-            samples = first + np.flatnonzero(window == number)
-            batches += [ValidationBatch(samples[n : n + batch], shapes[number]) for n in range(0, len(samples), batch)]
+def batches_for(sides: Iterable[tuple[int, int]], feeding: Feeding) -> list[ValidationBatch]:
+    """Batch pictures of these heights and widths, close to their order. Each one's crop depends on it alone."""
+    size, batch = feeding.preprocessing.size, feeding.batch
+    shapes = (own_rectangle(*each, size) if feeding.rect else (size, size) for each in sides)
+    windows: dict[tuple[int, tuple[int, int]], list[int]] = {}
+    for sample, shape in enumerate(shapes):
+        windows.setdefault((sample // (WINDOW_BATCHES * batch), shape), []).append(sample)
+    batches = [
+        ValidationBatch(np.array(samples[start : start + batch]), shape)
+        for (_, shape), samples in windows.items()
+        for start in range(0, len(samples), batch)
+    ]
     return sorted(batches, key=lambda each: each.samples[0])
 
 
 def stored_inputs(images: StoredImages, feeding: Feeding) -> Generator[Input]:
-    planner = ValidationPlanner(images, feeding.size, feeding.batch, feeding.rect)
-    batches = in_windows(planner, feeding.batch)
-    with Prefetcher(make_renderer("auto", feeding.device, feeding.workers, [images]), feeding.normalisation) as ahead:
+    batches = batches_for(((int(each["height"]), int(each["width"])) for each in images.column.index), feeding)
+    renderer = make_renderer("auto", feeding.device, feeding.workers, [images])
+    with Prefetcher(renderer, feeding.preprocessing.normalisation(feeding.dtype)) as ahead:
         ahead.prepare([Stage([images])])
-        ahead.follow(map(planner.plan, batches))
+        ahead.follow(centre_plan(images, feeding.preprocessing, batch) for batch in batches)
         for batch in batches:
             yield Input(batch.samples, ahead.take().images, {})
 
 
-class _Headers:
-    """As much of `StoredImages` as a validation planner reads."""
-
-    def __init__(self, shapes: Iterable[tuple[int, int]], classes: int = 0) -> None:
-        index = np.fromiter(((0, 0, *shape, 0) for shape in shapes), INDEX_RECORD)
-        self.column, self.store = SimpleNamespace(index=index), SimpleNamespace(classes=range(classes))
-
-    def __len__(self) -> int:
-        return len(self.column.index)
-
-    def planner(self, size: int, batch: int = 1, rect: bool = False) -> ValidationPlanner:
-        return ValidationPlanner(cast(StoredImages, self), size, batch, rect)
-
-
 @functools.lru_cache(maxsize=4096)  # planning holds the GIL, and pictures share a few shapes
-def _record_and_crop(stored: tuple[int, int], size: int, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
-    plan = _Headers([stored]).planner(size).plan(ValidationBatch(np.zeros(1, np.intp), shape))
-    plan.records["length"] = 3 * math.prod(stored)
-    return plan.records, plan.crops
+def _planned(
+    stored: tuple[int, int], framing: Framing, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    record = np.array([(0, 3 * math.prod(stored), *stored, 0)], INDEX_RECORD)
+    return record, *centre_crops(record, framing, shape)
+
+
+class _Started(NamedTuple):
+    samples: np.ndarray
+    pixels: torch.Tensor
+    unpadded: np.ndarray
+    parts: list[Future[dict[int, str]]]
 
 
 class LoosePictures:
     """Decodes each picture, shrinks it to the stored size `source` as prep would, and crops it as the loader would."""
 
-    def __init__(self, pictures: Sequence[Picture], source: Size, classes: int, feeding: Feeding) -> None:
-        self._pictures, self._source, self._classes, self._feeding = pictures, source, classes, feeding
+    def __init__(self, pictures: Sequence[Picture], source: Size, feeding: Feeding) -> None:
+        self._pictures, self._source, self._feeding, self._preprocessing = (
+            pictures,
+            source,
+            feeding,
+            feeding.preprocessing,
+        )
         self._transfer, self._budget = transfer_to(feeding.device), MemoryBudget()
-        self._normalise = Normaliser(feeding.normalisation, self._transfer)
+        self._normalise = Normaliser(feeding.preprocessing.normalisation(feeding.dtype), self._transfer)
         self._workers = feeding.workers or default_workers(feeding.device)
 
     def inputs(self) -> Generator[Input]:
@@ -110,27 +111,16 @@ class LoosePictures:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL")
             try:
-                pending: deque[tuple[np.ndarray, torch.Tensor, list[Future[dict[int, str]]]]] = deque()
-                for batch in self._batches(threads):
+                pending: deque[_Started] = deque()
+                sides = self._measured(threads) if self._feeding.rect else [(1, 1)] * len(self._pictures)
+                for batch in batches_for(sides, self._feeding):
                     pending.append(self._start(batch, threads))
                     if len(pending) == BATCHES_AHEAD:
-                        yield self._finish(*pending.popleft())
+                        yield self._finish(pending.popleft())
                 while pending:
-                    yield self._finish(*pending.popleft())
+                    yield self._finish(pending.popleft())
             finally:
                 threads.shutdown(cancel_futures=True)
-
-    def _batches(self, threads: ThreadPoolExecutor) -> list[ValidationBatch]:
-        size, rect, batch, *_ = self._feeding
-        shapes = self._measured(threads) if rect else [(size, size)] * len(self._pictures)
-        headers = _Headers(shapes, self._classes)
-        # A picture that does not open must not change the others' rectangles. It gets a square, and fails again.
-        opens = headers.column.index["height"] > 0
-        headers.column.index, positions = headers.column.index[opens], np.flatnonzero(opens)
-        planned = in_windows(headers.planner(size, batch, rect), batch) if len(positions) else []
-        batches = [ValidationBatch(positions[each.samples], each.shape) for each in planned]
-        batches += [ValidationBatch(sample, (size, size)) for sample in np.argwhere(~opens)]
-        return sorted(batches, key=lambda each: each.samples[0])
 
     def _measured(self, threads: ThreadPoolExecutor) -> Iterator[tuple[int, int]]:
         with CountingProgress("measured", len(self._pictures)) as progress:
@@ -141,12 +131,10 @@ class LoosePictures:
 
     def _stored_shape(self, picture: Picture) -> tuple[int, int]:
         with suppress(UnreadableImageError):
-            return stored_shape(*picture.shape(self._budget), self._source)
-        return 0, 0
+            return stored_shape(*picture.shape(self._budget, self._preprocessing.appearance), self._source)
+        return 1, 1  # it gets a square, and fails again
 
-    def _start(
-        self, batch: ValidationBatch, threads: ThreadPoolExecutor
-    ) -> tuple[np.ndarray, torch.Tensor, list[Future[dict[int, str]]]]:
+    def _start(self, batch: ValidationBatch, threads: ThreadPoolExecutor) -> _Started:
         affine, dtype, samples = None, torch.uint8, batch.samples
         if self._normalise.affine.is_cpu and self._normalise.dtype == torch.float32:  # as in the CPU renderer
             affine, dtype = np.tile(self._normalise.affine.numpy(), batch.shape[1]), torch.float32
@@ -154,30 +142,39 @@ class LoosePictures:
         rows = pixels.numpy().reshape(len(samples), batch.shape[0], -1)
         length = min(8, math.ceil(len(samples) / self._workers))
         parts = (slice(start, start + length) for start in range(0, len(samples), length))
-        return samples, pixels, [threads.submit(self._render, samples[part], affine, rows[part]) for part in parts]
+        unpadded = np.zeros((len(samples), 4), np.intp)
+        work = [threads.submit(self._render, samples[part], affine, rows[part], unpadded[part]) for part in parts]
+        return _Started(samples, pixels, unpadded, work)
 
-    def _render(self, samples: np.ndarray, affine: np.ndarray | None, out: np.ndarray) -> dict[int, str]:
+    def _render(
+        self, samples: np.ndarray, affine: np.ndarray | None, out: np.ndarray, unpadded: np.ndarray
+    ) -> dict[int, str]:
         problems = {}
         for place, sample in enumerate(samples.tolist()):
             try:
-                rows = self._pictures[sample].pixels(self._budget)
+                rows = self._pictures[sample].pixels(self._budget, self._preprocessing.appearance)
             except UnreadableImageError as error:
                 problems[sample], out[place] = str(error), 0
                 continue
             if (stored := stored_shape(*shape_of(rows), self._source)) != shape_of(rows):
                 rows = resize(rows, 0, 0, *shape_of(rows), stored)
-            record, crop = _record_and_crop(stored, self._feeding.size, shape_of(out[place]))
+            record, crop, box = _planned(stored, self._preprocessing, shape_of(out[place]))
+            if box is not None:
+                unpadded[place] = box[0]
             data = rows.reshape(-1)
             data.flags.writeable = False  # as a store's is, or the kernel would be compiled again
             if render_crops(data, record, RAW, crop, affine, out[place : place + 1]) >= 0:
                 raise RuntimeError(f"The crop kernel refused {self._pictures[sample].name}.")
         return problems
 
-    def _finish(self, samples: np.ndarray, pixels: torch.Tensor, parts: list[Future[dict[int, str]]]) -> Input:
+    def _finish(self, started: _Started) -> Input:
+        samples, pixels, unpadded, parts = started
         problems = {sample: why for part in parts for sample, why in part.result().items()}
         with self._transfer.side_stream():
             pixels = self._transfer.upload(pixels)
             images = self._normalise(pixels) if pixels.dtype == torch.uint8 else pixels
+            if self._preprocessing.resize_mode == "pad":
+                erase_padding(images, unpadded, self._transfer)
             ready = self._transfer.ready_event()
         self._transfer.hand_over([images], ready)
         return Input(samples, images.permute(0, 3, 1, 2), problems)

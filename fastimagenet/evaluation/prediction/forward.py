@@ -23,11 +23,21 @@ class Output(NamedTuple):
 
 
 class Forward:
-    def __init__(self, network: nn.Module, classes: int, top: int, flip_average: bool, arrays: Iterable[str]) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        classes: int,
+        top: int,
+        flip_average: bool,
+        arrays: Iterable[str],
+        *,
+        is_binary: bool = False,
+    ) -> None:
+        """A network of no `classes` is a backbone, whose outputs are its features."""
         self._network, self._classes, self._top, self._flip_average = network.eval(), classes, top, flip_average
         self._arrays, self._head_inputs = list(arrays), list[torch.Tensor]()
-        if "features" in self._arrays:
-            if not (head := head_names(network, classes)):
+        if "features" in self._arrays and classes:
+            if not (head := head_names(network, 1 if is_binary else classes)):
                 raise UserError(f"The network has no layer with {classes} outputs to be its head. {_NO_FEATURES}")
             name = head[0].rpartition(".")[0].partition(".parametrizations.")[0]
             network.get_submodule(name).register_forward_pre_hook(self._keep_head_input)
@@ -65,6 +75,15 @@ class Forward:
         logits = logits_of(self._network(images)).float()
         if self._flip_average:
             logits = (logits + logits_of(self._network(images.flip(3))).float()) / 2
+        if not self._classes:
+            features = logits.mean((2, 3)) if logits.ndim == 4 else logits
+            none = features[:, :0]
+            return {
+                "best": none,
+                "probabilities": none,
+                "finite": features.isfinite().flatten(1).all(1),
+                "features": features,
+            }
         if logits.shape != (len(images), self._classes):
             raise UserError(
                 f"The network returned scores of shape {list(logits.shape)} for {len(images)} pictures, and its "

@@ -1,6 +1,5 @@
 """`predict`: the likeliest classes of pictures, and their logits or features."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -14,20 +13,23 @@ from PIL import Image
 from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.ranks import DeviceChoice, is_first_rank
 from fastimagenet.errors import UserError
-from fastimagenet.evaluation.evaluate import given_normalisation
+from fastimagenet.evaluation.evaluate import cuts_rectangles, require_same_scale
 from fastimagenet.evaluation.prediction import class_names
 from fastimagenet.evaluation.prediction.array_file import ArrayFile, check_free
 from fastimagenet.evaluation.prediction.feeds import Feeding, Input, LoosePictures, stored_inputs
 from fastimagenet.evaluation.prediction.forward import Forward
 from fastimagenet.evaluation.prediction.pictures import Given, find_pictures, is_store
 from fastimagenet.evaluation.validation import VAL_BATCH
+from fastimagenet.loading.framing import Filter
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.messages import show_messages
 from fastimagenet.models.failures import explained
 from fastimagenet.models.layers import DTYPES, cast_network
-from fastimagenet.models.trained import Arch, load_trained
+from fastimagenet.models.preprocessing import given_parts
+from fastimagenet.models.trained import Arch, as_classifier, load_trained
 from fastimagenet.progress import CountingProgress
 from fastimagenet.runs.locate import find_store, staged
+from fastimagenet.schedule.recipe import ResizeMode
 from fastimagenet.store.format import Exif, Size, parse_size
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,9 @@ def predict(
     rect: bool | None = None,
     arch: Arch | None = None,
     flip_average: bool | None = None,
+    crop_pct: float | None = None,
+    interpolation: Filter | None = None,
+    resize_mode: ResizeMode | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     batch: int = VAL_BATCH,
@@ -68,9 +73,10 @@ def predict(
 
     Args:
         pictures: A file, a folder or a PIL image, or several of them, or a store.
-        weights: A run folder, a weights file, or "timm:NAME".
+        weights: A run folder, a weights file, "timm:NAME" or "hf:NAME".
         top: How many classes to give for each picture.
-        logits, features: A new .npz file for the network's outputs, or for its head's inputs.
+        logits, features: A new .npz file for the network's outputs, or for its head's inputs. A backbone without a
+            head gives only features, and no classes.
         classes: Names for the network's outputs, or a file that lists them.
         split: Which of a store's splits to label. By default it is "val", if the store has that.
         exif: Whether to "apply" or "ignore" the pictures' EXIF orientation. By default it is as prep chooses.
@@ -97,6 +103,9 @@ class Labelling:
         rect: bool | None = None,
         arch: Arch | None = None,
         flip_average: bool | None = None,
+        crop_pct: float | None = None,
+        interpolation: Filter | None = None,
+        resize_mode: ResizeMode | None = None,
         mean: Sequence[float] | None = None,
         std: Sequence[float] | None = None,
         batch: int = VAL_BATCH,
@@ -108,7 +117,10 @@ class Labelling:
         _check_choices(precision=(precision, DTYPES), device=(device, get_args(DeviceChoice)))
         _check_choices(exif=(exif or "apply", get_args(Exif)))
         _check_counts(top=top, batch=batch, size=size, workers=workers)
-        normalisation, source = given_normalisation(mean, std), parse_size(str(source)) if source else None
+        parts = given_parts(
+            mean, std, size=size, crop_pct=crop_pct, interpolation=interpolation, resize_mode=resize_mode
+        )
+        rect, source = cuts_rectangles(rect, resize_mode), parse_size(str(source)) if source else None
         self._files = _new_files(logits=logits, features=features)
         is_one = isinstance(pictures, str | os.PathLike | Image.Image) or not isinstance(pictures, Iterable)
         given: list = [pictures] if is_one else list(pictures)  # type: ignore[arg-type]
@@ -125,16 +137,19 @@ class Labelling:
             loose = find_pictures(given, exif)
 
         chosen = claim_device(device)
-        trained = load_trained(weights, arch, size, rect, normalisation)
-        ours, size = trained.description, size or trained.size
+        for_features = list(self._files) == ["features"]
+        trained = load_trained(weights, arch, size, rect, parts, for_features=for_features)
+        if trained.outputs or not for_features:
+            trained = as_classifier(trained, weights)
+        ours, size = trained.description, trained.size
         own_source = parse_size(str(ours.val_source)) if ours and size == ours.val_size else "full"
         rect = bool(ours and ours.rect_val) if rect is None else rect
         flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
-        normalisation = dataclasses.replace(trained.normalisation, dtype=DTYPES[precision])
-        self._feeding = feeding = Feeding(size, rect, batch, normalisation, chosen, workers)
+        self._feeding = feeding = Feeding(trained.preprocessing, rect, batch, DTYPES[precision], chosen, workers)
         self._names: Iterator[str]
         self._inputs: Generator[Input]
         if store and split:
+            require_same_scale(store, ours)
             source = store.size_at_least(
                 split, source or (own_source if own_source in stored_sizes else stored_sizes[-1])
             )
@@ -144,10 +159,12 @@ class Labelling:
             self._names = (entry.name for entry in store.catalog(split, range(len(images))))
         else:
             source = source or own_source
-            self._count, self._inputs = len(loose), LoosePictures(loose, source, trained.outputs, feeding).inputs()
+            self._count, self._inputs = len(loose), LoosePictures(loose, source, feeding).inputs()
             self._names = (picture.name for picture in loose)
 
-        if classes is not None:
+        if not trained.outputs:
+            self.classes = []
+        elif classes is not None:
             self.classes = class_names.listed_names(trained, classes)
         elif store and split:
             self.classes = class_names.names_in_store(trained, store, split)
@@ -155,14 +172,14 @@ class Labelling:
             self.classes = class_names.own_names(trained)
         self.top = min(top, trained.outputs)
         network = cast_network(trained.network, chosen, DTYPES[precision])
-        self._forward = Forward(network, trained.outputs, self.top, flip_average, self._files)
-        log.info(
-            "Labelling %s crops of %d pixels%s, from %s at the size %s.",
-            *("rectangular" if rect else "centre", size, ", flip-averaged" * flip_average),
-            *(f"the store's {split} images" if store else "the pictures", source),
+        self._forward = Forward(
+            network, trained.outputs, self.top, flip_average, self._files, is_binary=trained.is_binary
         )
-        if rect and not store and self._count > 1:
-            log.info("As in validation, pictures share rectangles. With --no-rect, none depends on the others.")
+        log.info(
+            "Labelling %s crops of %d pixels%s, from %s at the size %s (%s).",
+            *("rectangular" if rect else "centre", size, ", flip-averaged" * flip_average),
+            *(f"the store's {split} images" if store else "the pictures", source, trained.preprocessing.in_words()),
+        )
 
     def titles(self) -> dict[str, str]:
         return class_names.titles_of(self.classes, self._store)
@@ -181,7 +198,7 @@ class Labelling:
             torch.backends.cudnn.benchmark = tuning and recurs
             held.enter_context(closing(self._inputs))
             progress = held.enter_context(CountingProgress("labelled", self._count))
-            doing = f"Labelling at {self._feeding.size} pixels"
+            doing = f"Labelling at {self._feeding.preprocessing.size} pixels"
             held.enter_context(explained(doing, "Lower --batch.", "Change --size, or add --no-rect."))
             for outputs in self._forward.over(_counted(self._inputs, progress)):
                 some = []

@@ -91,12 +91,13 @@ def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
         "DALI": options.get("--loader") == "dali",
         "apex": recipe.optimizer == "apex-sgd",
         "timm": any(each.startswith("timm:") for each in (recipe.arch, recipe.optimizer, *weights.values())),
+        "transformers": any(each.startswith("hf:") for each in (recipe.arch, *weights.values())),
         **{name: f"--{name}" in options for name in ("tensorboard", "wandb", "mlflow")},
     }
     if not cluster.python and (lacking := [name for name, needed in needs.items() if needed]):
         yield f"The instances would lack {', '.join(lacking)}. Set `ami` and `python` to an image and a Python with it."
     for key, address in weights.items():
-        if not address or address.startswith("timm:"):
+        if not address or address.startswith(("timm:", "hf:")):
             continue
         address, _ = split_key(address)
         if is_s3(address) and not location_of(address).exists():

@@ -54,14 +54,10 @@ def _has_changed(store: Store, run: SweepRun) -> bool:
 
 
 def _check_names(recipe: Recipe) -> None:
-    from fastimagenet.models import from_timm
     from fastimagenet.models.build import require_known
     from fastimagenet.training.step.optimizers.by_name import find_optimizer
 
-    if recipe.arch.startswith(from_timm.PREFIX):
-        from_timm.require_known_to_timm(recipe.arch)
-    elif not user_code.is_reference(recipe.arch):
-        require_known(recipe.arch)
+    require_known(recipe.arch)
     if recipe.optimizer not in BUILT_IN_OPTIMIZERS:
         find_optimizer(recipe.optimizer, recipe.optimizer_options)
     for key, reference in recipe.user_code():

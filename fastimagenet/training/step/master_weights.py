@@ -1,7 +1,7 @@
 """fp32 master weights behind a network of any precision."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import torch
@@ -18,14 +18,16 @@ Kind = Literal["matrix", "other", "batch norm"]
 
 
 class Block:
-    """Parameters of one kind and one rate, laid end to end so that one kernel can update them all.
+    """Parameters of one kind, rate and decay, laid end to end so that one kernel can update them all.
 
     The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout. In fp32 the first
     two are the same tensor.
     """
 
-    def __init__(self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float) -> None:
-        self.parameters, self.kind, self.rate_factor = parameters, kind, rate_factor
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float, no_decay: bool
+    ) -> None:
+        self.parameters, self.kind, self.rate_factor, self.no_decay = parameters, kind, rate_factor, no_decay
         lengths = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in parameters.values())
         *self._offsets, length = 0, *itertools.accumulate(lengths)
         self.master = torch.zeros(length, device=next(iter(parameters.values())).device)
@@ -58,7 +60,7 @@ class Block:
 class MasterWeights:
     """Casts `network`, and keeps the fp32 weights and gradients that the optimizer works on.
 
-    `rate_factors` multiply the rates of the parameters that they name.
+    `rate_factors` multiply the rates of the parameters that they name, and those in `no_decay` take no weight decay.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class MasterWeights:
         device: torch.device,
         dtype: torch.dtype,
         rate_factors: Mapping[str, float] | None = None,
+        no_decay: Collection[str] = (),
     ) -> None:
         self.network = cast_network(network, device, torch.float32)
         norms = {each for norm in batch_norms(network) for each in norm.parameters(recurse=False)}
@@ -79,14 +82,16 @@ class MasterWeights:
                 return "batch norm"
             return "matrix" if parameter.ndim > 1 and name.endswith("weight") else "other"
 
-        groups: dict[tuple[Kind, float], dict[str, nn.Parameter]] = {}
+        groups: dict[tuple[Kind, float, bool], dict[str, nn.Parameter]] = {}
         for name, each in trained.items():
-            groups.setdefault((kind_of(name, each), (rate_factors or {}).get(name, 1.0)), {})[name] = each
+            groups.setdefault((kind_of(name, each), (rate_factors or {}).get(name, 1.0), name in no_decay), {})[
+                name
+            ] = each
         self.blocks = [
-            Block(parameters, torch.float32 if kind == "batch norm" else dtype, kind, factor)
+            Block(parameters, torch.float32 if kind == "batch norm" else dtype, kind, factor, spared)
             for wanted in get_args(Kind)
             # The last layers come first, as their gradients do.
-            for (kind, factor), parameters in reversed(groups.items())
+            for (kind, factor, spared), parameters in reversed(groups.items())
             if kind == wanted
         ]
         frozen = {each: each.detach() for each in network.parameters() if not each.requires_grad}

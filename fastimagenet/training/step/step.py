@@ -2,7 +2,7 @@
 
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
@@ -82,9 +82,10 @@ class Step:
         *,
         classes: int = 1000,
         objective: Objective | None = None,
+        no_decay: Collection[str] = (),
     ) -> None:
         self.recipe, self.world, self.dtype, self.classes, self._seed = recipe, world, dtype, classes, seed
-        self.weights = MasterWeights(network, world.device, dtype, rate_factors(network, recipe, classes))
+        self.weights = MasterWeights(network, world.device, dtype, rate_factors(network, recipe, classes), no_decay)
         self.network = self.weights.network
         self.forward = Forward(self.network)
         self.scalars = Scalars(recipe, world.device)

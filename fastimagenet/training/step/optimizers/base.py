@@ -17,7 +17,8 @@ class Optimizer:
 
     def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: Scalars, world: World) -> None:
         self._weights, self._recipe, self._scalars, self._world = weights, recipe, scalars, world
-        self._spared = {"batch norm": recipe.no_bn_wd, "other": recipe.no_bias_wd, "matrix": False}
+        spared_kinds = {"batch norm": recipe.no_bn_wd, "other": recipe.no_bias_wd, "matrix": False}
+        self._spared = {block: block.no_decay or spared_kinds[block.kind] for block in weights.blocks}
         self._buffers: dict[str, dict[Block, torch.Tensor]] = {}
         self._build()
 
@@ -28,7 +29,7 @@ class Optimizer:
             divisor = torch.maximum(divisor, (norm / self._recipe.clip_grad).nan_to_num())
         if self._recipe.decoupled_decay:
             for block in self._weights.blocks:
-                if not self._spared[block.kind]:
+                if not self._spared[block]:
                     block.master.mul_(1 - block.scaled(self._scalars.decoupled_decay) * ~skip)
         self._step(divisor, skip)
         self._refresh_network()
@@ -61,7 +62,7 @@ class Optimizer:
 
     def _decay(self, block: Block) -> float:
         """Return the weight decay that `_step` has to apply to `block`."""
-        return 0.0 if self._recipe.decoupled_decay or self._spared[block.kind] else self._recipe.weight_decay
+        return 0.0 if self._recipe.decoupled_decay or self._spared[block] else self._recipe.weight_decay
 
     def _buffer(self, kind: str, block: Block) -> torch.Tensor:
         """Return a flat buffer with `block`'s layout. It starts as zeros, and checkpoints hold it."""

@@ -1,0 +1,131 @@
+"""Working out which network a file's tensors are for: its variant, its head and its image size."""
+
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.models import from_timm, from_torchvision, from_transformers
+from fastimagenet.models.blurpool import FILTER_NAME
+from fastimagenet.models.build import build_model, library_of
+from fastimagenet.models.foreign import HEAD, NO_ROLE, Tensors, Wanted
+from fastimagenet.models.reading import Weights, misfits_of
+
+# Common patch sizes and strides, of which a network's image size is a multiple.
+_STRIDES = (32, 16, 14, 8, 1)
+
+log = logging.getLogger(__name__)
+
+
+class Recognised(NamedTuple):
+    tensors: Tensors
+    outputs: int  # 0 if the file has no head
+    options: dict[str, Any]
+    size: int  # that the network was built for
+
+
+def recognise(found: Weights, arch: str, options: Mapping[str, Any], size: int, *, for_new_head: bool) -> Recognised:
+    """Return the tensors of `arch` in a file that does not describe them, trying `size` first.
+
+    Parts that play no role in its answers are left out, and `for_new_head` also any head that is not the network's own.
+    """
+    network, head = _with_head_names(arch, size, options)
+    expected = network.state_dict()
+    convert = partial(converted, arch, options, network=network)
+    tensors = found.tensors_for(Wanted(expected, head, convert, for_new_head))
+    revealed = from_timm.variant_of(tensors, expected) if library_of(arch) == "timm" else {}
+    if (variant := revealed | dict(options)) != options:
+        with suppress(UserError):  # this family has no such option, and the caller names the difference
+            network, head = _with_head_names(arch, size, variant)
+            options, expected = variant, network.state_dict()
+            log.info("Building %s with %s, as %s has it.", arch, revealed, found.file)
+    tensors = _with_own_head(tensors, expected, head)
+
+    extra = [name for name in tensors if name not in expected and not name.endswith(FILTER_NAME)]
+    left_out = [name for name in extra if NO_ROLE.search(name)]
+    if for_new_head and (old_head := [name for name in extra if HEAD.search(name) and name not in left_out]):
+        left_out += old_head + [name for name in head if name in tensors]
+    elif left_out and not any(name in tensors for name in head):
+        left_out += [name for name in extra if HEAD.search(name)]  # it served the pretraining too
+    if left_out:
+        log.info("Leaving out %s, which the network does not need.", some_of(left_out, 3))
+        tensors = {name: each for name, each in tensors.items() if name not in left_out}
+
+    rows = (len(tensors[name]) for name in head if name in tensors and tensors[name].ndim)
+    body = {name: each for name, each in expected.items() if name not in head}
+    return Recognised(tensors, next(rows, 0), dict(options), _size_of(tensors, body, arch, options, size))
+
+
+def converted(arch: str, options: Mapping[str, Any], tensors: Tensors, network: nn.Module) -> Tensors:
+    """Return `tensors` as the network's own library would load them: renamed, and resized to its image size."""
+    library = library_of(arch)
+    try:
+        if library == "timm":
+            result = from_timm.converted(arch, options, tensors, network)
+        elif library == "transformers":
+            result = from_transformers.converted(tensors, network)
+        else:
+            result = from_torchvision.converted(tensors, network)
+    except Exception:  # they are made for this network's weights, and can raise anything for another's
+        return tensors
+    # timm would also resample the patches of another architecture, which then scores worse.
+    kernels = (name for name, each in tensors.items() if name in result and each.ndim == 4 and name.endswith("weight"))
+    return result | {name: tensors[name] for name in kernels if result[name].ndim == 4}
+
+
+def names_that_grow(arch: str, size: int, options: Mapping[str, Any]) -> list[str]:
+    """Return the names of the tensors whose shapes depend on the number of classes. A built network has none."""
+    return _that_differ(*(build_model(arch, classes, size, options=options) for classes in (2, 3)))
+
+
+def _with_head_names(arch: str, size: int, options: Mapping[str, Any]) -> tuple[nn.Module, list[str]]:
+    two, three = (build_model(arch, classes, size, options=options) for classes in (2, 3))
+    # A head that does not grow is taken to be the last layer.
+    last = [name.rpartition(".")[0] for name, each in two.named_parameters() if each.ndim > 1][-1:]
+    return two, _that_differ(two, three) or [name for name in two.state_dict() if name.rpartition(".")[0] in last]
+
+
+def _that_differ(first: nn.Module, second: nn.Module) -> list[str]:
+    other = second.state_dict()
+    return [name for name, each in first.state_dict().items() if each.shape != other[name].shape]
+
+
+def _with_own_head(tensors: Tensors, expected: Tensors, head: list[str]) -> Tensors:
+    """Take a lone classifier of another name, such as `head.fc` or `fc.1`, as the head that the file lacks."""
+    others = [name for name in tensors if name not in expected and not NO_ROLE.search(name)]
+    others = [name for name in others if not name.endswith(FILTER_NAME)]
+    ours, theirs = ({name.rpartition(".")[2]: name for name in names} for names in (head, others))
+    is_lone = len(head) == len(ours) and len(others) == len(theirs) and ours.keys() == theirs.keys()
+    if not (is_lone and all(map(HEAD.search, others))) or any(name in tensors for name in head):
+        return tensors
+    if any(tensors[theirs[part]].shape[1:] != expected[name].shape[1:] for part, name in ours.items()):
+        return tensors
+    # A projector could lie between the body and that classifier.
+    if any(NO_ROLE.search(name) and not re.search("(?i)aux", name) for name in tensors.keys() - expected.keys()):
+        return tensors
+    renamed = {theirs[part]: name for part, name in ours.items()}
+    return {renamed.get(name, name): each for name, each in tensors.items()}
+
+
+def _size_of(tensors: Tensors, body: Tensors, arch: str, options: Mapping[str, Any], size: int) -> int:
+    """Where nothing says which size a network was built for, its position embedding does."""
+    shared = {name: tensors[name] for name in body if name in tensors}
+    for other in _likely_sizes(shared, body, size):
+        with suppress(UserError):
+            state = build_model(arch, 2, other, options=options).state_dict()
+            if not misfits_of(shared, {name: state[name] for name in shared if name in state}):
+                return other
+    return size
+
+
+def _likely_sizes(tensors: Tensors, expected: Tensors, size: int) -> Iterator[int]:
+    positions = [name for name in tensors if "pos" in name and tensors[name].shape != expected[name].shape]
+    for name in positions[:1]:
+        guess = size * math.sqrt(tensors[name].numel() / expected[name].numel())
+        yield from (each for each in dict.fromkeys(round(guess / step) * step for step in _STRIDES) if 0 < each <= 8192)
