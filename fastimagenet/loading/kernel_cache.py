@@ -14,7 +14,7 @@ from fastimagenet.loading.sampling import draw_crops, shuffle
 from fastimagenet.pixels.crops import CROP, render_crops
 from fastimagenet.pixels.jit import CAN_CACHE, is_cached
 from fastimagenet.pixels.layouts import JPEG
-from fastimagenet.pixels.regions import copy_regions, covering_units, find_regions
+from fastimagenet.pixels.regions import copy_regions, covering_units, find_methods, find_regions
 from fastimagenet.store.format import INDEX_RECORD
 
 
@@ -45,5 +45,6 @@ def load_kernels() -> None:
     render_crops(data, records, JPEG, crops, np.empty((2, 0), np.float32), np.empty((0, 0, 0), np.float32))
     shuffle(0, 1, 0, np.empty(0, np.intp))
     draw_crops(0, 0, records, 1.0, crops)
+    find_methods(records, crops, (1, 1))
     units = covering_units(find_regions(records, crops, (1, 1)), 1)
     copy_regions(data, records, JPEG, units, np.empty(0, np.int64), np.empty(0, np.uint8))

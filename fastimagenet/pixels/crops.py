@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from numba import intp
 
+from fastimagenet.pixels.bicubic import is_down_first, resample_bicubic
 from fastimagenet.pixels.blocks import SIDE
 from fastimagenet.pixels.blocks.unpack import unpack_region
 from fastimagenet.pixels.jit import kernel
 from fastimagenet.pixels.jpeg import decode_region
 from fastimagenet.pixels.layouts import BLOCKS, RAW, Layout, bytes_of, is_within
-from fastimagenet.pixels.resample import Taps, resample, triangle_taps
+from fastimagenet.pixels.resample import resample
+from fastimagenet.pixels.taps import Taps, place_taps
 
 # A window of a stored image, in its pixels. The filter reads beyond the window's edge unless it is `confined`:
 # cropping and then resizing confines it, resizing and then cropping does not.
@@ -33,12 +35,12 @@ def render_crops(
     pixels = np.empty(out.shape[1:], np.uint8)
     for i in range(len(records)):
         if affine is None:
-            whole = _render_crop(data, records[i], layout, crops[i], out[i])
-        else:
-            whole = _render_crop(data, records[i], layout, crops[i], pixels)
-            _normalise(pixels, affine[0], affine[1], out[i])  # while the crop is still in the cache
-        if not whole:
+            # numba types this line for floats too, and the view keeps it from compiling every kernel for them.
+            pixels = out[i].view(np.uint8).reshape(pixels.shape)
+        if not _render_crop(data, records[i], layout, crops[i], pixels):
             return i
+        if affine is not None:
+            _normalise(pixels, affine[0], affine[1], out[i])  # while the crop is still in the cache
     return -1
 
 
@@ -57,9 +59,14 @@ def _render_crop(data: np.ndarray, record: np.void, layout: Layout, crop: np.voi
     else:
         pixels, left = decode_region(content, height, width, rows.start, rows.stop, columns.start, columns.stop)
         top = rows.start
-    if left >= 0:
+    if left < 0:
+        return False
+    if crop["bicubic"]:
+        down_first = is_down_first(crop, height, width, out.shape[0], out.shape[1] // 3)
+        resample_bicubic(pixels, top, left, rows, columns, down_first, out)
+    else:
         resample(pixels, top, left, rows, columns, out)
-    return left >= 0
+    return True
 
 
 @kernel
@@ -76,5 +83,6 @@ def crop_taps(crop: np.void, height: int, width: int, out_height: int, out_width
         top, bottom = int(crop["top"]), int(crop["top"] + crop["height"])
         left, right = int(crop["left"]), int(crop["left"] + crop["width"])
     unflipped: Any = np.bool_(False)  # a plain False would compile another copy of the function
-    rows = triangle_taps(crop["top"], crop["height"], top, bottom, out_height, unflipped)
-    return rows, triangle_taps(crop["left"], crop["width"], left, right, out_width, bool(crop["flip"]))
+    flip, bicubic = bool(crop["flip"]), bool(crop["bicubic"])
+    rows = place_taps(crop["top"], crop["height"], top, bottom, out_height, unflipped, bicubic)
+    return rows, place_taps(crop["left"], crop["width"], left, right, out_width, flip, bicubic)

@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 import llvmlite.binding
 import numba
 from numba import types
+from PIL import __version__ as pillow_version
 from PIL import _imaging
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels are compiled for one version of libjpeg's interface. PyPI's Pillow has 62, and conda-forge's 80.
 LIBJPEG_API = round(10 * float(getattr(_imaging, "jpeglib_version", 0)))
+# Earlier versions resize across and then down. Bicubic crops follow the one that is installed, as timm's would.
+PILLOW_CHOOSES_ORDER = int(pillow_version.split(".")[0]) >= 13
 _SOURCE_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
 
 
@@ -45,7 +48,7 @@ def exact_kernel(function: Function) -> Function:
 def _compiled(function: Function, **options: Any) -> Function:
     # numba's cache notices edits to the function's own file only. Naming it after this whole package and the
     # library keeps a caller from running a stale copy of a kernel that changed.
-    function.__qualname__ += f"_{_SOURCE_DIGEST:08x}_{LIBJPEG_API}"
+    function.__qualname__ += f"_{_SOURCE_DIGEST:08x}_{LIBJPEG_API}_{PILLOW_CHOOSES_ORDER:d}"
     return numba.njit(nogil=True, cache=CAN_CACHE, error_model="numpy", **options)(function)
 
 

@@ -5,29 +5,43 @@ import math
 import numpy as np
 from numba import intp
 
+from fastimagenet.pixels.bicubic import is_down_first
 from fastimagenet.pixels.jit import kernel
 from fastimagenet.pixels.jpeg import decode_region
 from fastimagenet.pixels.layouts import JPEG, Layout, bytes_of, is_within, units_along
+from fastimagenet.pixels.taps import filter_radius
 
 # Columns of the table of regions, in whole pixels of the stored image.
 TOP, LEFT, HEIGHT, WIDTH = range(4)
+# How a crop is resized: bilinear, or bicubic with one pass or the other first.
+BILINEAR, ACROSS_FIRST, DOWN_FIRST = range(3)
 
 
 @kernel
 def find_regions(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     regions = np.empty((len(crops), 4), np.int64)
     for i in range(len(crops)):
-        crop, record, confined = crops[i], records[i], crops[i]["confined"]
-        regions[i, TOP], regions[i, HEIGHT] = _reach(crop["top"], crop["height"], shape[0], record["height"], confined)
-        regions[i, LEFT], regions[i, WIDTH] = _reach(crop["left"], crop["width"], shape[1], record["width"], confined)
+        crop, record = crops[i], records[i]
+        regions[i, TOP], regions[i, HEIGHT] = _reach(crop, crop["top"], crop["height"], shape[0], record["height"])
+        regions[i, LEFT], regions[i, WIDTH] = _reach(crop, crop["left"], crop["width"], shape[1], record["width"])
     return regions
 
 
 @kernel
-def _reach(origin: float, extent: float, count: int, side: int, confined: bool) -> tuple[int, int]:
-    radius = 0.0 if confined else max(extent / count, 1.0)
-    start = max(math.floor(origin - radius), 0)
-    return start, min(math.ceil(origin + extent + radius), intp(side)) - start
+def _reach(crop: np.void, origin: float, extent: float, count: int, side: int) -> tuple[int, int]:
+    """At least one pixel, even if the crop misses the image."""
+    radius = 0.0 if crop["confined"] else filter_radius(extent / count, crop["bicubic"])
+    start = max(min(math.floor(origin - radius), intp(side) - 1), 0)
+    return start, max(min(math.ceil(origin + extent + radius), intp(side)) - start, 1)
+
+
+@kernel
+def find_methods(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    methods = np.empty(len(crops), np.int64)
+    for i in range(len(crops)):
+        down_first = is_down_first(crops[i], intp(records[i]["height"]), intp(records[i]["width"]), *shape)
+        methods[i] = (DOWN_FIRST if down_first else ACROSS_FIRST) if crops[i]["bicubic"] else BILINEAR
+    return methods
 
 
 @kernel

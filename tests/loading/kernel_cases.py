@@ -1,7 +1,11 @@
 """Properties of the Triton kernel. They run on a GPU, or in a process that has Triton's interpreter turned on."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import numpy as np
 import torch
+from crop_cases import assert_like_pillow, drawn_cases
 from guarded import guarded
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +13,7 @@ from hypothesis import strategies as st
 from fastimagenet.loading.normalise import Normalisation, Normaliser
 from fastimagenet.loading.plans import Plan
 from fastimagenet.loading.renderers import windows, windows_triton
+from fastimagenet.loading.renderers.device import resizer_for_gpu
 from fastimagenet.loading.sampling import draw_crops
 from fastimagenet.loading.transfer import transfer_to
 from fastimagenet.pixels.crops import CROP, render_crops
@@ -42,11 +47,12 @@ def matches_the_cpu(device, examples):
         )
         content = chance.integers(0, 256, -(-source[0] // side) * stride, np.uint8)
         stored[offset : offset + len(content)] = torch.from_numpy(content)
-        records, crops = np.array([(0, len(content), *source, 0)] * 2, INDEX_RECORD), np.empty(2, CROP)
+        records, crops = np.array([(0, len(content), *source, 0)] * 2, INDEX_RECORD), np.zeros(2, CROP)
         draw_crops(seed, 0, records, 0.08, crops)
         # The second is a validation crop: between pixels, and perhaps with black bars.
         origin, extent = chance.uniform(-0.2, 0.4, 2) * source, chance.uniform(0.5, 1.3, 2) * source
-        crops[1] = (*origin, *extent, False, False)
+        crops[1] = (*origin, *extent, seed % 3 == 0, False, False)
+        crops["bicubic"] = chance.permutation(2)
         expected = np.empty((2, shape[0], 3 * shape[1]), np.uint8)
         assert render_crops(content, records, layout, crops, None, expected) == -1
 
@@ -57,14 +63,22 @@ def matches_the_cpu(device, examples):
         normaliser = Normaliser(Normalisation(dtype), transfer_to(device))
         for resize in (windows_triton.resize_windows, windows.resize_windows):
             pixels, floats = (torch.empty(2, *shape, 3, dtype=each, device=device) for each in (torch.uint8, dtype))
-            resize(stored, layout, table, 20, None, pixels)
-            resize(stored, layout, table, 20, normaliser.affine, floats)
-            assert np.abs(pixels.flatten(2).cpu().numpy().astype(int) - expected).max() <= 1
+            resize(stored, layout, table, windows.most_taps(plan), None, pixels)
+            resize(stored, layout, table, windows.most_taps(plan), normaliser.affine, floats)
+            errors = np.abs(pixels.flatten(2).cpu().numpy().astype(int) - expected).max((1, 2))
+            assert (errors <= 1 + crops["bicubic"]).all()
             torch.testing.assert_close(floats, normaliser(pixels))
         seen.add((layout, offset > 2**32))
 
     check()
     assert len(seen) == 4
+
+
+def matches_pillow(device, cases):
+    """Also that the trial before the kernel's first use accepts it."""
+    assert_like_pillow(lambda case: case.on_device(windows_triton.resize_windows, device), drawn_cases(cases, 16))
+    with mock.patch("torch.cuda.device", nullcontext) if device == "cpu" else nullcontext():
+        assert resizer_for_gpu(torch.device(device)) is windows_triton.resize_windows
 
 
 def stays_in_bounds(cases):
@@ -74,6 +88,6 @@ def stays_in_bounds(cases):
         stored = torch.from_numpy(guarded(chance.integers(0, 256, 44 * chance.integers(1, 9), np.uint8), case % 4 < 2))
         start, stride = chance.choice([-(2**40), -5, 0, 3, len(stored) - 3, len(stored), 2**31 - 1, 2**33 + 44], 2)
         axes = [[-100, 2**20, chance.choice([-9, 0, 30, 2**19]), chance.uniform(-1.5, 1.5)] for _ in range(2)]
-        table = torch.tensor([[start, stride, *axes[0], *axes[1]]], dtype=torch.float64)
+        table = torch.tensor([[start, stride, *axes[0], *axes[1], case % 3]], dtype=torch.float64)
         for resize in (windows_triton.resize_windows, windows.resize_windows):
-            resize(stored, (BLOCKS, RAW)[case % 2], table, 3, None, torch.empty(1, 16, 16, 3, dtype=torch.uint8))
+            resize(stored, (BLOCKS, RAW)[case % 2], table, (3, 3), None, torch.empty(1, 16, 16, 3, dtype=torch.uint8))

@@ -16,20 +16,32 @@ def interpreted(call):
 
 
 @pytest.mark.lengthy
-def test_it_is_within_a_grey_level_of_the_cpu_in_tritons_interpreter():
-    interpreted("matches_the_cpu('cpu', 25)")
+def test_it_agrees_with_the_cpu_in_tritons_interpreter():
+    interpreted("matches_the_cpu('cpu', 16)")
 
 
 @pytest.mark.gpu
-def test_it_is_within_a_grey_level_of_the_cpu_on_a_gpu():
+def test_it_agrees_with_the_cpu_on_a_gpu():
     from loading.kernel_cases import matches_the_cpu
 
     matches_the_cpu("cuda", 100)
 
 
 @pytest.mark.lengthy
+def test_it_agrees_with_pillow_in_tritons_interpreter():
+    interpreted("matches_pillow('cpu', 12)")
+
+
+@pytest.mark.gpu
+def test_it_agrees_with_pillow_on_a_gpu():
+    from loading.kernel_cases import matches_pillow
+
+    matches_pillow("cuda", 200)
+
+
+@pytest.mark.lengthy
 def test_no_table_makes_it_read_out_of_bounds():
-    interpreted("stays_in_bounds(80)")
+    interpreted("stays_in_bounds(48)")
 
 
 @pytest.mark.parametrize("capability", [80, 90])

@@ -136,7 +136,7 @@ def read_damaged_images(cases):
         if case % 3 == 0:
             records.view(np.uint8)[chance.integers(20)] ^= 1 << chance.integers(8)
         draw_crops(case, 0, records, 0.3, crops)
-        crops["confined"] = case % 5 > 0
+        crops["confined"], crops["bicubic"] = case % 5 > 0, case % 7 < 3
         out = np.empty((1, chance.integers(1, 50), 3 * chance.integers(1, 50)), np.uint8)
         failed = render_crops(data, records, layout, crops, None, out)
         units = covering_units(find_regions(records, crops, (len(out[0]), out.shape[2] // 3)), layout[0])

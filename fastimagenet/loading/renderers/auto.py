@@ -39,7 +39,7 @@ class AutoRenderer(ResidentRenderer, CpuRenderer):
     def prepare(self, setting: Setting) -> None:
         if fault := self._first_fault(setting, lambda images: images.layout != JPEG):
             return log.warning("The CPU makes all the pixels, because %s.", fault)
-        log.info("The GPU's pixels agree with the CPU's to within one grey level.")
+        log.info("The GPU's pixels agree with the CPU's to within rounding.")
         # Unless the network's memory is known, none is taken. Training begins on copies, and so waits for no upload.
         self._holder = self._make_holder(setting, setting.room or 0)
 

@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 class DaliRenderer(CpuRenderer):
     """Validation and centre crops stay on the CPU path, so that an accuracy never depends on DALI's decoder and filter.
 
+    So does a batch with any bicubic crop, since DALI's cubic filter is up to tens of grey levels from Pillow's.
+
     Only the thread that finishes batches calls DALI. Before it waits for one, it feeds those that follow.
     """
 
@@ -46,6 +48,7 @@ class DaliRenderer(CpuRenderer):
         self._unfinished: deque[tuple[Plan, Callable[[], None]]] = deque()  # each with the check of its headers
         self._fed = 0  # how many of those the pipeline has
         self._being_copied: deque[tuple[Any, Any]] = deque()  # DALI's outputs, each with its copy's event
+        self._met_bicubic = False
 
     def check(self, sources: Sequence[StoredImages]) -> None:
         if (layouts := {images.layout for images in sources if images.split == "train"}) and JPEG not in layouts:
@@ -56,6 +59,11 @@ class DaliRenderer(CpuRenderer):
 
     def start(self, plan: Plan, normaliser: Normaliser | None = None) -> Finish:
         if not (_is_for_dali(plan.images) and plan.crops["confined"].all()):  # a centre crop is not confined
+            return super().start(plan, normaliser)
+        if plan.crops["bicubic"].any():
+            if not self._met_bicubic:
+                log.warning("DALI's cubic filter is not Pillow's, so the cpu loader makes batches with bicubic crops.")
+            self._met_bicubic = True
             return super().start(plan, normaliser)
         self._unfinished.append((plan, self._in_parts(plan, lambda part: _first_with_bad_header(plan, part))))
         return self._finish_oldest

@@ -1,6 +1,5 @@
 """The CPU only decodes or copies each crop's region; the device unpacks, resizes, flips and normalises it."""
 
-import math
 from collections.abc import Callable
 from functools import cached_property, partial
 
@@ -16,7 +15,7 @@ from fastimagenet.loading.renderers.base import Finish, Renderer, Setting
 from fastimagenet.loading.renderers.pixel_check import pixel_fault
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.pixels.layouts import JPEG, RAW, Layout
-from fastimagenet.pixels.regions import HEIGHT, WIDTH, copy_regions, covering_units
+from fastimagenet.pixels.regions import ACROSS_FIRST, BILINEAR, DOWN_FIRST, HEIGHT, WIDTH, copy_regions, covering_units
 
 
 def resizer_for_gpu(device: torch.device) -> Callable[..., None]:
@@ -26,9 +25,11 @@ def resizer_for_gpu(device: torch.device) -> Callable[..., None]:
         return windows_triton.resize_windows
 
     def trial(resize: Callable[..., None], pixels: torch.Tensor) -> torch.Tensor:
-        side, out = pixels.shape[1], pixels.new_empty(1, 16, 16, 3)
-        table = torch.tensor([[0, 3 * side, *[0, side, 0, side / 16] * 2]], dtype=torch.float64, device=device)
-        resize(pixels.flatten(), RAW, table, 3, None, out)
+        side, methods = pixels.shape[1], (BILINEAR, ACROSS_FIRST, DOWN_FIRST)
+        out = pixels.new_empty(len(methods), 16, 16, 3)
+        rows = [[0, 3 * side, *[0, side, 0, side / 16] * 2, method] for method in methods]
+        taps = 4 * side // 16
+        resize(pixels.flatten(), RAW, torch.tensor(rows, dtype=torch.float64, device=device), (taps, taps), None, out)
         return out
 
     return kernel_or_twin(import_kernel, windows.resize_windows, trial, device, "Resizing")
@@ -77,9 +78,7 @@ class DeviceRenderer(Renderer):
     def _resize(
         self, stored: torch.Tensor, layout: Layout, plan: Plan, table: torch.Tensor, normaliser: Normaliser | None
     ) -> torch.Tensor:
-        height, width = plan.shape
-        taps = math.ceil(2 * max(plan.crops["height"].max() / height, plan.crops["width"].max() / width, 1))
         dtype, affine = (normaliser.dtype, normaliser.affine) if normaliser else (torch.uint8, None)
-        out = self.transfer.device_buffer((len(plan), height, width, 3), dtype)
-        self._resize_windows(stored, layout, self.transfer.upload(table), taps, affine, out)
+        out = self.transfer.device_buffer((len(plan), *plan.shape, 3), dtype)
+        self._resize_windows(stored, layout, self.transfer.upload(table), windows.most_taps(plan), affine, out)
         return out

@@ -1,14 +1,14 @@
 """Comparing a few crops that the device makes with the CPU's, before any of its batches is used."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from fastimagenet.errors import UserError, first_line
-from fastimagenet.loading import fallback
 from fastimagenet.loading.normalise import Normaliser
-from fastimagenet.loading.plans import Plan, TrainingPlanner, ValidationBatch, ValidationPlanner
+from fastimagenet.loading.plans import Plan, TrainingPlanner
 from fastimagenet.loading.renderers.base import Finish
 from fastimagenet.loading.renderers.cpu import CpuRenderer
 from fastimagenet.loading.stored import StoredImages
@@ -33,27 +33,34 @@ def pixel_fault(
         for plan, true in expected.items():
             try:
                 pixels = start(plan, None)()
-                error = fallback.grey_levels_between(pixels, true)
+                errors = (pixels.cpu().int() - true).abs().flatten(1).amax(1).numpy()
                 normalised = not normaliser or _agree(start(plan, normaliser)().cpu(), normaliser(pixels).cpu())
             except UserError:
                 raise
             except Exception as failure:  # whatever importing Triton or building the kernel raises
                 return f"the GPU's kernel failed on {images}: {first_line(failure)}"
-            if error > 1:
-                return f"the GPU's crops of {images} differ from the CPU's by up to {error} grey levels"
+            # Bicubic is rounded twice, and its second pass can magnify what the first rounded the other way.
+            if (errors > 1 + plan.crops["bicubic"]).any():
+                return f"the GPU's crops of {images} differ from the CPU's by up to {errors.max()} grey levels"
             if not normalised:
                 return f"the GPU's kernel normalises {images} wrongly"
     return None
 
 
 def _trial_plans(images: StoredImages) -> list[Plan]:
-    """Return random crops and centre rectangles of images from the first to the last, which has the largest offset."""
+    """Return crops with each filter, of images from the first to the last, which has the largest offset.
+
+    One plan has random crops. The other's lie between pixels and have black bars, and some are squashed.
+    """
+    numbers = np.arange(TRIAL_IMAGES)
     samples = np.linspace(0, len(images) - 1, TRIAL_IMAGES).astype(np.intp)
-    rectangles = ValidationBatch(samples, (TRIAL_SIZE, TRIAL_SIZE * 3 // 2))
-    return [
-        TrainingPlanner(images, TRIAL_SIZE, min_scale=0.08, seed=0).crop(samples, epoch=0, start=0),
-        ValidationPlanner(images, TRIAL_SIZE, len(images), rect=False).plan(rectangles),
-    ]
+    plan = TrainingPlanner(images, TRIAL_SIZE, min_scale=0.08, seed=0).crop(samples, epoch=0, start=0)
+    wider = plan.crops.copy()
+    plan.crops["bicubic"], wider["bicubic"], wider["confined"] = numbers % 2 == 1, numbers % 2 == 0, False
+    for origin, side in (("top", "height"), ("left", "width")):
+        wider[origin], wider[side] = -0.1 * plan.records[side], 1.2 * plan.records[side]
+    wider["width"][numbers % 4 < 2] /= 3
+    return [plan, replace(plan, crops=wider, shape=(TRIAL_SIZE, TRIAL_SIZE * 3 // 2))]
 
 
 def _agree(actual: torch.Tensor, expected: torch.Tensor) -> bool:
