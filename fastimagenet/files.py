@@ -46,6 +46,16 @@ def _remove_if_there(name: str, folder: int) -> None:
         os.unlink(name, dir_fd=folder)
 
 
+@contextmanager
+def ascii_path(path: Path) -> Iterator[Path]:
+    """Yield a way to the file for a library that refuses a path that is not UTF-8, as safetensors does."""
+    if str(path).isascii():
+        yield path
+    else:
+        with path.open("rb") as file:
+            yield Path(f"/proc/self/fd/{file.fileno()}")
+
+
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fastimagenet"
 
