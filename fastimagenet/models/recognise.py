@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, some_of
@@ -15,7 +16,7 @@ from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import FILTER_NAME
 from fastimagenet.models.build import build_model, library_of
 from fastimagenet.models.foreign import HEAD, NO_ROLE, Tensors, Wanted
-from fastimagenet.models.reading import Weights, misfits_of
+from fastimagenet.models.reading import Weights
 
 # Common patch sizes and strides, of which a network's image size is a multiple.
 _STRIDES = (32, 16, 14, 8, 1)
@@ -81,19 +82,28 @@ def converted(arch: str, options: Mapping[str, Any], tensors: Tensors, network: 
 
 def names_that_grow(arch: str, size: int, options: Mapping[str, Any]) -> list[str]:
     """Return the names of the tensors whose shapes depend on the number of classes. A built network has none."""
-    return _that_differ(*(build_model(arch, classes, size, options=options) for classes in (2, 3)))
+    two, three = (_shapes(arch, classes, size, options) for classes in (2, 3))
+    return [name for name in two if two[name] != three[name]]
 
 
 def _with_head_names(arch: str, size: int, options: Mapping[str, Any]) -> tuple[nn.Module, list[str]]:
-    two, three = (build_model(arch, classes, size, options=options) for classes in (2, 3))
+    network = build_model(arch, 2, size, options=options)
     # A head that does not grow is taken to be the last layer.
-    last = [name.rpartition(".")[0] for name, each in two.named_parameters() if each.ndim > 1][-1:]
-    return two, _that_differ(two, three) or [name for name in two.state_dict() if name.rpartition(".")[0] in last]
+    last = [name.rpartition(".")[0] for name, each in network.named_parameters() if each.ndim > 1][-1:]
+    fixed = [name for name in network.state_dict() if name.rpartition(".")[0] in last]
+    return network, names_that_grow(arch, size, options) or fixed
 
 
-def _that_differ(first: nn.Module, second: nn.Module) -> list[str]:
-    other = second.state_dict()
-    return [name for name, each in first.state_dict().items() if each.shape != other[name].shape]
+def _shapes(arch: str, classes: int, size: int, options: Mapping[str, Any]) -> dict[str, torch.Size]:
+    def build() -> dict[str, torch.Size]:
+        state = build_model(arch, classes, size, options=options).state_dict()
+        return {name: each.shape for name, each in state.items()}
+
+    if library_of(arch) != "own":
+        # Drawing a large network's weights takes seconds. Some builders read values, and fail without them.
+        with suppress(Exception), torch.device("meta"):
+            return build()
+    return build()
 
 
 def _with_own_head(tensors: Tensors, expected: Tensors, head: list[str]) -> Tensors:
@@ -118,8 +128,8 @@ def _size_of(tensors: Tensors, body: Tensors, arch: str, options: Mapping[str, A
     shared = {name: tensors[name] for name in body if name in tensors}
     for other in _likely_sizes(shared, body, size):
         with suppress(UserError):
-            state = build_model(arch, 2, other, options=options).state_dict()
-            if not misfits_of(shared, {name: state[name] for name in shared if name in state}):
+            shapes = _shapes(arch, 2, other, options)
+            if all(shapes.get(name) == each.shape for name, each in shared.items()):
                 return other
     return size
 

@@ -117,7 +117,7 @@ def test_any_pictures_get_the_pixels_of_evaluate_in_order(tmp_path_factory, shap
     weights = write_weights(folder / "w.safetensors", Recorder(2), **keys)
     files = sorted(folder.glob("val/*/*"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fastimagenet.loading.plans.RECT_GROUP", 2)
+        patch.setattr("fastimagenet.loading.plans.RECT_GROUP", 1)  # so that evaluate gives each its own rectangle too
         patch.setattr(feeds, "WINDOW_BATCHES", 2)
         expected, saved = inputs_of(fi.evaluate, store, weights), []
         for number, pictures in enumerate((store, folder / "val", [Image.open(file) for file in files])):
@@ -126,19 +126,27 @@ def test_any_pictures_get_the_pixels_of_evaluate_in_order(tmp_path_factory, shap
                 saved.append(dict(zip((Path(name).name for name in arrays["files"]), arrays["features"], strict=True)))
     assert list(saved[1]) == list(saved[2]) == [file.name for file in files]
     np.testing.assert_equal(saved[1:], saved[:2])
-    if not rect:  # then a picture's crop does not depend on the others
-        fi.predict(files[-1], weights, arch=Recorder, device="cpu", features=folder / "last.npz")
-        np.testing.assert_equal(np.load(folder / "last.npz")["features"][0], saved[0][files[-1].name])
+    fi.predict(files[-1], weights, arch=Recorder, device="cpu", features=folder / "last.npz")
+    np.testing.assert_equal(np.load(folder / "last.npz")["features"][0], saved[0][files[-1].name])
 
 
 def test_rows_keep_their_pictures_when_rectangles_reorder_the_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastimagenet.loading.plans.RECT_GROUP", 3)
     monkeypatch.setattr(feeds, "WINDOW_BATCHES", 3)
     greys = [Image.new("RGB", [(20, 60), (60, 20), (30, 30)][level % 3], (level,) * 3) for level in range(18)]
     weights = write_weights(tmp_path / "w.safetensors", Recorder(10), rect_val=True, mean=(0, 0, 0), std=(1, 1, 1))
     seen = inputs_of(fi.predict, [*greys[:4], "gone.jpg", *greys[4:]], weights, batch=2, features=tmp_path / "f.npz")
     assert {shape[1:] for shape, _ in seen} == {(72, 24), (24, 72), (24, 24)}
     assert np.load(tmp_path / "f.npz")["features"][:, 0] * 255 == pytest.approx(range(18))
+
+
+def test_a_portrait_among_landscapes_gets_the_answer_that_it_gets_alone(network, tmp_path):
+    draw = np.random.default_rng(0).integers
+    portrait, *landscapes = (
+        Image.fromarray(draw(256, size=(*sides, 3), dtype=np.uint8)) for sides in [(90, 40), *[(40, 70)] * 9]
+    )
+    weights = write_weights(tmp_path / "w.safetensors", network, rect_val=True)
+    alone, among = (fi.predict([portrait, *others], weights, **OURS)[0] for others in ([], landscapes))
+    assert among == alone
 
 
 def test_exif_is_applied_as_by_prep(weights, picture, tmp_path):

@@ -23,7 +23,7 @@ from fastimagenet.loading.normalise import IMAGENET_MEAN
 from fastimagenet.models.build import build_model
 from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, rate_factors
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.models.trained import names_that_grow
+from fastimagenet.models.recognise import names_that_grow
 from fastimagenet.models.weight_files import checkpoint_paths, read_tensors, write_tensors
 from fastimagenet.training.step.step import PassKind
 
@@ -79,9 +79,9 @@ def test_a_loaded_timm_network_brings_its_mean_and_a_fresh_one_does_not():
         return nn.Sequential(timm.create_model("test_vit", num_classes=num_classes, img_size=32))
 
     built = fresh(10)
-    assert start_of(fresh).normalisation.mean == IMAGENET_MEAN
-    assert start_of(lambda num_classes: copy.deepcopy(built)).normalisation.mean == (0.5, 0.5, 0.5)
-    assert start_of(built, mean=(0, 0, 0.25), std=[1, 1, 1]).normalisation.mean == (0, 0, 0.25)
+    assert start_of(fresh).preprocessing.mean == IMAGENET_MEAN
+    assert start_of(lambda num_classes: copy.deepcopy(built)).preprocessing.mean == (0.5, 0.5, 0.5)
+    assert start_of(built, mean=(0, 0, 0.25), std=[1, 1, 1]).preprocessing.mean == (0, 0, 0.25)
 
 
 def test_a_built_network_takes_pretrained_weights_for_other_classes(tmp_path):
@@ -196,7 +196,7 @@ def test_the_head_is_what_grows_with_the_classes(arch):
     pytest.importorskip("timm")
     with torch.device("meta"):
         network = build_model(arch, 64, 64)  # other layers have 64 outputs too
-        assert head_names(network, 64) == names_that_grow(arch, 64)
+        assert head_names(network, 64) == names_that_grow(arch, 64, {})
     assert layer_depths(network, 64).keys() == dict(network.named_parameters()).keys()
 
 

@@ -22,9 +22,11 @@ from torch import nn
 
 import fastimagenet as fi
 from fastimagenet.distributed.world import World
-from fastimagenet.loading.normalise import IMAGENET_MEAN, Normalisation
+from fastimagenet.loading.normalise import IMAGENET_MEAN
 from fastimagenet.messages import show_messages
 from fastimagenet.models.for_run import model_for_run
+from fastimagenet.models.foreign import Wanted
+from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.reading import read_weights
 from fastimagenet.models.trained import load_trained
 from fastimagenet.training.distillation import Distillation
@@ -91,7 +93,11 @@ def whole_module():
 LAYOUTS = {
     "pytorch/examples": {"epoch": 9, "state_dict": under("module."), "best_acc1": torch.ones(()), "opt": OPTIMIZER},
     "2018 in fp16": {"epoch": 9, "state_dict": under("module.1."), "best_top5": 93.1, "optimizer": OPTIMIZER},
-    "DeiT": {"model": OTHER, "model_ema": RIGHT, "args": argparse.Namespace(lr=0.1), "optimizer": OPTIMIZER},
+    "MMEngine": {"state_dict": RIGHT, "ema_state_dict": {"steps": torch.tensor(5), **under("module.", OTHER)}},
+    "a loop of one's own": {"model_state_dict": OTHER, "ema_state_dict": RIGHT},
+    "MoCo": under("encoder_q.") | under("encoder_k.", OTHER) | {"queue": torch.ones(3, 9)},
+    "an auxiliary head": RIGHT | under("aux_head.", nn.Linear(8, 3).state_dict()),
+    "DeiT": {"model": RIGHT, "model_ema": OTHER, "args": argparse.Namespace(lr=0.1), "optimizer": OPTIMIZER},
     "torchvision": {"model": OTHER, "model_ema": {"n_averaged": torch.tensor(5), **under("module.")}},
     "ema-pytorch": {"ema": under("online_model.", OTHER) | under("ema_model.") | {"step": torch.tensor(5)}},
     "compiled": under("_orig_mod.module."),
@@ -152,7 +158,6 @@ def test_the_average_is_taken_and_a_key_chooses(tmp_path, said):
     ("content", "phrase", "key"),
     [
         ({"student": OTHER, "teacher": RIGHT}, "more than once.*#student or .*#teacher", "teacher"),
-        ({"state_dict": under("net.") | {"head.weight": torch.ones(3, 3)}}, "beside.*head.weight", "state_dict.net"),
         (under("1.") | {"0.mean": torch.ones(3)}, "beside.*0.mean.*#1", "1"),
         ({"model": RIGHT | {"8.weight": torch.ones(3)}}, "does not fit.*8.weight", None),
         (RIGHT | {"0.weight": RIGHT["0.weight"].to(torch.int8)}, "does not fit.*0.weight", None),
@@ -312,7 +317,7 @@ def test_damage_gives_the_right_weights_or_a_message(as_zip, tmp_path):
     for damaged in (*flipped, *(sound[:n] for n in at[:20]), *(sound[:n].ljust(len(sound), b"\0") for n in at[:20])):
         file.write_bytes(damaged)
         try:
-            found = read_weights(file).tensors_for(state)
+            found = read_weights(file).tensors_for(Wanted(state))
         except fi.UserError:
             refused += 1
         else:
@@ -334,13 +339,13 @@ def test_a_file_for_timms_model_gets_its_mean_and_size(timm, tmp_path, said):
     theirs = timm.create_model("test_vit", num_classes=3).eval()
     file, halves = saved(theirs.state_dict(), tmp_path / "vit.pth"), (0.5, 0.5, 0.5)
     assert preparation(fi.load_model(file, "timm:test_vit")) == (halves, halves, 160)
-    assert "Assuming mean (0.5, 0.5, 0.5) and std (0.5, 0.5, 0.5)" in said()
+    assert "Assuming mean (0.5, 0.5, 0.5), std (0.5, 0.5, 0.5), crop_pct 0.95 and interpolation bicubic" in said()
     assert load_trained(file, "timm:test_vit", 32).network(torch.zeros(1, 3, 32, 32)).shape == (1, 3)
 
     small = saved(timm.create_model("test_vit", num_classes=3, img_size=32).state_dict(), tmp_path / "small.pth")
     assert load_trained(small, "timm:test_vit", 32).size == 32
-    assert start_from(small, "timm:test_vit").normalisation.mean == halves
-    assert start_from(small, "timm:test_vit", mean=[0, 0, 0], std=[1, 1, 1]).normalisation.mean == (0, 0, 0)
+    assert start_from(small, "timm:test_vit").preprocessing.mean == halves
+    assert start_from(small, "timm:test_vit", mean=[0, 0, 0], std=[1, 1, 1]).preprocessing.mean == (0, 0, 0)
 
 
 def test_timms_own_checkpoint_brings_its_arguments(timm, tmp_path, said):
@@ -356,15 +361,15 @@ def test_timms_own_checkpoint_brings_its_arguments(timm, tmp_path, said):
     assert "Assuming" not in said()
     with pytest.raises(fi.UserError, match="It mentions timm:test_resnet"):
         fi.load_model(file)
-    assert start_from(file, "timm:test_resnet").normalisation.std == (0.1, 0.2, 0.3)
-    assert "had the arch_options {'act_layer': 'gelu', 'global_pool': 'max'}" in said()
+    assert start_from(file, "timm:test_resnet").preprocessing.std == (0.1, 0.2, 0.3)
+    torch.testing.assert_close(start_from(file, "timm:test_resnet").network.eval()(images), average(images))
 
 
 def test_a_checkpoints_tag_chooses_the_mean_and_another_name_is_noticed(timm, tmp_path, said):
     args = argparse.Namespace(model="vit_base_patch16_224.dino", gp=None, mean=None, std=None)
     found = read_weights(saved({"state_dict": RIGHT, "args": args}, tmp_path / "last.pth.tar"))
     for arch, mean in (("vit_base_patch16_224", IMAGENET_MEAN), ("vit_base_patch16_224.augreg_in21k", (0.5,) * 3)):
-        assert found.settings_for(f"timm:{arch}").normalisation_for(f"timm:{arch}", nn.Identity(), "", "").mean == mean
+        assert found.settings_for(f"timm:{arch}").usual(f"timm:{arch}")["mean"] == mean
     found.settings_for("timm:deit_base_patch16_224")
     assert "says that it is for timm:vit_base_patch16_224.dino, and is loaded into timm:deit_base" in said()
 
@@ -379,7 +384,7 @@ def test_timms_config_beside_the_weights_is_read(timm, tmp_path, said):
         ours = fi.load_model(weights, arch)
         torch.testing.assert_close(ours(images), theirs(images))
         assert (*preparation(ours), ours.classes) == (overlay["mean"], overlay["std"], 32, list("cab"))
-    assert start_from(tmp_path, "timm:test_vit", "cab").normalisation.mean == overlay["mean"]
+    assert start_from(tmp_path, "timm:test_vit", "cab").preprocessing.mean == overlay["mean"]
     assert "their own head" in said()
     start_from(tmp_path, "timm:test_vit", "abc")
     assert "a new head" in said()
@@ -429,8 +434,8 @@ def test_a_key_and_the_config_beside_a_file_are_read_on_s3(bucket, tmp_path):
 
 def test_a_teacher_can_be_another_programs_checkpoint(tmp_path):
     args = argparse.Namespace(mean=[0.5] * 3, std=[0.25] * 3)
-    file = saved({"model": OTHER, "model_ema": RIGHT, "args": args}, tmp_path / "checkpoint.pth")
-    recipe, student = SHORT.replace(teacher=str(file), teacher_arch=ARCH), Normalisation(mean=(0,) * 3, std=(1,) * 3)
+    file = saved({"state_dict": OTHER, "state_dict_ema": RIGHT, "args": args}, tmp_path / "checkpoint.pth")
+    recipe, student = SHORT.replace(teacher=str(file), teacher_arch=ARCH), Preprocessing(mean=(0,) * 3, std=(1,) * 3)
     objective = Distillation(recipe, None, list("abc"), student)
     assert_has(objective.teacher)
     assert (objective.scale.flatten().tolist(), objective.shift.flatten().tolist()) == ([4] * 3, [-2] * 3)
