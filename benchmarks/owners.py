@@ -120,7 +120,8 @@ def owned(arch: str, folder: Path) -> Owned:
         config = transformers.AutoConfig.for_model(name, num_labels=len(CLASSES), architectures=[], **shallow)
         processor = default_processor(name)
         side = len(processor_transform(processor)(Image.new("RGB", (64, 48)))[0])
-        getattr(config, "vision_config", config).image_size = side
+        if from_transformers.size_of(config) != side:
+            getattr(config, "vision_config", config).image_size = side
         network = randomised(transformers.AutoModelForImageClassification.from_config(config))
         network.save_pretrained(folder), processor.save_pretrained(folder)
         return Owned(network, processor_transform(processor), folder)

@@ -114,6 +114,11 @@ def load(arch: str, for_new_head: bool = False) -> tuple[Any, int, Parts]:
     return model, classes, parts
 
 
+def size_of(config: Any) -> int:
+    sides = getattr(getattr(config, "vision_config", config), "image_size", None) or 224
+    return sides if isinstance(sides, int) else sides[-1]
+
+
 def class_names(config: Any) -> list[str] | None:
     names = [str(config.id2label.get(output, f"LABEL_{output}")) for output in range(config.num_labels)]
     return None if all(name == f"LABEL_{output}" for output, name in enumerate(names)) else names
@@ -198,7 +203,7 @@ def _backbone(arch: str, library: Any, read: Any, has_classifier: bool) -> tuple
     """Return a model of its pooled output, or else of what its classifier's head would be given."""
     model, missing = read(library.AutoModel)
     if model.main_input_name == "pixel_values" and not missing and not hasattr(model.config, "vision_config"):
-        side = getattr(model.config, "image_size", 224)
+        side = size_of(model.config)
         with torch.no_grad():
             if model(torch.zeros(1, 3, side, side)).get("pooler_output") is not None:
                 return _returning("pooler_output", model), missing

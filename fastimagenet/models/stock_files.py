@@ -93,9 +93,9 @@ def _rebuilt_for(network: Any, size: int) -> Any:
     embeddings = {name: each for name, each in network.named_modules() if hasattr(each, "interpolate_pos_encoding")}
     config = copy.deepcopy(network.config)
     vision = getattr(config, "vision_config", config)
-    if not embeddings or vision.image_size == size:
+    if not embeddings or from_transformers.size_of(config) == size:
         return network
-    vision.image_size = size
+    vision.image_size = size if isinstance(vision.image_size, int) else [size, size]
     rebuilt, state = type(network)(config), network.state_dict()
     for name, wanted in rebuilt.state_dict().items():
         owner = next((each for prefix, each in embeddings.items() if name.startswith(prefix)), None)

@@ -134,7 +134,7 @@ def published_by_transformers(name: str, *, for_new_head: bool = False) -> Train
     network, outputs, parts = from_transformers.load(name, for_new_head)
     parts |= exported.parts() if exported else {}
     if "mean" not in parts:
-        parts["size"] = getattr(network.config, "image_size", None)
+        parts["size"] = from_transformers.size_of(network.config)
         log.warning("%s has no preprocessor_config.json. Assuming ImageNet's usual preprocessing. %s", name, _REMEDY)
     classes = from_transformers.class_names(network.config) if outputs else None
     return Trained(network, outputs, classes, preprocessing=Preprocessing().replace(**parts))

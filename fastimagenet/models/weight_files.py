@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from fastimagenet.checksums import checksum_of
 from fastimagenet.errors import UserError, first_line
-from fastimagenet.files import write_atomically
+from fastimagenet.files import ascii_path, write_atomically
 from fastimagenet.loading.framing import DEFAULT_CROP_PCT, Filter, Framing, Rounding
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.models.preprocessing import Preprocessing
@@ -103,7 +103,7 @@ def with_checksums(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Description | None, dict[str, str]]:
     """Return a safetensors file's tensors, its description if it is ours, and all of its metadata."""
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with ascii_path(path) as readable, safetensors.safe_open(readable, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         described = json.loads(metadata[METADATA_KEY]) if METADATA_KEY in metadata else None

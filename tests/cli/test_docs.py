@@ -21,7 +21,16 @@ SMALL_ARCH = "shufflenet_v2_x0_5"
 TINY = f"arch = '{SMALL_ARCH}'\nranks = 1\n[[phase]]\nepochs = 1\nsize = 32\nbatch = 50\nlr = 0.1\n"
 SMALL_PROGRAM = {'"cuda"': '"cpu"', "batch=512": "batch=50", '"imagenette-cpu"': '"mine.toml"'}
 # These need machines, a download or files of their own, and have tests that supply them. Here they are only parsed.
-PARSED_ONLY = ("demo", "launch status", "launch logs", "launch stop", "timm:resnet50", "resnet50.pth", "CHECKPOINT")
+PARSED_ONLY = (
+    "demo",
+    "launch status",
+    "launch logs",
+    "launch stop",
+    "timm:resnet50",
+    "resnet50.pth",
+    "CHECKPOINT",
+    "hf:",
+)
 
 
 def commands_of(group, path=()):

@@ -8,7 +8,6 @@ from PIL import Image
 from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from support import rows_of
-from torchvision import transforms
 
 from fastimagenet.sources.synthetic import CLASSES
 from fastimagenet.store.reader import Store
@@ -95,11 +94,10 @@ def test_bad_weights_are_explained(cli, store, trained, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_pretrained_resnet_scores_as_with_torchvisions_preprocessing(photographs, photograph_store):
+def test_a_pretrained_resnet_scores_as_with_timms_preprocessing(photographs, photograph_store):
     timm = pytest.importorskip("timm")
     network, classes = timm.create_model("resnet50.a1_in1k", pretrained=True).eval(), Store(photograph_store).classes
-    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    prepare = transforms.Compose([transforms.Resize(255), transforms.CenterCrop(224), transforms.ToTensor(), normalise])
+    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     with torch.no_grad():
         expected = sum(
             classes[network(prepare(Image.open(path).convert("RGB"))[None]).argmax()] == path.parent.name
@@ -107,7 +105,7 @@ def test_a_pretrained_resnet_scores_as_with_torchvisions_preprocessing(photograp
         )
     command = ("evaluate", photograph_store, "--weights", "timm:resnet50.a1_in1k", "--batch", 25, "--json")
     scores = [on_ranks(processes, *command).json() for processes in (1, 2, 3)]
-    print(f"torchvision's preprocessing: {expected} of 200; ours: {scores}")
+    print(f"timm's preprocessing: {expected} of 200; ours: {scores}")
     assert scores == [scores[0]] * 3
     assert abs(2 * scores[0]["top1"] - expected) <= 1
 

@@ -24,7 +24,7 @@ class TrialMark:
 
     def __init__(self, run: str, world: World) -> None:
         self._world = world
-        name = hashlib.sha256(f"{os.getuid()} {os.getcwd()} {run} {world.rank}".encode()).hexdigest()[:16]
+        name = hashlib.sha256(os.fsencode(f"{os.getuid()} {os.getcwd()} {run} {world.rank}")).hexdigest()[:16]
         self._path = Path(tempfile.gettempdir()) / f"fastimagenet-trial-{name}"
 
     def earlier_failure(self) -> tuple[Kernels, str] | None:
