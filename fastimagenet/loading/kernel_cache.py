@@ -11,7 +11,7 @@ import numpy as np
 
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.loading.sampling import draw_crops, shuffle
-from fastimagenet.pixels.crops import CROP, render_crops
+from fastimagenet.pixels.crops import CROP, crops_kernel, render_crops
 from fastimagenet.pixels.jit import CAN_CACHE, is_cached
 from fastimagenet.pixels.layouts import JPEG
 from fastimagenet.pixels.regions import copy_regions, covering_units, find_methods, find_regions
@@ -24,7 +24,7 @@ def start_compiling() -> subprocess.Popen | None:
 
     Whatever that process fails to compile is compiled at its first use.
     """
-    if not CAN_CACHE or local_rank() or is_cached(render_crops):
+    if not CAN_CACHE or local_rank() or is_cached(crops_kernel):
         return None
     program = f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as own; own.load_kernels()"
     command = [sys.executable, "-c", program, str(Path(__file__).parents[2])]
@@ -42,7 +42,6 @@ def load_kernels() -> None:
     """Call each kernel on no images, with the types that the loader gives it."""
     data, records, crops = np.frombuffer(b"", np.uint8), np.empty(0, INDEX_RECORD), np.empty(0, CROP)
     render_crops(data, records, JPEG, crops, None, np.empty((0, 0, 0), np.uint8))
-    render_crops(data, records, JPEG, crops, np.empty((2, 0), np.float32), np.empty((0, 0, 0), np.float32))
     shuffle(0, 1, 0, np.empty(0, np.intp))
     draw_crops(0, 0, records, 1.0, crops)
     find_methods(records, crops, (1, 1))

@@ -26,15 +26,14 @@ def resample_bicubic(
     """As `resample.resample`. `out` must be contiguous too."""
     height, length = rows.stop - rows.start, 3 * (columns.stop - columns.start)
     between = np.empty((len(out), length) if down_first else (height, out.shape[1]), np.uint8)
-    # A loop, since each call would compile a copy of its pass.
     pixels, corner, target = source, (rows.start - top) * source.shape[1] + 3 * (columns.start - left), between
-    for down in (down_first, not down_first):
+    for down in (down_first, not down_first):  # a loop, since each call would compile a copy of its pass
         taps = rows if down else columns
         weights = _cubic_weights(taps)
         if down:
-            _blend(pixels, corner, taps.first, taps.start, weights, target)
+            _blend_down(pixels, corner, taps, weights, target)
         else:
-            _blend_across(pixels, corner, length, taps.first, taps.start, weights, target)
+            _blend_across(pixels, corner, taps, weights, target)
         pixels, corner, target = between, 0, out
 
 
@@ -57,51 +56,52 @@ def _cubic_weights(taps: Taps) -> np.ndarray:
 
 
 @kernel
-def _blend(
-    source: np.ndarray, corner: int, first: np.ndarray, start: int, weights: np.ndarray, out: np.ndarray
-) -> None:
-    """Make each row of `out` from rows of `source`. Row `start` begins at the flat index `corner`."""
+def _blend_down(source: np.ndarray, corner: int, taps: Taps, weights: np.ndarray, out: np.ndarray) -> None:
+    """`corner` is the flat index of the first byte that is read."""
     stride, length = source.shape[1], out.shape[1]
     for y in range(len(out)):
-        begin = corner + (first[y] - start) * stride
+        begin = corner + (taps.first[y] - taps.start) * stride
         if length < RUN:
-            row, column = divmod(begin, stride)
             for x in range(length):
                 value = np.float32(0.5)
-                for tap in range(len(weights)):
-                    value += weights[tap, y] * np.float32(source[row + tap, column + x])
+                for tap in range(taps.depth):
+                    value += weights[tap, y] * np.float32(source.flat[begin + tap * stride + x])
                 out[y, x] = min(max(int(value), 0), 255)
             continue
         for run in range(0, length, RUN):
             x, total = min(run, length - RUN), halves()  # the last run overlaps the one before
-            for tap in range(len(weights)):
+            for tap in range(taps.depth):
                 total = add_weighted(total, source, begin + tap * stride + x, weights[tap, y])
             store_bytes(out, y * length + x, total)
 
 
 @kernel
-def _blend_across(
-    source: np.ndarray, corner: int, length: int, first: np.ndarray, start: int, weights: np.ndarray, out: np.ndarray
-) -> None:
-    band, out_length = min(TILE, len(out)), out.shape[1]
-    # On its side, a band has a row for each column of pixels: their reds, greens and blues.
-    turned, blended = np.empty((length // 3, 3 * band), np.uint8), np.empty((len(first), 3 * band), np.uint8)
+def _blend_across(source: np.ndarray, corner: int, taps: Taps, weights: np.ndarray, out: np.ndarray) -> None:
+    stride, length, out_length = source.shape[1], 3 * (taps.stop - taps.start), out.shape[1]
+    # On its side, a band has one run for each column of pixels: their reds, then greens, then blues.
+    band = min(TILE, len(out))
+    turned, blended = np.empty((length, TILE), np.uint8), np.empty((out_length, TILE), np.uint8)
     for row in range(0, len(out), band):
         y = min(row, len(out) - band)
-        _transpose(source, corner + y * source.shape[1], source.shape[1], band, length, turned, 0)
-        _blend(turned, 0, first, start, weights, blended)
-        _transpose(blended, 0, band, out_length, band, out, y * out_length)
+        _transpose(source, corner + y * stride, band, length, turned)
+        for x in range(len(taps.first)):
+            begin, total = (taps.first[x] - taps.start) * RUN, halves()
+            for tap in range(taps.depth):
+                total = add_weighted(total, turned, begin + tap * RUN, weights[tap, x])
+            store_bytes(blended, x * RUN, total)
+        _transpose(blended, 0, out_length, band, out[y:])
 
 
 @kernel
-def _transpose(source: np.ndarray, corner: int, stride: int, rows: int, columns: int, out: np.ndarray, at: int) -> None:
-    """Write a rectangle of bytes, column after column, from the flat index `at` on."""
+def _transpose(source: np.ndarray, corner: int, rows: int, columns: int, out: np.ndarray) -> None:
+    """Write each column of a rectangle of bytes to the start of a row of `out`."""
+    stride, out_stride = source.shape[1], out.shape[1]
     if min(rows, columns) < TILE:
         for y in range(rows):
             for x in range(columns):
-                out.flat[at + x * rows + y] = source.flat[corner + y * stride + x]
+                out[x, y] = source.flat[corner + y * stride + x]
         return
     for row in range(0, rows, TILE):
         for column in range(0, columns, TILE):
             y, x = min(row, rows - TILE), min(column, columns - TILE)
-            transpose_tile(source, corner + y * stride + x, stride, out, at + x * rows + y, rows)
+            transpose_tile(source, corner + y * stride + x, stride, out, x * out_stride + y, out_stride)

@@ -21,9 +21,9 @@ CROP = np.dtype(
     + [(name, "?") for name in ("flip", "confined", "bicubic")],
     align=True,
 )
+_NO_AFFINE, _NO_FLOATS = np.empty((2, 0), np.float32), np.empty((0, 0, 0), np.float32)
 
 
-@kernel
 def render_crops(
     data: np.ndarray, records: np.ndarray, layout: Layout, crops: np.ndarray, affine: np.ndarray | None, out: np.ndarray
 ) -> int:
@@ -32,41 +32,52 @@ def render_crops(
     They are bytes, or floats if `affine` gives a shift and a scale for each value of a row.
     Returns -1, or the first `i` whose image does not decode.
     """
-    pixels = np.empty(out.shape[1:], np.uint8)
-    for i in range(len(records)):
-        if affine is None:
-            # numba types this line for floats too, and the view keeps it from compiling every kernel for them.
-            pixels = out[i].view(np.uint8).reshape(pixels.shape)
-        if not _render_crop(data, records[i], layout, crops[i], pixels):
-            return i
-        if affine is not None:
-            _normalise(pixels, affine[0], affine[1], out[i])  # while the crop is still in the cache
-    return -1
+    if not out.flags.c_contiguous:
+        raise ValueError("The crops' array must be contiguous.")
+    if affine is None:
+        return crops_kernel(data, records, layout, crops, out, _NO_AFFINE, _NO_FLOATS)
+    return crops_kernel(data, records, layout, crops, np.empty((1, *out.shape[1:]), np.uint8), affine, out)
 
 
 @kernel
-def _render_crop(data: np.ndarray, record: np.void, layout: Layout, crop: np.void, out: np.ndarray) -> bool:
-    if not is_within(record, layout, len(data)):
-        return False
-    height, width, content = intp(record["height"]), intp(record["width"]), bytes_of(data, record, layout)
-    rows, columns = crop_taps(crop, height, width, out.shape[0], out.shape[1] // 3)
-    # One call of `resample` serves all three, since each would compile a copy of it.
-    if layout == RAW:
-        pixels, top, left = content.reshape(height, 3 * width), 0, 0
-    elif layout == BLOCKS:
-        pixels = unpack_region(content, width, rows.start, rows.stop, columns.start, columns.stop)
-        top, left = rows.start // SIDE * SIDE, columns.start // SIDE * SIDE
-    else:
-        pixels, left = decode_region(content, height, width, rows.start, rows.stop, columns.start, columns.stop)
-        top = rows.start
-    if left < 0:
-        return False
-    if crop["bicubic"]:
-        down_first = is_down_first(crop, height, width, out.shape[0], out.shape[1] // 3)
-        resample_bicubic(pixels, top, left, rows, columns, down_first, out)
-    else:
-        resample(pixels, top, left, rows, columns, out)
-    return True
+def crops_kernel(
+    data: np.ndarray,
+    records: np.ndarray,
+    layout: Layout,
+    crops: np.ndarray,
+    levels: np.ndarray,
+    affine: np.ndarray,
+    floats: np.ndarray,
+) -> int:
+    """Fill `levels`, or else `floats` by way of `levels[0]`.
+
+    It is one function with one set of types, since numba compiles all that it calls again for each caller.
+    """
+    out_height, out_width = levels.shape[1], levels.shape[2] // 3
+    for i in range(len(records)):
+        record, crop, out = records[i], crops[i], levels[0 if len(floats) else i]
+        if not is_within(record, layout, len(data)):
+            return i
+        height, width, content = intp(record["height"]), intp(record["width"]), bytes_of(data, record, layout)
+        rows, columns = crop_taps(crop, height, width, out_height, out_width)
+        if layout == RAW:
+            pixels, top, left = content.reshape(height, 3 * width), 0, 0
+        elif layout == BLOCKS:
+            pixels = unpack_region(content, width, rows.start, rows.stop, columns.start, columns.stop)
+            top, left = rows.start // SIDE * SIDE, columns.start // SIDE * SIDE
+        else:
+            pixels, left = decode_region(content, height, width, rows.start, rows.stop, columns.start, columns.stop)
+            top = rows.start
+        if left < 0:
+            return i
+        if crop["bicubic"]:
+            down_first = is_down_first(crop, height, width, out_height, out_width)
+            resample_bicubic(pixels, top, left, rows, columns, down_first, out)
+        else:
+            resample(pixels, top, left, rows, columns, out)
+        if len(floats):
+            _normalise(out, affine[0], affine[1], floats[i])  # while the crop is still in the cache
+    return -1
 
 
 @kernel

@@ -49,7 +49,7 @@ def _compiled(function: Function, **options: Any) -> Function:
     # numba's cache notices edits to the function's own file only. Naming it after this whole package and the
     # library keeps a caller from running a stale copy of a kernel that changed.
     function.__qualname__ += f"_{_SOURCE_DIGEST:08x}_{LIBJPEG_API}_{PILLOW_CHOOSES_ORDER:d}"
-    return numba.njit(nogil=True, cache=CAN_CACHE, error_model="numpy", **options)(function)
+    return numba.njit(nogil=True, cache=CAN_CACHE, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
 
 
 def is_cached(compiled: Any) -> bool:

@@ -4,8 +4,6 @@ It works in 16-bit fixed point, which puts twice as many values in an instructio
 of a grey level, and weights in 65536ths.
 """
 
-from typing import Any
-
 import numpy as np
 
 from fastimagenet.pixels.jit import kernel
@@ -114,9 +112,7 @@ def _blend_columns(tall: np.ndarray, offsets: np.ndarray, weights: np.ndarray, p
 def resize(source: np.ndarray, top: int, left: int, height: int, width: int, shape: tuple[int, int]) -> np.ndarray:
     """The whole of an image, given as rows of RGB bytes, at `shape`."""
     out = np.empty((shape[0], 3 * shape[1]), np.uint8)
-    no: Any = np.bool_(False)  # a plain False or 0 would compile another copy of the function
-    zero: Any = np.intp(0)
-    rows = place_taps(0.0, float(height), zero, height, shape[0], no, no)
-    columns = place_taps(0.0, float(width), zero, width, shape[1], no, no)
+    rows = place_taps(0.0, float(height), 0, height, shape[0], False, False)
+    columns = place_taps(0.0, float(width), 0, width, shape[1], False, False)
     resample(np.ascontiguousarray(source), top, left, rows, columns, out)
     return out

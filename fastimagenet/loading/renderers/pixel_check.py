@@ -14,7 +14,7 @@ from fastimagenet.loading.renderers.cpu import CpuRenderer
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.loading.transfer import Transfer
 
-TRIAL_IMAGES, TRIAL_SIZE = 16, 96
+TRIAL_IMAGES, TRIAL_SIZE = 16, 64
 
 
 def pixel_fault(
