@@ -29,7 +29,6 @@ from fastimagenet.distributed.world import World
 from fastimagenet.models import from_transformers
 from fastimagenet.models.export import export
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.models.outputs import logits_of
 from fastimagenet.models.weight_files import Description, write_tensors
 
 PUBLISHED = (
@@ -71,6 +70,10 @@ class Owned(NamedTuple):
     weights: Path
 
 
+def scores_of(output) -> torch.Tensor:
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
 def timm_transform(network: nn.Module) -> Transform:
     return timm.data.create_transform(**timm.data.resolve_model_data_config(network))
 
@@ -92,7 +95,7 @@ def agreement(name: str, folder: Path) -> dict[str, int]:
     """Count the photographs in `folder`, which has one for each wnid, that get the owner's top-1 and the right one."""
     files = sorted(folder.glob("**/n*/*"))
     network, transform = published(name)
-    theirs = np.array([logits_of(network(transform(Image.open(each).convert("RGB"))[None])).argmax() for each in files])
+    theirs = np.array([scores_of(network(transform(Image.open(each).convert("RGB"))[None])).argmax() for each in files])
     with tempfile.TemporaryDirectory() as scratch:
         fi.predict(files, name, logits=Path(scratch) / "logits.npz", batch=25, device="cpu")
         ours = np.load(Path(scratch) / "logits.npz")["logits"].argmax(1)
@@ -170,14 +173,14 @@ def stages_passed(arch: str, folder: Path) -> Iterator[str]:
 
     def same_logits(network: nn.Module, images: torch.Tensor, expected: torch.Tensor, share: float) -> None:
         with torch.no_grad():
-            logits = logits_of(network(images[None]))
+            logits = scores_of(network(images[None]))
         torch.testing.assert_close(logits, expected, rtol=0, atol=share * expected.abs().max().item())
 
     images, rgb = transform(picture), ours.preprocess(picture)
     is_bgr = (rgb.flip(0) - images).abs().mean() < (rgb - images).abs().mean()  # we reorder its first layer instead
     images_in_rgb = images.flip(0) if is_bgr else images
     with torch.no_grad():
-        expected = logits_of(theirs(images[None]))
+        expected = scores_of(theirs(images[None]))
     same_logits(ours, images_in_rgb, expected, 1e-4)
     yield "loads"
     two_grey_levels = 2.01 / 255 / min(ours.preprocess.std)

@@ -136,7 +136,14 @@ def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str 
         )
     chosen |= {name: each for name, each in beside.items() if NO_ROLE.search(name) or HEAD.search(name)}
     if key is None:
-        _warn_of_unused({name: each for name, each in flat.items() if not name.startswith(tuple(copies))}, file)
+        _warn_of_unused(
+            {
+                name: each
+                for name, each in flat.items()
+                if not (name.startswith(tuple(copies)) or name in chosen or NO_ROLE.search(name))
+            },
+            file,
+        )
     if others := [each for each in copies if each != prefix and key is None]:
         log.warning("Taking the weights under %r. For the others, give %s.", prefix[:-1], _choices(file, others))
     elif prefix:

@@ -120,7 +120,7 @@ def size_of(config: Any) -> int:
 
 
 def class_names(config: Any) -> list[str] | None:
-    names = [str(config.id2label.get(output, f"LABEL_{output}")) for output in range(config.num_labels)]
+    names = [str((config.id2label or {}).get(output, f"LABEL_{output}")) for output in range(config.num_labels)]
     return None if all(name == f"LABEL_{output}" for output, name in enumerate(names)) else names
 
 
@@ -227,4 +227,4 @@ def _at_any_size(_: nn.Module, arguments: tuple, options: dict[str, Any]) -> tup
 
 
 def _only(name: str, _: nn.Module, __: tuple, outputs: Any) -> torch.Tensor:
-    return outputs[name].flatten(1)
+    return outputs.get(name, outputs[0]).flatten(1)  # a few classifiers have another name for their only output

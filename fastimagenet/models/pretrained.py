@@ -36,7 +36,8 @@ def read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts)
     if source.startswith(from_timm.PREFIX):
         trained = published_by_timm(source, size, recipe.arch_options if source == arch else None)
         return Pretrained(_needed(trained.network), trained.classes, {}, trained.preprocessing)
-    if name := transformers_folder(source):
+    is_named = isinstance(recipe.pretrained, str) or library_of(arch) == "transformers"
+    if is_named and (name := transformers_folder(source)):
         if library_of(arch) != "transformers":
             raise UserError(f"{source} is a model of transformers, and {arch} is not. Add --set arch={source}.")
         trained = published_by_transformers(name, for_new_head=True)

@@ -55,7 +55,7 @@ def recognise(found: Weights, arch: str, options: Mapping[str, Any], size: int, 
     elif left_out and not any(name in tensors for name in head):
         left_out += [name for name in extra if HEAD.search(name)]  # it served the pretraining too
     if left_out:
-        log.info("Leaving out %s, which the network does not need.", some_of(left_out, 3))
+        log.warning("Leaving out %s, as parts that served only the training.", some_of(left_out, 3))
         tensors = {name: each for name, each in tensors.items() if name not in left_out}
 
     rows = (len(tensors[name]) for name in head if name in tensors and tensors[name].ndim)

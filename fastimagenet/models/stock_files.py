@@ -43,7 +43,9 @@ def load_stock(about: dict[str, Any], folder: Path) -> nn.Module:
         return from_timm.import_timm().create_model(f"local-dir:{folder}", pretrained=True)
     if about["library"] == "transformers":
         with from_transformers.asking("the export") as library:
-            return library.AutoModelForImageClassification.from_pretrained(folder)
+            model = library.AutoModelForImageClassification.from_pretrained(folder)
+        model.register_forward_hook(lambda _, __, outputs: outputs[0])
+        return model
     network = torchvision.models.get_model(about["arch"], **about["options"])
     network.load_state_dict(torch.load(folder / "model.pth"))
     return network

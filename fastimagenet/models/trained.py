@@ -40,6 +40,7 @@ class Trained:
     classes: list[str] | None = None  # of the outputs, where the weights say
     description: Description | None = None  # where they are ours
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    has_own_size: bool = True  # which the weights give, and which is not just assumed
     is_binary: bool = False  # the head has one output, which has been made into two
 
     @property
@@ -184,7 +185,7 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
     state.update(fitting(tensors, state))
     network.load_state_dict(state)
     preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, _REMEDY)
-    return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing)
+    return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing, settings.size is not None)
 
 
 def _remove_head(network: nn.Module, file: str) -> None:

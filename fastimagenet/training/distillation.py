@@ -34,10 +34,13 @@ class Distillation(nn.Module):
     ) -> None:
         super().__init__()
         load = partial(load_trained, recipe.teacher, recipe.teacher_arch or None)
-        size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
         resizes = recipe.teacher_resize and not (resumed and resumed.teacher_size is None)
-        teacher = as_classifier(load() if resizes else load(size, rect=len(sizes) > 1), recipe.teacher)
-        self.teacher_size = teacher.size if resizes else None
+        if resizes and (teacher := load()).has_own_size:
+            self.teacher_size: int | None = teacher.size
+        else:
+            size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
+            teacher, self.teacher_size = load(size, rect=len(sizes) > 1), None
+        teacher = as_classifier(teacher, recipe.teacher)
         self._filter = teacher.preprocessing.interpolation
         warn_of_leak(teacher.description, recipe, classes, "teacher's weights")
         self.teacher, self.label_loss = teacher.network.requires_grad_(False), label_loss
