@@ -37,7 +37,10 @@ OPTIONS = {
     "two views, counting both": {"views": 2},
     "colour jitter": {"color_jitter": 0.4},
     "random erasing": {"random_erasing": 0.25},
+    "bicubic": {"interpolation": "bicubic"},
+    "either filter at random": {"interpolation": "random"},
 }
+OPTIONS_FOR_BLOCKS = ("the defaults", "bicubic", "either filter at random")
 
 
 class Contender:
@@ -142,15 +145,16 @@ def run_case(source: int, size: int, scratch: Path, peers: str | None, rounds: i
 
 
 def compare_options(source: int, size: int, scratch: Path, device: str, rounds: int, seconds: float) -> None:
-    data = pack(open_source(scratch / "source"), scratch / f"jpeg-{source}", {"train": [source]}).root
-
-    def rate(options: dict) -> float:
+    def rate(data: Path, options: dict) -> float:
         with Loader(data, size=size, source=source, batch=BATCH, device=device, **options) as loader:
             return images_per_second(endless(loader), seconds, BATCH * options.get("views", 1))
 
-    rate({})
-    contenders = {title: partial(rate, options) for title, options in OPTIONS.items()}
-    print_comparison(f"The Loader's options, {source} -> {size} on {device}", compare(contenders, rounds))
+    photographs = open_source(scratch / "source")
+    for encoding, titles in (("jpeg", OPTIONS), ("blocks", OPTIONS_FOR_BLOCKS)):
+        data = pack(photographs, scratch / f"{encoding}-{source}", {"train": [source]}, encoding=encoding).root
+        rate(data, {})
+        rates = compare({title: partial(rate, data, OPTIONS[title]) for title in titles}, rounds)
+        print_comparison(f"The Loader's options, {encoding}, {source} -> {size} on {device}", rates)
 
 
 def main() -> None:

@@ -52,7 +52,8 @@ def matches_the_cpu(device, examples):
         # The second is a validation crop: between pixels, and perhaps with black bars.
         origin, extent = chance.uniform(-0.2, 0.4, 2) * source, chance.uniform(0.5, 1.3, 2) * source
         crops[1] = (*origin, *extent, seed % 3 == 0, False, False)
-        crops["bicubic"] = chance.permutation(2)
+        # The interpreter takes a minute over a bicubic crop that shrinks much.
+        crops["bicubic"] = chance.permutation(2) * (device == "cuda" or max(source) < 3 * min(shape))
         expected = np.empty((2, shape[0], 3 * shape[1]), np.uint8)
         assert render_crops(content, records, layout, crops, None, expected) == -1
 
