@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fastimagenet.errors import UserError, first_line
+from fastimagenet.loading import fallback
 from fastimagenet.loading.normalise import Normaliser
 from fastimagenet.loading.plans import Plan, TrainingPlanner
 from fastimagenet.loading.renderers.base import Finish
@@ -33,7 +34,7 @@ def pixel_fault(
         for plan, true in expected.items():
             try:
                 pixels = start(plan, None)()
-                errors = (pixels.cpu().int() - true).abs().flatten(1).amax(1).numpy()
+                errors = np.array([*map(fallback.grey_levels_between, pixels.cpu(), true)])
                 normalised = not normaliser or _agree(start(plan, normaliser)().cpu(), normaliser(pixels).cpu())
             except UserError:
                 raise

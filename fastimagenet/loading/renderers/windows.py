@@ -56,8 +56,9 @@ def resize_windows(
     `affine` holds a shift and then a scale for each channel. Without it, `out` gets bytes.
     """
     levels, unpack = torch.empty(out.shape, device=out.device), _from_blocks if layout == BLOCKS else _from_raw
-    for method in table[:, 10].unique().tolist():
-        chosen = table[:, 10] == method
+    methods = table.cpu()[:, 10]
+    for method in methods.unique().tolist():
+        (chosen,) = torch.where(methods == method)
         own, bicubic = table[chosen], method != BILINEAR
         rows = [each[:, :, None, None] for each in _taps(own[:, 2:6], out.shape[1], taps[0], bicubic)]
         columns = [each[:, None, :, None] for each in _taps(own[:, 6:10], out.shape[2], taps[1], bicubic)]
