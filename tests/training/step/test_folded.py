@@ -139,7 +139,7 @@ def check_that_a_planted_error_is_found(device, dtype):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "fold", lambda *given: folding.fold_with(sound._replace(unfold_gradients=noisy), *given))
-        assert "differed from torch in fp32 by 3." in layer_fault(network, images, folded=True)
+        assert "differed from torch in fp32 by 3." in str(layer_fault(network, images, folded=True))
 
 
 def check_in_the_interpreter():
@@ -202,6 +202,7 @@ def test_the_kernels_agree_in_tritons_interpreter():
 
 
 @pytest.mark.lengthy
+@pytest.mark.timeout(900)
 def test_a_run_on_the_interpreted_kernels_follows_the_plain_one(store, tmp_path):
     keys = "arch=tiny:bottlenecks ranks=1 precision=fp16 optimizer=muon blurpool=true init_bn0=false"
     recipe = tmp_path / "recipe.toml"
