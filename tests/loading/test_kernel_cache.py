@@ -24,6 +24,6 @@ def test_on_a_new_installation_another_process_compiles_the_loaders_kernels(stor
     printed = run(sys.executable, "-c", PROGRAM, store, recipe, tmp_path / "run", env=environment).ok().out
     status, *compiled = printed.splitlines()[-1].split()
     assert (status, "first_outside" in compiled) == ("0", True)
-    assert not {"render_crops", "draw_crops", "shuffle"} & set(compiled)
+    assert not {"crops_kernel", "draw_crops", "shuffle"} & set(compiled)
     program = "from fastimagenet.loading import kernel_cache; print(kernel_cache.start_compiling())"
     assert run(sys.executable, "-c", program, env=environment).ok().out == "None\n"
