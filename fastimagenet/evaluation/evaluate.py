@@ -29,12 +29,12 @@ from fastimagenet.models.failures import explained
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.outputs import logits_of
 from fastimagenet.models.preprocessing import given_parts
+from fastimagenet.models.same_appearance import require_same_appearance
 from fastimagenet.models.trained import Trained, as_classifier, load_trained
-from fastimagenet.models.weight_files import Description
 from fastimagenet.progress import CountingProgress
 from fastimagenet.runs.locate import find_store, staged
 from fastimagenet.schedule.recipe import ResizeMode
-from fastimagenet.store.format import PLAIN, Size, parse_size
+from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
 from fastimagenet.store.subset import subset
 
@@ -100,7 +100,7 @@ def evaluate(
     with join_world(device) as world:
         trained = as_classifier(load_trained(str(weights), arch, size, rect, given), weights)
         ours, preprocessing = trained.description, trained.preprocessing
-        require_same_scale(store, ours)
+        require_same_appearance(ours, store, "val")
         as_in_the_run = ours is not None and size in (None, ours.val_size)
         if source is None:
             source = (
@@ -162,17 +162,6 @@ def cuts_rectangles(rect: bool | None, resize_mode: ResizeMode | None) -> bool |
     if rect:
         raise UserError(f"--resize-mode {resize_mode} makes every picture a square. Leave out --rect.")
     return False
-
-
-def require_same_scale(store: Store, ours: Description | None) -> None:
-    theirs = store.manifest.reading.appearance
-    if not ours or PLAIN in (theirs, ours.appearance):
-        return
-    if (level := ours.appearance.white_level) and theirs.white_level not in (None, level):
-        raise UserError(
-            f"The weights were trained on 16-bit pictures in which {level} is white, and in this store "
-            f"{theirs.white_level} is. Pack the pictures with --white-level {level}."
-        )
 
 
 def _only_classes(store: Store, classes: list[str]) -> Store:

@@ -18,9 +18,11 @@ from fastimagenet.files import sole_writer
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.build import library_of
 from fastimagenet.models.outputs import logits_of
+from fastimagenet.models.pooled import Pooled
 from fastimagenet.models.stock_files import load_stock, write_stock_files
 from fastimagenet.models.trained import Trained, load_trained
 from fastimagenet.models.weight_files import Description
+from fastimagenet.store.format import PLAIN
 
 FORMAT = 1
 _MARK = "preprocessing.json"
@@ -46,10 +48,11 @@ def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = Fal
     if described is None:
         raise UserError(f"{weights} was not trained here. Give a run folder, its model.safetensors or a checkpoint.")
     arch = arch or described.arch
-    if described.blurpool and not onnx:
+    lacking = "its blurpool" if described.blurpool else "a head" if isinstance(trained.network, Pooled) else None
+    if lacking and not onnx:
         raise UserError(
-            f"{weights} was trained with blurpool, which the stock {arch} lacks: there it would score worse. "
-            "Add --onnx, whose graph has the blur, or load it with fastimagenet.load_model."
+            f"The stock {arch} cannot give the answers of {weights}, since it lacks {lacking}. Add --onnx, whose graph "
+            "has that, or load it with fastimagenet.load_model."
         )
     about = _about(trained, described, arch)
     with sole_writer(out):
@@ -60,7 +63,7 @@ def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = Fal
         try:
             (staging / _MARK).write_text(json.dumps(with_checksum(about), indent=1) + "\n")
             (staging / "classes.txt").write_text(_class_lines(described.classes), encoding="utf-8")
-            if not described.blurpool:
+            if not lacking:
                 write_stock_files(trained.network, about, trained.preprocessing, staging)
                 _require_same_network(trained, about, staging)
             if onnx:
@@ -68,6 +71,16 @@ def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = Fal
             names = _move_in(staging, out)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+    appearance = described.appearance
+    if (described.had_transparency and appearance.background) or appearance.white_level not in (
+        None,
+        PLAIN.white_level,
+    ):
+        log.warning(
+            "The run was trained on transparent or 16-bit pictures, which Pillow's convert() turns into other pixels. "
+            "Prepare them as `appearance` in %s says.",
+            _MARK,
+        )
     if described.rect_val or described.flip_average or described.val_source != "full":
         log.info(
             "The run did not validate on plain centre crops of unresized images. For the score with the exported "
@@ -151,6 +164,9 @@ def _require_same_network(trained: Trained, about: dict[str, Any], folder: Path)
 
 def _write_onnx(trained: Trained, about: dict[str, Any], path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for module in trained.network.modules() if about["library"] == "transformers" else ():
+        if hasattr(module, "set_attn_implementation"):  # torch cannot export Swin's fused attention
+            module.set_attn_implementation("eager")  # type: ignore[operator]
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(

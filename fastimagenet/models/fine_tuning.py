@@ -9,6 +9,7 @@ from functools import partial
 from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, some_of
+from fastimagenet.models.foreign import HEAD
 from fastimagenet.models.layers import batch_norms
 from fastimagenet.schedule import Recipe
 
@@ -29,6 +30,12 @@ def head_names(network: nn.Module, classes: int) -> list[str]:
     if heads == [""]:
         return [name for name, each in network.named_parameters(recurse=False) if each.shape[:1] == (classes,)]
     return [name for name in network.state_dict() if name.startswith(tuple(f"{head}." for head in heads))]
+
+
+def head_module(head: Sequence[str]) -> str:
+    """Return the outermost module around the `head`, such as MobileNet's `classifier`, if it is named for one."""
+    outermost = next(iter(head), "").partition(".")[0]
+    return outermost if HEAD.search(f"{outermost}.") else ""
 
 
 def freeze(network: nn.Module, patterns: Sequence[str], classes: int) -> None:

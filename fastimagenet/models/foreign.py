@@ -26,10 +26,10 @@ _LAYER = re.compile(r"(^|\.)weight$")
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|shadow)[._]", re.IGNORECASE)
 # The parts of a training setup that take the network's outputs, or lie beside it, and do not lead to its class scores.
 NO_ROLE = re.compile(
-    r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|predictor|prototypes|queue\w*"
+    r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|prototypes|queue\w*"
     r"|(dino|ibot|lm)_head|ema_\w+)(\.|$)"
 )
-HEAD = re.compile(r"(?i)(^|[._])(heads?|fc\d*|classifier|classif|linear|logits?)[._]")
+HEAD = re.compile(r"(?i)(^|[._])(heads?|fc\d*|classifier|classif|predictor|linear|logits?)[._]")
 _NORMALISATION = re.compile(r"(?<!running)[._](mean|std)$")
 # Of several copies of a network, the one whose key has the highest sum is taken: the average, where there is one.
 # Lightning keeps its average under `state_dict`, and the plain weights under `current_model_state`. MoCo's key encoder,

@@ -25,6 +25,7 @@ _IF_ONLY_IN_FILE: dict[str, dict[str, Any]] = {
     "attn_pool.latent": {"global_pool": "map"},
     "blocks.0.ls1.gamma": {"init_values": 1.0},
     "blocks.0.gamma_1": {"init_values": 1.0},
+    "blocks.0.attn.q_norm.weight": {"qk_norm": True},
     "norm_pre.weight": {"pre_norm": True},
 }
 _IF_NOT_IN_FILE: dict[str, dict[str, Any]] = {
@@ -147,6 +148,9 @@ def variant_of(tensors: Tensors, expected: Tensors) -> dict[str, Any]:
             options |= table[name] if name in having and name not in lacking else {}
     if "reg_token" in tensors.keys() - expected.keys():
         options["reg_tokens"] = tensors["reg_token"].shape[-2]
+    if {"cls_token", "pos_embed"} <= tensors.keys() & expected.keys():
+        missing_tokens = expected["pos_embed"].shape[1] - tensors["pos_embed"].shape[1]
+        options |= {"no_embed_class": True} if missing_tokens == 1 else {}
     return options
 
 

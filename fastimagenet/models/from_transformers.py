@@ -18,6 +18,7 @@ from torch import nn
 from fastimagenet.errors import UserError, did_you_mean, first_line, some_of
 from fastimagenet.extras import require
 from fastimagenet.models import from_torchvision
+from fastimagenet.models.pooled import Pooled, pooled_width
 from fastimagenet.models.preprocessing import Parts
 from fastimagenet.models.processors import measure_processor
 
@@ -79,7 +80,8 @@ def build(arch: str, classes: int, options: dict[str, Any], drop_path: float | N
     with asking(arch) as library:
         config = library.AutoConfig.for_model(**options)
         config.num_labels = classes
-        _require_classifier(arch, config)
+        if type(config) not in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            return _with_our_head(arch, library.AutoModel.from_config(config), classes)
         return _returning("logits", library.AutoModelForImageClassification.from_config(config))
 
 
@@ -96,22 +98,29 @@ def load(arch: str, for_new_head: bool = False) -> tuple[Any, int, Parts]:
         model, missing = read(library.AutoModelForImageClassification) if has_classifier else (None, set())
         head = {each for each in missing if "classifier" in each.partition(".")[0]}
         classes = config.num_labels if model and not head else 0
-        if classes or for_new_head:
-            _require_classifier(arch, config)
+        if for_new_head and not has_classifier:
+            model, missing = read(library.AutoModel)
+            model = _with_our_head(arch, model, 2)
+        elif classes or for_new_head:
             model = _returning("logits", model)
             # A classifier may add a norm of its own, which starts afresh with its head.
             missing = {each for each in missing - head if classes or not re.search(r"pooler|fc_norm", each)}
         else:
-            model, missing = _backbone(arch, library, read, has_classifier)
+            model, missing = _backbone(arch, config, read, has_classifier)
     if missing:
         raise UserError(f"{arch} lacks the weights {some_of(sorted(missing), 3)}. Save the whole model again.")
     if classes and config.problem_type == "regression" and not for_new_head:
         raise UserError(f"{arch} was trained for regression, so its outputs are no classes. Give a classifier.")
     parts, is_bgr = preprocessing_of(arch)
-    if is_bgr:  # so that this model takes RGB like any other
-        first = next(each for each in model.modules() if isinstance(each, nn.Conv2d))
-        first.weight.data = first.weight.data.flip(1)
+    if is_bgr:
+        model.load_state_dict(taking_rgb(model.state_dict()), strict=False)
     return model, classes, parts
+
+
+def taking_rgb(tensors: Tensors) -> Tensors:
+    """Return the first convolution of a model for BGR, changed so that the model takes RGB like any other."""
+    name = next(name for name, each in tensors.items() if each.ndim == 4 and each.shape[1] == 3)
+    return {name: tensors[name].flip(1)}
 
 
 def size_of(config: Any) -> int:
@@ -191,25 +200,28 @@ def _read(name: str, config: Any, kind: Any) -> tuple[Any, set[str]]:
     return model, {each for each in report["missing_keys"] if not each.endswith("num_batches_tracked")}
 
 
-def _require_classifier(arch: str, config: Any) -> None:
-    if type(config) not in import_transformers().MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        raise UserError(
-            f"transformers has no image classifier for {arch}, whose type is {config.model_type!r}. Choose another "
-            "model, or put a head on this one in a network of your own."
-        )
+def _with_our_head(arch: str, backbone: Any, classes: int) -> nn.Module:
+    if not (width := pooled_width(backbone, size_of(backbone.config))):
+        raise _no_pooled_output(arch)
+    return Pooled(_returning("pooler_output", backbone), width, classes)
 
 
-def _backbone(arch: str, library: Any, read: Any, has_classifier: bool) -> tuple[Any, set[str]]:
+def _no_pooled_output(arch: str) -> UserError:
+    return UserError(
+        f"{arch} is no image classifier, and gives no pooled output for a picture. Choose another model, or use this "
+        "one within a network of your own."
+    )
+
+
+def _backbone(arch: str, config: Any, read: Any, has_classifier: bool) -> tuple[Any, set[str]]:
     """Return a model of its pooled output, or else of what its classifier's head would be given."""
+    library = import_transformers()
     model, missing = read(library.AutoModel)
-    if model.main_input_name == "pixel_values" and not missing and not hasattr(model.config, "vision_config"):
-        side = size_of(model.config)
-        with torch.no_grad():
-            if model(torch.zeros(1, 3, side, side)).get("pooler_output") is not None:
-                return _returning("pooler_output", model), missing
+    if not missing and pooled_width(model, size_of(config)):
+        return _returning("pooler_output", model), missing
     if not has_classifier:
-        _require_classifier(arch, model.config)
-    model.config.num_labels = 0
+        raise _no_pooled_output(arch)
+    config.num_labels = 0
     model, missing = read(library.AutoModelForImageClassification)
     return _returning("logits", model), missing
 

@@ -9,7 +9,7 @@ from fastimagenet.errors import UserError, some_of
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import FILTER_NAME, blurpool_in
 from fastimagenet.models.build import build_model, library_of
-from fastimagenet.models.fine_tuning import head_names
+from fastimagenet.models.fine_tuning import head_module, head_names
 from fastimagenet.models.foreign import NO_ROLE, Tensors
 from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import fitting, misfits_of, read_weights, transformers_folder
@@ -95,6 +95,10 @@ def load_pretrained(network: nn.Module, found: Pretrained, recipe: Recipe, class
     head: list[str] = []
     if misfits_of(offered, expected) or found.classes not in (None, classes):
         head = names_that_grow(recipe.arch, size, options) or head_names(network, len(classes))
+    if (whole := f"{head_module(head)}.") != "." and any(
+        name.startswith(whole) for name in expected.keys() - offered.keys() - set(head)
+    ):
+        head = [name for name in expected | offered if name.startswith(whole)]  # all its layers were replaced
     if "fc_norm.weight" in expected.keys() - offered.keys():
         # A transformer that now pools by averaging has its last norm after the pooling, as a part of its new head.
         offered = {name: each for name, each in offered.items() if name in expected or not name.startswith("norm.")}

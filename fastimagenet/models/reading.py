@@ -53,7 +53,10 @@ def transformers_folder(weights: str | Path) -> str | None:
     if str(weights).startswith(from_transformers.PREFIX):
         return str(weights)
     path = Path(weights).expanduser()
-    folder = path.parent if path.name in ("model.safetensors", "pytorch_model.bin") else path
+    is_its_choice = path.name == "model.safetensors" or (
+        path.name == "pytorch_model.bin" and not any(path.parent.glob("model*.safetensors"))
+    )
+    folder = path.parent if is_its_choice else path
     with suppress(OSError, ValueError, TypeError):  # reading the weights says what is wrong
         if path.exists() and "model_type" in json.loads((folder / "config.json").read_bytes()):
             return f"{from_transformers.PREFIX}{folder}"

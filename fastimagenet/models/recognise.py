@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import FILTER_NAME
 from fastimagenet.models.build import build_model, library_of
@@ -19,7 +19,8 @@ from fastimagenet.models.foreign import HEAD, NO_ROLE, Tensors, Wanted
 from fastimagenet.models.reading import Weights
 
 # Common patch sizes and strides, of which a network's image size is a multiple.
-_STRIDES = (32, 16, 14, 8, 1)
+_STRIDES = (32, 16, 14, 8)
+_POSITIONS = re.compile(r"pos(itional)?_embed(ding)?$")
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ def recognise(found: Weights, arch: str, options: Mapping[str, Any], size: int, 
     Parts that play no role in its answers are left out, and `for_new_head` also any head that is not the network's own.
     """
     network, head = _with_head_names(arch, size, options)
+    if (own_size := _size_of(found, network.state_dict(), arch, options, size)) != size:
+        size, network = own_size, build_model(arch, 2, own_size, options=options)
     expected = network.state_dict()
     convert = partial(converted, arch, options, network=network)
     tensors = found.tensors_for(Wanted(expected, head, convert, for_new_head))
@@ -59,8 +62,7 @@ def recognise(found: Weights, arch: str, options: Mapping[str, Any], size: int, 
         tensors = {name: each for name, each in tensors.items() if name not in left_out}
 
     rows = (len(tensors[name]) for name in head if name in tensors and tensors[name].ndim)
-    body = {name: each for name, each in expected.items() if name not in head}
-    return Recognised(tensors, next(rows, 0), dict(options), _size_of(tensors, body, arch, options, size))
+    return Recognised(tensors, next(rows, 0), dict(options), size)
 
 
 def converted(arch: str, options: Mapping[str, Any], tensors: Tensors, network: nn.Module) -> Tensors:
@@ -73,7 +75,8 @@ def converted(arch: str, options: Mapping[str, Any], tensors: Tensors, network: 
             result = from_transformers.converted(tensors, network)
         else:
             result = from_torchvision.converted(tensors, network)
-    except Exception:  # they are made for this network's weights, and can raise anything for another's
+    except Exception as error:  # they are made for this network's weights, and can raise anything for another's
+        log.info("The library of %s cannot convert these weights: %s.", arch, first_line(error))
         return tensors
     # timm would also resample the patches of another architecture, which then scores worse.
     kernels = (name for name, each in tensors.items() if name in result and each.ndim == 4 and name.endswith("weight"))
@@ -123,19 +126,17 @@ def _with_own_head(tensors: Tensors, expected: Tensors, head: list[str]) -> Tens
     return {renamed.get(name, name): each for name, each in tensors.items()}
 
 
-def _size_of(tensors: Tensors, body: Tensors, arch: str, options: Mapping[str, Any], size: int) -> int:
-    """Where nothing says which size a network was built for, its position embedding does."""
-    shared = {name: tensors[name] for name in body if name in tensors}
-    for other in _likely_sizes(shared, body, size):
+def _size_of(found: Weights, expected: Tensors, arch: str, options: Mapping[str, Any], size: int) -> int:
+    """Return the size whose position embedding is nearest to the file's, which may have a token more or fewer."""
+    ours = next(filter(_POSITIONS.search, expected), None)
+    theirs = [each.numel() for part in found.state_dicts for name, each in part.items() if _POSITIONS.search(name)]
+    if not (ours and theirs) or theirs[0] == expected[ours].numel() or library_of(arch) in ("own", "transformers"):
+        return size
+    guess = size * math.sqrt(theirs[0] / expected[ours].numel())
+    distances = {size: abs(expected[ours].numel() - theirs[0])}
+    for other in dict.fromkeys(round(guess / stride) * stride for stride in _STRIDES):
         with suppress(UserError):
-            shapes = _shapes(arch, 2, other, options)
-            if all(shapes.get(name) == each.shape for name, each in shared.items()):
-                return other
-    return size
-
-
-def _likely_sizes(tensors: Tensors, expected: Tensors, size: int) -> Iterator[int]:
-    positions = [name for name in tensors if "pos" in name and tensors[name].shape != expected[name].shape]
-    for name in positions[:1]:
-        guess = size * math.sqrt(tensors[name].numel() / expected[name].numel())
-        yield from (each for each in dict.fromkeys(round(guess / step) * step for step in _STRIDES) if 0 < each <= 8192)
+            if 0 < other <= 8192:
+                distances[other] = abs(_shapes(arch, 2, other, options)[ours].numel() - theirs[0])
+    # Sizes between two whole numbers of patches have the embedding of the smaller.
+    return min(distances, key=lambda each: (distances[each], each != size, each))

@@ -37,7 +37,7 @@ class Settings(BaseModel):
     built_for: Side | None = None
     classes: list[InstanceOf[str]] | None = None  # pydantic's own str refuses the names that are not UTF-8
     is_checkpoint: bool = False  # of somebody's training, and not just a state dict
-    may_be_published: bool = True  # by torchvision
+    transforms_input: bool = True  # if it is GoogLeNet or Inception, as those do that began with torchvision's weights
 
     size: Side | None = None
     crop_pct: CropShare | None = None
@@ -55,7 +55,7 @@ class Settings(BaseModel):
             options=ours.variant | ours.arch_options,
             built_for=ours.built_for or ours.val_size,
             classes=ours.classes,
-            may_be_published=False,
+            transforms_input=False,
             **dict(ours.preprocessing),
         )
 
@@ -157,7 +157,7 @@ def _of_export(given: dict[str, Any], folder: Location) -> dict[str, Any] | None
         "arch": _PREFIXES.get(given["library"], "") + given["arch"],
         "size": given["crop"],
         "classes": classes or None,
-        "may_be_published": False,
+        "transforms_input": False,
         "crop_pct": given.get("crop_pct", DEFAULT_CROP_PCT),
         "resize_mode": given.get("resize_mode", "crop"),
         "centre_rounding": given.get("centre_rounding", "nearest"),
@@ -185,16 +185,22 @@ def settings_within(content: object, file: str) -> Settings:
     args = getattr(outer.get("args"), "__dict__", {}) | (outer["args"] if isinstance(outer.get("args"), dict) else {})
     arch = next((name for name in (args.get("model"), outer.get("arch")) if isinstance(name, str)), None)
     options = args["model_kwargs"] if isinstance(args.get("model_kwargs"), dict) else {}
+    if "gp" in args:  # only timm has --gp
+        arch = arch and from_timm.PREFIX + arch
+        options = options | {"global_pool": args["gp"], "bn_eps": args.get("bn_eps")}
+    elif isinstance(config := outer.get("pretrained_cfg"), dict):  # a whole model of timm's was saved
+        arch, pooling = f"{from_timm.PREFIX}{config.get('architecture')}", outer.get("global_pool")
+        options = {"global_pool": pooling} if isinstance(pooling, str) else {}
     is_checkpoint = any(isinstance(each, dict) for each in outer.values())
     try:
         return _settings(
             origin=file,
-            arch=arch and from_timm.PREFIX * ("gp" in args) + arch,  # only timm has --gp
-            options=options | ({"global_pool": args["gp"]} if args.get("gp") else {}),
+            arch=arch,
+            options={key: value for key, value in json.loads(json.dumps(options)).items() if value is not None},
             classes=_mmengine_classes(outer),
             is_checkpoint=is_checkpoint,
-            # The references build a network with torchvision's weights only if they are told to.
-            may_be_published=bool(args.get("weights", True)),
+            transforms_input=not is_checkpoint
+            or any(map(bool, (outer.get("transform_input"), args.get("weights"), args.get("pretrained")))),
             **_preprocessing_in(args),
         )
     except (ValueError, TypeError, KeyError, ArithmeticError, RuntimeError) as error:

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,7 @@ def _timm_config(network: Any, about: dict[str, Any], preprocessing: Preprocessi
 def _save_for_transformers(network: Any, classes: list[str], preprocessing: Preprocessing, folder: Path) -> None:
     size, side = preprocessing.size, preprocessing.resized_side
     with from_transformers.asking("this network") as library:
-        model = _rebuilt_for(network, size)
+        model = _rebuilt_for(network.eval(), size)
         model.config.id2label = dict(enumerate(classes))
         model.config.label2id = {name: output for output, name in enumerate(classes)}
         model.save_pretrained(folder)
@@ -96,6 +97,9 @@ def _rebuilt_for(network: Any, size: int) -> Any:
     config = copy.deepcopy(network.config)
     vision = getattr(config, "vision_config", config)
     if not embeddings or from_transformers.size_of(config) == size:
+        return network
+    with suppress(ValueError, RuntimeError):  # some take any size as they are
+        network.forward(torch.zeros(1, 3, size, size))
         return network
     vision.image_size = size if isinstance(vision.image_size, int) else [size, size]
     rebuilt, state = type(network)(config), network.state_dict()

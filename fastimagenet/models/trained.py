@@ -17,7 +17,8 @@ from fastimagenet.loading.normalise import IMAGENET_MEAN
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import add_blurpool, blurpool_in
 from fastimagenet.models.build import FixedSizeError, build_model, library_of
-from fastimagenet.models.fine_tuning import head_names
+from fastimagenet.models.fine_tuning import head_module, head_names
+from fastimagenet.models.foreign import HEAD, Tensors
 from fastimagenet.models.outputs import logits_of
 from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import Weights, fitting, misfits_of, read_weights, transformers_folder
@@ -41,6 +42,7 @@ class Trained:
     description: Description | None = None  # where they are ours
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     has_own_size: bool = True  # which the weights give, and which is not just assumed
+    is_multi_label: bool = False  # each output has a probability of its own
     is_binary: bool = False  # the head has one output, which has been made into two
 
     @property
@@ -138,7 +140,8 @@ def published_by_transformers(name: str, *, for_new_head: bool = False) -> Train
         parts["size"] = from_transformers.size_of(network.config)
         log.warning("%s has no preprocessor_config.json. Assuming ImageNet's usual preprocessing. %s", name, _REMEDY)
     classes = from_transformers.class_names(network.config) if outputs else None
-    return Trained(network, outputs, classes, preprocessing=Preprocessing().replace(**parts))
+    is_multi_label = network.config.problem_type == "multi_label_classification" and outputs > 1
+    return Trained(network, outputs, classes, None, Preprocessing().replace(**parts), is_multi_label=is_multi_label)
 
 
 def recognised(
@@ -152,10 +155,14 @@ def recognised(
     if library_of(arch) == "transformers" and "model_type" not in options:
         options = from_transformers.options_of(from_transformers.read_config(arch)) | options
     has_usual_mean = given.get("mean", IMAGENET_MEAN) == IMAGENET_MEAN
-    if arch in from_torchvision.INCEPTIONS and settings.may_be_published and has_usual_mean:
+    if arch in from_torchvision.INCEPTIONS and settings.transforms_input and has_usual_mean:
         options = {"transform_input": True} | options
+        log.warning("Building %s with transform_input, as weights need that began with torchvision's.", arch)
     size = settings.built_for or settings.size or given.get("size") or settings.usual(arch).get("size", 224)
-    return recognise(found, arch, options, size, for_new_head=for_new_head)
+    result = recognise(found, arch, options, size, for_new_head=for_new_head)
+    if library_of(arch) == "transformers" and from_transformers.preprocessing_of(arch)[1]:
+        return result._replace(tensors=result.tensors | from_transformers.taking_rgb(result.tensors))
+    return result
 
 
 def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_features: bool) -> Trained:
@@ -172,7 +179,7 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
     except FixedSizeError as error:
         network, refusal = build(size, rectangles), error
     if not outputs:
-        _remove_head(network, found.file)
+        _remove_head(network, tensors)
     if blurpool := ours.blurpool if ours else blurpool_in(tensors, network):
         add_blurpool(network, blurpool)
     state = network.state_dict()
@@ -180,7 +187,10 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
         tensors = converted(arch, options, tensors, network)
     if misfits := misfits_of(tensors, state):
         difference = some_of(sorted(misfits), 3)
-        raise refusal or UserError(f"{found.file} does not fit {arch}: they differ in {difference}. Check --arch.")
+        remedy = "Check --arch."
+        if all(map(HEAD.search, misfits)):
+            remedy = "Only the head differs, which `predict --features` and the recipe key pretrained can do without."
+        raise refusal or UserError(f"{found.file} does not fit {arch}: they differ in {difference}. {remedy}")
     # The network's own dict carries the modules' version numbers, which MNASNet insists on.
     state.update(fitting(tensors, state))
     network.load_state_dict(state)
@@ -188,12 +198,17 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
     return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing, settings.size is not None)
 
 
-def _remove_head(network: nn.Module, file: str) -> None:
+def _remove_head(network: nn.Module, tensors: Tensors) -> None:
     if hasattr(network, "reset_classifier"):
         return network.reset_classifier(0)  # type: ignore[operator]
-    layer = next(iter(head_names(network, 2)), "").rpartition(".")[0]
-    if layer and isinstance(network.get_submodule(layer), nn.Linear):
-        network.set_submodule(layer, nn.Identity())
+    head = head_names(network, 2)
+    whole, layer = head_module(head), next(iter(head), "").rpartition(".")[0]
+    if layer:
+        is_convolution = isinstance(network.get_submodule(layer), nn.Conv2d)
+        is_all_gone = whole and not any(name.startswith(f"{whole}.") for name in tensors)
+        network.set_submodule(
+            whole if is_all_gone else layer, nn.AdaptiveAvgPool2d(1) if is_convolution else nn.Identity()
+        )
 
 
 def _arch_of(found: Weights) -> str:

@@ -25,7 +25,7 @@ class Brightness(NamedTuple):
     shared: int  # the highest value that two neighbours reach, which a sensor's hot pixel does not
 
     def is_nearly_black(self, white_level: int) -> bool:
-        return self.highest > 0 and self.shared * 256 // (white_level + 1) < _NEARLY_BLACK
+        return (self.lowest, self.highest) != (0, 0) and self.shared * 256 // (white_level + 1) < _NEARLY_BLACK
 
     def is_clipped(self, white_level: int) -> bool:
         return self.lowest < 0 or self.highest > white_level

@@ -102,6 +102,7 @@ class SplitInfo(BaseModel):
     labels_crc: int
     columns: dict[str, ColumnInfo]  # the catalog, and one for each size
     skipped: list[Skipped] = []
+    has_transparency: bool | None = None  # None in a store that did not record it
 
     @property
     def sizes(self) -> list[Size]:

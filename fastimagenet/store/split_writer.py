@@ -125,6 +125,7 @@ class SplitWriter:
             labels_crc=zlib.crc32(labels.data),
             columns=columns,
             skipped=self.skipped,
+            has_transparency=self.first_transparent is not None,
         )
 
     def _choices(self, reading: Reading) -> str:

@@ -23,7 +23,7 @@ from fastimagenet.store.reader import Store
 from fastimagenet.store.subset import subset
 from fastimagenet.training.shards import shards_of
 
-LONG_RATIO, MOST_LONG_SHARE = 2, 0.25
+LONG_RATIO, MOST_LONG_SHARE = 1.9, 0.25  # 16:9 passes, and 2:1 does not
 
 Pins = dict[str, dict[str, Pin]]
 
@@ -107,7 +107,7 @@ def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
     if share >= MOST_LONG_SHARE:
         squares = " --set rect_val=false" * any(phase.rect_val for phase in recipe.phases)
         raise UserError(
-            f"{share:.0%} of the images are over {LONG_RATIO} times as long as they are wide, and crops would lose "
+            f"{share:.0%} of the images are twice as long as they are wide or more, and crops would lose "
             f"their ends. To train on them whole, add --set resize_mode=squash{squares}, or pad to keep their shapes. "
             "If the ends do not matter, add --set resize_mode=crop."
         )

@@ -41,6 +41,7 @@ class Distillation(nn.Module):
             size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
             teacher, self.teacher_size = load(size, rect=len(sizes) > 1), None
         teacher = as_classifier(teacher, recipe.teacher)
+        self.description = teacher.description
         self._filter = teacher.preprocessing.interpolation
         warn_of_leak(teacher.description, recipe, classes, "teacher's weights")
         self.teacher, self.label_loss = teacher.network.requires_grad_(False), label_loss

@@ -15,6 +15,7 @@ from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.errors import UserError
 from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.models.same_appearance import require_same_appearance
 from fastimagenet.models.weight_files import Description
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import Recipe
@@ -135,7 +136,11 @@ def objective_for(
         return user_code.load_callable("objective", recipe.objective, "network", "batch")
     weights = class_weights_for(recipe, store.labels("train"), len(store.classes))
     label_loss = RecipeLoss(recipe, None if weights is None else weights.to(world.device))
-    return Distillation(recipe, label_loss, store.classes, student, resumed) if recipe.teacher else label_loss
+    if not recipe.teacher:
+        return label_loss
+    distillation = Distillation(recipe, label_loss, store.classes, student, resumed)
+    require_same_appearance(distillation.description, store, "train")
+    return distillation
 
 
 def build_step(

@@ -242,6 +242,14 @@ def test_predict_repeats_how_the_store_showed_its_pictures(tmp_path):
     dim = fi.pack(tmp_path / "in/val", tmp_path / "dim", val_sizes=[96], workers=1)
     with pytest.raises(fi.UserError, match="--white-level 4095"):
         fi.evaluate(dim, tmp_path / "run", arch=Watched, device="cpu")
+    white = fi.pack(tmp_path / "in", tmp_path / "white", sizes=[96], workers=1)
+    taught = recipe_for(arch="tiny:resnet", teacher=str(tmp_path / "run"), teacher_arch=f"{__name__}:Watched")
+    for use in (
+        lambda: fi.predict(white, tmp_path / "run", arch=Watched, device="cpu"),
+        lambda: fi.train(white, taught, tmp_path / "student", device="cpu"),
+    ):
+        with pytest.raises(fi.UserError, match="--background 0,0,255"):
+            use()
 
 
 def test_a_mean_for_pixels_up_to_255_is_refused_but_a_stored_recipe_opens(cli, store, tmp_path):

@@ -83,6 +83,32 @@ def test_a_position_embedding_tells_the_size_and_is_resized_as_timm_does(save):
         fi.load_model(save(built("test_vit", patch_size=32).state_dict()), VIT)
 
 
+def test_the_size_is_found_under_the_authors_names_too(save):
+    theirs = built("deit3_small_patch16_224", img_size=96, depth=1)
+    state = {
+        name.replace("ls1.gamma", "gamma_1").replace("ls2.gamma", "gamma_2"): each
+        for name, each in theirs.state_dict().items()
+    }
+    args = {"gp": None, "bn_eps": None, "model_kwargs": {"depth": 1, "patch_size": (16, 16)}}
+    ours = fi.load_model(save({"model": state, "args": args}), "timm:deit3_small_patch16_224")
+    assert ours.size == 96
+    assert_same(ours, theirs, 96)
+
+
+def test_a_head_of_several_layers_may_have_been_replaced(save):
+    theirs = torchvision.models.mobilenet_v3_small().eval()
+    for head in (nn.Linear(576, 7), nn.Identity()):
+        theirs.classifier = head
+        assert_same(start_from(save(theirs.state_dict()), "mobilenet_v3_small").features, theirs.features)
+    assert_same(fi.load_model(save(theirs.state_dict()), "mobilenet_v3_small"), theirs)
+
+
+def test_a_wrappers_own_classifier_is_never_left_out(save):
+    state = under("backbone.", built("test_resnet")) | under("predictor.", nn.Linear(3, 5))
+    with pytest.raises(fi.UserError, match=r"beside.*predictor"):
+        fi.load_model(save(state), RESNET)
+
+
 def test_torchvisions_vit_is_resized_as_torchvision_does(save):
     def vit(num_classes, size=48):
         return torchvision.models.VisionTransformer(size, 8, 1, 2, 8, 8, num_classes=num_classes)
@@ -94,7 +120,16 @@ def test_torchvisions_vit_is_resized_as_torchvision_does(save):
 
 
 @pytest.mark.parametrize(
-    "options", [{"global_pool": "avg"}, {"global_pool": "map"}, {"qkv_bias": False}, {"reg_tokens": 2}], ids=str
+    "options",
+    [
+        {"global_pool": "avg"},
+        {"global_pool": "map"},
+        {"qkv_bias": False},
+        {"reg_tokens": 2},
+        {"qk_norm": True},
+        {"no_embed_class": True},
+    ],
+    ids=str,
 )
 def test_the_variant_that_a_file_reveals_is_built_trained_and_exported(options, save, cli, store, tmp_path):
     theirs = built("test_vit", img_size=32, num_classes=10, **options)
@@ -119,6 +154,8 @@ def test_torchvisions_googlenet_renormalises_and_loses_its_auxiliary_heads(save)
     for ours in (fi.load_model(file, "googlenet"), start_from(file, "googlenet", 64)):
         assert ours.transform_input
         assert_same(ours, theirs, 64)
+    assert not fi.load_model(save({"epoch": 1, "state_dict": theirs.state_dict()}), "googlenet").transform_input
+    file = save(theirs.state_dict())
     assert not load_trained(file, "googlenet", given={"mean": (0.5,) * 3, "std": (0.5,) * 3}).network.transform_input
 
 

@@ -90,6 +90,49 @@ def test_a_backbone_gives_its_features_and_takes_a_head(store, tmp_path):
     assert (tuned.preprocess.resized_side, tuned.interpolation) == (40, "bicubic")
 
 
+def test_a_backbone_without_a_pooler_gives_its_class_token(tmp_path):
+    theirs = saved(hf.ViTModel(hf.ViTConfig(**TINY, intermediate_size=16), add_pooling_layer=False), "ViT", tmp_path)
+    images = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(fi.load_model(tmp_path)(images), theirs(images).last_hidden_state[:, 0])
+
+
+def test_a_family_without_a_classifier_gets_a_linear_head(cli, store, tmp_path):
+    theirs = saved(hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**TINY, intermediate_size=16)), "ViT", tmp_path / "saved")
+    keys = {"arch": str(tmp_path / "saved"), "pretrained": True, "freeze": "all-but-head"}
+    fi.train(store, fi.Recipe(ranks=1, phases=[PHASE], **keys), tmp_path / "run", device="cpu")
+    tuned, images = fi.load_model(tmp_path / "run"), torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(tuned(images), tuned.classifier(theirs(images).pooler_output))
+    cli("export", tmp_path / "run", "--out", tmp_path / "out").refused("lacks a head", "--onnx")
+
+
+def test_several_labels_get_sigmoids_and_a_file_for_bgr_takes_rgb(tmp_path):
+    config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], problem_type="multi_label_classification")
+    theirs = saved(hf.ResNetForImageClassification(config), "MobileViT", tmp_path)
+    logits = theirs(pixels(processor("MobileViT"))).logits.detach()
+    (answer,) = fi.predict(PICTURE, tmp_path, device="cpu")
+    assert answer.probabilities == pytest.approx(sorted(logits.sigmoid()[0].tolist(), reverse=True), abs=1e-3)
+    torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")  # which is not the file that transformers takes
+    ours = fi.load_model(tmp_path / "pytorch_model.bin", str(tmp_path))
+    torch.testing.assert_close(ours(ours.preprocess(PICTURE)[None]), logits, rtol=0, atol=0.01)
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("family", ["Beit", "Swin"])
+def test_relative_positions_are_exported_at_another_size(family, cli, store, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    if family == "Beit":
+        config = hf.BeitConfig(**TINY, intermediate_size=16, use_relative_position_bias=True)
+    else:
+        config = hf.SwinConfig(image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4)
+    saved(hf.AutoModelForImageClassification.from_config(config), "ViT", tmp_path / "saved")
+    recipe = fi.Recipe(arch=str(tmp_path / "saved"), pretrained=True, ranks=1, phases=[PHASE | {"size": 48}])
+    fi.train(store, recipe, tmp_path / "run", device="cpu")
+    cli("export", tmp_path / "run", "--out", tmp_path / "out", "--onnx").ok()
+    images = torch.randn(3, 3, 48, 48)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "out/model.onnx").run(None, {"images": images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), fi.load_model(tmp_path / "run")(images), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("size", [32, 48])
 def test_a_tuned_model_needs_its_source_no_more_and_exports(size, cli, store, tmp_path):
     vit(source := tmp_path / "saved")

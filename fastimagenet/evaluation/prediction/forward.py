@@ -32,9 +32,11 @@ class Forward:
         arrays: Iterable[str],
         *,
         is_binary: bool = False,
+        is_multi_label: bool = False,
     ) -> None:
         """A network of no `classes` is a backbone, whose outputs are its features."""
         self._network, self._classes, self._top, self._flip_average = network.eval(), classes, top, flip_average
+        self._is_multi_label = is_multi_label
         self._arrays, self._head_inputs = list(arrays), list[torch.Tensor]()
         if "features" in self._arrays and classes:
             if not (head := head_names(network, 1 if is_binary else classes)):
@@ -91,7 +93,8 @@ class Forward:
             )
         # Of five at least, so that a tie goes as it does in validation.
         best = logits.topk(min(max(self._top, 5), self._classes)).indices[:, : self._top].contiguous()
-        results = {"best": best, "probabilities": logits.softmax(1).gather(1, best), "finite": logits.isfinite().all(1)}
+        probabilities = logits.sigmoid() if self._is_multi_label else logits.softmax(1)
+        results = {"best": best, "probabilities": probabilities.gather(1, best), "finite": logits.isfinite().all(1)}
         if "logits" in self._arrays:
             results["logits"] = logits
         if "features" in self._arrays:

@@ -13,7 +13,7 @@ from PIL import Image
 from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.ranks import DeviceChoice, is_first_rank
 from fastimagenet.errors import UserError
-from fastimagenet.evaluation.evaluate import cuts_rectangles, require_same_scale
+from fastimagenet.evaluation.evaluate import cuts_rectangles
 from fastimagenet.evaluation.prediction import class_names
 from fastimagenet.evaluation.prediction.array_file import ArrayFile, check_free
 from fastimagenet.evaluation.prediction.feeds import Feeding, Input, LoosePictures, stored_inputs
@@ -26,6 +26,7 @@ from fastimagenet.messages import show_messages
 from fastimagenet.models.failures import explained
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.preprocessing import given_parts
+from fastimagenet.models.same_appearance import require_same_appearance
 from fastimagenet.models.trained import Arch, as_classifier, load_trained
 from fastimagenet.progress import CountingProgress
 from fastimagenet.runs.locate import find_store, staged
@@ -149,7 +150,7 @@ class Labelling:
         self._names: Iterator[str]
         self._inputs: Generator[Input]
         if store and split:
-            require_same_scale(store, ours)
+            require_same_appearance(ours, store, split)
             source = store.size_at_least(
                 split, source or (own_source if own_source in stored_sizes else stored_sizes[-1])
             )
@@ -173,7 +174,13 @@ class Labelling:
         self.top = min(top, trained.outputs)
         network = cast_network(trained.network, chosen, DTYPES[precision])
         self._forward = Forward(
-            network, trained.outputs, self.top, flip_average, self._files, is_binary=trained.is_binary
+            network,
+            trained.outputs,
+            self.top,
+            flip_average,
+            self._files,
+            is_binary=trained.is_binary,
+            is_multi_label=trained.is_multi_label,
         )
         log.info(
             "Labelling %s crops of %d pixels%s, from %s at the size %s (%s).",
