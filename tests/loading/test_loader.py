@@ -59,7 +59,7 @@ def test_training_batches_are_torchvisions_crops_of_the_right_images(shapes, tmp
     assert sorted(plan.samples[:100]) == list(range(100))
     assert np.array_equal(plan.samples[100:], plan.samples[:12])
     assert labels.tolist() == (plan.samples // 10).tolist()
-    for image, sample, (*window, flip, _) in zip(images, plan.samples, plan.crops.tolist(), strict=True):
+    for image, sample, (*window, flip, _, _) in zip(images, plan.samples, plan.crops.tolist(), strict=True):
         whole = Image.fromarray(stored_pixels(stored.column, sample))
         expected = reference.resized_crop(whole, *map(int, window), [size, size])
         assert difference(image.permute(1, 2, 0), reference.hflip(expected) if flip else expected).max() <= 1

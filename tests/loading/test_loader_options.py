@@ -78,7 +78,7 @@ def test_a_subsets_random_crops_are_torchvisions_of_the_indexed_images(store, ra
     data = raw_store if path == "resident" else store
     plan = TrainingPlanner(StoredImages(subset(Store(data), CHOSEN, 0.5), "train", 32), 24, 0.08, 0).plan(0, 0, 16)
     images, _, indices = everything(small(data, device=device, loader=path, classes=CHOSEN, fraction=0.5))
-    for image, index, (*window, flip, _) in zip(images, indices.tolist(), plan.crops.tolist(), strict=True):
+    for image, index, (*window, flip, _, _) in zip(images, indices.tolist(), plan.crops.tolist(), strict=True):
         whole = Image.fromarray(stored_pixels(Store(data).column("train", 32), index))
         expected = reference.resized_crop(whole, *map(int, window), [24, 24])
         errors = difference(image.permute(1, 2, 0), reference.hflip(expected) if flip else expected)

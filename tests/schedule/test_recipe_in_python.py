@@ -39,7 +39,7 @@ def test_replace_changes_a_copy():
         ({"phases": [PHASE | {"ema": 0.5}]}, "Move it out of the phases"),
         ({"warmup_epochs": 2}, "Make it fewer"),
         ({"drop_path_rate": 0.1}, "Did you mean 'drop_path'"),
-        ({"crop_pct": 0.9}, r"unknown key 'crop_pct'\. The keys here are"),
+        ({"zoom_share": 0.9}, r"unknown key 'zoom_share'\. The keys here are"),
         ({"optimizer": "adam"}, "torch:NAME"),
         ({"optimizer_options": {"eps": 1}}, "keys of the recipe itself"),
         ({"optimizer": "torch:Adam", "optimizer_options": {"weight_decay": 0}}, "the recipe's own weight_decay"),
