@@ -102,6 +102,7 @@ lint: setup
 bench: .venv-peers/.installed
 	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --peers .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --options --source 160
+	$(BIN)/python -m benchmarks.loader_filters "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.checksums "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.encodings "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.cpu_step "$(PHOTOGRAPHS)"
