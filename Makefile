@@ -8,9 +8,9 @@ RESULTS ?= gpu-check
 FOR_PYTHON ?= 3.12
 # Between them, these use every library that pyproject.toml names.
 OLDEST_TESTS := tests/test_installation.py tests/schedule tests/reports/test_report_exports.py tests/trackers \
-	tests/sources/test_forms.py tests/storage tests/store/test_odd_images.py tests/pixels/test_jpeg.py \
-	tests/models/test_models.py tests/models/test_transformers.py tests/loading/test_renderers.py \
-	tests/evaluation/test_evaluate.py tests/training/step/test_optimizers.py
+	tests/sources/test_forms.py tests/storage tests/store/test_odd_images.py tests/store/test_appearance.py \
+	tests/pixels/test_jpeg.py tests/models/test_models.py tests/models/test_transformers.py \
+	tests/loading/test_renderers.py tests/evaluation/test_evaluate.py tests/training/step/test_optimizers.py
 TRITON_TESTS := tests/training/step/test_kernel_builds.py tests/training/step/test_fused.py \
 	tests/training/step/test_folded.py tests/loading/test_resize_kernel.py tests/loading/test_randaugment.py \
 	tests/loading/test_jitter_and_erasing.py

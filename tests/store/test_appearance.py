@@ -94,7 +94,7 @@ TRANSPARENT = {
     "grey PNG": saved(drawing(BLACK).convert("LA")),
     "palette PNG": saved(drawing(BLACK).quantize()),
     "PNG with a colour key": saved(np.where(np.array(drawing(BLACK))[..., 3:], 0, np.uint8(RED)), transparency=RED),
-    "16-bit PNG with a key": saved(np.where(np.array(drawing(BLACK))[..., 3], 0, np.uint16(9)), transparency=9),
+    "16-bit PNG with a key": saved(np.where(np.array(drawing(BLACK))[..., 3], 0, 9).astype("u2"), transparency=9),
     "16-bit grey PNG with alpha": deep_png(np.array(drawing(BLACK).convert("LA")).astype(int) * 257),
     "16-bit colour PNG with alpha": deep_png(np.array(drawing(BLACK)).astype(int) * 257),
     "GIF": saved(drawing(BLACK), "GIF"),
