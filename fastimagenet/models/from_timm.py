@@ -8,11 +8,11 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, first_line
 from fastimagenet.extras import require
+from fastimagenet.models.foreign import Tensors
 from fastimagenet.models.preprocessing import Parts
 
 PREFIX = "timm:"
@@ -33,8 +33,6 @@ _IF_NOT_IN_FILE: dict[str, dict[str, Any]] = {
     "cls_token": {"class_token": False},
     "blocks.0.attn.qkv.bias": {"qkv_bias": False},
 }
-
-Tensors = dict[str, torch.Tensor]
 
 
 def import_timm() -> ModuleType:

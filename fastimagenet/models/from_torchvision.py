@@ -5,7 +5,6 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
-import torch
 import torchvision
 from torch import nn
 from torchvision.models.vision_transformer import VisionTransformer, interpolate_embeddings
@@ -13,6 +12,7 @@ from torchvision.ops import StochasticDepth
 
 from fastimagenet.errors import UserError, did_you_mean, first_line
 from fastimagenet.loading.framing import crop_pct_for
+from fastimagenet.models.foreign import Tensors
 from fastimagenet.models.preprocessing import Parts
 
 # They have auxiliary heads, which would need a loss of their own. With torchvision's weights they also renormalise.
@@ -115,7 +115,7 @@ def imagenet_words() -> list[str]:
     return list(published("resnet18").DEFAULT.meta["categories"])
 
 
-def converted(tensors: dict[str, torch.Tensor], network: nn.Module) -> dict[str, torch.Tensor]:
+def converted(tensors: Tensors, network: nn.Module) -> Tensors:
     """Return a ViT's `tensors` with their position embedding at the size of `network`."""
     if not isinstance(network, VisionTransformer):
         return tensors

@@ -18,6 +18,7 @@ from torch import nn
 from fastimagenet.errors import UserError, did_you_mean, first_line, some_of
 from fastimagenet.extras import require
 from fastimagenet.models import from_torchvision
+from fastimagenet.models.foreign import Tensors
 from fastimagenet.models.pooled import Pooled, pooled_width
 from fastimagenet.models.preprocessing import Parts
 from fastimagenet.models.processors import measure_processor
@@ -25,8 +26,6 @@ from fastimagenet.models.processors import measure_processor
 PREFIX = "hf:"
 PLAIN_WORD = re.compile(r"[\w+-]*")
 _NOT_ABOUT_LAYERS = re.compile(r"_.*|id2label|label2id|num_labels|auto_map|problem_type|(torch_)?dtype|.*_version")
-
-Tensors = dict[str, torch.Tensor]
 
 
 def is_named_by(arch: str) -> bool:

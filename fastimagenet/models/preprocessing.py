@@ -13,7 +13,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.loading.framing import Framing
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.schedule.checks import scale_fault
-from fastimagenet.store.decoding import as_rgb
+from fastimagenet.store.appearance import as_rgb
 from fastimagenet.store.format import AS_SEEN, Appearance
 
 Mean = Annotated[tuple[float, ...], Field(min_length=3, max_length=3)]

@@ -15,7 +15,6 @@ from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import fitting, misfits_of, read_weights, transformers_folder
 from fastimagenet.models.recognise import converted, names_that_grow
 from fastimagenet.models.trained import published_by_timm, published_by_transformers, recognised
-from fastimagenet.models.users import is_object
 from fastimagenet.models.weight_files import Description
 from fastimagenet.schedule import Recipe
 
@@ -35,7 +34,7 @@ def read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts)
     source = recipe.pretrained if isinstance(recipe.pretrained, str) else from_transformers.with_prefix(arch)
     if source.startswith(from_timm.PREFIX):
         trained = published_by_timm(source, size, recipe.arch_options if source == arch else None)
-        return Pretrained(_needed(trained.network), trained.classes, {}, trained.preprocessing)
+        return Pretrained(trained.network.state_dict(), trained.classes, {}, trained.preprocessing)
     is_named = isinstance(recipe.pretrained, str) or library_of(arch) == "transformers"
     if is_named and (name := transformers_folder(source)):
         if library_of(arch) != "transformers":
@@ -49,25 +48,17 @@ def read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts)
         return _from_file(recipe, source, classes, size, given)
     if library_of(arch) == "own":
         raise UserError(f'{arch} has no published weights. Load them in your function, or set pretrained = "FILE".')
-    network, parts = (
-        from_torchvision.download(arch),
-        from_torchvision.preprocessing_of(from_torchvision.published(arch).DEFAULT),
-    )
+    network = from_torchvision.download(arch)
+    parts = from_torchvision.preprocessing_of(from_torchvision.published(arch).DEFAULT)
     variant = {"transform_input": True} if getattr(network, "transform_input", False) else {}
-    return Pretrained(_needed(network), None, variant, Preprocessing().replace(**parts))
-
-
-def _needed(network: nn.Module) -> Tensors:
-    return {name: each for name, each in network.state_dict().items() if not name.lower().startswith("aux")}
+    return Pretrained(network.state_dict(), None, variant, Preprocessing().replace(**parts))
 
 
 def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: Parts) -> Pretrained:
     arch, found = recipe.arch, read_weights(file)
     settings, theirs = found.settings_for(arch), found.description
-    if (
-        is_object(arch)
-        or (theirs and library_of(theirs.arch) != library_of(arch))
-        or (library_of(arch) == "own" and (theirs or settings).arch != arch)
+    if (theirs and library_of(theirs.arch) != library_of(arch)) or (
+        library_of(arch) == "own" and (theirs or settings).arch != arch
     ):
         settings = settings.model_copy(update={"options": {}})
     tensors, _, options, _ = recognised(

@@ -13,8 +13,7 @@ from fastimagenet.errors import UserError, first_line
 from fastimagenet.extras import require
 from fastimagenet.pixels.jpeg import decode_region
 from fastimagenet.sources.containers.base import UnreadableImageError
-from fastimagenet.store.appearance import Brightness, brightness_of, is_deep
-from fastimagenet.store.appearance import as_rgb as as_rgb
+from fastimagenet.store.appearance import Brightness, as_rgb, brightness_of, is_deep
 from fastimagenet.store.format import PLAIN, Appearance, Exif
 
 MAX_PIXELS = 70_000_000

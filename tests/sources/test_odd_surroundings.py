@@ -7,6 +7,7 @@ from support import FASTIMAGENET, run
 
 from fastimagenet.evaluation.prediction.pictures import find_pictures
 from fastimagenet.sources.containers.base import UnreadableImageError
+from fastimagenet.store.format import AS_SEEN
 from fastimagenet.store.memory import MemoryBudget
 from fastimagenet.store.reader import Store
 
@@ -27,7 +28,7 @@ def test_predict_finds_each_picture_once_among_looping_links(packer, monkeypatch
     found = find_pictures(["pictures"], None)
     assert [each.name for each in found] == ["pictures/a/1.jpg", "pictures/a/loop.jpg", "pictures/b/1.jpg"]
     with pytest.raises(UnreadableImageError, match="link that leads to no file"):
-        found[1].pixels(MemoryBudget())
+        found[1].pixels(MemoryBudget(), AS_SEEN)
 
 
 @pytest.mark.parametrize("at", ["src", "src.zip"])

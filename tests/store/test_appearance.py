@@ -292,7 +292,7 @@ def test_heic_without_its_decoder_is_named_and_never_skipped(prep, tmp_path, mon
         without.setitem(sys.modules, "pillow_heif", None)
         prep(src, "--skip-bad", "5").refused("val/a/2.jpg", "HEIC", "pip install 'fastimagenet[heic]'")
         with pytest.raises(UnreadableImageError, match=r"HEIC.*fastimagenet\[heic\]"):
-            find_pictures([src], None)[1].pixels(MemoryBudget())
+            find_pictures([src], None)[1].pixels(MemoryBudget(), AS_SEEN)
     prep(src).ok()
     column = Store(tmp_path / "data").column("val", 32)
     assert difference(column[0], column[1]).mean() < 2

@@ -67,7 +67,8 @@ def batches_for(sides: Iterable[tuple[int, int]], feeding: Feeding) -> list[Vali
 
 
 def stored_inputs(images: StoredImages, feeding: Feeding) -> Generator[Input]:
-    batches = batches_for(((int(each["height"]), int(each["width"])) for each in images.column.index), feeding)
+    index = images.column.index
+    batches = batches_for(zip(map(int, index["height"]), map(int, index["width"]), strict=True), feeding)
     renderer = make_renderer("auto", feeding.device, feeding.workers, [images])
     with Prefetcher(renderer, feeding.preprocessing.normalisation(feeding.dtype)) as ahead:
         ahead.prepare([Stage([images])])
@@ -95,12 +96,8 @@ class LoosePictures:
     """Decodes each picture, shrinks it to the stored size `source` as prep would, and crops it as the loader would."""
 
     def __init__(self, pictures: Sequence[Picture], source: Size, feeding: Feeding) -> None:
-        self._pictures, self._source, self._feeding, self._preprocessing = (
-            pictures,
-            source,
-            feeding,
-            feeding.preprocessing,
-        )
+        self._pictures, self._source, self._feeding = pictures, source, feeding
+        self._preprocessing = feeding.preprocessing
         self._transfer, self._budget = transfer_to(feeding.device), MemoryBudget()
         self._normalise = Normaliser(feeding.preprocessing.normalisation(feeding.dtype), self._transfer)
         self._workers = feeding.workers or default_workers(feeding.device)

@@ -17,7 +17,7 @@ from fastimagenet.sources.containers.local import LocalFile, LocalFolder
 from fastimagenet.storage.s3 import is_s3
 from fastimagenet.store.appearance import Brightness, as_rgb, brightness_of, is_deep
 from fastimagenet.store.decoding import brightness, decode, memory_needed, orientation_of
-from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, PLAIN, Appearance, Exif
+from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, Appearance, Exif
 from fastimagenet.store.memory import MemoryBudget
 
 Given = str | os.PathLike[str] | Image.Image
@@ -54,7 +54,7 @@ class PictureFile(NamedTuple):
     exif: Exif
     check: ScaleCheck
 
-    def shape(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> tuple[int, int]:
+    def shape(self, budget: MemoryBudget, appearance: Appearance) -> tuple[int, int]:
         """Return the height and width of `pixels`. A JPEG's header is enough for that."""
         if os.path.isfile(self.name):
             with suppress(Exception), JpegImagePlugin.JpegImageFile(self.name) as image:  # or decoding says why not
@@ -64,7 +64,7 @@ class PictureFile(NamedTuple):
                     return image.width, image.height
         return shape_of(self.pixels(budget, appearance))
 
-    def pixels(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> np.ndarray:
+    def pixels(self, budget: MemoryBudget, appearance: Appearance) -> np.ndarray:
         """Return rows of RGB bytes, or raise UnreadableImageError."""
         if not os.path.isfile(self.name):  # reading a pipe could last for ever
             absent = "it is a link that leads to no file" if os.path.islink(self.name) else "it does not exist"
@@ -85,10 +85,10 @@ class OpenPicture(NamedTuple):
     lock: threading.Lock  # Pillow loads on first use, and one image may be given twice
     check: ScaleCheck
 
-    def shape(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> tuple[int, int]:
+    def shape(self, budget: MemoryBudget, appearance: Appearance) -> tuple[int, int]:
         return shape_of(self.pixels(budget, appearance))
 
-    def pixels(self, budget: MemoryBudget, appearance: Appearance = PLAIN) -> np.ndarray:
+    def pixels(self, budget: MemoryBudget, appearance: Appearance) -> np.ndarray:
         with self.lock:
             try:
                 self.check(self.name, lambda: brightness_of(self.image) if is_deep(self.image) else None, appearance)
