@@ -4,7 +4,8 @@ from safetensors.numpy import save_file
 
 from fastimagenet.runs.diverged import record_divergence
 from fastimagenet.runs.row import Row
-from fastimagenet.runs.run_folder import RunFolder, RunInfo
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.runs.run_info import RunInfo
 from fastimagenet.schedule import dump_recipe, load_recipe
 
 

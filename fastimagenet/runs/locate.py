@@ -7,7 +7,8 @@ from pathlib import Path
 
 from fastimagenet.errors import UserError
 from fastimagenet.runs.finished import WEIGHTS_NAME, has_final_weights
-from fastimagenet.runs.run_folder import RunFolder, RunInfo, is_run_file, parse_info
+from fastimagenet.runs.run_folder import RunFolder, is_run_file
+from fastimagenet.runs.run_info import RunInfo, parse_info
 from fastimagenet.schedule import Recipe
 from fastimagenet.storage import location_of
 from fastimagenet.storage.s3 import S3Prefix, is_s3

@@ -20,7 +20,8 @@ from fastimagenet.models.weight_files import (
 from fastimagenet.runs.locate import local_copy
 from fastimagenet.runs.metrics_file import first_wrong_row
 from fastimagenet.runs.row import Row
-from fastimagenet.runs.run_folder import RunFolder, RunInfo
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.runs.run_info import RunInfo
 from fastimagenet.schedule import Recipe, dump_recipe
 from fastimagenet.storage.s3 import is_s3
 from fastimagenet.store.format import MANIFEST_NAME

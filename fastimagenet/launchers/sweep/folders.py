@@ -11,7 +11,8 @@ from fastimagenet.errors import UserError
 from fastimagenet.launchers.sweep.grid import Setting
 from fastimagenet.runs.diverged import read_divergence
 from fastimagenet.runs.finished import has_final_weights
-from fastimagenet.runs.run_folder import RunFolder, RunInfo
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.runs.run_info import RunInfo
 from fastimagenet.schedule import Recipe, dump_recipe
 from fastimagenet.store.format import MANIFEST_NAME
 
