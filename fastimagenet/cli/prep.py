@@ -205,7 +205,7 @@ def info(data: Data, as_json: Json = False) -> None:
 def preview(
     data: Data,
     schedule: Annotated[
-        str | None, typer.Option("--schedule", metavar="SCHEDULE", help="Crop as this recipe does.")
+        str | None, typer.Option("--schedule", metavar="SCHEDULE", help="Show what a run of this recipe sees.")
     ] = None,
     phase: Annotated[int | None, typer.Option(min=1, help="The recipe's phase, from 1.  [default: 1]")] = None,
     overrides: Overrides = None,
@@ -219,27 +219,27 @@ def preview(
 
     Example: fastimagenet prep preview /data/packed --schedule dawn-1-machine --phase 1
     """
-    from fastimagenet.loading.preview import draw_sheet, preview_tiles, view_of_phase, view_of_store
     from fastimagenet.schedule import load_recipe
     from fastimagenet.store.reader import Store
+    from fastimagenet.training.data import store_for
+    from fastimagenet.training.preview import Preview, draw_sheet
 
     if out.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"Cannot write a picture as {out}. Give --out a name that ends in .png or .jpg.")
     if not schedule and (phase or overrides):
         raise UserError("--phase and --set are about a recipe. Add --schedule SCHEDULE.")
-    store = Store(data)
+    recipe = load_recipe(schedule, overrides or ()) if schedule else None
+    store = store_for(data, recipe, None) if recipe else Store(data)
     chosen = split or min(store.manifest.splits)
-    if schedule:
-        view = view_of_phase(store, chosen, load_recipe(schedule, overrides or ()), phase or 1)
-    else:
-        view = view_of_store(store, chosen)
-    tiles = preview_tiles(store, view, count, seed)
+    view = Preview(store, chosen, recipe, phase or 1, seed)
+    tiles = view.tiles(count)
     draw_sheet(tiles).save(out)
+    source = view.images.size
     if as_json:
-        images = [{"name": tile.name, "class": tile.class_name} for tile in tiles]
-        print_json({"file": str(out), "split": chosen, "size": view.size, "source": view.source, "images": images})
+        images = [{"name": tile.name, "class": tile.class_name, "target": tile.shares} for tile in tiles]
+        print_json({"file": str(out), "split": chosen, "size": view.size, "source": source, "images": images})
     else:
-        print(printable(f"Wrote {out}: {len(tiles)} {chosen} crops of size {view.size}, cut from size {view.source}."))
+        print(printable(f"Wrote {out}: {len(tiles)} {chosen} crops of size {view.size}, cut from size {source}."))
 
 
 @app.command()

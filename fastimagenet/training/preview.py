@@ -1,0 +1,152 @@
+"""A contact sheet of what the network sees, made by a run's own planners, renderer and augmentation."""
+
+import math
+import random
+import unicodedata
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from fastimagenet.distributed.world import World
+from fastimagenet.errors import UserError
+from fastimagenet.loading.plans import Plan
+from fastimagenet.loading.prefetch import Batch, Prefetcher
+from fastimagenet.loading.renderers.choice import make_renderer
+from fastimagenet.loading.sampling import derive_key
+from fastimagenet.loading.stored import StoredImages
+from fastimagenet.models.for_run import model_for_run
+from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.schedule import Recipe, plan_epochs
+from fastimagenet.store.reader import Store
+from fastimagenet.training.augmentation import BatchAugmentation
+from fastimagenet.training.data import training_planner, validation_planner
+from fastimagenet.training.shards import shards_of
+
+DEFAULT_SIZE = 224
+MAX_SHEET_PIXELS = 100_000_000
+MIN_CELL, GAP, FONT_SIZE, LINE_HEIGHT = 112, 6, 12, 15
+CPU = World(torch.device("cpu"))
+
+
+class Tile(NamedTuple):
+    pixels: np.ndarray
+    name: str
+    class_name: str
+    title: str
+    shares: dict[str, float]  # of the classes in its target, the largest first
+
+    def captions(self) -> list[str]:
+        if list(self.shares) == [self.class_name]:
+            return [self.class_name, *filter(None, [self.title])]
+        return [f"{share:.0%} {name}" for name, share in self.shares.items()][:2]
+
+
+class Preview:
+    """One split in the first epoch of a phase. Without a recipe, crops are as large as the smallest stored size."""
+
+    def __init__(self, store: Store, split: str, recipe: Recipe | None, phase_number: int, seed: int) -> None:
+        self._recipe = recipe or _plain_recipe(store, split)
+        self._phase_number = phase_number
+        self._seed = seed
+        if phase_number > (phases := len(self._recipe.phases)):
+            raise UserError(f"There is no phase {phase_number}. Give --phase a number from 1 to {phases}.")
+        phase = self._recipe.phases[phase_number - 1]
+        self.size = phase.sizes()[0] if split == "train" else phase.val_size
+        source = phase.source if split == "train" else phase.val_source
+        self.images = StoredImages(store, split, store.size_at_least(split, source))
+        # Pretrained weights and the user's own network can bring a crop and a filter.
+        self._preprocessing = (
+            model_for_run(recipe, store.classes, seed, CPU).preprocessing if recipe else Preprocessing()
+        )
+
+    def tiles(self, count: int) -> list[Tile]:
+        """Return the first training images as an objective gets them, or a seeded choice of validation crops."""
+        count = min(count, len(self.images))
+        if count * self.size**2 > MAX_SHEET_PIXELS:
+            raise UserError(f"{count} crops of size {self.size} are too many for one sheet. Give a smaller --count.")
+        renderer = make_renderer("cpu", CPU.device, None, [self.images])
+        with Prefetcher(renderer, self._preprocessing.normalisation()) as prefetcher:
+            tiles = self._training_tiles if self.images.split == "train" else self._validation_tiles
+            return list(tiles(prefetcher, count))
+
+    def _training_tiles(self, prefetcher: Prefetcher, count: int) -> Iterator[Tile]:
+        recipe = self._recipe
+        epoch = next(each for each in plan_epochs(recipe, len(self.images)) if each.phase_number == self._phase_number)
+        planner = training_planner(self.images, recipe, epoch.phase, self._seed, self._preprocessing)
+        augment = BatchAugmentation(recipe, len(self.images.store.classes))
+        for step, shard in product(range(epoch.steps), shards_of(0, 1, recipe.ranks, epoch.phase.batch)):
+            start = step * epoch.global_batch + shard.start
+            if start >= count:
+                return
+            # The whole of a rank's batch, since its first image is mixed with its last.
+            plan = planner.plan(epoch.number, start, shard.images)
+            batch = _render(prefetcher, plan)
+            _seed_as_the_step_does(derive_key("dropout", self._seed, epoch.steps_before + step, shard.number))
+            images, targets = augment(batch)
+            for sample, image, target in zip(plan.samples[: count - start], images, targets, strict=False):
+                yield self._tile(int(sample), image, target)
+
+    def _validation_tiles(self, prefetcher: Prefetcher, count: int) -> Iterator[Tile]:
+        one_by_one = self._recipe.phases[self._phase_number - 1].model_copy(update={"batch": 1})
+        planner = validation_planner(self.images, one_by_one, CPU, self._preprocessing)
+        for number in np.random.default_rng(abs(self._seed)).choice(len(self.images), count, replace=False):
+            plan = planner.plan(planner.batches[number])
+            batch = _render(prefetcher, plan)
+            yield self._tile(int(plan.samples[0]), batch.images[0], batch.labels[0])
+
+    def _tile(self, sample: int, image: torch.Tensor, target: torch.Tensor) -> Tile:
+        store = self.images.store
+        values = image.detach().permute(1, 2, 0).numpy() * self._preprocessing.std + self._preprocessing.mean
+        pixels = (255 * values).round().clip(0, 255).astype(np.uint8)
+        class_name = store.classes[self.images.labels[sample]]
+        shares = {class_name: 1.0}
+        if target.ndim:
+            largest_first = target.argsort(descending=True)[: int(target.count_nonzero())].tolist()
+            shares = {store.classes[label]: target[label].item() for label in largest_first}
+        title = store.manifest.titles.get(class_name, "")
+        return Tile(pixels, store.name_of(self.images.split, sample), class_name, title, shares)
+
+
+def _plain_recipe(store: Store, split: str) -> Recipe:
+    source = store.split(split).sizes[0]
+    size = DEFAULT_SIZE if source == "full" else source
+    return Recipe(ranks=1, phases=[{"epochs": 1, "size": size, "source": source, "batch": 1, "lr": 0}])
+
+
+def _render(prefetcher: Prefetcher, plan: Plan) -> Batch:
+    prefetcher.follow([plan])
+    return prefetcher.take()
+
+
+def _seed_as_the_step_does(key: int) -> None:
+    torch.default_generator.manual_seed(key)
+    random.seed(key)
+    np.random.seed(key % 2**32)
+
+
+def draw_sheet(tiles: list[Tile]) -> Image.Image:
+    """Lay the tiles out in a grid, unscaled, each above its class."""
+    height, width = np.max([tile.pixels.shape[:2] for tile in tiles], axis=0).tolist()
+    width = max(width, MIN_CELL)
+    across, down = width + GAP, height + GAP + LINE_HEIGHT * max(len(tile.captions()) for tile in tiles)
+    columns = min(math.ceil(math.sqrt(len(tiles) * 4 / 3)), len(tiles))
+    sheet = Image.new("RGB", (GAP + columns * across, GAP + math.ceil(len(tiles) / columns) * down), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(FONT_SIZE)
+    for number, tile in enumerate(tiles):
+        left, top = GAP + number % columns * across, GAP + number // columns * down
+        sheet.paste(Image.fromarray(tile.pixels), (left, top))
+        for line, text in enumerate(tile.captions()):
+            caption = _without_accents(" ".join(text.split())[:200])
+            while font.getlength(caption) > width:
+                caption = caption[:-2] + "…"
+            pen.text((left, top + len(tile.pixels) + line * LINE_HEIGHT), caption, "black", font)
+    return sheet
+
+
+def _without_accents(text: str) -> str:
+    """Strip accents, since Pillow's own font draws an accented letter as a box."""
+    return "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
