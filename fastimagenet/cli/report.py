@@ -13,7 +13,6 @@ import typer
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
 from fastimagenet.reports import formatting, settings_table
-from fastimagenet.reports.history import FILES
 from fastimagenet.reports.reading import Hints, Metric, Unit
 from fastimagenet.reports.report import is_sweep, read_results, with_unique_names
 from fastimagenet.reports.result import Result
@@ -138,8 +137,9 @@ def _read(run: str, hints: Hints) -> list[Result]:
     from safetensors.numpy import save_file
 
     from fastimagenet.runs.locate import is_finished, local_copy
+    from fastimagenet.runs.run_folder import RECORD_FILES
 
-    with local_copy(run, only=FILES) as path:
+    with local_copy(run, only=RECORD_FILES) as path:
         if path.is_dir() and is_finished(run):
             save_file({}, path / "model.safetensors")  # only its presence is read, and the real one is large
         return read_results(path, hints, run)

@@ -1,7 +1,6 @@
 """Keeping the launcher's copy of a local RUN and the hosts' copies in step."""
 
 import logging
-import tarfile
 import time
 from pathlib import Path
 from typing import Any
@@ -29,10 +28,18 @@ class RunCopies:
         self._local, self._on_hosts = RunFolder(Path(local).expanduser(), shown_as=local), on_hosts
 
     def send_if_ahead(self, statuses: Statuses) -> None:
-        """Give the first host the copy here if that is further on, so that a run can move to new machines."""
+        """Give the first host the copy that is furthest on, so that a run can move to new machines.
+
+        The ranks pass on only the checkpoint. This brings the rest, such as the best weights so far, to the host
+        from which the run is copied back.
+        """
         self._require_one_run(statuses)
-        if self._progress() > _furthest(statuses)[1]:
-            first = next(iter(statuses))
+        first = next(iter(statuses))
+        on_first = _furthest({first: statuses[first]})[1]
+        host, progress = _furthest(statuses)
+        if host and progress > max(on_first, self._progress()):
+            host.fetch_run(self._on_hosts, self._local.root)
+        if self._progress() > on_first:
             first.send_run(self._local.root, self._on_hosts)
             log.info("Sent %s to %s.", self._local.name, first.name)
 
@@ -49,7 +56,7 @@ class RunCopies:
                 host.fetch_run(self._on_hosts, self._local.root)
                 log.info("Copied %s back from %s.", self._local.name, host.name)
                 return
-            except (UserError, OSError, tarfile.TarError) as error:
+            except (UserError, OSError) as error:
                 problem = f"{self._local.name} was not copied back from {host.name}: {str(error).rstrip('.')}."
                 if time.monotonic() > deadline:
                     raise NotSavedError(f"{problem} Mend that, and run `launch stop` to try again.", [host]) from None

@@ -80,10 +80,9 @@ def local_copy(location: str, only: Collection[str] | None = None) -> Iterator[P
         if only is None and WEIGHTS_NAME in names:
             only = [WEIGHTS_NAME]
         for name in (name for name in names if only is None or name in only):
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            (copy / name).write_bytes(remote.read(name) or b"")
+            remote.download(name, copy / name)
         if not names and (file := remote.as_file()):
-            copy.write_bytes(file.read())
+            remote.parent.download(file.name, copy)
         if not copy.exists():
             raise UserError(f"There is no run or file at {location} yet. Check the address.")
         yield copy

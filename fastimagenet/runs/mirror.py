@@ -9,8 +9,8 @@ import uuid
 from pathlib import Path
 from typing import Self
 
-from fastimagenet.errors import LostPeerError, UserError
-from fastimagenet.files import sole_writer, write_atomically
+from fastimagenet.errors import LostPeerError, TransientError, UserError
+from fastimagenet.files import sole_writer
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.storage import scratch_folder
 from fastimagenet.storage.s3 import ConflictError, S3Prefix
@@ -33,7 +33,8 @@ class Mirror:
     def __init__(self, url: str) -> None:
         self._remote = S3Prefix.at(url)
         self._home = scratch_folder("runs", self._remote)
-        self.folder = RunFolder(self._home / "run", shown_as=self._remote.address)
+        # A new path each time, since MLflow keeps a database open for as long as the process lives.
+        self.folder = RunFolder(self._home / "run" / uuid.uuid4().hex, shown_as=self._remote.address)
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._tag: str | None = None
         self._owner = uuid.uuid4().hex.encode()
@@ -47,12 +48,13 @@ class Mirror:
             threading.Thread(target=self._keep_lease, name="lease", daemon=True).start()
             held.enter_context(sole_writer(self._home))
             # S3 is the truth: a copy left here must not revive a run that the user has deleted there.
-            shutil.rmtree(self.folder.root, ignore_errors=True)
-            self.folder.root.mkdir()
-            held.callback(shutil.rmtree, self.folder.root)
+            shutil.rmtree(self.folder.root.parent, ignore_errors=True)
+            self.folder.root.mkdir(parents=True)
+            held.callback(shutil.rmtree, self.folder.root.parent)
+            with contextlib.suppress(UserError):  # it takes permissions that a run can do without
+                self._remote.abort_uploads(is_run_file)
             for name in filter(is_run_file, self._remote.names()):
-                (self.folder.root / name).parent.mkdir(exist_ok=True)
-                write_atomically(self.folder.root / name, self._remote.read(name) or b"")
+                self._remote.download(name, self.folder.root / name)
                 self._uploaded[name] = _stamp(self.folder.root / name)
             self._held = held.pop_all()
         return self
@@ -63,9 +65,7 @@ class Mirror:
     def push(self) -> None:
         try:
             self._push()
-        except TakenError:
-            raise
-        except UserError as error:
+        except TransientError as error:
             raise LostPeerError(str(error)) from None  # so that a passing failure costs a restart, and not the run
 
     def _push(self) -> None:
@@ -73,7 +73,8 @@ class Mirror:
         names = self.folder.file_names()
         for name in names:
             if self._uploaded.get(name) != (stamp := _stamp(self.folder.root / name)):
-                self._remote.write(name, (self.folder.root / name).read_bytes())
+                with self.folder.open_for_copying(name) as file:
+                    self._remote.upload(name, file)
                 self._uploaded[name] = stamp
         for name in self._uploaded.keys() - set(names):
             self._remote.delete(name)

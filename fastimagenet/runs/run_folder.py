@@ -1,10 +1,14 @@
-"""The files of a run folder, other than its weights and checkpoints."""
+"""Which files belong to a run, and reading and writing those that are not weights or checkpoints."""
 
 import json
 import logging
 import re
-from collections.abc import Sequence
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from fastimagenet.checksums import with_checksum
 from fastimagenet.errors import UserError, some_of
@@ -17,16 +21,25 @@ from fastimagenet.runs.run_info import RunInfo, parse_info
 from fastimagenet.runs.table import format_tsv
 from fastimagenet.schedule import parse_recipe
 
-# In the order in which to copy them: run.json marks a run folder, and the weights a finished one.
-_PLAIN_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", "trace.json.gz", "best.safetensors")
+RECORD_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", DIVERGED_NAME)  # the small ones, in text
+_MLFLOW_NAME = "mlflow.db"
 # Exactly the names that a run writes, since files with such names are deleted when they are old.
 _CHECKPOINT = re.compile(r"checkpoints/epoch-(\d{5}|[1-9]\d{5,})-step-(\d{7}|[1-9]\d{7,})\.safetensors", re.ASCII)
+# All that a copy of a run holds, in the order in which to copy it: run.json marks a run, the weights a finished one.
+_FILES = (
+    *(re.compile(re.escape(name)) for name in (*RECORD_FILES, "trace.json.gz", _MLFLOW_NAME)),
+    re.compile(r"tensorboard/events\.out\.tfevents\.[\w.-]+"),
+    re.compile(r"wandb/offline-run-[\w-]+/run-[\w-]+\.wandb"),
+    re.compile(r"best\.safetensors"),
+    _CHECKPOINT,
+    re.compile(re.escape(WEIGHTS_NAME)),
+)
 
 log = logging.getLogger(__name__)
 
 
 def is_run_file(name: str) -> bool:
-    return name in (*_PLAIN_FILES, WEIGHTS_NAME) or bool(_CHECKPOINT.fullmatch(name))
+    return any(pattern.fullmatch(name) for pattern in _FILES)
 
 
 class _Member:
@@ -46,6 +59,7 @@ class RunFolder:
     metrics_path = _Member("metrics.jsonl")
     trace_path = _Member("trace.json.gz")
     events_path = _Member("tensorboard")
+    mlflow_path = _Member(_MLFLOW_NAME)
     weights_path = _Member(WEIGHTS_NAME)
     best_path = _Member("best.safetensors")
     checkpoints_path = _Member("checkpoints")
@@ -77,14 +91,31 @@ class RunFolder:
         return parse_info(self.info_path.read_bytes(), f"{self.name}/run.json")
 
     def file_names(self) -> list[str]:
-        checkpoints = sorted(f"checkpoints/{path.name}" for path in self.checkpoints_path.glob("*"))
-        names = (*_PLAIN_FILES, *checkpoints, WEIGHTS_NAME)
-        return [name for name in names if is_run_file(name) and (self.root / name).exists()]
+        """Return the files that make a whole copy of the run. Any others in the folder are the user's."""
+        root = self.root
+        found = sorted(str(path.relative_to(root)) for depth in ("*", "*/*", "wandb/*/*") for path in root.glob(depth))
+        return [name for pattern in _FILES for name in found if pattern.fullmatch(name) and (root / name).is_file()]
+
+    @contextmanager
+    def open_for_copying(self, name: str) -> Iterator[BinaryIO]:
+        """Open a file that the run may be writing. All but the database are only appended to or replaced whole."""
+        with ExitStack() as held:
+            path = self.root / name
+            if name == _MLFLOW_NAME:
+                snapshot = held.enter_context(tempfile.NamedTemporaryFile())
+                # A damaged one is copied as it is, since it must not cost the run its checkpoints.
+                with suppress(sqlite3.DatabaseError):
+                    source = held.enter_context(closing(sqlite3.connect(path)))
+                    source.backup(held.enter_context(closing(sqlite3.connect(snapshot.name))))
+                    path = Path(snapshot.name)
+            yield held.enter_context(path.open("rb"))
 
     def progress(self) -> list[int]:
-        """Greater for a copy that has come further: whether it is finished, then its newest checkpoint."""
-        places = [[*map(int, match.groups())] for name in self.file_names() if (match := _CHECKPOINT.fullmatch(name))]
-        return [has_final_weights(self.root), *max(places, default=[0, 0])]
+        """Greater for a copy that has come further: finished, its newest checkpoint, its starts, and diverged."""
+        names, info = self.file_names(), self.read_info()
+        places = [[*map(int, match.groups())] for name in names if (match := _CHECKPOINT.fullmatch(name))]
+        starts = len(info.starts) if info else 0
+        return [has_final_weights(self.root), *max(places, default=[0, 0]), starts, DIVERGED_NAME in names]
 
     def write_info(self, info: RunInfo) -> None:
         """Each start of a run calls this first."""

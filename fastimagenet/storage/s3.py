@@ -5,10 +5,10 @@ import io
 import os
 import re
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from fastimagenet.errors import TransientError, UserError
 from fastimagenet.extras import require
@@ -16,6 +16,11 @@ from fastimagenet.extras import require
 CONNECTIONS = 16
 BLOCK_BYTES = 16 << 20  # of one request, when a file is read in order
 RETRY_SECONDS = (0.2, 1, 2, 4)  # the pauses between attempts at a download that breaks off
+# Replies that say "not now". Any other refusal would be repeated.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest")
+
+Value = TypeVar("Value")
 
 
 def is_s3(address: str | Path) -> bool:
@@ -40,7 +45,11 @@ def _requests(location: str) -> Iterator[Any]:
     try:
         yield _client(os.getpid())
     except (errors.BotoCoreError, errors.ClientError) as error:
-        may_pass = _status(error) >= 500 or isinstance(error, errors.ConnectionError | errors.HTTPClientError)
+        may_pass = (
+            isinstance(error, errors.ConnectionError | errors.HTTPClientError)
+            or _status(error) in _PASSING_STATUSES
+            or (isinstance(error, errors.ClientError) and error.response["Error"].get("Code") in _PASSING_CODES)
+        )
         raise (TransientError if may_pass else UserError)(
             f"Cannot use {location}: {str(error).rstrip('.')}. Check the address, your AWS credentials and the "
             "network, and run the same command again; finished work is kept."
@@ -51,24 +60,38 @@ def _status(error: Exception) -> int:
     return (getattr(error, "response", None) or {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
 
 
-def _download(client: Any, bucket: str, key: str, **options: str) -> bytes:
-    """boto3 repeats a request that fails, but not a body that breaks off."""
-    from botocore.exceptions import BotoCoreError
-    from urllib3.exceptions import HTTPError
+def _transfer_settings() -> Any:
+    # On some GPU instances boto3 would choose its C client, which has errors of its own and ignores the endpoint.
+    return require("boto3.s3.transfer", "aws", "s3://").TransferConfig(preferred_transfer_client="classic")
 
+
+def _persevering(location: str, download: Callable[[], Value]) -> Value:
+    """boto3 repeats a request that fails, but not every body that breaks off."""
+    from boto3.exceptions import RetriesExceededError
+    from botocore.exceptions import FlexibleChecksumError, IncompleteReadError, ReadTimeoutError, ResponseStreamingError
+    from s3transfer.exceptions import S3DownloadFailedError  # the object was replaced between two of its parts
+    from urllib3.exceptions import HTTPError  # botocore passes a TLS error on as urllib3 raises it
+
+    in_a_body = (FlexibleChecksumError, IncompleteReadError, ReadTimeoutError, ResponseStreamingError, HTTPError)
     pauses = list(RETRY_SECONDS)
     while True:
-        body = client.get_object(Bucket=bucket, Key=key, **options)["Body"]
         try:
-            return body.read()
-        except (BotoCoreError, HTTPError) as error:  # botocore passes a TLS error on as urllib3 raises it
-            body.close()
+            return download()
+        except (*in_a_body, RetriesExceededError, S3DownloadFailedError) as error:
             if not pauses:
                 raise TransientError(
-                    f"The download of s3://{bucket}/{key} broke off {len(RETRY_SECONDS) + 1} times, last with: "
+                    f"The download of {location} broke off {len(RETRY_SECONDS) + 1} times, last with: "
                     f"{error}. Check the network and any proxy, and run the same command again; finished work is kept."
                 ) from None
         time.sleep(pauses.pop(0))
+
+
+def _read(client: Any, bucket: str, key: str, **options: str) -> bytes:
+    def attempt() -> bytes:
+        with closing(client.get_object(Bucket=bucket, Key=key, **options)["Body"]) as body:
+            return body.read()
+
+    return _persevering(f"s3://{bucket}/{key}", attempt)
 
 
 class S3File(NamedTuple):
@@ -96,7 +119,7 @@ class S3File(NamedTuple):
         if last < offset:
             return b""
         with _requests(self.location) as client:
-            return _download(client, self.bucket, self.key, Range=f"bytes={offset}-{last}")
+            return _read(client, self.bucket, self.key, Range=f"bytes={offset}-{last}")
 
 
 class S3Prefix(NamedTuple):
@@ -153,19 +176,42 @@ class S3Prefix(NamedTuple):
     def read(self, name: str) -> bytes | None:
         with _requests(self.address) as client:
             try:
-                return _download(client, self.bucket, self.prefix + name)
+                return _read(client, self.bucket, self.prefix + name)
             except client.exceptions.NoSuchKey:
                 return None
 
     def read_part(self, name: str, start: int, stop: int) -> bytes:
         return S3File(self.bucket, self.prefix + name, stop).read_part(start, stop - start)
 
+    def download(self, name: str, path: Path) -> None:
+        """Fetch a file of any size to `path`, whole or not at all. One that is not there is passed over."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _requests(self.address) as client:
+            fetch = functools.partial(client.download_file, self.bucket, self.prefix + name, str(path))
+            try:
+                _persevering(f"{self.address}/{name}", lambda: fetch(Config=_transfer_settings()))
+            except client.exceptions.ClientError as error:
+                if _status(error) != 404:
+                    raise
+
+    def upload(self, name: str, file: IO[bytes]) -> None:
+        """Store a file of any size. A large one goes in parts, and appears when all have arrived."""
+        with _requests(f"{self.address}/{name}") as client:
+            client.upload_fileobj(file, self.bucket, self.prefix + name, Config=_transfer_settings())
+
+    def abort_uploads(self, of: Callable[[str], bool]) -> None:
+        """Delete the parts of unfinished uploads with such names. S3 bills them, but lists them as no file."""
+        with _requests(self.address) as client:
+            for each in client.list_multipart_uploads(Bucket=self.bucket, Prefix=self.prefix).get("Uploads", ()):
+                if of(each["Key"].removeprefix(self.prefix)):
+                    client.abort_multipart_upload(Bucket=self.bucket, Key=each["Key"], UploadId=each["UploadId"])
+
     def etag(self, name: str) -> str | None:
         found = self._head(self.prefix + name)
         return found["ETag"] if found else None
 
     def write(self, name: str, content: bytes, **condition: str) -> str:
-        """Return the new ETag. `condition` is IfMatch or IfNoneMatch."""
+        """Store a small file, and return its ETag. `condition` is IfMatch or IfNoneMatch."""
         with _requests(self.address) as client:
             try:
                 return client.put_object(Bucket=self.bucket, Key=self.prefix + name, Body=content, **condition)["ETag"]

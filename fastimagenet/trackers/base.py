@@ -1,6 +1,7 @@
 """What the trackers share: sending each record once, from a thread, so that no tracker can stall or end a run."""
 
 import logging
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 from fastimagenet.errors import RestartError, StoppedError, UserError, first_line
 from fastimagenet.reports.scalars import has_scalars, scalars_of
+from fastimagenet.runs import COPIED_BACK_VARIABLE
 from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.storage import is_s3
 from fastimagenet.training.callbacks import Callback, Metrics, Run
 
 CLOSE_SECONDS = 120  # well within the time after which a run counts as stuck
@@ -44,6 +47,11 @@ def parameters_of(run: Run) -> dict[str, Any]:
     return recipe | {"phase": phases, "epochs": run.recipe.epochs, "seed": run.seed}
 
 
+def is_kept_elsewhere(run: Run) -> bool:
+    """Whether the user gets only a copy of the run folder, so that a tracker's files anywhere else would be lost."""
+    return is_s3(run.out) or COPIED_BACK_VARIABLE in os.environ
+
+
 class Tracker(Callback, ABC):
     """A subclass supplies `open`, `send` and `close`. The last two are called in the tracker's thread."""
 
@@ -67,8 +75,9 @@ class Tracker(Callback, ABC):
     @abstractmethod
     def close(self, outcome: Outcome) -> None: ...
 
-    def logs_here(self, run: Run) -> bool:
-        return run.is_main
+    @abstractmethod
+    def writes_in_run_folder(self, run: Run) -> bool:
+        """If so, it logs in every machine's copy of the folder, and otherwise on the first rank alone."""
 
     def to_backfill(self, earlier: list[Metrics]) -> list[Metrics]:
         """Choose which records of earlier starts to send. Those that the tracker already has are skipped anyway."""
@@ -85,7 +94,7 @@ class Tracker(Callback, ABC):
             raise UserError(f"Cannot log to {self.name}: {first_line(error)}. {self.remedy}") from error
 
     def on_start(self, run: Run) -> None:
-        if self.logs_here(run):
+        if run.folder if self.writes_in_run_folder(run) else run.is_main:
             with self.refusing():
                 self._logged = self.open(run)
             self._thread = threading.Thread(target=self._deliver, name=self.name, daemon=True)

@@ -1,11 +1,14 @@
 """`train --mlflow EXPERIMENT`"""
 
+import os
 from pathlib import PurePath
 from typing import Any
 
+from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.extras import require
-from fastimagenet.trackers.base import Logged, Outcome, Point, Tracker, parameters_of
+from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.trackers.base import Logged, Outcome, Point, Tracker, is_kept_elsewhere, parameters_of
 from fastimagenet.training.callbacks import Run
 
 _ID_TAG = "fastimagenet_run_id"  # MLflow chooses its runs' ids itself
@@ -19,14 +22,22 @@ class MLflow(Tracker):
 
     def __init__(self, experiment: str) -> None:
         super().__init__()
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._mlflow, self._experiment = require("mlflow", "mlflow", "--mlflow"), experiment
-        with self.refusing():
-            self._client = self._mlflow.MlflowClient()
-            found = None if self._mlflow.active_run() else self._client.get_experiment_by_name(experiment)
-        if found and found.lifecycle_stage == "deleted":
-            raise UserError(f"The MLflow experiment {experiment!r} has been deleted. Restore it, or choose another.")
+        self._has_store = self._mlflow.is_tracking_uri_set() or bool(self._mlflow.active_run())
+        if self._has_store and is_first_rank():  # the other ranks need no login
+            with self.refusing():
+                self._connect()
+
+    def writes_in_run_folder(self, run: Run) -> bool:
+        return not self._has_store and is_kept_elsewhere(run)
 
     def open(self, run: Run) -> Logged:
+        address = None
+        if run.folder and self.writes_in_run_folder(run):
+            # SQLAlchemy reads these two as parts of a URL.
+            address = "sqlite:///" + str(RunFolder(run.folder).mlflow_path).replace("%", "%25").replace("?", "%3F")
+        self._client = self._connect(address)
         client, active = self._client, self._mlflow.active_run()
         self._owned = active is None
         self._id = (active or self._find_or_create(run)).info.run_id
@@ -53,6 +64,13 @@ class MLflow(Tracker):
     def close(self, outcome: Outcome) -> None:
         if self._owned:
             self._client.set_terminated(self._id, _STATUSES[outcome])
+
+    def _connect(self, address: str | None = None) -> Any:
+        client, name = self._mlflow.MlflowClient(address), self._experiment
+        found = None if self._mlflow.active_run() else client.get_experiment_by_name(name)
+        if found and found.lifecycle_stage == "deleted":
+            raise UserError(f"The MLflow experiment {name!r} has been deleted. Restore it, or choose another.")
+        return client
 
     def _find_or_create(self, run: Run) -> Any:
         experiment = self._experiment_id()

@@ -16,8 +16,8 @@ class TensorBoard(Tracker):
         self._events: EventWriter | None = None
         self._purge_step = 0
 
-    def logs_here(self, run: Run) -> bool:
-        return run.folder is not None  # each machine's copy of the run folder gets the events
+    def writes_in_run_folder(self, run: Run) -> bool:
+        return True
 
     def open(self, run: Run) -> Logged:
         assert run.folder

@@ -1,15 +1,31 @@
 """`train --wandb PROJECT`"""
 
-from pathlib import PurePath
+import os
+from pathlib import Path, PurePath
 
+from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.extras import require
-from fastimagenet.trackers.base import Logged, Outcome, Point, Tracker, parameters_of
+from fastimagenet.trackers.base import Logged, Outcome, Point, Tracker, is_kept_elsewhere, parameters_of
 from fastimagenet.training.callbacks import Metrics, Run
 
 _AXIS = "images_seen"  # W&B's own step is left to the user's script
 _ID_KEY = "fastimagenet_run_id"
 _EXIT_CODES = {"finished": 0, "failed": 1, "interrupted": 255}  # 255 is W&B's own for Ctrl-C
+# What W&B would otherwise collect. A setting's own variable, such as WANDB_CONSOLE, asks for it after all.
+_NOTHING_ELSE = {
+    "console": "off",
+    "save_code": False,
+    "label_disable": True,
+    "disable_git": True,
+    "host": "",
+    "program": "fastimagenet",
+    "docker": "",
+    "sagemaker_disable": True,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_save_requirements": False,
+}
 
 
 class WandB(Tracker):
@@ -18,24 +34,33 @@ class WandB(Tracker):
 
     def __init__(self, project: str) -> None:
         super().__init__()
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         self._wandb, self._project = require("wandb", "wandb", "--wandb"), project
         self._defined: set[str] = set()
+        self._offline = False
         if self._wandb.run is None:
             with self.refusing():
                 self._wandb.Settings(project=project)  # checks the name
-                online = self._wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
-                if online and not self._wandb.login(prompt=False):
+                mode = self._wandb.setup().settings.mode
+                self._offline = mode in ("offline", "dryrun")
+                needs_login = is_first_rank() and not self._offline and mode != "disabled"
+                if needs_login and not self._wandb.login(prompt=False):
                     raise UserError(
                         "--wandb needs a login on this machine. Run `wandb login`, set WANDB_API_KEY, or set "
                         "WANDB_MODE=offline."
                     )
+
+    def writes_in_run_folder(self, run: Run) -> bool:
+        return self._offline and "WANDB_DIR" not in os.environ and is_kept_elsewhere(run)
 
     def open(self, run: Run) -> Logged:
         wandb = self._wandb
         self._owned = wandb.run is None
         if self._owned:
             name = wandb.setup().settings.run_name or PurePath(run.out).name or None
-            wandb.init(project=self._project, id=run.id, name=name, resume="allow")
+            folder = run.folder if self.writes_in_run_folder(run) else None
+            settings = {key: value for key, value in _NOTHING_ELSE.items() if f"WANDB_{key.upper()}" not in os.environ}
+            wandb.init(project=self._project, dir=folder, id=run.id, name=name, resume="allow", settings=settings)
         tracked = self._tracked = wandb.run
         continued = tracked.config.get(_ID_KEY) == run.id
         new = {key: value for key, value in parameters_of(run).items() if key not in tracked.config}
@@ -46,7 +71,8 @@ class WandB(Tracker):
 
     def to_backfill(self, earlier: list[Metrics]) -> list[Metrics]:
         """Offline, each start has files of its own, and cannot ask what the earlier ones hold."""
-        return [] if self._owned and self._tracked.offline else earlier
+        starts = Path(self._tracked.settings.wandb_dir).glob(f"offline-run-*/run-{self._tracked.id}.wandb")
+        return [] if self._owned and self._tracked.offline and len(list(starts)) > 1 else earlier
 
     def send(self, point: Point) -> None:
         for tag in point.scalars.keys() - self._defined:

@@ -61,6 +61,12 @@ class CheckpointWriter:
         self.wait()
         if self._run_writer:
             write_tensors(self._run_writer.folder.weights_path, snapshot(weights), description)
+        self.publish()
+
+    def publish(self) -> None:
+        """Bring a folder on S3 up to date now."""
+        self.wait()
+        if self._run_writer:
             self._run_writer.publish()
 
     def newest(self) -> str | None:

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.world import World
+from fastimagenet.errors import DivergedError, StoppedError
 from fastimagenet.files import sole_writer
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.storage.s3 import is_s3
+from fastimagenet.user_code import raised_by_user
 
 
 class RunWriter:
@@ -38,7 +40,23 @@ def appoint_run_writer(out: str | Path, world: World, held: ExitStack) -> RunWri
         nonlocal run_writer
         run_writer = RunWriter(out, held) if keeps else None
 
+    def publish() -> None:
+        if run_writer:
+            run_writer.publish()
+
+    def leave(_: object, error: BaseException | None, __: object) -> None:
+        """Publish what the trackers wrote as they closed. The other ranks wait, or torchrun would end this one."""
+        if error is None:
+            world.from_each(publish)
+            return
+        with suppress(Exception):  # the first error is the one to show
+            if isinstance(error, StoppedError | DivergedError) and not raised_by_user(error):  # on all ranks, then
+                world.from_each(publish)
+            else:
+                publish()
+
     world.from_each(claim)
+    held.push(leave)
     return run_writer
 
 

@@ -1,10 +1,13 @@
 """S3 on MinIO over TLS, through a link that breaks, and on a bucket with a directory bucket's rules."""
 
+import contextlib
+import filecmp
 import os
 import random
 import shutil
 import socket
 import subprocess
+import tracemalloc
 import uuid
 
 import aws
@@ -83,6 +86,31 @@ def test_a_link_that_keeps_breaking_is_explained_and_may_be_tried_again(link):
     link.pending += ["flip"] * 5
     with pytest.raises(TransientError, match=r"run/weights broke off 5 times.*SSL.*Check the network"):
         s3.S3Prefix.at(f"s3://{link.bucket.name}/run").read("weights")
+
+
+@pytest.mark.parametrize("size", [20 << 20, pytest.param((5 << 30) + 1, marks=pytest.mark.slow)])
+def test_a_large_checkpoint_goes_up_and_down_in_parts(link, tmp_path, size):
+    address, original = f"s3://{link.bucket.name}/run", tmp_path / "original"
+    with original.open("wb") as file:
+        for place in range(0, size - 8, 1_000_003):
+            file.seek(place)
+            file.write(place.to_bytes(8))
+        file.truncate(size)
+    with contextlib.ExitStack() as held:
+        with Mirror(address) as mirror:
+            mirror.folder.checkpoints_path.mkdir()
+            os.link(original, mirror.folder.root / CHECKPOINT)
+            tracemalloc.start()
+            held.callback(tracemalloc.stop)
+            mirror.push()
+        with Mirror(address) as mirror:
+            assert filecmp.cmp(mirror.folder.root / CHECKPOINT, original, shallow=False)
+        with local_copy(f"{address}/{CHECKPOINT}") as copy:
+            assert filecmp.cmp(copy, original, shallow=False)
+        assert tracemalloc.get_traced_memory()[1] < 200 << 20
+    # MinIO takes more than S3's 5 GB in one request, but its ETag tells how many parts there were.
+    assert int(link.bucket.Object(f"run/{CHECKPOINT}").e_tag.strip('"').partition("-")[2]) > 1
+    link.bucket.objects.delete()
 
 
 def test_the_lease_holds_on_a_real_server(link, monkeypatch):

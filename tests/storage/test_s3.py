@@ -7,7 +7,9 @@ import pytest
 from ranks import on_ranks
 from support import files_of
 
+import fastimagenet as fi
 from fastimagenet import UserError
+from fastimagenet.errors import LostPeerError
 from fastimagenet.runs import mirror
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.storage.s3 import S3Prefix
@@ -126,6 +128,54 @@ def test_two_jobs_cannot_write_one_run_but_a_dead_one_is_succeeded(bucket, monke
         with pytest.raises(UserError, match="Another job"):
             successor.push()
     assert aws.download(bucket, "run/lease") == b"of a job that took it for dead"
+
+
+def test_a_divergence_is_on_s3_until_the_run_starts_again(cli, bucket, store, recipe, monkeypatch):
+    keys = {"ranks": 1, "size": 16, "source": 32, "batch": 25, "rect_val": False}
+    on_s3 = []
+
+    class Looking(fi.Callback):
+        def on_start(self, run, *_):
+            on_s3.append(S3Prefix.at(run.out).exists("diverged.json"))
+
+        on_error = on_start
+
+    def train(name, seed, **more):
+        fi.train(store, recipe, f"s3://mine/{name}", overrides=keys | more, seed=seed, device="cpu", callbacks=watching)
+
+    watching = []
+    for name, seed, decay in (("a0", 0, 0), ("a1", 1, 0), ("b0", 0, 1e-4)):
+        train(name, seed, weight_decay=decay)
+    watching.append(Looking())
+    with monkeypatch.context() as patch, pytest.raises(fi.DivergedError):
+        patch.setenv("TROUBLE", "nan:0:4")
+        train("a2", 2, weight_decay=0)
+    runs = cli("report", *(f"s3://mine/{name}" for name in ("a0", "a1", "a2", "b0")), "--json").json()
+    assert [bool(each["diverged"]) for each in runs] == [False, False, True, False]
+    assert [each["setting"]["verdict"] for each in runs] == ["diverged"] * 3 + ["best"]
+    train("a2", 2, weight_decay=0)
+    assert on_s3 == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"), [("AccessDenied", UserError), ("EntityTooLarge", UserError), ("RequestTimeout", LostPeerError)]
+)
+def test_only_a_failure_that_may_pass_asks_for_a_restart(bucket, monkeypatch, code, kind):
+    script = aws.Script(monkeypatch)
+    script.replies["PutObject"] = lambda request: code if request["Key"] == "run/log.tsv" else None
+    script.replies["ListMultipartUploads"] = lambda _: "AccessDenied"  # which a run can do without
+    with Mirror("s3://mine/run") as run, pytest.raises(UserError, match=f"run/log.tsv.*{code}") as raised:
+        run.folder.table_path.touch()
+        run.push()
+    assert raised.type is kind
+
+
+def test_the_parts_that_a_killed_run_left_are_deleted(bucket):
+    others = {"run/the user's file", "run2/model.safetensors"}
+    for key in (*others, "run/model.safetensors"):
+        bucket.Object(key).initiate_multipart_upload()
+    with Mirror("s3://mine/run"):
+        assert {each.key for each in bucket.multipart_uploads.all()} == others
 
 
 def test_bad_addresses(cli, data, recipe, tmp_path):

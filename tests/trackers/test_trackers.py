@@ -12,6 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
+import aws
 import pytest
 from made_runs import event_points
 from ranks import on_ranks
@@ -71,6 +72,12 @@ class Trouble(fi.Callback):
         setattr(self, hook, strike)
 
 
+def forget_tracker_settings():
+    for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_")) and name != "WANDB_MODE"]:
+        del os.environ[name]
+    os.chdir(os.environ["HOME"])
+
+
 def run_id(tmp_path):
     return RunFolder(tmp_path / "run").read_info().run_id()
 
@@ -93,15 +100,18 @@ def assert_complete(found, expected):
             assert [value for _, value in found[tag]] == pytest.approx([value for _, value in points]), tag
 
 
-def mlflow_run(run_id):
+def mlflow_run(run_id, address=None):
     import mlflow
 
-    client = mlflow.MlflowClient()
+    client = mlflow.MlflowClient(address)
     experiments = [each.experiment_id for each in client.search_experiments()]
     (run,) = client.search_runs(experiments, f"tags.fastimagenet_run_id = '{run_id}'")
     histories = {tag: client.get_metric_history(run.info.run_id, tag) for tag in run.data.metrics}
     points = {tag: sorted((each.step, each.value) for each in history) for tag, history in histories.items()}
-    return SimpleNamespace(status=run.info.status, parameters=run.data.params, points=points, name=run.info.run_name)
+    info = run.info
+    return SimpleNamespace(
+        id=info.run_id, status=info.status, parameters=run.data.params, points=points, name=info.run_name
+    )
 
 
 def wandb_starts(settings, run_id):
@@ -112,7 +122,7 @@ def wandb_starts(settings, run_id):
         return {each.key or ".".join(each.nested_key): json.loads(each.value_json) for each in listed}
 
     starts, files = [], Path(settings["WANDB_DIR"]).glob(f"wandb/offline-run-*/run-{run_id}.wandb")
-    for path in sorted(files, key=os.path.getmtime):
+    for path in sorted(files, key=lambda path: (os.path.getmtime(path), path)):
         content, place, message = path.read_bytes(), 7, b""
         start = SimpleNamespace(config={}, points=defaultdict(list), exit_code=None, axes={})
         while place + 7 <= len(content):
@@ -272,6 +282,56 @@ def test_what_cannot_log_is_refused_before_the_run(train, tmp_path, monkeypatch)
     for name in ("wandb", "mlflow"):
         monkeypatch.setitem(sys.modules, name, None)
         refused(rf"fastimagenet\[{name}\]", **{name: "tests"})
+
+
+def fetch_run(bucket, folder):
+    for each in bucket.objects.filter(Prefix="run/"):
+        (folder / each.key).parent.mkdir(parents=True, exist_ok=True)
+        (folder / each.key).write_bytes(aws.download(bucket, each.key))
+    return mlflow_run(run_id(folder), f"sqlite:///{folder}/run/mlflow.db")
+
+
+@pytest.mark.lengthy
+def test_the_local_files_of_a_run_on_s3_outlive_its_machines(train, settings, bucket, store, tmp_path):
+    command = ["train", store, "--schedule", tmp_path / "tiny.toml", "--out", "s3://mine/run", "--device=cpu"]
+    command += ["--log-every=1", "--tensorboard", "--wandb=tests", "--mlflow=tests"]
+
+    def on_a_new_machine(**variables):
+        (home := tmp_path / "100%41 of a machine?").mkdir()
+        variables |= {"HOME": home, "FASTIMAGENET_SCRATCH": home, "WANDB_MODE": "offline"}
+        outcome = on_ranks(2, *command, before=forget_tracker_settings, **variables)
+        shutil.rmtree(home)
+        return outcome
+
+    assert on_a_new_machine(TROUBLE="SIGTERM:0:5").code == 75
+    stopped = fetch_run(bucket, tmp_path / "stopped")
+    assert stopped.status == "KILLED"
+    on_a_new_machine().ok()
+    finished, expected = fetch_run(bucket, tmp_path), logged_points(tmp_path)
+    assert (finished.status, finished.id) == ("FINISHED", stopped.id)
+    assert_complete(finished.points, expected)
+    assert_complete(event_points(tmp_path / "run/tensorboard"), expected)
+    starts = wandb_starts({"WANDB_DIR": tmp_path / "run"}, run_id(tmp_path))
+    assert [start.exit_code for start in starts] == [255, 0]
+    assert [point for start in starts for point in start.points["train/loss"]] == expected["train/loss"]
+
+
+@pytest.mark.slow
+def test_one_process_resumes_a_run_on_s3_with_its_database(train, bucket, store, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    with pytest.raises(ZeroDivisionError):
+        fi.train(store, "tiny.toml", "s3://mine/run", device="cpu", mlflow="tests", callbacks=[Trouble("on_step", 7)])
+    assert fetch_run(bucket, tmp_path / "failed").status == "FAILED"
+    fi.train(store, "tiny.toml", "s3://mine/run", device="cpu", mlflow="tests")
+    assert_complete(fetch_run(bucket, tmp_path).points, logged_points(tmp_path))
+
+
+def test_offline_wandb_that_joins_at_a_resume_gets_the_earlier_metrics(train, settings, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(callbacks=[Trouble("on_step", 7)])
+    train(wandb="tests")
+    (start,) = wandb_starts(settings, run_id(tmp_path))
+    assert_complete(start.points, logged_points(tmp_path))
 
 
 @pytest.mark.slow
