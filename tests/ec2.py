@@ -38,6 +38,7 @@ KEYS = {
     "ssh_from": "203.0.113.7/32",
     "instance_profile": "my-profile",
     "price_per_hour": 20,
+    "public_ip": True,
 }
 
 

@@ -151,6 +151,7 @@ class Ec2(OverSsh):
     price_per_hour: float | None = Field(None, gt=0)
     subnet: list[Word] = []
     public_ip: bool = True
+    paid_transfer: bool = False
     efa: bool = True
     nvme: bool = True
     disk_gb: int = Field(500, ge=8)

@@ -1,6 +1,7 @@
 """`fastimagenet launch node VERB`: the hidden command that launchers run on each machine."""
 
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -27,6 +28,8 @@ from fastimagenet.training.spot import has_notice
 def run_verb(verb: str, words: list[str]) -> None:
     if verb == "run":
         _run_for_ssh()
+    elif verb == "background":
+        pickle.load(sys.stdin.buffer)()  # from the launcher that started this process, on the same machine
     elif verb.startswith("slurm-"):
         _work_for_slurm(verb, words)
     else:
@@ -39,7 +42,14 @@ def _run_for_ssh() -> None:
     daemon = Daemon(job.run, request["host"])
     if job.mark_when_over:
         Path(job.mark_when_over).unlink(missing_ok=True)
-    outcome = _outcome_of(job, lambda: _run_ranks(job, NodePlace.model_validate(request["place"])))
+    place = NodePlace.model_validate(request["place"])
+
+    def work() -> None:
+        if job.mark_when_over and job.run_on_s3 and place.first:
+            S3Prefix.at(job.run).delete(LAST_FAILURE)  # an earlier attempt's would hide this one's
+        _run_ranks(job, place)
+
+    outcome = _outcome_of(job, work)
     # The launcher stops every node once one has ended, and that must not keep this one from saying why it did.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     outcome.has_spot_notice = outcome.kind != "finished" and WATCH_SPOT in job.options and has_notice()
@@ -48,10 +58,11 @@ def _run_for_ssh() -> None:
         if outcome.kind != "finished":
             print(outcome.message)
     finally:
-        may_start_again = job.mark_only_when_finished or daemon.told_to_stop.exists()
-        if job.mark_when_over and (outcome.kind == "finished" or not may_start_again):
-            Path(job.mark_when_over).touch()
-            if job.run_on_s3:
+        is_finished = outcome.kind == "finished"
+        if job.mark_when_over and (is_finished or not daemon.told_to_stop.exists()):
+            if is_finished or not job.mark_only_when_finished:
+                Path(job.mark_when_over).touch()
+            if job.run_on_s3:  # also for a launcher that stays, since it may have died
                 _record_last_failure(job.run, request["host"], outcome)
 
 

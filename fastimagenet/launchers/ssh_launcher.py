@@ -4,6 +4,7 @@ Each node's torchrun agent restarts crashed ranks by itself. This handles what t
 agent, or of the machine that hosts their rendezvous.
 """
 
+import copy
 import logging
 from typing import Any
 
@@ -29,6 +30,7 @@ class SshLauncher:
         self._fleet, self._given_run, self._run = fleet, run, fleet.run_on_hosts(run)
         self._copies = None if is_s3(run) else RunCopies(run, self._run)
         self._processes_each, self._restarts = 1, 0
+        self._is_detached = False
 
     def launch(self, job: Job, *, detach: bool) -> None:
         job = job.model_copy(update={"run": self._run})
@@ -44,11 +46,16 @@ class SshLauncher:
             log.info("The run is going. `launch status`, `launch logs` and `launch stop` take it from here.")
             return
         try:
-            outcome = self._supervise(job, LogFollower(self._fleet, self._run, offsets))
+            outcome = self._supervise(job, self._follow(offsets))
         finally:
             with undisturbed("Still fetching the run."):
                 self.copy_back(self.statuses())
         outcome.raise_unless_finished()
+
+    def supervise_detached(self, job: Job) -> None:
+        """Go on after `launch` has detached, as if it had not."""
+        self._is_detached = True
+        self._supervise(job, self._follow(dict.fromkeys(self._fleet.hosts, 0))).raise_unless_finished()
 
     def dry_run(self, job: Job, *, detach: bool) -> None:
         fleet = Fleet(rehearsed(self._fleet.hosts), self._fleet.wait_seconds)
@@ -88,6 +95,12 @@ class SshLauncher:
         if self._copies:
             self._copies.copy_back(statuses, min(self._fleet.wait_seconds, COPY_PATIENCE_SECONDS))
 
+    def _follow(self, offsets: dict[Host, int]) -> LogFollower:
+        fleet = copy.copy(self._fleet)
+        if self._is_detached:  # its user may take this machine off the network, and that must not end the run
+            fleet.wait_seconds += fleet.seconds_left() or 0
+        return LogFollower(fleet, self._run, offsets)
+
     def _supervise(self, job: Job, follower: LogFollower) -> Outcome:
         try:
             while True:
@@ -99,7 +112,7 @@ class SshLauncher:
                     self._fleet.give_up(leaving)
                 elif outcome.kind != "lost" or not self._may_restart(job, outcome.message):
                     return outcome
-                follower = LogFollower(self._fleet, self._run, self._restart(job))
+                follower = self._follow(self._restart(job))
         except KeyboardInterrupt:
             with undisturbed("Still saving."):
                 log.info("Stopping every node.")

@@ -3,7 +3,7 @@ import pytest
 from ec2 import Account
 
 from fastimagenet.launchers.ec2 import cloud as requests
-from fastimagenet.launchers.ec2 import fleet, renting, requirements, resources
+from fastimagenet.launchers.ec2 import fleet, launch, renting, requirements, resources
 from fastimagenet.launchers.rehearsal import RehearsedHost
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 
@@ -38,5 +38,6 @@ def without_ssh(monkeypatch):
     monkeypatch.setattr("fastimagenet.launchers.ssh.Host.run", None)
     monkeypatch.setattr(fleet, "Host", RehearsedHost)
     monkeypatch.setattr(fleet, "as_tarball", bytes)
+    monkeypatch.setattr(launch, "in_background", lambda *_: None)  # another process would have the real ssh
     monkeypatch.setattr(SshLauncher, "_start", noted)
     return jobs

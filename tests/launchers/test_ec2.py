@@ -49,7 +49,7 @@ def test_a_dry_run_of_the_shipped_file_shows_everything_and_changes_nothing(cli,
 @pytest.mark.parametrize("keys", [{}, {"out": "run", "public_ip": False}])
 def test_a_dry_run_lists_the_changes_and_commands_of_the_real_launch(cli, account, without_ssh, monkeypatch, keys):
     def steps(out):
-        verbs = sorted(re.findall(r"launch node (\w+)", out))
+        verbs = sorted(re.findall(r"(?m)^ssh .* launch node (\w+)", out))
         return verbs, re.findall(r"(?m)^aws ec2 ((?:create|authorize|run|terminate|delete)\S+)", out)
 
     monkeypatch.chdir(account.folder)
@@ -218,6 +218,19 @@ def test_a_detached_runs_failure_outlives_its_machines(cli, account, without_ssh
     for host, kind in (("a", "lost"), ("b", "error"), ("c", "lost")):
         _record_last_failure("s3://mine/run", host, Outcome(kind=kind, message=f"it ended as {kind}"))
     assert "b: it ended as error" in cli("launch", "status", account.folder / "ec2.toml", "s3://mine/run").ok().out
+
+
+def test_a_failure_is_recorded_for_a_launcher_that_may_have_died(account, tmp_path):
+    account.command()
+    account.bucket.put_object(Key="run/last-failure.txt", Body=b"an earlier attempt's")
+    job = {"data": "s3://mine/absent", "run": "s3://mine/run", "recipe": "epochs =", "procs": 1}
+    job |= {"mark_when_over": str(tmp_path / "over"), "mark_only_when_finished": True}
+    daemon = Daemon(job["run"], "here")
+    place = {"machines": 1, "address": "127.0.0.1", "first": True}
+    daemon.start(["launch", "node", "run"], json.dumps({"host": "here", "job": job, "place": place}))
+    wait_until(daemon.outcome)
+    assert f"here: {daemon.outcome().message}" in aws.download(account.bucket, "run/last-failure.txt").decode()
+    assert not (tmp_path / "over").exists()
 
 
 def test_a_machine_that_the_launcher_stops_does_not_end_itself(store, recipe, tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """What happens on a new instance. Its scripts run here in a real shell, with stubs for all that needs root."""
 
+import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -12,8 +14,10 @@ from ec2 import KEYS
 from support import stub_commands, wait_until
 
 from fastimagenet.launchers.config import Ec2
+from fastimagenet.launchers.daemon import Daemon
 from fastimagenet.launchers.ec2 import requirements, scripts
 from fastimagenet.launchers.package import as_tarball
+from fastimagenet.launchers.rehearsal import RehearsedHost
 from fastimagenet.launchers.ssh import Host, UnreachableError
 
 HARMLESS = (
@@ -54,6 +58,28 @@ class Instance:
 
     def calls(self, name):
         return [line for line in (self.bin / "calls").read_text().splitlines() if line.startswith(f"{name} ")]
+
+    def boot(self, deadline):
+        script = scripts.user_data(Ec2(**KEYS), deadline).replace("~ubuntu/", f"{self.root}/home/")
+        for folder in ("/usr/local/sbin/", "/etc/systemd/system/", "/var/tmp/"):
+            script = script.replace(folder, f"{self.root}/")
+        (self.root / "now").write_text(f"{deadline - 1}\n")
+        self.stub({"date": f"cat {self.root}/now", "sleep": f"exec {shutil.which('sleep')} 0.01"})
+        self.stub({"pgrep": f'exec {shutil.which("pgrep")} --parent {os.getpid()} "$@"'})  # only this test's jobs
+        subprocess.run(["/bin/bash", "-ec", script], env={"PATH": str(self.bin)}, check=True)
+
+    @contextlib.contextmanager
+    def service(self):
+        command = (self.root / "fastimagenet-end.service").read_text().partition("ExecStart=")[2].splitlines()[0]
+        with subprocess.Popen(command.split(), env={"PATH": str(self.bin)}) as service:
+            try:
+                yield service
+            finally:
+                service.kill()
+
+    def stays_up(self, service):
+        wait_until(lambda: len(self.calls("sleep")) > 2 or service.poll() is not None, 20)
+        return "shutdown -h now" not in self.calls("shutdown")
 
     def add_disks(self, **disks):
         """Each is what lsblk says of it: its mount points, and its type and contents."""
@@ -144,26 +170,67 @@ def test_only_a_blank_disk_is_formatted(instance):
 @pytest.mark.parametrize("why", ["time is up", "job is over"])
 def test_an_instance_ends_itself_on_time_and_keeps_ssh_open_until_then(instance, why):
     root, deadline = instance.root, round(time.time()) + 3600
-    script = scripts.user_data(deadline)
-    for folder in ("/usr/local/sbin/", "/etc/systemd/system/", "/var/tmp/"):
-        script = script.replace(folder, f"{root}/")
-    (root / "now").write_text(f"{deadline - 1}\n")
-    instance.stub({"date": f"cat {root}/now", "sleep": f"exec {shutil.which('sleep')} 0.01"})
-    subprocess.run(["/bin/bash", "-ec", script], env={"PATH": str(instance.bin)}, check=True)
+    instance.boot(deadline)
     (scheduled,) = instance.calls("shutdown")
     assert int(scheduled.rpartition("+")[2]) - 5 > 60  # systemd blocks logins for the last five minutes
 
     (root / "fastimagenet-over").touch()  # too fresh: the launcher may still be reading the log
-    command = (root / "fastimagenet-end.service").read_text().partition("ExecStart=")[2].splitlines()[0]
-    with subprocess.Popen(command.split(), env={"PATH": str(instance.bin)}) as service:
-        wait_until(lambda: len(instance.calls("sleep")) > 2, 20)
-        assert len(instance.calls("shutdown")) == 1
+    with instance.service() as service:
+        assert instance.stays_up(service)
         if why == "time is up":
             (root / "now").write_text(f"{deadline}\n")
         else:
             os.utime(root / "fastimagenet-over", (time.time() - 130,) * 2)
         service.wait(20)
     assert instance.calls("shutdown")[1:] == ["shutdown -h now"]
+
+
+@pytest.mark.parametrize("reason", ["boot", "launcher", "job", "only copy of a run"])
+def test_an_instance_ends_itself_once_it_has_no_reason_to_stay(instance, reason, store, recipe, monkeypatch):
+    def make_old(name, minutes):
+        (root / name).touch()
+        os.utime(root / name, (time.time() - 60 * minutes,) * 2)
+
+    root = instance.root
+    monkeypatch.setenv("XDG_STATE_HOME", str(root))
+    instance.boot(round(time.time()) + 3600)
+    make_old("fastimagenet-end", 8 if reason == "boot" else 11)
+    if reason == "launcher":
+        make_old("fastimagenet-wanted", 8)
+    if reason == "only copy of a run":
+        (root / "home/run").mkdir()
+        (root / "home/run/run.json").touch()
+    daemon = Daemon("run", "here")
+    if reason == "job":  # which waits for a second machine
+        job = {"data": str(store), "run": "run", "recipe": recipe.read_text(), "procs": 1}
+        place = {"machines": 2, "address": "127.0.0.1", "first": True}
+        daemon.start(["launch", "node", "run"], json.dumps({"host": "here", "job": job, "place": place}))
+    with instance.service() as service:
+        try:
+            assert instance.stays_up(service)
+        finally:
+            daemon.stop()
+        make_old("fastimagenet-end", 11)
+        make_old("fastimagenet-wanted", 11)
+        (root / "home/run/run.json").unlink(missing_ok=True)
+        service.wait(20)
+    assert instance.calls("shutdown")[1:] == ["shutdown -h now"]
+
+
+def test_instances_that_wait_for_another_are_told_to_stay(cli, account, without_ssh, monkeypatch):
+    run, reminded = RehearsedHost.run, set()
+
+    def slow_to_install(host, words, seconds):
+        if words == ["touch", scripts.WANTED_MARK]:
+            reminded.add(host.name)
+        elif words[0] == "sh":
+            wait_until(lambda: len(reminded) == 2, 20)
+        return run(host, words, seconds)
+
+    monkeypatch.setattr("fastimagenet.launchers.ec2.fleet.REMINDER_SECONDS", 0.05)
+    monkeypatch.setattr(RehearsedHost, "run", slow_to_install)
+    cli(*account.command()).ok()
+    assert reminded == {each["InstanceId"] for each in account.instances("terminated")}
 
 
 def test_versions_that_cannot_be_installed_are_refused_before_paying(cli, account, without_ssh, monkeypatch):

@@ -106,6 +106,25 @@ def test_the_quota_is_checked_first(cli, account, keys, code, needed):
     cli(*account.command("--dry-run", **keys)).ok()
 
 
+@pytest.mark.parametrize(("spot", "in_use"), [(False, 8 + 8 + 96), (True, 32)])
+def test_the_quota_counts_the_vcpus_that_share_it(cli, account, spot, in_use):
+    def rent(instance_type, count=1, **more):
+        request = {"ImageId": account.image, "InstanceType": instance_type, "MinCount": count, "MaxCount": count}
+        return account.ec2.run_instances(**request, **more)["Instances"][0]["InstanceId"]
+
+    rent("g6.2xlarge", 2)
+    rent("g4dn.metal")
+    rent("g5.8xlarge", InstanceMarketOptions={"MarketType": "spot"})
+    rent("p4d.24xlarge")
+    account.ec2.stop_instances(InstanceIds=[rent("g5.48xlarge")])
+    command = account.command("--detach", instance_type="g5.48xlarge", spot=spot)
+    account.script.replies["GetServiceQuota"] = lambda request: account.quota(request, 384 + in_use - 1)
+    cli(*command).refused(f"other instances use {in_use}.", f"--desired-value {384 + in_use}")
+    account.script.replies["GetServiceQuota"] = lambda request: account.quota(request, 384 + in_use)
+    cli(*command).ok()
+    cli(*command).refused("already has instances")
+
+
 def test_a_quota_that_may_not_be_read_stops_nothing(cli, account):
     account.script.replies["GetServiceQuota"] = lambda _: "AccessDeniedException"
     assert "quota was not checked" in cli(*account.command()).ok().err
@@ -230,7 +249,19 @@ def test_efa_goes_on_the_cards_that_can_have_it(cli, account, keys, expected):
         (each["NetworkCardIndex"], each["DeviceIndex"], each["InterfaceType"]) for each in request["NetworkInterfaces"]
     ]
     assert cards == expected
-    assert ("cannot have EFA together with a public address" in err) == (keys == {"instance_type": "p6-b300.48xlarge"})
+    assert ("gets 0 of its 16 EFA cards" in err) == (keys == {"instance_type": "p6-b300.48xlarge"})
+
+
+def test_going_without_efa_cards_has_to_be_chosen(cli, account):
+    refuse(account)
+    p5 = {"instance_type": "p5.48xlarge"}
+    cli(*account.command(**p5, public_ip=None)).refused(
+        "1 of its 32 EFA cards", "public_ip = false", "public_ip = true"
+    )
+    assert not account.script.sent("CreateSecurityGroup")
+    assert "1 of its 32 EFA cards" in cli(*account.command("--dry-run", **p5)).ok().err
+    for loses_nothing in ({**p5, "nodes": 1}, {**p5, "efa": False}, {"instance_type": "g5.48xlarge"}):
+        assert "EFA" not in cli(*account.command("--dry-run", public_ip=None, **loses_nothing)).ok().err
 
 
 @pytest.mark.parametrize("name", ["p4d.24xlarge", "p5.48xlarge", "p6-b200.48xlarge", "p6-b300.48xlarge", "g6.48xlarge"])

@@ -13,10 +13,12 @@ from fastimagenet.launchers.ec2.quota import check_quota
 from fastimagenet.launchers.ec2.requirements import check_requirements
 from fastimagenet.launchers.ec2.reservation import Reservation
 from fastimagenet.launchers.ec2.site import Site, architecture_of, efa_cards, find_image, find_subnets
+from fastimagenet.launchers.ec2.transfer import check_bucket_region, check_routes
 from fastimagenet.launchers.job import Job
 from fastimagenet.runs.locate import find_store, sizes_to_read, split_key
 from fastimagenet.schedule import parse_recipe
 from fastimagenet.storage import is_s3, location_of
+from fastimagenet.storage.s3 import S3Prefix
 from fastimagenet.store.staging import bytes_to_stage
 from fastimagenet.training.shards import check_processes
 
@@ -40,6 +42,10 @@ def check_launch(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
 
     with noting():
         problems += _job_problems(cluster, job, detach)
+    buckets = [] if cluster.paid_transfer else _buckets_of(job)
+    for bucket in buckets:
+        with noting():
+            check_bucket_region(cloud, cluster, bucket)
     kind: dict[str, Any] = {}
     image: dict[str, Any] = {}
     subnets: list[dict[str, Any]] = []
@@ -53,14 +59,18 @@ def check_launch(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
         with noting():
             _check_type(kind, cluster, job)
         with noting():
+            _check_efa(kind, cluster)
+        with noting():
             if reservation:  # its instances were counted against a quota when it was made
                 reservation.check(cluster)
             elif not cluster.reservation:
-                check_quota(cloud, cluster, kind)
+                check_quota(cloud, cluster, kind, job.run)
         with noting("Set `ami` to an image with NVIDIA's driver."):
             image = find_image(cloud, cluster, kind)
         with noting():
             subnets = find_subnets(cloud, cluster, reservation)
+            if buckets:
+                check_routes(cloud, cluster, subnets, buckets)
         with noting():
             check_requirements(cluster, architecture_of(kind))
         with noting():
@@ -110,6 +120,18 @@ def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
             yield f"The module of {key} {reference!r} is not here to be sent. Put it in the current folder."
 
 
+def _buckets_of(job: Job) -> list[str]:
+    recipe = parse_recipe(job.recipe)
+    addresses = (
+        job.data,
+        job.run,
+        recipe.teacher,
+        recipe.pretrained,
+        *(each.partition("=")[2] for each in job.options),
+    )
+    return sorted({S3Prefix.at(str(each)).bucket for each in addresses if is_s3(str(each))})
+
+
 def _check_type(kind: dict[str, Any], cluster: Ec2, job: Job) -> None:
     gpus = sum(each["Count"] for each in kind.get("GpuInfo", {}).get("Gpus", ()))
     if not cluster.procs and gpus < (cluster.gpus or 1):
@@ -118,12 +140,20 @@ def _check_type(kind: dict[str, Any], cluster: Ec2, job: Job) -> None:
         check_processes([parse_recipe(job.recipe)], gpus * cluster.nodes)
     if cluster.spot and "spot" not in kind["SupportedUsageClasses"]:
         raise UserError(f"{cluster.instance_type} is not sold as spot. Choose another type, or set spot = false.")
-    if cluster.efa and cluster.public_ip and cluster.nodes > 1 and (cards := efa_cards(kind)) and 0 not in cards:
-        log.warning(
-            "%s cannot have EFA together with a public address, so the machines' links will be slower. "
-            "Set public_ip = false to use EFA, or efa = false to go without.",
-            cluster.instance_type,
-        )
+
+
+def _check_efa(kind: dict[str, Any], cluster: Ec2) -> None:
+    cards = efa_cards(kind)
+    attached = int(0 in cards)
+    if not (cluster.efa and cluster.public_ip and cluster.nodes > 1 and attached < len(cards)):
+        return
+    loss = (
+        f"With a public address, {cluster.instance_type} gets {attached} of its {len(cards)} EFA cards, so the "
+        "machines' links are slower. For all cards, set public_ip = false and `subnet`, and launch inside the VPC."
+    )
+    if "public_ip" not in cluster.model_fields_set:
+        raise UserError(f"{loss} To accept the slower links, set public_ip = true.")
+    log.warning("%s", loss)
 
 
 def _check_profile(cloud: Cloud, cluster: Ec2) -> None:

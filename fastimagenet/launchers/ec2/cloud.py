@@ -16,19 +16,25 @@ log = logging.getLogger(__name__)
 
 
 class CloudError(UserError):
-    def __init__(self, message: str, code: str = "") -> None:
+    def __init__(self, message: str, code: str = "", reply: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.code = code
+        self.reply = reply
 
 
 class Cloud:
     dry_run = False
 
     def __init__(self, region: str) -> None:
+        self._region = region
         self.patience = 0.0  # the seconds for which a request is repeated during an outage
         session = require("boto3", "aws", "EC2").Session(region_name=region)
         # Made here, since clients can be shared among threads and sessions cannot.
-        self._clients = {service: session.client(service) for service in ("ec2", "iam", "service-quotas", "ssm")}
+        self._clients = {service: session.client(service) for service in ("ec2", "iam", "s3", "service-quotas", "ssm")}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process makes its own clients, and finds its own credentials."""
+        return type(self), (self._region,), {"patience": self.patience}
 
     def look(self, service: str, operation: str, **parameters: Any) -> dict[str, Any]:
         """Send a request that changes nothing."""
@@ -64,7 +70,7 @@ class Cloud:
             return getattr(self._clients[service], operation)(**parameters)
         except ClientError as error:
             message, code = str(error.response["Error"].get("Message")).rstrip("."), error.response["Error"]["Code"]
-            raise CloudError(f"AWS refused {operation}: {message} ({code}).", code) from None
+            raise CloudError(f"AWS refused {operation}: {message} ({code}).", code, error.response) from None
         except ResponseParserError:
             raise CloudError(
                 f"The answer to {operation} is not one of AWS's. Check the endpoint.", "BadAnswer"

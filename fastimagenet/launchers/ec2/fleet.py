@@ -2,8 +2,10 @@
 
 import logging
 import math
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,14 @@ from fastimagenet.launchers.ec2.cloud import CloudError
 from fastimagenet.launchers.ec2.renting import Renter
 from fastimagenet.launchers.ec2.reservation import as_utc
 from fastimagenet.launchers.ec2.resources import ALIVE, POLL_SECONDS, Resources
-from fastimagenet.launchers.ec2.scripts import CODE, WARNING_MARK, install_script, python_on_instances
+from fastimagenet.launchers.ec2.scripts import (
+    CODE,
+    LOCAL_RUN,
+    WANTED_MARK,
+    WARNING_MARK,
+    install_script,
+    python_on_instances,
+)
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.package import as_tarball
 from fastimagenet.launchers.rehearsal import RehearsedHost
@@ -24,6 +33,7 @@ from fastimagenet.storage.s3 import is_s3
 BOOT_SECONDS, INSTALL_SECONDS = 1800, 2400
 # The job saves and stops this long before its machines end themselves, which leaves time to fetch RUN.
 MARGIN_SECONDS = 600
+REMINDER_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +51,26 @@ class Ec2Fleet(Fleet):
     def find(self) -> "Ec2Fleet":
         self.hosts = [self._host_for(each) for each in self._resources.instances(["running"])]
         return self
+
+    @contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        """While open, instances without a job do not end themselves, however long they wait for the others."""
+        closed = threading.Event()
+
+        def remind(host: Host) -> None:
+            with suppress(UserError), host.run(["touch", WANTED_MARK], REMINDER_SECONDS) as remote:
+                remote.finish()
+
+        def keep_reminding() -> None:
+            while not closed.wait(REMINDER_SECONDS):
+                for host in self.hosts:  # in threads, so that silent hosts do not delay the rest
+                    threading.Thread(target=remind, args=(host,), daemon=True).start()
+
+        threading.Thread(target=keep_reminding, daemon=True).start()
+        try:
+            yield
+        finally:
+            closed.set()
 
     def prepare(self) -> None:
         """Rent what is lacking, wait until it answers, and install."""
@@ -64,6 +94,11 @@ class Ec2Fleet(Fleet):
     def recover(self, ranks: int, processes_each: int) -> None:
         if self._resources.is_cancelled():
             raise StoppedError
+        if self.has_ended_itself():
+            raise LostPeerError(
+                "The run ended while this machine was out of touch, and its instances shut down. "
+                "`launch status` shows why, and the same command resumes it."
+            )
         self.give_up([host for host in self.hosts if self.is_gone(host)])
         silent = self.wait_for(self.hosts)
         if len(silent) == len(self.hosts) and not all(map(self.is_gone, silent)):
@@ -83,13 +118,16 @@ class Ec2Fleet(Fleet):
             self._resources.terminate(paid_for)
 
     def run_on_hosts(self, run: str) -> str:
-        return run if is_s3(run) else "run"  # the user's own path means nothing there
+        return run if is_s3(run) else LOCAL_RUN  # the user's own path means nothing there
 
     def is_gone(self, host: Host) -> bool:
         try:
             return host.name not in [each["InstanceId"] for each in self._resources.instances(["running"])]
         except CloudError:
             return False  # it may be this machine that has lost its network
+
+    def has_ended_itself(self) -> bool:
+        return self._resources.have_ended_themselves([host.name for host in self.hosts])
 
     def are_booting(self, hosts: Sequence[Host]) -> bool:
         new = [host.name for host in hosts if host not in self._installed]

@@ -1,11 +1,16 @@
 """Running a job on EC2. The instances are released however it ends."""
 
 import logging
-from collections.abc import Iterator
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import LostPeerError, UserError, some_of
 from fastimagenet.files import sole_writer, state_folder
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.checks import check_launch
@@ -13,24 +18,35 @@ from fastimagenet.launchers.ec2.cloud import Cloud
 from fastimagenet.launchers.ec2.fleet import Ec2Fleet
 from fastimagenet.launchers.ec2.rehearsal import RehearsedCloud
 from fastimagenet.launchers.ec2.renting import Renter
-from fastimagenet.launchers.ec2.resources import Resources
+from fastimagenet.launchers.ec2.resources import Resources, name_of
 from fastimagenet.launchers.ec2.scripts import OVER_MARK, SCRATCH
 from fastimagenet.launchers.ec2.site import Site
-from fastimagenet.launchers.job import WATCH_SPOT, HostState, Job, job_name
+from fastimagenet.launchers.job import LAST_FAILURE, WATCH_SPOT, HostState, Job
 from fastimagenet.launchers.rehearsal import rehearsal
 from fastimagenet.launchers.run_copies import NotSavedError
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 from fastimagenet.processes import undisturbed
-from fastimagenet.runs.locate import absolute, is_finished
+from fastimagenet.runs.locate import is_finished
+from fastimagenet.storage.s3 import S3Prefix
 
 log = logging.getLogger(__name__)
+
+
+def in_background(work: Callable[[], None], log_file: Path) -> None:
+    """Do `work` in a process that outlives this one and its terminal."""
+    command = [sys.executable, "-u", "-m", "fastimagenet", "launch", "node", "background"]
+    with log_file.open("ab") as output:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
+    assert process.stdin
+    with process.stdin:
+        pickle.dump(work, process.stdin)
 
 
 class Ec2Launcher:
     def __init__(self, cluster: Ec2, run: str | None, cloud: type[Cloud] = Cloud) -> None:
         """Without `run`, it can only stop, and then releases what any run has in the region."""
         self._cluster, self._run = cluster, run or ""
-        self._resources = Resources(cloud(cluster.region), cluster, run and job_name(absolute(run)))
+        self._resources = Resources(cloud(cluster.region), cluster, run and name_of(run))
 
     def launch(self, job: Job, *, detach: bool) -> None:
         resources = self._resources
@@ -42,11 +58,17 @@ class Ec2Launcher:
         fleet = self._fleet(Renter(resources, self._cluster, site))
         resources.release()  # the groups of a detached run that has ended
         resources.claim(site.subnets[0]["VpcId"])
-        with self._releasing(only_on_failure=detach):
+        with self._releasing(only_on_failure=detach), self._attending(fleet, job):
             resources.open_ports()
             if not resources.cloud.dry_run:  # from here on, giving up costs machines or a long wait for them
                 resources.cloud.patience = self._cluster.wait_seconds
-            SshLauncher(fleet, job.run).launch(self._for_instances(job, site, detach), detach=detach)
+            launcher = SshLauncher(fleet, job.run)
+            job = self._for_instances(job, site, detach)
+            launcher.launch(job, detach=detach)
+            if detach and self._cluster.spot and not resources.cloud.dry_run:
+                log_file = state_folder() / f"{name_of(job.run)}.log"
+                in_background(partial(self._supervise_detached, launcher, fleet, job), log_file)
+                log.info("A process here replaces the instances that EC2 takes back, and logs to %s.", log_file)
 
     def dry_run(self, job: Job, *, detach: bool) -> None:
         with rehearsal():
@@ -67,6 +89,26 @@ class Ec2Launcher:
             if self._run:
                 SshLauncher(fleet, self._run).stop()
 
+    def _supervise_detached(self, launcher: SshLauncher, fleet: Ec2Fleet, job: Job) -> None:
+        """The instances cannot replace one another, since their profile need not allow renting."""
+        with self._releasing(), self._attending(fleet, job):
+            try:
+                launcher.supervise_detached(job)
+            except UserError as error:
+                # Otherwise the instances have said why, or the run is no longer this launch's.
+                if not (fleet.has_ended_itself() or self._resources.is_cancelled()):
+                    S3Prefix.at(job.run).write(LAST_FAILURE, f"{time.ctime()}, {error}".encode())
+                raise
+
+    @contextmanager
+    def _attending(self, fleet: Ec2Fleet, job: Job) -> Iterator[None]:
+        try:
+            with fleet.kept_alive():
+                yield
+        except LostPeerError:
+            if not is_finished(job.run):  # as it may have while this machine slept
+                raise
+
     def _check(self, job: Job, detach: bool) -> Site | None:
         """Return where and how to rent, or None if the run is already finished."""
         site = check_launch(self._resources.cloud, self._cluster, job, detach=detach)
@@ -81,8 +123,11 @@ class Ec2Launcher:
 
     def _for_instances(self, job: Job, site: Site, detach: bool) -> Job:
         job = job.model_copy(deep=True)
-        if job.run_on_s3:  # the instances can then shut down, though an attached launcher reuses them after a failure
-            job.mark_when_over, job.mark_only_when_finished = OVER_MARK, not detach
+        # boto3 takes its credentials from the instance, but not its region. It reads only the first of these.
+        job.env = dict.fromkeys(("AWS_DEFAULT_REGION", "AWS_REGION"), self._cluster.region) | job.env
+        if job.run_on_s3:  # the instances can then shut down, though a launcher that stays reuses them after a failure
+            job.mark_when_over = OVER_MARK
+            job.mark_only_when_finished = self._cluster.spot or not detach
         if site.stages_on_nvme:
             job.env["FASTIMAGENET_SCRATCH"] = SCRATCH
         if self._cluster.spot and job.command == "train":

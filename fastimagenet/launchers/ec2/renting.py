@@ -108,7 +108,7 @@ class Renter:
             ],
             "MetadataOptions": {"HttpTokens": "required"},
             "InstanceInitiatedShutdownBehavior": "terminate",
-            "UserData": user_data(deadline),
+            "UserData": user_data(cluster, deadline),
             "ClientToken": uuid.uuid4().hex,  # so that a request which boto3 repeats rents nothing twice
             "TagSpecifications": resources.tags(*tagged),
         }

@@ -8,6 +8,8 @@ from typing import Any
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import OUTAGES, Cloud, CloudError
+from fastimagenet.launchers.job import job_name
+from fastimagenet.runs.locate import absolute
 
 TAG = "fastimagenet-run"
 CANCELLED_TAG = "fastimagenet-called-off"
@@ -16,10 +18,15 @@ _TRANSIENT = (
     *("DependencyViolation", "InvalidPlacementGroup.InUse", "InvalidInstanceID.NotFound"),
     *("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown", *OUTAGES),
 )
+_OWN_SHUTDOWN = "Client.InstanceInitiatedShutdown"
 ALIVE = ["pending", "running", "stopping", "stopped"]
 POLL_SECONDS, RELEASE_SECONDS = 5.0, 900
 
 log = logging.getLogger(__name__)
+
+
+def name_of(run: str) -> str:
+    return job_name(absolute(run))
 
 
 class Resources:
@@ -51,6 +58,12 @@ class Resources:
         return any(
             each[check]["Status"] == "initializing" for each in found for check in ("InstanceStatus", "SystemStatus")
         )
+
+    def have_ended_themselves(self, instances: list[str]) -> bool:
+        """Whether any of `instances` has shut itself down, or ended so long ago that EC2 no longer says why."""
+        listed = self.instances([*ALIVE, "shutting-down", "terminated"])
+        reasons = {each["InstanceId"]: each.get("StateReason", {}).get("Code") for each in listed}
+        return any(reasons.get(name, _OWN_SHUTDOWN) == _OWN_SHUTDOWN for name in instances)
 
     def claim(self, vpc: str) -> None:
         """Make the security group. Its name is unique, so of two launches of one run only one gets past this."""
@@ -156,10 +169,12 @@ class Resources:
         return True
 
     def _is_superseded(self) -> bool:
-        """Whether another launch has taken the run over, as it may while this one waits for capacity."""
-        if not self.security_group or self._lives:
+        """Whether another launch has taken the run over, as it may while this one waits for capacity or sleeps."""
+        if not self.security_group:
             return False
-        return any(each["GroupId"] != self.security_group for each in self._security_groups())
+        groups = {each["GroupId"] for each in self._security_groups()}
+        may_have_instances = self._lives and self.security_group in groups
+        return bool(groups - {self.security_group}) and not may_have_instances
 
     def _security_groups(self) -> list[dict[str, Any]]:
         return self.cloud.look("ec2", "describe_security_groups", Filters=self._tagged)["SecurityGroups"]

@@ -10,6 +10,10 @@ from fastimagenet.launchers.ec2.requirements import expected_in_image, pip_setti
 CODE, ENVIRONMENT, SCRATCH = "fastimagenet-code", "fastimagenet-env", "fastimagenet-scratch"  # in the home folder
 # A job creates this when it is over and RUN is on S3, and the machine then ends itself.
 OVER_MARK = "/var/tmp/fastimagenet-over"
+# A launcher keeps touching this. Without that and without a job, the machine ends itself after IDLE_MINUTES.
+WANTED_MARK = "/var/tmp/fastimagenet-wanted"
+IDLE_MINUTES = 10
+LOCAL_RUN = "run"  # in the home folder, for a RUN that is not on S3
 # Starts a line of the installation's output that the launcher shows.
 WARNING_MARK = "fastimagenet-warning "
 # EBS volumes are NVMe devices too, but have another name here.
@@ -19,12 +23,20 @@ NVME_MOUNT = "/mnt/fastimagenet"
 BACKSTOP_MINUTES = 10
 
 
-def user_data(deadline: float) -> str:
+def user_data(cluster: Ec2, deadline: float) -> str:
     """Run as root at first boot. Shutting down terminates the instance, whatever has become of the launcher."""
+    idle_minutes = max(IDLE_MINUTES, math.ceil(2 * cluster.wait_seconds / 60))
     return f"""#!/bin/bash
 shutdown -h +{math.ceil((deadline - time.time()) / 60) + BACKSTOP_MINUTES}
 cat > /usr/local/sbin/fastimagenet-end <<'END'
-until [ "$(date +%s)" -ge {round(deadline)} ] || [ -n "$(find {OVER_MARK} -mmin +1 2> /dev/null)" ]; do sleep 10; done
+is_over() {{ [ -n "$(find {OVER_MARK} -mmin +1 2> /dev/null)" ]; }}
+is_abandoned() {{
+  # This script is as old as the first boot. The only copy of a run is kept for `launch stop` to fetch.
+  [ -z "$(find "$0" {WANTED_MARK} {OVER_MARK} -mmin -{idle_minutes} 2> /dev/null)" ] &&
+    [ ! -e ~{cluster.user}/{LOCAL_RUN}/run.json ] &&
+    {{ pgrep -f 'fastimagenet launch node run' > /dev/null; [ $? = 1 ]; }}
+}}
+until [ "$(date +%s)" -ge {round(deadline)} ] || is_over || is_abandoned; do sleep 10; done
 shutdown -h now
 END
 cat > /etc/systemd/system/fastimagenet-end.service <<'END'
