@@ -49,7 +49,7 @@ class Machine:
         for device in ("lo", "docker0", "fabric0"):
             _ip("-n", self.namespace, "link", "set", device, "up")
 
-    def boot(self, **environment):
+    def boot(self, *sshd_settings, **environment):
         root, disk = self._network.root, self._network.disk
         inherited = {"PYTHONPATH": os.environ["PYTHONPATH"], "PATH": f"{root}/harmless:{os.environ['PATH']}"}
         environment = {"HOME": disk, "OMP_NUM_THREADS": 1, **inherited, **environment}
@@ -58,6 +58,7 @@ class Machine:
             f"ListenAddress {self.address}\nHostKey {root}/host_key\nAuthorizedKeysFile {root}/key.pub\n"
             f"StrictModes no\nPidFile none\nUsePAM no\nPasswordAuthentication no\nSetEnv {settings}\n"
             f'ForceCommand cd && echo "Welcome, says a login script" && eval "$SSH_ORIGINAL_COMMAND"\n'
+            + "\n".join(sshd_settings)
         )
         script = (
             f"hostname {self.name} && mount --bind {shlex.quote(str(self.disk))} {shlex.quote(str(disk))} && "
@@ -107,6 +108,11 @@ class Network:
     def add_machine(self):
         self.machines.append(Machine(self, len(self.machines) + 1))
         return self.machines[-1]
+
+    def jump_through(self, machine):
+        """From now on ssh reaches node1.N, for any N, as node1 by way of `machine`."""
+        behind = f"Host node1.*\n  HostName 10.77.0.1\n  ProxyJump {machine.name}\n"
+        self.ssh_config.write_text(behind + self.ssh_config.read_text())
 
     def cluster_keys(self, **more):
         quick = ["-o", "ConnectTimeout=2", "-o", "ServerAliveInterval=1"]

@@ -1,14 +1,18 @@
 """A node, reached through the system's ssh with the user's own config, keys and host-key checking."""
 
+import functools
 import json
 import logging
+import random
+import re
 import shlex
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -24,7 +28,15 @@ Problems = list[tuple["Host", str | UserError]]
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 ANSWER_SECONDS, PATIENCE_SECONDS = 120, 60
 _SSH_FAILED, _NOT_FOUND = 255, 127
+# By default sshd drops connections at random while ten are logging in (MaxStartups), and a jump host gets them all.
+LOGINS_AT_ONCE = 8
+_LOGGED_IN = "fastimagenet-logged-in"
+# Other users' logins count too. UNKNOWN is a host behind a jump host, which ssh names after any failure there.
+_DROPPED = re.compile(r"Connection (closed|reset) by (?!UNKNOWN)\S+ port")
+_PAUSES_AFTER_DROPS = (0.5, 1, 1, 2, 2, 4, 4)
+_logins: dict[str, threading.Semaphore] = {}  # for each machine that ssh connects to first
 _running: dict[int, subprocess.Popen[bytes]] = {}  # each thread's latest ssh
+_thread = threading.local()  # under `on_each`, its `abandoned` is set once nobody waits for its work
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +55,15 @@ class Host:
 
     def ssh_command(self, words: Sequence[str]) -> list[str]:
         options = (word for option in _OPTIONS for word in ("-o", option))
-        return ["ssh", "-T", *self.ssh_options, *options, "--", self.target, shlex.join(words)]
+        return [
+            "ssh",
+            "-T",
+            *self.ssh_options,
+            *options,
+            "--",
+            self.target,
+            f"echo {_LOGGED_IN} && {shlex.join(words)}",
+        ]
 
     def node_command(self, verb: str) -> list[str]:
         # Quoting would disarm the tilde, and commands start in the home folder anyway.
@@ -55,7 +75,8 @@ class Host:
             remote.finish()
 
     def ask(self, verb: str, seconds: float | None = ANSWER_SECONDS, **request: Any) -> dict[str, Any]:
-        with self.request(verb, seconds, **request) as remote:
+        # A stop lasts as long as the save, which the node limits.
+        with self.request(verb, None if verb == "stop" else seconds, **request) as remote:
             return remote.reply()
 
     def send_run(self, root: Path, run: str) -> None:
@@ -80,20 +101,43 @@ class Host:
     @contextmanager
     def run(self, words: Sequence[str], seconds: float | None) -> Iterator["RemoteCommand"]:
         """Run the command `words` on the host, and kill it after `seconds`."""
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        with tempfile.TemporaryFile() as errors:
-            # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops the nodes.
-            process = subprocess.Popen(self.ssh_command(words), stderr=errors, start_new_session=True, **pipes)
-            timer = threading.Timer(seconds or threading.TIMEOUT_MAX, process.kill)
-            timer.daemon = True
-            timer.start()
-            remote = RemoteCommand(process, errors)
-            _running[threading.get_ident()] = process
-            try:
-                yield remote
-            finally:
-                timer.cancel()
-                remote.close()
+        command = self.ssh_command(words)
+        logins = _logins.setdefault(_first_hop(*command[:-1]), threading.Semaphore(LOGINS_AT_ONCE))
+        for pause in (*_PAUSES_AFTER_DROPS, None):
+            with ExitStack() as connection:
+                with logins:
+                    remote = connection.enter_context(_started(command))
+                    with remote.killed_after(seconds or ANSWER_SECONDS):
+                        logged_in = any(line.rstrip().endswith(_LOGGED_IN.encode()) for line in remote.output)
+                if logged_in:
+                    with remote.killed_after(seconds):
+                        yield remote
+                    return
+                failure = remote.failure()
+            if not (pause and _DROPPED.search(str(failure))):
+                raise failure
+            time.sleep(pause * random.uniform(0.5, 1.5))
+
+
+@functools.cache
+def _first_hop(*ssh_words: str) -> str:
+    """Return what names the jump host or proxy in the user's config for a host, or else the host."""
+    settings = subprocess.run(["ssh", "-G", *ssh_words[1:]], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    proxy = re.search(r"^proxy(?:jump|command) ([^,\n]+)", settings.decode(errors="replace"), re.MULTILINE)
+    return proxy[1] if proxy else ssh_words[-1]
+
+
+@contextmanager
+def _started(command: Sequence[str]) -> Iterator["RemoteCommand"]:
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with tempfile.TemporaryFile() as errors:
+        # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops the nodes.
+        process = subprocess.Popen(command, stderr=errors, start_new_session=True, **pipes)
+        _running[threading.get_ident()] = process
+        if hasattr(_thread, "abandoned") and _thread.abandoned.is_set():  # while it waited for its turn
+            process.kill()
+        with closing(RemoteCommand(process, errors)) as remote:
+            yield remote
 
 
 class RemoteCommand:
@@ -102,6 +146,16 @@ class RemoteCommand:
         self._process, self._errors = process, errors
         self.input = open(process.stdin.fileno(), "wb", closefd=False)  # noqa: SIM115 (closed with the process)
         self.output = open(process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+
+    @contextmanager
+    def killed_after(self, seconds: float | None) -> Iterator[None]:
+        timer = threading.Timer(seconds or threading.TIMEOUT_MAX, self._process.kill)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
     def send(self, content: bytes) -> None:
         try:
@@ -163,6 +217,7 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
     """Do `work` on all hosts at once. A host's error is returned as its result, so that all can be reported."""
 
     def attempt(host: Host) -> Value | UserError:
+        _thread.abandoned = abandoned
         threads.add(threading.get_ident())
         try:
             return work(host)
@@ -170,6 +225,7 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
             return error
 
     pool, threads = ThreadPoolExecutor(256), set[int]()
+    abandoned = threading.Event()
     try:
         asked = {pool.submit(attempt, host): host for host in hosts}
         while waiting := wait(asked, PATIENCE_SECONDS).not_done:
@@ -177,6 +233,7 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
         return [each.result() for each in asked]
     finally:
         # Ctrl-C must not wait for a long staging or installation.
+        abandoned.set()
         pool.shutdown(wait=False, cancel_futures=True)
         for thread in threads & _running.keys():
             _running.pop(thread).kill()

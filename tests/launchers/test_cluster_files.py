@@ -34,7 +34,7 @@ def test_each_shipped_file_names_every_key_with_a_valid_value(kind, tmp_path):
     ("kind", "phrases"),
     [
         ("one-machine", ["8 processes", "fastimagenet train"]),
-        ("ssh", ["-- node4 'fastimagenet launch node start'", '"--seed=4"', '"--rescale"', '"NCCL_ALGO":"Ring"']),
+        ("ssh", ["-- node4 ", "fastimagenet launch node start'", '"--seed=4"', '"--rescale"', '"NCCL_ALGO":"Ring"']),
         ("slurm", ["#SBATCH --gpus-per-node=8", "#SBATCH --signal=USR1@120", "#SBATCH --requeue", "sbatch --parsable"]),
     ],
 )
