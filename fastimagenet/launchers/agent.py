@@ -9,20 +9,22 @@ import platform
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from torch.distributed import DistError
-from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
-from fastimagenet.launchers.workers import AGENT_VARIABLE, Group, WorkerFailure
+from fastimagenet.launchers.workers import AGENT_VARIABLE, Group, WorkerFailure, seconds_to_stop
 from fastimagenet.training.stopping import stop_signals
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,20 @@ log = logging.getLogger(__name__)
 
 class _Agent(LocalElasticAgent):
     failure: WorkerFailure | None = None
+
+    def __init__(self, group: Group, scratch: str) -> None:
+        super().__init__(_worker_spec(group), DefaultLogsSpecs(scratch), exit_barrier_timeout=group.timeout)
+        self._seconds_to_stop = seconds_to_stop(group.timeout)
+
+    def _invoke_run(self, role: str = "default") -> RunResult:
+        try:
+            return super()._invoke_run(role)
+        except SignalException as stop:
+            if not self._pcontext:
+                raise
+            # torch would kill the ranks after 30 s, and 2.11 has no setting for that.
+            _stop_ranks(self._pcontext, stop.sigval, self._seconds_to_stop)
+            return RunResult(WorkerState.SUCCEEDED)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         result = super()._monitor_workers(worker_group)
@@ -51,7 +67,7 @@ def run_group(group: Group) -> None:
     agent = None
     with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
         try:
-            agent = _Agent(_worker_spec(group), DefaultLogsSpecs(scratch), exit_barrier_timeout=group.timeout)
+            agent = _Agent(group, scratch)
             result = agent.run()
         except SignalException:
             raise StoppedError from None
@@ -64,6 +80,30 @@ def run_group(group: Group) -> None:
     if result is None or result.is_failed():
         failure = agent.failure or WorkerFailure("The other machines closed the rendezvous.", "echo")
         raise {"stopped": StoppedError, "echo": LostPeerError}.get(failure.kind, UserError)(failure.message)
+
+
+def _stop_ranks(ranks: PContext, number: signal.Signals, seconds: int) -> None:
+    """Pass a stop signal on, and wait while the ranks save. Raise how they ended, unless they finished the run."""
+    for each in set(stop_signals()) - {signal.SIGINT}:  # only a second Ctrl-C means now
+        signal.signal(each, lambda *_: None)
+    deadline, killed = time.monotonic() + seconds, "The ranks were killed at a second Ctrl-C."
+    with suppress(SignalException):
+        ranks.close(number, seconds)
+        too_slow = f"The ranks were killed {seconds} s after the stop. If saving takes that long, raise --timeout."
+        killed = too_slow if time.monotonic() >= deadline else ""
+    ranks.close(signal.SIGKILL)
+    if (result := ranks.wait(0)) and not result.is_failed():
+        return
+    # The signal itself ends a rank that is not training, and so has nothing to save.
+    unharmed = {status for each in stop_signals() for status in (-each, 128 + each)}
+    failures = [each for each in result.failures.values() if each.exitcode not in unharmed] if result else []
+    if not (failures or killed):
+        raise StoppedError
+    failure = first_real_failure(failures) if failures else WorkerFailure(killed, "crash")
+    if failure.kind in ("error", "stopped"):
+        raise (UserError if failure.kind == "error" else StoppedError)(failure.message)
+    advice = "The run may not have saved. The same command resumes it from its last checkpoint."
+    raise StoppedError(f"{killed or failure.message}\n{advice}")
 
 
 def first_real_failure(failures: Collection[ProcessFailure]) -> WorkerFailure:
@@ -118,7 +158,7 @@ def _set_environment(group: Group) -> None:
     # Ranks that restart on the agent's store would find the last round's addresses in it.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     signals = stop_signals()
-    # The agent passes these on to its ranks, and gives them 30 s.
+    # The agent passes these on to its ranks.
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = ",".join(each.name for each in signals)
     for each in signals:
         signal.signal(each, _stop_before_any_rank)

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import json
 import signal
 import subprocess
 import sys
@@ -14,9 +15,10 @@ import psutil
 
 from fastimagenet.errors import UserError
 from fastimagenet.files import state_folder, write_atomically
-from fastimagenet.launchers.job import Outcome, job_name
+from fastimagenet.launchers.job import Job, Outcome, job_name
+from fastimagenet.launchers.workers import seconds_to_stop
 
-# torchrun gives its ranks 30 s to save.
+# For an agent to end once its ranks have. One that is still looking for the other machines heeds no signal.
 STOP_SECONDS = 40
 
 
@@ -25,6 +27,7 @@ class Daemon:
         """`host` is this node's name to the launcher, which tells apart nodes that share a home folder."""
         self.folder = state_folder() / job_name(run) / hashlib.sha256(host.encode()).hexdigest()[:12]
         self._log, self._outcome, self._pid = (self.folder / name for name in ("log", "outcome.json", "pid"))
+        self._timeout = self.folder / "timeout"  # the job's
         self.cancelled = self.folder / "cancelled"  # there once the user has stopped the job
         self.told_to_stop = self.folder / "told-to-stop"  # by a launcher, which may be about to start it again
 
@@ -35,6 +38,7 @@ class Daemon:
                 raise UserError("This run is already going here. See `launch status`, or end it with `launch stop`.")
             for note in (self._outcome, self.cancelled, self.told_to_stop):
                 note.unlink(missing_ok=True)
+            write_atomically(self._timeout, str(Job.model_validate(json.loads(request)["job"]).timeout))
             with self._log.open("ab") as log:
                 offset = log.tell()
                 process = subprocess.Popen(
@@ -84,8 +88,11 @@ class Daemon:
         self.told_to_stop.touch()
         with contextlib.suppress(psutil.NoSuchProcess):
             agent = psutil.Process(int(self._pid.read_text()))
+            ranks = agent.children()
             family = [agent, *agent.children(recursive=True)]
             agent.send_signal(signal.SIGTERM)
+            with contextlib.suppress(FileNotFoundError):  # an earlier version started the job
+                psutil.wait_procs(ranks, seconds_to_stop(int(self._timeout.read_text())))
             deadline = time.monotonic() + STOP_SECONDS
             while self.running() and time.monotonic() < deadline:
                 time.sleep(0.1)

@@ -43,6 +43,11 @@ class Group:
         return {"OMP_NUM_THREADS": str(1 if self.on_gpus else max(1, available_cpus() // self.processes))}
 
 
+def seconds_to_stop(timeout: int) -> int:
+    """How long ranks may take to save and stop. Most that are stuck end themselves sooner, and say where they were."""
+    return 2 * timeout
+
+
 def launching_agent() -> int | None:
     """The id of our launcher's process, if that is what started this one."""
     return int(os.environ[AGENT_VARIABLE]) if AGENT_VARIABLE in os.environ and under_torchrun() else None

@@ -3,12 +3,14 @@
 import json
 import os
 import signal
+import time
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import FASTIMAGENET, rows_of, run, start, wait_until
+from slow_saving import SET_CALLBACK, slow_down_saving
+from support import FASTIMAGENET, checkpoints_in, rows_of, run, start, wait_until
 
 from fastimagenet.distributed.failures import collective_failure
 from fastimagenet.errors import LostPeerError
@@ -68,6 +70,63 @@ def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
     assert ("Saved after step" in err and "Stopped on request" in err) == (how == signal.SIGINT)
     assert ranks
     wait_until(lambda: not any(rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE for rank in ranks), 10)
+
+
+@pytest.fixture
+def stopping(store, long_recipe, tmp_path):
+    """Launches two ranks, and returns the launcher once it has been told to stop, with a save that is under way."""
+
+    def launch(trouble, *options):
+        folder = tmp_path / "run"
+        command = (*LAUNCH, "--procs=2", store, "--schedule", long_recipe, "--out", folder, SET_CALLBACK, *options)
+        launchers.append(launcher := start(*FASTIMAGENET, *command, env=os.environ | {"GATE": str(gate)}))
+        wait_until(lambda: checkpoints_in(folder))
+        note = slow_down_saving(gate, trouble)
+        launcher.terminate()
+        wait_until(lambda: not note.exists())
+        return launcher
+
+    launchers = []
+    (gate := tmp_path / "gate").touch()
+    yield launch
+    for each in launchers:
+        each.kill()
+
+
+@pytest.mark.slow
+def test_a_save_may_take_over_30_seconds_and_further_signals_do_not_cut_it_short(stopping):
+    launcher = stopping(36)
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+        time.sleep(1)
+        launcher.send_signal(number)
+    _, err = launcher.communicate(timeout=100)
+    assert launcher.returncode == 75
+    assert "Saved after step" in err and "Stopped on request" in err
+
+
+@pytest.mark.slow
+def test_ctrl_c_during_the_save_kills_the_ranks_and_says_so(stopping):
+    launcher = stopping(600)
+    time.sleep(1)
+    launcher.send_signal(signal.SIGINT)
+    _, err = launcher.communicate(timeout=20)
+    assert launcher.returncode == 75
+    assert "killed at a second Ctrl-C" in err and "may not have saved" in err and "Saved" not in err
+
+
+@pytest.mark.slow
+def test_ranks_that_never_save_are_killed_after_twice_the_timeout(stopping):
+    launcher = stopping("freeze", "--timeout=10")
+    _, err = launcher.communicate(timeout=60)
+    assert launcher.returncode == 75
+    assert "killed 20 s after the stop" in err and "may not have saved" in err and "Saved" not in err
+
+
+@pytest.mark.lengthy
+def test_a_save_that_fails_at_a_stop_is_an_error(stopping):
+    launcher = stopping("refuse")
+    _, err = launcher.communicate(timeout=60)
+    assert (launcher.returncode, "The disk is full" in err, "Stopped" in err) == (1, True, False), err
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ import pytest
 import tomli_w
 from network import private_network
 from own_code import SET_OBJECTIVE, digest_in, recorded_digest, write_objective
+from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in, files_of, run, start, wait_until
 
 from fastimagenet import UserError
@@ -258,3 +259,15 @@ def test_the_doctor_finds_the_slow_machine_and_writes_no_run(network, laptop):
     assert (found["bottleneck"], len(found["ranks"])) == ("rank", 2)
     assert [path.name for path in laptop.folder.iterdir()] == ["cluster.toml"]
     assert not list(network.root.rglob("run.json"))
+
+
+@pytest.mark.lengthy
+def test_a_stop_waits_for_a_save_of_over_40_seconds(network, laptop):
+    laptop.configure(hosts=["node1"])
+    finish(laptop.launch("--detach", SET_CALLBACK)).ok()
+    wait_until(lambda: checkpoints_in(network.machines[0].disk / RUN))
+    slow_down_saving(network.root / "gate", 41)
+    (host,) = Fleet.listed(load_cluster(laptop.folder / "cluster.toml")).hosts
+    # Any other request would be given up after these 20 s.
+    assert host.ask("stop", 20, run=RUN, for_good=True)["outcome"]["kind"] == "stopped"
+    assert "Saved after step" in str(host.ask("follow", run=RUN, offset=0, wait=False)["lines"])
