@@ -1,6 +1,7 @@
 """`launch cluster` on Debian's Slurm: two slurmd on this machine's loopback, in a network namespace of their own."""
 
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 import tomli_w
 from network import private_network
 from own_code import SET_OBJECTIVE, digest_in, recorded_digest, write_objective
+from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, assert_same_run, checkpoints_in, run, start, stub_commands, wait_until
 
 from fastimagenet.launchers.slurm import queue
@@ -30,6 +32,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 ReturnToService=2
+KillWait=2
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SelectType=select/cons_tres
@@ -38,6 +41,7 @@ GresTypes=gpu
 NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=2 Gres=gpu:a100:1
 NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port=17002 CPUs=2 Gres=gpu:a100:1
 PartitionName=main Nodes=n1,n2 Default=YES State=UP
+PartitionName=other Nodes=n1,n2 State=UP
 """
 
 
@@ -213,3 +217,110 @@ def test_the_doctor_reports_from_an_allocation(slurm, store, recipe, tmp_path):
     out = run(*FASTIMAGENET, *command, cwd=tmp_path).ok().out
     assert "Images/s over 2 ranks" in out
     assert "Predicted time for 4 epochs" in out
+
+
+@pytest.fixture
+def submit(slurm, cli, store, recipe, tmp_path, monkeypatch):
+    """Submits a run or a sweep whose tasks run a few shell lines in place of fastimagenet."""
+    monkeypatch.chdir(tmp_path)
+
+    def submit(kind, *options, task="", **keys):
+        keys = {"kind": "slurm", "nodes": 2, "procs": 1, "cpus": 2, "time": "20", "max_restarts": 0} | keys
+        (tmp_path / "slurm.toml").write_text(tomli_w.dumps(keys | {"command": ["sh", "-c", task, "task"]}))
+        words = ("launch", "cluster", "slurm.toml", store) if kind == "run" else ("sweep", store, "--seeds=3")
+        cluster = () if kind == "run" else ("--cluster=slurm.toml",)
+        return cli(*words, *cluster, "--schedule", recipe, "--out=out", "--detach", *options).ok()
+
+    return submit
+
+
+def jobs(fields):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    return run("squeue", "--noheader", "--array", "--states=all", f"--format={fields}", env=environment).out.split(
+        "\n"
+    )[:-1]
+
+
+def logs_in(folder):
+    return "".join(path.read_text() for path in folder.rglob("slurm.log"))
+
+
+@pytest.mark.parametrize(("kind", "count"), [("run", 1), ("sweep", 3)])
+def test_the_cluster_file_beats_exported_variables(submit, cli, monkeypatch, kind, count):
+    exported = {"ACCOUNT": "theirs", "PARTITION": "absent", "JOB_NAME": "x", "TIMELIMIT": "5", "ARRAY_INX": "0-6"}
+    exported |= {"NO_REQUEUE": "1", "GRES": "gpu:h100:8", "CPUS_PER_GPU": "9", "MEM_PER_NODE": "1"}
+    for name, value in exported.items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+        monkeypatch.setenv(name, "other")
+    keys = {"account": "ours", "partition": "main", "sbatch_options": ["--hold"]}
+    submit(kind, "--dry-run", **keys)
+    submit(kind, **keys)
+    assert jobs("%a %P %l %j %m") == [f"ours main 20:00 {queue.QueuedJob('out').name} 1M"] * count
+    assert " Requeue=1 " in run("scontrol", "show", "job").ok().out
+    assert cli("launch", "status", "slurm.toml", "out").ok().out.count("pending") == count
+    cli("launch", "stop", "slurm.toml", "out").ok()
+    assert set(jobs("%T")) == {"CANCELLED"}
+
+
+def test_exported_variables_do_not_change_the_tasks(submit, tmp_path, monkeypatch):
+    exported = {"SLURM_STDINMODE": "none", "SLURM_STDOUTMODE": "none", "SLURM_WAIT": "1", "SLURM_GRES": "gpu:h100:8"}
+    exported |= {"SLURM_NTASKS": "7", "SBATCH_EXPORT": "PATH,SLURM_CONF,SINFO_PARTITION", "SINFO_PARTITION": "absent"}
+    for name, value in exported.items():
+        monkeypatch.setenv(name, value)
+    task = 'sleep $((3 * SLURM_PROCID)); echo "$LOADED $6 $(head -c 10)"'
+    submit("run", task=task, setup=['export LOADED="loaded $#"'])
+    wait_until(lambda: jobs("%T")[0] in queue.ENDED, pause=0.2)
+    assert logs_in(tmp_path).splitlines() == [f'{n}: loaded 0 127.0.0.1 {{"command"' for n in (0, 1)]
+
+
+def test_a_script_that_is_submitted_by_hand_is_not_overruled_unnoticed(submit, tmp_path, monkeypatch):
+    def resubmit(*command):
+        job = run(*command).ok().out.strip()
+        wait_until(lambda: any(f"{job} {state}" in jobs("%i %T") for state in queue.ENDED), pause=0.2)
+        return (tmp_path / "out/slurm.log").read_text().splitlines()[-1]
+
+    keys = {"task": "echo ran for $SLURM_JOB_ACCOUNT", "account": "ours", "nodes": 1}
+    printed = shlex.split(submit("run", "--dry-run", **keys).out.partition("# Submitted with: ")[2])
+    submit("run", **keys)
+    wait_until(lambda: jobs("%T") == ["COMPLETED"], pause=0.2)
+    monkeypatch.setenv("SBATCH_ACCOUNT", "theirs")
+    assert "SBATCH_ACCOUNT=theirs overruled the cluster file's ours" in resubmit("sbatch", "--parsable", "out/slurm.sh")
+    assert resubmit(*printed) == "0: ran for ours"
+    monkeypatch.setenv("SBATCH_ACCOUNT", "ours")
+    assert resubmit("sbatch", "--parsable", "out/slurm.sh") == "0: ran for ours"
+
+
+@pytest.mark.parametrize(("kind", "nodes"), [("run", 2), ("sweep", 1)])
+def test_a_stop_gives_the_tasks_longer_than_kill_wait_and_nothing_is_requeued(submit, cli, tmp_path, kind, nodes):
+    save = "trap '' USR1 TERM; sleep 4; echo wrote; exit 75"
+    submit(kind, nodes=nodes, task=f'trap "{save}" USR1 TERM; echo ready; while :; do sleep 0.1; done')
+    wait_until(lambda: logs_in(tmp_path).count("ready") == 2)  # the sweep's third run waits in the queue
+    cli("launch", "stop", "slurm.toml", "out").ok()
+    assert set(jobs("%T")) == {"CANCELLED"}
+    assert [logs_in(tmp_path).count(word) for word in ("ready", "wrote", "queue")] == [2, 2, 0]
+
+
+def test_the_script_claims_no_save_of_its_own(submit, tmp_path):
+    submit("run", task="exit 75")
+    wait_until(lambda: "back to the queue" in logs_in(tmp_path))
+    assert "Saved" not in logs_in(tmp_path)
+
+
+def test_ranks_wait_for_a_save_for_all_of_signal_seconds(submit):
+    assert '"--timeout=900"' in submit("run", "--dry-run", signal_seconds=900).out
+    assert "--timeout=900" not in submit("run", "--dry-run", "--timeout=50", signal_seconds=900).out
+
+
+@pytest.mark.slow
+def test_a_save_before_the_time_limit_may_take_over_30_seconds(slurm, store, long_recipe, tmp_path):
+    keys = {"kind": "slurm", "nodes": 2, "procs": 1, "cpus": 2, "time": "20", "env": {"GATE": str(tmp_path / "gate")}}
+    (tmp_path / "slurm.toml").write_text(tomli_w.dumps(keys))
+    (tmp_path / "gate").touch()
+    command = ("launch", "cluster", "slurm.toml", store, "--schedule", long_recipe, "--out=run", SET_CALLBACK)
+    run(*FASTIMAGENET, *command, "--detach", cwd=tmp_path).ok()
+    wait_until(lambda: checkpoints_in(tmp_path / "run"))
+    slow_down_saving(tmp_path / "gate", 35)
+    run("scancel", "--signal=USR1", *jobs("%i")).ok()
+    wait_until(lambda: "back to the queue" in logs_in(tmp_path), pause=0.2)
+    assert "Saved after step" in logs_in(tmp_path)

@@ -4,6 +4,7 @@ import logging
 import re
 import time
 
+from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
 from fastimagenet.launchers.config import Slurm
 from fastimagenet.launchers.job import HostState, Job
@@ -23,6 +24,9 @@ class SlurmLauncher:
 
     def script(self, job: Job) -> str:
         job = job.model_copy(update={"data": absolute(job.data), "run": self.queued.out})
+        if job.timeout == DEFAULT_TIMEOUT < self._cluster.signal_seconds:  # it limits how long ranks wait for a save
+            job.timeout = self._cluster.signal_seconds
+            job.options = [*job.options, f"--timeout={job.timeout}"]
         return run_script(self._cluster, job, self.queued.name, self.queued.log_path)
 
     def launch(self, job: Job, *, detach: bool) -> None:

@@ -1,6 +1,9 @@
 """A folder's job in Slurm's queue: submitting it, finding it again, and cancelling it."""
 
 import logging
+import math
+import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,6 +14,7 @@ from typing import NamedTuple
 from fastimagenet.errors import UserError
 from fastimagenet.files import write_atomically
 from fastimagenet.launchers.job import job_name
+from fastimagenet.launchers.slurm.script import OPTIONS_REPEATED, STEP_NAME, options_in
 from fastimagenet.runs.locate import absolute
 from fastimagenet.storage.s3 import is_s3
 
@@ -19,6 +23,16 @@ ENDED = (
     *("OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE", "PREEMPTED"),
 )
 POLL_SECONDS = 5.0
+REMINDER_SECONDS = 60  # a task that is still being started misses a signal
+# Exported variables that Slurm must not see. The others, such as SBATCH_QOS, fill in what the cluster file leaves out.
+_HIDDEN = re.compile(
+    # These would add to what the file asks for, or keep sbatch from returning.
+    r"SBATCH_(ARRAY_INX=|WAIT=|GPUS|CPUS_PER_GPU=|GRES=.*\bgpu\b)"
+    # srun would read these in the job. A shell inside another job has many of them.
+    r"|SRUN_|SLURM_(ARRAY_|GPUS|GRES=|TRES_|CPUS_PER_|CPU_BIND|MEM_PER_|NTASKS|NPROCS=|TIMELIMIT=|STD\w+MODE=)"
+    # These are filters, which would hide the job.
+    r"|SQUEUE_|SCANCEL_"
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +52,6 @@ class QueuedJob:
         self.name = job_name(self.out)
         folder = Path(self.name).resolve() if is_s3(out) else Path(self.out)
         self.script_path, self.log_path = folder / "slurm.sh", folder / "slurm.log"
-        self._submit_command = ["sbatch", "--parsable", str(self.script_path)]
 
     def entries(self) -> list[Entry]:
         """Return what Slurm still remembers of the newest job."""
@@ -69,28 +82,49 @@ class QueuedJob:
 
     def submit(self, script: str) -> None:
         self.write(script)
-        log.info("Submitted Slurm job %s. Its log is %s.", _slurm(*self._submit_command).split(";")[0], self.log_path)
+        job = _slurm(*self._submit_command(script)).split(";")[0]
+        log.info("Submitted Slurm job %s. Its log is %s.", job, self.log_path)
 
     def dry_run(self, script: str) -> None:
         if shutil.which("sbatch"):
             self.refuse_if_active()
-            _slurm("sbatch", "--test-only", script=script)
+            _slurm("sbatch", "--test-only", *options_in(script), script=script)
         else:
             log.warning("There is no sbatch here, so Slurm was not asked whether it would take this job.")
-        print(f"{script}\n# Submitted with: {shlex.join(self._submit_command)}")
+        print(f"{script}\n# Submitted with: {shlex.join(self._submit_command(script))}")
 
     def cancel(self) -> None:
-        """Cancel the job, whose ranks save on Slurm's SIGTERM, and wait until it has left its nodes."""
-        if job := self.active():
-            _slurm("scancel", job)
-            while self.active():
-                time.sleep(1)
+        """Make the ranks save, end the job for good, and wait until it has left its nodes."""
+        asked = -math.inf
+        while going := [each for each in self.entries() if each.state not in ENDED]:
+            if time.monotonic() - asked > REMINDER_SECONDS:
+                asked = time.monotonic()
+                _ask_to_end(going)
+            time.sleep(1)
+
+    def _submit_command(self, script: str) -> list[str]:
+        # SBATCH_ variables overrule a script's options, and the command line overrules both.
+        return ["sbatch", "--parsable", *options_in(script), str(self.script_path), OPTIONS_REPEATED]
+
+
+def _ask_to_end(entries: list[Entry]) -> None:
+    """A plain scancel kills after the site's KillWait, 30 s by default, so a job that has ranks cancels itself."""
+    steps = _slurm("squeue", "--all", "--me", "--steps", "--noheader", "--format=%i %j").splitlines()
+    have_ranks = {step.partition(".")[0] for step in steps if step.endswith(f" {STEP_NAME}")}
+    saving = [each.label for each in entries if each.state == "RUNNING" and each.label in have_ranks]
+    if others := [each.label for each in entries if each.label not in saving]:
+        _slurm("scancel", *others)
+    if saving:
+        log.info("Waiting for the ranks to save.")
+        _slurm("scancel", "--batch", "--signal=USR2", *saving)
+        _slurm("scancel", "--signal=USR1", *saving)
 
 
 def _slurm(*command: str, script: str = "") -> str:
     if not shutil.which(command[0]):
         raise UserError(f"There is no {command[0]} here. Run this on the cluster's login node.")
-    done = subprocess.run(command, capture_output=True, text=True, input=script)
+    environment = {name: value for name, value in os.environ.items() if not _HIDDEN.match(f"{name}={value}")}
+    done = subprocess.run(command, capture_output=True, text=True, input=script, env=environment)
     if done.returncode:
         raise UserError(
             f"{command[0]} failed: {done.stderr.strip()}\nCheck the cluster file against your site's limits."
