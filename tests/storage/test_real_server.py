@@ -88,6 +88,7 @@ def test_a_link_that_keeps_breaking_is_explained_and_may_be_tried_again(link):
         s3.S3Prefix.at(f"s3://{link.bucket.name}/run").read("weights")
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("size", [20 << 20, pytest.param((5 << 30) + 1, marks=pytest.mark.slow)])
 def test_a_large_checkpoint_goes_up_and_down_in_parts(link, tmp_path, size):
     address, original = f"s3://{link.bucket.name}/run", tmp_path / "original"
