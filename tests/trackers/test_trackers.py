@@ -8,6 +8,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,10 +73,16 @@ class Trouble(fi.Callback):
         setattr(self, hook, strike)
 
 
-def forget_tracker_settings():
+def with_default_stores_and_a_slow_close():
     for name in [name for name in os.environ if name.startswith(("WANDB_", "MLFLOW_")) and name != "WANDB_MODE"]:
         del os.environ[name]
-    os.chdir(os.environ["HOME"])
+    close = TensorBoard.close
+
+    def slowly(self, outcome):
+        time.sleep(3 * (outcome == "interrupted"))  # the other rank has nothing to close, and must not exit meanwhile
+        close(self, outcome)
+
+    TensorBoard.close = slowly
 
 
 def run_id(tmp_path):
@@ -299,7 +306,7 @@ def test_the_local_files_of_a_run_on_s3_outlive_its_machines(train, settings, bu
     def on_a_new_machine(**variables):
         (home := tmp_path / "100%41 of a machine?").mkdir()
         variables |= {"HOME": home, "FASTIMAGENET_SCRATCH": home, "WANDB_MODE": "offline"}
-        outcome = on_ranks(2, *command, before=forget_tracker_settings, **variables)
+        outcome = on_ranks(2, *command, before=with_default_stores_and_a_slow_close, **variables)
         shutil.rmtree(home)
         return outcome
 
