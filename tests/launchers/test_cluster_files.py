@@ -143,7 +143,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
 @given(awkward)
 def test_a_remote_shell_gets_each_word_as_it_is(word):
     remote = Host("a", "a", ["printf", "%s\\0", word]).ssh_command(["printf", "%s\\0", word])[-1]
-    assert run("sh", "-c", remote).ok().out == word + "\0"
+    assert run("sh", "-c", remote).ok().out == f"fastimagenet-logged-in\n{word}\0"
 
 
 @given(name=awkward)
@@ -154,7 +154,8 @@ def test_a_batch_script_hands_on_any_path_as_it_is(tmp_path_factory, name):
     slurm = SlurmLauncher(cluster, str(folder / name))
     (folder / name).mkdir()
     script = slurm.script(Job(data=str(folder / name), run="", recipe=name, env={"A": name}))
-    clients = 'srun() { echo "$4"; cat; }; scontrol() { :; }; sinfo() { :; }'
+    srun = 'srun() { for word; do [[ $word == --container-image=* ]] && echo "$word"; done; cat; }'
+    clients = srun + "; scontrol() { :; }; sinfo() { :; }"
     run("bash", "-c", f"{clients}\n{script}", cwd=folder).ok()
     passed, _, job = slurm.queued.log_path.read_text().partition("\n")
     received = json.loads(job)
