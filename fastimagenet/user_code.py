@@ -26,7 +26,9 @@ LIBRARY_PREFIXES = ("timm:", "torch:", "hf:")
 _LIBRARIES = ("torch", "torchvision", "timm")
 
 _supplied: dict[tuple[str, str], Any] = {}
-_imported: dict[str, tuple[Any, str]] = {}  # by reference: the code, and the digest of its files at the time
+_imported: dict[
+    str, tuple[Any, dict[str, str]]
+] = {}  # by reference: the code, and the digests of its files at the time
 _loaded_files: set[str] = set()
 
 
@@ -64,7 +66,7 @@ def load(key: str, reference: str) -> Any:
     _loaded_files.update(map(str, source_files(reference).values()))
     code = _supplied[key, reference] if is_supplied(key, reference) else _import(key, reference)
     if not is_supplied(key, reference) and _imported.get(reference, (None,))[0] is not code:
-        _imported[reference] = code, digest(key, reference)
+        _imported[reference] = code, file_digests(reference)
     note_files_of(code)
     return code
 
@@ -102,24 +104,25 @@ def raised_by_user(error: BaseException) -> bool:
     return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
 
 
-def digest(key: str, reference: str) -> str:
-    """Return a hash of the source: of an object's own definition, or of a named module and its local imports."""
-    if is_supplied(key, reference):
-        try:
-            source = inspect.getsource(_definition_of(_supplied[key, reference])).encode()
-        except (OSError, TypeError):  # typed at a prompt
-            source = b""
-    else:
-        source = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
-    return hashlib.sha256(source).hexdigest()[:16]
+def file_digests(reference: str, installed: bool = True) -> dict[str, str]:
+    """Return a digest for each of the `source_files`, which comments and layout do not change."""
+    files = {name: path for name, path in source_files(reference).items() if installed or not is_installed(path)}
+    return {name: hashlib.sha256(_without_comments(path)).hexdigest()[:16] for name, path in files.items()}
 
 
-def digest_when_imported(key: str, reference: str) -> str | None:
-    """Return the digest of the code that an earlier run in this process imported, if Python would use that again."""
+def digests_when_imported(key: str, reference: str) -> dict[str, str] | None:
+    """Return those of the code that an earlier run in this process imported, if Python would use that again."""
     if reference in _imported and reference.partition(":")[0] in sys.modules:
         code, then = _imported[reference]
         return then if _import(key, reference) is code else None
     return None
+
+
+def _without_comments(path: Path) -> bytes:
+    try:
+        return ast.unparse(ast.parse(path.read_bytes())).encode()
+    except (SyntaxError, ValueError):  # importing it reports that
+        return b""
 
 
 def source_files(reference: str) -> dict[str, Path]:

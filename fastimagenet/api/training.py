@@ -3,8 +3,9 @@
 import logging
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -23,8 +24,9 @@ from fastimagenet.errors import UserError
 from fastimagenet.loading.kernel_cache import start_compiling
 from fastimagenet.messages import show_messages
 from fastimagenet.progress import Progress
+from fastimagenet.runs.recipe_of_run import recipe_of_run
 from fastimagenet.runs.row import Row, best_row
-from fastimagenet.schedule import Recipe, load_recipe, override_warnings
+from fastimagenet.schedule import Recipe, override_warnings
 from fastimagenet.trackers.choice import trackers_for
 from fastimagenet.training.augmentation import Augment
 from fastimagenet.training.callback_list import CallbackList, check_callbacks
@@ -39,6 +41,8 @@ from fastimagenet.training.stopping import StopRequest
 from fastimagenet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
+
+_running = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def train(
     *,
     overrides: Mapping[str, Any] | Sequence[str] = (),
     epochs: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     network: nn.Module | Callable[..., nn.Module] | None = None,
     objective: Objective | None = None,
     optimizer: Callable[..., Any] | None = None,
@@ -78,7 +82,8 @@ def train(
         recipe: The name of a built-in recipe, the path of a TOML file, or a `Recipe`.
         overrides: Recipe keys to change, such as `{"arch": "resnet18", "phase.2.lr": 0.5}`.
         epochs: Stretch or shrink the recipe to this many epochs.
-        seed: Decides the initial weights, the order of the images, their crops, and dropout.
+        seed: Decides the initial weights, the order of the images, their crops, and dropout. By default it is 0, or
+            that of the checkpoint `continue_from`.
         network: A network, or a function that builds one for `num_classes`, in place of the recipe's `arch`.
         objective: `objective(network, batch)` returns the loss, or a dict of "loss" and terms for metrics.jsonl.
         optimizer: `optimizer(parameter_groups, lr=...)` returns a torch optimizer. A class such as `Adam` will do.
@@ -93,16 +98,34 @@ def train(
     for key, code in objects.items():
         if code is not None and not callable(code):
             raise UserError(f"{code!r} cannot be called. To give a name, use overrides={{{key!r}: {code!r}}}.")
-    if not isinstance(seed, numbers.Integral):
+    if not isinstance(seed, numbers.Integral | None):
         raise UserError(f"seed cannot be {seed!r}. Make it a whole number.")
-    with user_code.supplying({key: code for key, code in objects.items() if code is not None}) as references:
-        chosen = load_recipe(load_recipe(recipe, overrides, epochs), references)
+    given = {key: code for key, code in objects.items() if code is not None}
+    with _sole_run(), user_code.supplying(given) as references:
+        chosen = recipe_of_run(out, recipe, overrides, epochs, references)
         for warning in override_warnings(recipe, overrides):
             log.warning("%s", warning)
         typed = isinstance(recipe, str | Path) and not isinstance(overrides, Mapping)
         words = [str(recipe), *(word for each in overrides for word in ("--set", each))] if typed else ["SCHEDULE"]
-        request = RunRequest(os.fspath(data), chosen, out, int(seed), Options.checked(options), words)
+        request = RunRequest(
+            os.fspath(data), chosen, out, None if seed is None else int(seed), Options.checked(options), words
+        )
         return _carry_out(request, check_callbacks(callbacks))
+
+
+@contextmanager
+def _sole_run() -> Iterator[None]:
+    """A run owns the process's random generators, and hands torch's back as it found it."""
+    if not _running.acquire(blocking=False):
+        raise UserError(
+            "Another run is training in this process, and two would draw from the same random generators, so that "
+            "neither followed its seed. Train one after the other, or give each a process, as `sweep` does."
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        _running.release()
 
 
 def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:

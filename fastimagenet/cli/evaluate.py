@@ -117,7 +117,7 @@ def evaluate(
         log.info("Wrote %s.", html)
 
 
-def print_score(score: "fastimagenet.Score", own_classes: bool = False) -> None:
+def print_score(score: "Evaluation", own_classes: bool = False) -> None:
     if is_first_rank():
         print(f"{score.images:,} images: {score.top1:.3f}% top-1, {score.top5:.3f}% top-5{_how(score, own_classes)}")
 
@@ -140,6 +140,8 @@ def _as_json(score: "Evaluation", own_classes: bool, per_class: bool, calibratio
     found: dict[str, Any] = {"images": score.images, "top1": score.top1, "top5": score.top5}
     if score.flip_averaged:
         found["flip_averaged"] = True
+    if score.left_out:
+        found["left_out"] = score.left_out
     if own_classes:
         found["own_classes"] = True
     if score.multi_label:
@@ -181,5 +183,7 @@ def _figures(score: "Evaluation", labels: Path | None) -> list[tuple[str, str]]:
     return shown
 
 
-def _how(score: "fastimagenet.Score", own_classes: bool) -> str:
-    return ", flip-averaged" * score.flip_averaged + f", among {len(score.per_class):,} classes" * own_classes
+def _how(score: "Evaluation", own_classes: bool) -> str:
+    among = f", among {len(score.per_class):,} classes" * own_classes
+    without = f", leaving out {score.left_out:,} that the weights trained on" * bool(score.left_out)
+    return ", flip-averaged" * score.flip_averaged + among + without

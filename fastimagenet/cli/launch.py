@@ -40,11 +40,13 @@ def one_machine(
     if gpus and procs:
         raise UserError("--gpus and --procs exclude each other: --procs trains on the CPU. Give one of them.")
     name, given, command = _passed_on(context, doctor)
-    recipe = train.check_inputs(given["data"], given["schedule"], given["overrides"], given["epochs"])
+    train.check_inputs(given["data"], given["schedule"], given["overrides"], given["epochs"])
     words = [*as_words(command, given, {"data"}), "--", given["data"]] if doctor else context.args
     from fastimagenet.launchers.cluster import check_run
     from fastimagenet.runs.locate import local_store
+    from fastimagenet.runs.recipe_of_run import recipe_of_run
 
+    recipe = recipe_of_run(given.get("out"), given["schedule"], given["overrides"] or (), given["epochs"])
     if dry_run:
         check_run(recipe, given, None if doctor else given["out"], gpus or procs)
         dry_run_ranks(name, words, gpus, procs)

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -26,9 +26,6 @@ from fastimagenet.cli.arguments import (
 )
 from fastimagenet.training.options import Options
 
-if TYPE_CHECKING:
-    from fastimagenet.schedule import Recipe
-
 
 def train(
     data: DataAnywhere,
@@ -38,7 +35,10 @@ def train(
     ],
     overrides: Overrides = None,
     epochs: Epochs = None,
-    seed: Annotated[int, typer.Option(help="Decides the initial weights, order, crops and dropout.")] = 0,
+    seed: Annotated[
+        int | None,
+        typer.Option(help="Decides the initial weights, order, crops and dropout.  [default: 0, or the checkpoint's]"),
+    ] = None,
     rescale: Rescale = False,
     continue_from: Annotated[
         str | None,
@@ -123,11 +123,10 @@ def _loading_libraries() -> Iterator[None]:
         gc.enable()
 
 
-def check_inputs(data: str, schedule: str, overrides: list[str] | None, epochs: int | None = None) -> "Recipe":
+def check_inputs(data: str, schedule: str, overrides: list[str] | None, epochs: int | None = None) -> None:
     """Catch a mistyped path or recipe before the seconds that importing torch takes."""
     from fastimagenet.runs.locate import find_store
     from fastimagenet.schedule import load_recipe
 
-    recipe = load_recipe(schedule, overrides or (), epochs)
+    load_recipe(schedule, overrides or (), epochs)
     find_store(data)
-    return recipe

@@ -33,6 +33,7 @@ from fastimagenet.models.same_appearance import require_same_appearance
 from fastimagenet.models.trained import Trained, as_classifier, load_trained
 from fastimagenet.progress import CountingProgress
 from fastimagenet.runs.locate import find_store, staged
+from fastimagenet.runs.origin import read_origin, without_seen
 from fastimagenet.schedule.recipe import ResizeMode
 from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
@@ -47,6 +48,7 @@ class Evaluation(Score):
     calibration_error: float | None  # in percent; None if no image gave finite outputs
     multi_label: MultiLabelScore | None  # against the file `labels`
     answers: Answers
+    left_out: int  # validation images that the weights had trained on, and that no figure counts
 
 
 def evaluate(
@@ -112,8 +114,11 @@ def evaluate(
         store = whole = staged(data, store, {"val": [source]})
         if ours and ours.subset:
             store = _only_classes(store, ours.classes)
+        store, left_out = without_seen(store, [read_origin(str(weights))])
         images = StoredImages(store, "val", source)
         warn_if_lossy(images)
+        if left_out:
+            log.warning("Leaving out %s validation images that the weights have trained on.", f"{left_out:,}")
         output_of = outputs_by_class(store.classes, [store.classes[n] for n in np.unique(images.labels)], trained)
         network, kept, images.labels = _matched(trained, store, images.labels, output_of, own_classes)
         indices = store.indices("val", np.arange(len(images)))
@@ -151,6 +156,7 @@ def evaluate(
     answers = Answers(whole.root.absolute(), source, classes, indices, images.labels, choices, confidence, right_labels)
     result = Evaluation(*score)
     result.answers, result.calibration_error = answers, answers.calibration_error()
+    result.left_out = left_out
     result.multi_label = answers.multi_label_score()
     return result
 

@@ -13,7 +13,8 @@ from fastimagenet.launchers.job import HostState, Job
 from fastimagenet.launchers.slurm.launcher import SlurmLauncher
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 from fastimagenet.runs.locate import find_run_info, find_store, sizes_to_read
-from fastimagenet.schedule import Recipe, dump_recipe, load_recipe, override_warnings
+from fastimagenet.runs.recipe_of_run import recipe_of_run
+from fastimagenet.schedule import Recipe, dump_recipe, override_warnings
 from fastimagenet.storage import location_of
 from fastimagenet.training.shards import check_processes
 
@@ -76,7 +77,7 @@ def make_job(
 ) -> Job:
     """Check what can be checked here. `given` are the command's parsed arguments, and `options` those to pass on."""
     doctor, overrides = command == "doctor", given["overrides"] or ()
-    recipe = load_recipe(given["schedule"], overrides, given["epochs"])
+    recipe = recipe_of_run(None if doctor else given["out"], given["schedule"], overrides, given["epochs"])
     for warning in override_warnings(given["schedule"], overrides):
         log.warning("%s", warning)
     run = DOCTOR_RUN if doctor else location_of(given["out"]).address

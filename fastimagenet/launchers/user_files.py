@@ -21,11 +21,11 @@ UserFiles = dict[str, dict[str, str]]
 log = logging.getLogger(__name__)
 
 
-def collect(recipe: Recipe) -> UserFiles:
+def collect(recipe: Recipe, limited: bool = True) -> UserFiles:
     """Return the files of the code that `recipe` names. Modules that are installed, or not here, are left out."""
     found = _find(recipe)
     paths = sorted((Path(root, name) for root in found for name in found[root]), key=os.path.getsize, reverse=True)
-    if (total := sum(map(os.path.getsize, paths))) > MAX_BYTES:
+    if limited and (total := sum(map(os.path.getsize, paths))) > MAX_BYTES:
         raise UserError(
             f"Your code has {total:,} bytes, and a launch sends at most {MAX_BYTES >> 20} MiB. The largest files are "
             f"{some_of(paths, 3)}. Import less, or install it with pip (not editable), here and on the nodes."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import fastimagenet
 from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
@@ -20,10 +21,13 @@ from fastimagenet.schedule import Recipe, dump_recipe
 from fastimagenet.storage import location_of
 from fastimagenet.training.options import Options
 
+if TYPE_CHECKING:
+    from fastimagenet.evaluation.evaluate import Evaluation
+
 log = logging.getLogger(__name__)
 
 
-def run_command(line: Namespace) -> "fastimagenet.Score | None":
+def run_command(line: Namespace) -> "Evaluation | None":
     """Do what the command line asks. Return the score if it evaluates."""
     if not line.data and not line.print_schedule:
         raise UserError("DATA is missing. Give the folder of images, or --print-schedule to see only the recipe.")
@@ -81,7 +85,7 @@ def _train(line: Namespace, recipe: Recipe) -> None:
         )
 
 
-def _evaluate(line: Namespace, recipe: Recipe) -> "fastimagenet.Score":
+def _evaluate(line: Namespace, recipe: Recipe) -> "Evaluation":
     weights = weights_to_evaluate(line)
     arch = recipe.arch if line.arch or Path(weights).suffix in STATE_DICTS else None
     from fastimagenet.loading.framing import Framing

@@ -167,7 +167,7 @@ def _add_new(add: Any) -> None:
     add("--print-schedule", action="store_true", help="Print the recipe as TOML, and do nothing else.")
     add("--packed", metavar="DIR", help="Where to keep the packed copy of DATA.  [default: DATA-packed]")
     add("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help="Change the recipe.")
-    add("--seed", type=int, default=0, metavar="N", help="Decides the initial weights, order and crops.")
+    add("--seed", type=int, metavar="N", help="Decides the initial weights, order and crops.")
     add("--device", choices=get_args(DeviceChoice), default="auto", help="auto takes a GPU if there is one.")
     add("--half-on-cpu", action="store_true", help="Use fp16 even on a CPU.")
     add("--timeout", type=_positive, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="For a silent rank or machine.")

@@ -64,7 +64,7 @@ def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = Fal
             (staging / _MARK).write_text(json.dumps(with_checksum(about), indent=1) + "\n")
             (staging / "classes.txt").write_text(_class_lines(described.classes), encoding="utf-8")
             if not lacking:
-                write_stock_files(trained.network, about, trained.preprocessing, staging)
+                write_stock_files(trained.network, about, trained.preprocessing, described.trained_on, staging)
                 _require_same_network(trained, about, staging)
             if onnx:
                 _write_onnx(trained, about, staging / "model.onnx")

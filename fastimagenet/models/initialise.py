@@ -53,13 +53,26 @@ class LoadedWeights:
         trained_norms = (each for norm in batch_norms(self._network) for each in norm.parameters())
         return not (varied.isdisjoint(trained_norms) and varied.isdisjoint(self._the_same_again))
 
+    def parameters(self) -> list[nn.Parameter]:
+        return [each for each in self._network.parameters() if each in self._the_same_again and _varies(each)]
+
     @cached_property
     def _the_same_again(self) -> set[nn.Parameter]:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(torch.initial_seed() ^ 1)
             again = dict(self._build_again().named_parameters())
-        own = self._network.named_parameters()
+        own = (pair for pair in self._network.named_parameters() if not nn.parameter.is_lazy(pair[1]))
         return {each for name, each in own if name in again and torch.equal(each, again[name])}
+
+
+def looks_trained(module: nn.Module, parameter: torch.Tensor) -> bool:
+    """Whether no usual initialisation gives this: norms start constant, and random rows have about one length."""
+    if "Norm" in type(module).__name__:
+        return _varies(parameter)
+    if parameter.ndim < 2 or min(len(parameter), parameter[0].numel()) < 16:
+        return False
+    squares = parameter.detach().flatten(1).float().square()
+    return bool(squares.mean(1).var() > 6 * squares.var() / squares.shape[1])
 
 
 def _varies(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,6 @@ from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import fitting, misfits_of, read_weights, transformers_folder
 from fastimagenet.models.recognise import converted, names_that_grow
 from fastimagenet.models.trained import published_by_timm, published_by_transformers, recognised
-from fastimagenet.models.weight_files import Description
 from fastimagenet.schedule import Recipe
 
 log = logging.getLogger(__name__)
@@ -69,7 +68,6 @@ def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: 
     if blurpool and blurpool != recipe.blurpool:
         wanted = str(blurpool).lower()
         log.warning("The pretrained weights had other blurring, and start worse. Add --set blurpool=%s.", wanted)
-    warn_of_leak(theirs, recipe, classes, "pretrained weights")
     remedy = "If they were others, set crop_pct, interpolation, mean and std."
     preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, remedy)
     return Pretrained(tensors, settings.classes, options, preprocessing)
@@ -112,12 +110,3 @@ def load_pretrained(network: nn.Module, found: Pretrained, recipe: Recipe, class
     # The network's own dict carries the modules' version numbers, which MNASNet insists on.
     expected.update({name: each for name, each in fitting(offered, expected).items() if name not in head})
     network.load_state_dict(expected)
-
-
-def warn_of_leak(theirs: Description | None, recipe: Recipe, classes: list[str], role: str) -> None:
-    if theirs and theirs.holdout < recipe.holdout and set(classes) <= set(theirs.classes):
-        log.warning(
-            "The %s had holdout = %g. If they were trained on this store, they have seen images that this run "
-            "holds out, and its accuracy will be too high.",
-            *(role, theirs.holdout),
-        )

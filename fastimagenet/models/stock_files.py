@@ -16,14 +16,17 @@ from torch import nn
 from fastimagenet.models import from_timm, from_transformers
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.weight_files import with_checksums
+from fastimagenet.runs import TRAINED_ON_KEY
 
 WEIGHTS = "model.safetensors"
 
 log = logging.getLogger(__name__)
 
 
-def write_stock_files(network: nn.Module, about: dict[str, Any], preprocessing: Preprocessing, folder: Path) -> None:
-    """`about` is the content of preprocessing.json."""
+def write_stock_files(
+    network: nn.Module, about: dict[str, Any], preprocessing: Preprocessing, trained_on: str, folder: Path
+) -> None:
+    """`about` is the content of preprocessing.json, and `trained_on` the run's record of its images."""
     tensors = network.state_dict()
     if about["library"] == "transformers":
         _save_for_transformers(network, about["classes"], preprocessing, folder)
@@ -35,7 +38,8 @@ def write_stock_files(network: nn.Module, about: dict[str, Any], preprocessing: 
             torch.save(tensors, file)
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     (folder / WEIGHTS).unlink(missing_ok=True)
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, with_checksums(tensors, {"format": "pt"})))
+    metadata = {"format": "pt"} | ({TRAINED_ON_KEY: trained_on} if trained_on else {})
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, with_checksums(tensors, metadata)))
 
 
 def load_stock(about: dict[str, Any], folder: Path) -> nn.Module:

@@ -1,7 +1,7 @@
 """Trained weights: a run's, a file's, or those that timm or transformers publish."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,10 +26,14 @@ from fastimagenet.models.recognise import Recognised, converted, recognise
 from fastimagenet.models.settings import Settings, settings_beside
 from fastimagenet.models.users import is_object
 from fastimagenet.models.weight_files import Description
+from fastimagenet.runs.origin import Origin, read_origin
 from fastimagenet.storage import location_of
 
 Arch = str | nn.Module | Callable[..., nn.Module]
 _REMEDY = "To use others, give --size, --crop-pct, --interpolation, --mean and --std."
+_ORIGIN_MARK = "_fastimagenet_weights"
+
+_origins: dict[str, Origin] = {}  # by digest, so that a module holds only text, and pickles without us
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +74,17 @@ def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
     earlier = vars(network).get("_added_attributes", ())  # if `arch` itself came from here
     added = {name: value for name, value in attributes.items() if name in earlier or not hasattr(network, name)}
     vars(network).update(added, _added_attributes=list(added))
+    origin = read_origin(str(weights))
+    _origins[origin.record.digest] = origin
+    for module in network.modules():  # each of them, since users take networks apart
+        vars(module)[_ORIGIN_MARK] = origin.record.digest
     return network.eval()
+
+
+def origins_of(modules: Iterable[nn.Module]) -> list[Origin]:
+    """Return the weights from which `load_model` gave any of `modules`, or what they were copied from."""
+    marks = dict.fromkeys(vars(module).get(_ORIGIN_MARK, "") for module in modules)
+    return [_origins[digest] for digest in marks if digest in _origins]
 
 
 def as_classifier(trained: Trained, weights: str | Path) -> Trained:

@@ -10,7 +10,7 @@ from typing import Any
 
 import safetensors
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fastimagenet.checksums import checksum_of
 from fastimagenet.errors import UserError, first_line
@@ -19,6 +19,7 @@ from fastimagenet.loading.framing import DEFAULT_CROP_PCT, Filter, Framing, Roun
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.tensor_file import DTYPE_NAMES, file_pieces
+from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
 from fastimagenet.runs.row import Row
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.schedule.recipe import Blurpool, CropShare, ResizeMode
@@ -26,7 +27,6 @@ from fastimagenet.store.format import PLAIN, Appearance
 
 # Format 2 may have any preprocessing, and a `variant`. Weights that need neither are still written as format 1.
 FORMAT = 2
-METADATA_KEY = "fastimagenet"
 TENSORS_CRC, HEADER_CRC = "crc", "fastimagenet_crc"
 log = logging.getLogger(__name__)
 
@@ -58,6 +58,9 @@ class Description(BaseModel):
     # What a run settled when it began, and keeps when it resumes.
     no_decay: list[str] = []  # the parameters that the network spares from weight decay
     teacher_size: int | None = None  # to which the teacher's images are resized
+    # The run's record, as the text of metadata keys of their own.
+    trained_on: str = Field("", exclude=True, repr=False)
+    inputs: str = Field("", exclude=True, repr=False)
 
     @property
     def preprocessing(self) -> Preprocessing:
@@ -91,7 +94,9 @@ class DamagedCheckpointError(UserError):
 
 
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
-    metadata = {METADATA_KEY: description.as_json(), **more}
+    # People pass final weights on, and the inputs have paths of their machines.
+    record = {TRAINED_ON_KEY: description.trained_on, INPUTS_KEY: description.inputs * ("position" in more)}
+    metadata = {DESCRIPTION_KEY: description.as_json(), **more, **{key: text for key, text in record.items() if text}}
     write_atomically(path, file_pieces(tensors, with_checksums(tensors, metadata)))
 
 
@@ -107,12 +112,13 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Description | Non
         with ascii_path(path) as readable, safetensors.safe_open(readable, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        described = json.loads(metadata[METADATA_KEY]) if METADATA_KEY in metadata else None
+        described = json.loads(metadata[DESCRIPTION_KEY]) if DESCRIPTION_KEY in metadata else None
         if described and described["format"] > FORMAT:
             raise UserError(f"{path} has format {described['format']}, too new for this version. Upgrade fastimagenet.")
         if not _matches_checksums(tensors, metadata):
             raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
-        return tensors, Description.model_validate(described) if described else None, metadata
+        record = {"trained_on": metadata.get(TRAINED_ON_KEY, ""), "inputs": metadata.get(INPUTS_KEY, "")}
+        return tensors, Description.model_validate(described | record) if described else None, metadata
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpointError(
             f"{path} is damaged, or is not a safetensors file ({first_line(error)})."
@@ -190,7 +196,7 @@ def _matches_checksums(tensors: dict[str, torch.Tensor], metadata: dict[str, str
     """Files of earlier versions lack one or both, and in another program's file "crc" may mean anything."""
     if HEADER_CRC in metadata and metadata[HEADER_CRC] != _header_crc(tensors, metadata):
         return False
-    has_crc = TENSORS_CRC in metadata and (HEADER_CRC in metadata or METADATA_KEY in metadata)
+    has_crc = TENSORS_CRC in metadata and (HEADER_CRC in metadata or DESCRIPTION_KEY in metadata)
     return not has_crc or metadata[TENSORS_CRC] == _tensors_crc(tensors, metadata)
 
 

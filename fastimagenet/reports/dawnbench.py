@@ -41,6 +41,11 @@ def entry_files(result: Result, details: Details, folder: Path, force: bool) -> 
             f"{result.source} was scored on held-out training images, and an entry needs the validation split. "
             "Train its recipe again without holdout."
         )
+    if result.left_out:
+        raise UserError(
+            f"{result.source} was scored without {result.left_out:,} images that the weights that it read had trained "
+            "on, and an entry needs the whole validation split. Train it again without those weights."
+        )
     if not result.rows:
         raise UserError(f"{result.source} has no validated epoch yet, and an entry needs one. Wait for the run.")
     if any(row.top1 is None or row.top5 is None for row in result.rows):

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastimagenet.checksums import checked, checksum_of
+from fastimagenet.checksums import checked
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.reports.lineage import digests_of
 from fastimagenet.runs import FORMAT
 from fastimagenet.runs.diverged import Diverged, read_divergence
 from fastimagenet.runs.finished import WEIGHTS_NAME, has_final_weights
-from fastimagenet.runs.metrics_file import Record, first_wrong_row, parse_lines
+from fastimagenet.runs.metrics_file import ENDS_EARLY, Record, first_wrong_row, parse_lines
 
 FILES = ("run.json", "metrics.jsonl", "log.tsv")
 MAX_METRICS_BYTES = 256 << 20
@@ -44,7 +45,9 @@ class Setup:
     seed: int | None = None
     data: str | None = None  # the start of the store's fingerprint
     continued_from: str | None = None
-    digests: dict[str, str] = field(default_factory=dict)  # of what the recipe only names
+    digests: dict[str, str | None] = field(default_factory=dict)  # of what the recipe only names
+    left_out: int = 0  # validation images that the weights that it read had trained on
+    first_own_epoch: int = 0  # a table may begin with the rows of the run that it continues
 
     @property
     def epochs(self) -> int:
@@ -74,6 +77,7 @@ class History:
         _complete_older_records(records, setup)
         if not (finished := has_final_weights(folder)) and (folder / WEIGHTS_NAME).exists():
             notes.append(f"{origin}/{WEIGHTS_NAME} is damaged. Repeat the run's train command to make it again.")
+        finished = finished or any(record.get(ENDS_EARLY) for record in records)
         try:
             return cls(setup, records, finished, notes, read_divergence(folder))
         except UserError as error:
@@ -122,8 +126,9 @@ def _read_setup(path: Path, origin: str, notes: list[str]) -> Setup | None:
         hardware, versions = _describe_hardware(start.get("hardware")), dict(start.get("versions", {}))
         seed, data = int(info["seed"]) if "seed" in info else None, info.get("data_fingerprint", "")[:8] or None
         arch, ranks = str(recipe["arch"]), int(recipe["ranks"])
-        digests = {"code": checksum_of(start.get("code", {})), "stored pixels": checksum_of(info.get("sources"))}
-        return Setup(arch, ranks, phases, recipe, hardware, versions, seed, data, info.get("continued_from"), digests)
+        first = min((int(each["epoch"]) for each in info.get("starts", ()) if "epoch" in each), default=0)
+        origin_of_run = info.get("continued_from"), digests_of(info), int(info.get("left_out", 0)), first
+        return Setup(arch, ranks, phases, recipe, hardware, versions, seed, data, *origin_of_run)
     except (ValueError, KeyError, TypeError, AttributeError):
         notes.append(f"{origin} is cut off or damaged, so the recipe and the hardware are left out.")
         return None

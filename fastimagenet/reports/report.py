@@ -71,7 +71,10 @@ def _read_folder(folder: Path, hints: Hints | None, source: str, origin: str) ->
     results = _from_tables(name, source, read_tables(folder / found, hints, f"{origin}/{found}"))
     if history is None:
         return results
-    notes = history.notes + history.check_table([row for each in results for row in each.rows], origin)
+    rows = [row for each in results for row in each.rows]
+    notes = history.notes + history.check_table(rows, origin)
+    if history.setup and rows and rows[-1].epoch == history.setup.epochs - 1:  # runs are often copied without weights
+        history = replace(history, finished=True)
     return [
         replace(each, first_epoch=0, history=history, notes=each.notes + notes, held_out=held_out or each.held_out)
         for each in results

@@ -26,13 +26,18 @@ class Result:
 
     @property
     def label(self) -> str:
-        """The name on one printable line, marked if the accuracies are flip-averaged or held-out."""
+        """The name on one printable line, marked if the accuracies are not the plain ones."""
         name = printable(self.name).replace("\n", "\\n").replace("\t", "\\t")
         return name + self.marks
 
     @property
     def marks(self) -> str:
-        return " (flip-averaged)" * self.flip_averaged + " (held-out)" * self.held_out
+        without = f" ({self.left_out:,} images left out)" * bool(self.left_out)
+        return " (flip-averaged)" * self.flip_averaged + " (held-out)" * self.held_out + without
+
+    @property
+    def left_out(self) -> int:
+        return self.setup.left_out if self.setup else 0
 
     @property
     def seed(self) -> int | None:
@@ -82,7 +87,9 @@ class Result:
         return row.epoch + (1 - self.first_epoch)
 
     def best(self, metric: str) -> float | None:
-        return max((score for row in self.rows if (score := getattr(row, metric)) is not None), default=None)
+        """Only the run's own epochs count, since best.safetensors is among those."""
+        own = [row for row in self.rows if not self.setup or row.epoch >= self.setup.first_own_epoch] or self.rows
+        return max((score for row in own if (score := getattr(row, metric)) is not None), default=None)
 
     def final(self, metric: str) -> float | None:
         """Return the last validation's accuracy, or None if the run has not come to its end."""
@@ -119,6 +126,7 @@ class Result:
             "cost_per_hour": self.cost_per_hour,
             "flip_averaged": self.flip_averaged,
             "held_out": self.held_out,
+            "left_out": self.left_out,
             "seed": self.seed,
             "diverged": self.diverged._asdict() if self.diverged else None,
             "hours": self.hours,

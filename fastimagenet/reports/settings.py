@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from fastimagenet.reports.lineage import SCORED, without_paths
 from fastimagenet.reports.noise import SIGNIFICANCE, Spread, welch_p_value
 from fastimagenet.reports.recipe_keys import Keys, all_keys, differing_keys
 from fastimagenet.reports.result import Result
@@ -24,7 +25,7 @@ _SCORED_ON = ("data", "holdout", "classes")
 @dataclass(eq=False)
 class Setting:
     recipe: Keys
-    digests: Keys  # of the user's code and the stored pixels, which can differ under one recipe
+    digests: Keys  # of the code, weights and pixels, which can differ under one recipe
     runs: list[Result] = field(default_factory=list)
     keys: Keys = field(default_factory=dict)  # those that differ among the report's settings
     number: int = 0
@@ -99,7 +100,12 @@ def settings_of(results: Sequence[Result]) -> list[Setting]:
     for result in results:
         if setup := result.setup:
             recipe = all_keys(setup.recipe) | {"data": setup.data, "continued from": setup.continued_from}
-            same = (each for each in settings if (each.recipe, each.digests) == (recipe, setup.digests))
+            by_content = without_paths(recipe, setup.digests)
+            same = (
+                each
+                for each in settings
+                if each.digests == setup.digests and without_paths(each.recipe, each.digests) == by_content
+            )
             if not (setting := next(same, None)):
                 settings.append(setting := Setting(recipe, setup.digests))
             setting.runs.append(result)
@@ -110,7 +116,9 @@ def settings_of(results: Sequence[Result]) -> list[Setting]:
     described = [each.recipe | {name: each.digests[name] for name in sorted(shown)} for each in settings]
     for setting, keys in zip(settings, differing_keys(described), strict=True):
         setting.keys = keys
-        setting.rivals = groups.setdefault(repr([setting.recipe[key] for key in _SCORED_ON]), [])
+        setting.rivals = groups.setdefault(
+            repr([*map(setting.recipe.get, _SCORED_ON), setting.digests.get(SCORED)]), []
+        )
         setting.rivals.append(setting)
     for rivals in groups.values():
         rivals.sort(key=lambda each: (not each.sound, -each.mean()))

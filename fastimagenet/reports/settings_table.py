@@ -57,9 +57,11 @@ def remarks(settings: Sequence[Setting]) -> Iterator[str]:
     """Yield what a reader needs in order not to be misled by the table."""
     for rivals in (groups := rankings(settings)):
         which = f"#{rivals[0].number}" + f" to #{rivals[-1].number}" * (len(rivals) > 1)
+        whose = f"The accuracies of {which}" if len(groups) > 1 else "These accuracies"
         if rivals[0].runs[0].held_out:
-            whose = f"The accuracies of {which}" if len(groups) > 1 else "These accuracies"
             yield f"{whose} are on held-out training images, and not on the validation split."
+        if left_out := rivals[0].runs[0].left_out:
+            yield f"{whose} leave out {left_out:,} images that the weights that the runs read had trained on."
     if len(groups) > 1:
         firsts = some_of((f"#{rivals[0].number}" for rivals in groups), 20)
         yield f"These settings were scored on different images, and form separate rankings that begin at {firsts}."

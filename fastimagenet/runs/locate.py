@@ -53,6 +53,8 @@ def sizes_to_read(store: Store, recipe: Recipe, run: str | Path | None) -> dict[
         sizes.setdefault("train" if recipe.holdout else split, []).extend(
             size_to_read(store, split, pinned.get(str(wanted), wanted), bool(recipe.holdout)) for wanted in wanted_sizes
         )
+    if "val" in store.manifest.splits:
+        sizes.setdefault("val", [])  # for its catalog, since its images never count as trained on
     return sizes
 
 

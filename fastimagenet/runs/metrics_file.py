@@ -9,6 +9,7 @@ from fastimagenet.checksums import checked, checksum_of
 from fastimagenet.runs.row import Row
 
 CHECKSUM, TABLE_ROW = "line_checksum", "table_row"  # names that a callback is unlikely to have taken
+ENDS_EARLY = "run_ends_early"
 
 Record = dict[str, Any]
 

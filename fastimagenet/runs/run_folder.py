@@ -1,6 +1,5 @@
 """Which files belong to a run, and reading and writing those that are not weights or checkpoints."""
 
-import json
 import logging
 import re
 import sqlite3
@@ -10,7 +9,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from fastimagenet.checksums import with_checksum
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.files import HeldFolder, write_atomically
 from fastimagenet.runs.diverged import DIVERGED_NAME
@@ -121,7 +119,7 @@ class RunFolder:
         """Each start of a run calls this first."""
         self._held_out = bool(parse_recipe(info.recipe).holdout)
         (self.root / DIVERGED_NAME).unlink(missing_ok=True)
-        write_atomically(self.info_path, json.dumps(with_checksum(info.model_dump()), indent=1) + "\n")
+        write_atomically(self.info_path, info.as_json())
         write_atomically(self.recipe_path, info.recipe)
 
     def write_table(self, rows: Sequence[Row], flip_averaged: bool = False) -> None:

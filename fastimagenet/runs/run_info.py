@@ -6,37 +6,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import Field
 
-from fastimagenet.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
+from fastimagenet.errors import UserError
 from fastimagenet.runs import FORMAT
+from fastimagenet.runs.inputs import Inputs
 from fastimagenet.runs.row import Row, best_row
-from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
 
 
-class Pin(BaseModel):
-    """The stored size that a run reads for a size that its recipe asks for."""
+class RunInfo(Inputs):
+    starts: list[dict[str, Any]] = Field(default_factory=list)  # command, versions and hardware
 
-    size: int | str
-    checksum: int  # of that size's index, which covers its pixels
+    def inputs(self) -> Inputs:
+        return Inputs.model_validate(self.model_dump(exclude={"starts"}))
 
-
-class RunInfo(BaseModel):
-    """run.json: what makes this run this run, and each start of it."""
-
-    format: int = FORMAT
-    recipe: str  # TOML; schedule.toml is a copy for people, who may edit it
-    seed: int
-    data_fingerprint: str
-    sources: dict[str, dict[str, Pin]]  # by split, then by the size asked for
-    continued_from: str | None = None
-    starts: list[dict[str, Any]] = []  # command, versions and hardware
-
-    def identity(self) -> str:
-        """Equal for two copies of one run."""
-        parts = [dump_recipe(parse_recipe(self.recipe)), self.seed, self.data_fingerprint, self.continued_from]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+    def as_json(self) -> str:
+        """Format 2 has validation images that an older version would not find again."""
+        is_plain = not self.left_out and self.holdout_by == "position"
+        return json.dumps(with_checksum({"format": 1 if is_plain else FORMAT, **self.model_dump()}), indent=1) + "\n"
 
     def run_id(self) -> str:
         """A name that stays the same when the run resumes, and differs when it is repeated from the start."""
@@ -47,17 +35,6 @@ class RunInfo(BaseModel):
         """The row of best.safetensors. Epochs from another run, or from a version without that file, do not count."""
         first = min((start["epoch"] for start in self.starts if "epoch" in start), default=None)
         return best_row(row for row in rows if first is not None and row.epoch >= first)
-
-    def require_same(self, folder: str, recipe: Recipe, seed: int, data_fingerprint: str | None = None) -> None:
-        if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):
-            other = f"a different recipe ({some_of(changes, 3)})"
-        elif data_fingerprint not in (None, self.data_fingerprint):
-            other = "a different data set"
-        elif self.seed != seed:
-            other = f"a different seed ({self.seed}, not {seed})"
-        else:
-            return
-        raise UserError(f"{folder} holds a run with {other}. Repeat its command to resume it, or choose another --out.")
 
 
 def parse_info(text: bytes, origin: str | Path) -> RunInfo:

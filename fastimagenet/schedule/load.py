@@ -34,8 +34,18 @@ Overrides = Sequence[str] | Mapping[str, Any]  # KEY=VALUE as typed, or values b
 
 def builtin_recipes() -> dict[str, Path]:
     """The recipes that ship with the package, by name."""
-    in_wheel, in_checkout = Path(__file__).parent / "builtin", Path(__file__).parents[2] / "schedules"
-    return {path.stem: path for path in sorted((in_wheel if in_wheel.is_dir() else in_checkout).glob("*.toml"))}
+    return {path.stem: path for path in sorted(_builtin_folder().glob("*.toml"))}
+
+
+def earlier_versions(schedule: str | Path | Recipe) -> list[Path]:
+    """Return what a built-in recipe was in earlier releases, whose runs still have to resume."""
+    is_built_in = isinstance(schedule, str | Path) and str(schedule) in builtin_recipes()
+    return sorted((_builtin_folder() / "earlier" / str(schedule)).glob("*.toml")) if is_built_in else []
+
+
+def _builtin_folder() -> Path:
+    in_wheel = Path(__file__).parent / "builtin"
+    return in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "schedules"
 
 
 def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs: int | None = None) -> Recipe:

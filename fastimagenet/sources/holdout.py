@@ -1,4 +1,7 @@
-"""A validation split for a set that has none: the same share of every class, chosen by a seed."""
+"""A validation split for a set that has none, chosen by the images' positions in their classes.
+
+A store that was begun in this way needs it to grow by a size. New ones are split by `store/content_split.py`.
+"""
 
 import math
 import random
@@ -46,13 +49,17 @@ class HeldOut(Source):
     def images(self) -> Iterator[SourceImage]:
         seen: Counter[str] = Counter()
         chosen = {name: self._choose(name, count) for name, count in (self._counts or {}).items()}
-        for image in self._whole.images():
-            if image.split != "train" and not self._whole.for_validation:
-                raise self._has_its_own()
+        for image in self._all_images():
             name, number = image.class_name, seen[image.class_name]
             seen[name] += 1
             held = self._fraction == 1 or (number in chosen[name] if name in chosen else self._is_held(name, number))
             yield image._replace(split="val" if held else "train")
+
+    def _all_images(self) -> Iterator[SourceImage]:
+        for image in self._whole.images():
+            if image.split != "train" and not self._whole.for_validation:
+                raise self._has_its_own()
+            yield image
 
     def _quota(self, images: int) -> int:
         """Return how many images of a class to hold out. A class of two or more keeps some in each split."""

@@ -27,6 +27,7 @@ LABEL = np.dtype("<i4")
 Size = int | Literal["full"]
 Encoding = Literal["jpeg", "blocks", "raw"]
 Exif = Literal["apply", "ignore"]
+SplitBy = Literal["position", "content"]
 Level = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[Level, Level, Level]
 MIN_SIZE, MAX_SIZE = 8, 8192
@@ -81,6 +82,7 @@ class Reading(BaseModel):
     appearance: Appearance = PLAIN
     val_fraction: float = 0.0
     seed: int = 0
+    split_by: SplitBy = "position"  # what decides an image's side, for val_fraction and for a recipe's holdout
     labels: str | None = None  # the first label list
     more_labels: list[str] = []
     label_column: str | None = None

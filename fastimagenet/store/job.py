@@ -111,7 +111,7 @@ class PackJob:
             raise different_source(self._root, f"{image.name} has changed")
         is_new = task.expected_crc is None
         entry = CatalogEntry(image.name, image.class_name, image.nbytes, result.crc) if is_new else None
-        self._writers[image.split].append(entry, result.stored, result.traits.transparent)
+        self._writers[image.split].append(entry, result.digest, result.stored, result.traits.transparent)
 
     def _skip(self, task: Task, result: Unreadable) -> None:
         image, reason = task.image, result.reason

@@ -27,6 +27,7 @@ from fastimagenet.sources.holdout import HeldOut
 from fastimagenet.sources.imagenet_labels import check_numbering, unusual_order
 from fastimagenet.store.appearance import colour_name, parse_background
 from fastimagenet.store.codecs import Asked, choose_codecs, sizes_for_gpus
+from fastimagenet.store.content_split import HeldOutByContent
 from fastimagenet.store.forecast import Forecast, forecast
 from fastimagenet.store.format import (
     AS_SEEN,
@@ -95,7 +96,7 @@ class Prep:
             raise UserError(f"{root} holds other files and is not a store. Give a new or empty folder as DATA.")
         self._label_list = source.label_list
         self._reading = reading = _reading(root, source, {"exif": exif, "val_fraction": val_fraction, "seed": seed})
-        self._source = HeldOut(source, reading.val_fraction, reading.seed) if reading.val_fraction else source
+        self._source = _with_validation_split(source, reading)
         self._survey = survey = self._source.survey()
         if self._label_list and all(split.exact for split in survey.values()):
             self._label_list.require_used()
@@ -127,6 +128,10 @@ class Prep:
         return forecast(self._root, self._survey, manifest, journal, self._sizes, codecs, self._recipes, self._workers)
 
     def run(self) -> Store:
+        if isinstance(self._source, HeldOutByContent):
+            self._survey = self._source.choose(self._workers)
+            if self._label_list:
+                self._label_list.require_used()
         with sole_writer(self._root) as held:
             journal = read_document(self._root / JOURNAL_NAME, Journal)
             # The source may have changed since an earlier attempt found its level.
@@ -232,7 +237,15 @@ def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Readi
         "split_column": source.split_column,
         "sidecar": source.has_sidecar,
     }
-    return Reading.model_validate({"val_fraction": float(source.for_validation)} | before | given | labels)
+    defaults = {"val_fraction": float(source.for_validation), "split_by": "content"}
+    return Reading.model_validate(defaults | before | given | labels)
+
+
+def _with_validation_split(source: Source, reading: Reading) -> Source:
+    if not reading.val_fraction:
+        return source
+    by_content = reading.split_by == "content" and reading.val_fraction < 1
+    return (HeldOutByContent if by_content else HeldOut)(source, reading.val_fraction, reading.seed)
 
 
 def _appearance(

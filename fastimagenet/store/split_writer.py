@@ -82,11 +82,13 @@ class SplitWriter:
             self._source_changed(position, f"{image.name} is new")
         return self._codecs, None
 
-    def append(self, new: CatalogEntry | None, stored: Mapping[Size, StoredImage], transparent: bool) -> None:
+    def append(
+        self, new: CatalogEntry | None, digest: int, stored: Mapping[Size, StoredImage], transparent: bool
+    ) -> None:
         if new:
             if transparent and self.first_transparent is None:
                 self.first_transparent = self.columns[CATALOG].images
-            self.columns[CATALOG].append(new.encode())
+            self.columns[CATALOG].append(new.encode(), *divmod(digest, 2**32))  # in place of height and width
         for size, image in stored.items():
             self.columns[str(size)].append(*image)
 

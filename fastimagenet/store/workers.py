@@ -21,6 +21,7 @@ from fastimagenet.storage.s3 import CONNECTIONS
 from fastimagenet.store.appearance import Brightness
 from fastimagenet.store.decoding import MissingDecoderError, Traits, brightness, memory_needed, traits_of
 from fastimagenet.store.format import PLAIN, Appearance, Codec, Exif, Size
+from fastimagenet.store.image_keys import digest_of, numbers_of
 from fastimagenet.store.images import StoredImage, render_sizes
 from fastimagenet.store.memory import MemoryBudget
 
@@ -42,6 +43,7 @@ class Task(NamedTuple):
 
 class Rendered(NamedTuple):
     crc: int
+    digest: int
     stored: dict[Size, StoredImage]
     traits: Traits
 
@@ -55,7 +57,8 @@ def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif, appearance
     try:
         content = image.read()
         with _room_for(content):
-            return Rendered(zlib.crc32(content), render_sizes(content, codecs, exif, appearance), traits_of(content))
+            stored = render_sizes(content, codecs, exif, appearance)
+            return Rendered(zlib.crc32(content), digest_of(content), stored, traits_of(content))
     except UnreadableImageError as error:
         return Unreadable(str(error), may_skip=not isinstance(error, MissingDecoderError))
 
@@ -67,6 +70,13 @@ def _measure(image: SourceImage, _: object) -> Brightness | None:
         return None
     with _room_for(content):
         return brightness(content)
+
+
+def _identify(image: SourceImage, _: object) -> tuple[int, int, int]:
+    try:
+        return numbers_of(image.read())
+    except UnreadableImageError:  # it is reported when its turn comes to be packed
+        return numbers_of(b"")
 
 
 def _room_for(content: bytes) -> AbstractContextManager[None]:
@@ -94,6 +104,9 @@ class Workers:
 
     def measure(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Brightness | None]]:
         return self._in_order(_measure, tasks)
+
+    def identify(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, tuple[int, int, int]]]:
+        return self._in_order(_identify, tasks)
 
     def _in_order(self, work: Callable[..., Result], tasks: Iterable[Task]) -> Iterator[tuple[Task, Result]]:
         pending: deque[tuple[list[Task], Future[list[Result]]]] = deque()

@@ -63,6 +63,7 @@ class Checkpointer:
             teacher_size=self._parts.teacher_size,
             appearance=setup.store.manifest.reading.appearance,
             had_transparency=setup.store.split("train").has_transparency,
+            **setup.record,
             **model.preprocessing.model_dump(exclude={"size", "appearance"}),
             **setup.recipe.model_dump(include={"arch_options", "blurpool", "flip_average", "holdout"}),
             **phase.model_dump(include={"val_size", "rect_val"}),

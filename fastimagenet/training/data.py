@@ -14,8 +14,8 @@ from fastimagenet.evaluation.validation import VAL_BATCH, warn_if_lossy
 from fastimagenet.loading.framing import Framing
 from fastimagenet.loading.plans import Place, Plan, TrainingPlanner, ValidationPlanner
 from fastimagenet.loading.stored import StoredImages
+from fastimagenet.runs.inputs import Pin
 from fastimagenet.runs.locate import local_store
-from fastimagenet.runs.run_info import Pin
 from fastimagenet.runs.table import HELD_OUT_NOTICE
 from fastimagenet.schedule import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.store.format import parse_size, size_rank, sorted_sizes

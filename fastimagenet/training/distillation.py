@@ -10,7 +10,6 @@ from fastimagenet.errors import UserError, some_of
 from fastimagenet.models.class_order import outputs_by_class
 from fastimagenet.models.outputs import logits_of
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.models.pretrained import warn_of_leak
 from fastimagenet.models.trained import Trained, as_classifier, load_trained
 from fastimagenet.models.weight_files import Description
 from fastimagenet.schedule import Recipe
@@ -43,7 +42,6 @@ class Distillation(nn.Module):
         teacher = as_classifier(teacher, recipe.teacher)
         self.description = teacher.description
         self._filter = teacher.preprocessing.interpolation
-        warn_of_leak(teacher.description, recipe, classes, "teacher's weights")
         self.teacher, self.label_loss = teacher.network.requires_grad_(False), label_loss
         self.weight, self.temperature = recipe.distill_weight, recipe.distill_temperature
         self.register_buffer("outputs", _outputs_for(classes, teacher))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fastimagenet.evaluation.validation import Score
-from fastimagenet.runs.metrics_file import TABLE_ROW
+from fastimagenet.runs.metrics_file import ENDS_EARLY, TABLE_ROW
 from fastimagenet.runs.row import Row
 from fastimagenet.runs.table import console_lines
 from fastimagenet.schedule import Epoch
@@ -85,8 +85,10 @@ class MetricsLog:
             "seconds": self._seconds,
         }
 
-    def end_epoch(self, record: Metrics) -> None:
-        self.write(record | {"hours": self.hours} | ({TABLE_ROW: str(self.rows[-1])} if self._score else {}))
+    def end_epoch(self, record: Metrics, stopping: bool) -> None:
+        """A run that is `stopping` early ends with this epoch if it was validated."""
+        validated = {TABLE_ROW: str(self.rows[-1]), **({ENDS_EARLY: True} if stopping else {})} if self._score else {}
+        self.write(record | {"hours": self.hours} | validated)
         self._seconds, self._score = Counter(), None
         self._images, self._loss_sum, self._losses = 0, 0.0, 0
 

@@ -96,7 +96,9 @@ class Parts:
         loaders = announce_paths(self.renderer, stages)
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         start = describe_start(setup.world, setup.options, self.step.dtype, self.renderer, self._path.describe())
-        info.starts.append(start | {"epoch": setup.start.position.epoch, "code": setup.code, "loaders": loaders})
+        info.starts.append(
+            start | {"epoch": setup.start.position.epoch, "torch_seed": setup.torch_seed, "loaders": loaders}
+        )
         if setup.folder:
             setup.folder.write_info(info)
         self.run = self._describe_run()

@@ -13,12 +13,14 @@ from fastimagenet.models.weight_files import (
     Checkpoint,
     DamagedCheckpointError,
     Position,
+    checkpoint_paths,
     newest_checkpoint,
     read_checkpoint,
     read_final_weights,
 )
 from fastimagenet.runs.locate import local_copy
 from fastimagenet.runs.metrics_file import first_wrong_row
+from fastimagenet.runs.origin import Origin, is_there, read_origin
 from fastimagenet.runs.row import Row
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.runs.run_info import RunInfo
@@ -39,7 +41,7 @@ class Request:
     store: Store
     recipe: Recipe
     schedule_arguments: Sequence[str]  # as typed, for advice
-    seed: int
+    seed: int | None
     continue_from: str | None
 
 
@@ -51,6 +53,10 @@ class Start:
     metrics: list[dict[str, Any]] = field(default_factory=list)  # up to `position`
     finished: bool = False
     table: list[Row] = field(default_factory=list)  # of a finished run
+    has_work: bool = False  # whether the folder holds a checkpoint or a result, which the same inputs must go on from
+    continued: Origin | None = None  # the checkpoint of --continue-from, if it is there
+    folder_name: str = ""
+    newest_checkpoint: str | None = None
 
 
 def agree_on_start(run_writer: RunWriter | None, request: Request, world: World) -> Start:
@@ -75,7 +81,10 @@ def _find_start(folder: RunFolder, request: Request) -> Start:
     store, recipe = request.store, request.recipe
     borrowed = request.continue_from
     borrowed = str(Path(borrowed).expanduser().resolve()) if borrowed and not is_s3(borrowed) else borrowed
-    if info := folder.read_info():
+    info = folder.read_info()
+    parent = borrowed or (info and info.continued_from)
+    continued = read_origin(parent) if parent and is_there(parent) else None
+    if info:
         info.require_same(folder.name, recipe, request.seed, store.fingerprint)
         if borrowed not in (None, info.continued_from):
             raise UserError(f"{folder.name} holds a run that did not begin at {borrowed}. Choose another --out.")
@@ -84,21 +93,35 @@ def _find_start(folder: RunFolder, request: Request) -> Start:
     else:
         info = RunInfo(
             recipe=dump_recipe(recipe),
-            seed=request.seed,
+            seed=_seed_for(request.seed, continued),
             data_fingerprint=store.fingerprint,
             sources=pin_sources(store, recipe, request.schedule_arguments),
             continued_from=borrowed,
+            holdout_by=store.manifest.reading.split_by if recipe.holdout else "position",
         )
     checkpoint = newest_checkpoint(folder.checkpoints_path)
     finished = _is_finished(folder, can_resume=checkpoint is not None)
-    if checkpoint is None and info.continued_from and not finished:
+    has_work = finished or checkpoint is not None
+    newest = f"{folder.name}/checkpoints/{checkpoint_paths(folder.checkpoints_path)[-1].name}" if checkpoint else None
+    if info.continued_from and not has_work:
         checkpoint = _borrowed_checkpoint(info.continued_from, store, recipe)
     position, metrics = checkpoint.position if checkpoint else Position(), folder.read_metrics()
     # Time spent on work that a crash threw away was still spent.
     hours = max([position.hours, *(record["hours"] for record in metrics)])
     kept = [record for record in metrics if _comes_before(record, position)]
     table = _final_table(folder, position, metrics) if finished else []
-    return Start(info, position.model_copy(update={"hours": hours}), checkpoint, kept, finished, table)
+    position = position.model_copy(update={"hours": hours})
+    return Start(info, position, checkpoint, kept, finished, table, has_work, continued, folder.name, newest)
+
+
+def _seed_for(given: int | None, continued: Origin | None) -> int:
+    if given is not None:
+        return given
+    if continued and continued.record.inputs:
+        return continued.record.inputs.seed
+    if continued and continued.unrecorded:
+        log.warning("%s does not say its seed, so this run has seed 0. --seed changes that.", continued.record.name)
+    return 0
 
 
 def _is_finished(folder: RunFolder, can_resume: bool) -> bool:

@@ -20,12 +20,14 @@ from fastimagenet.models.weight_files import Description
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
-from fastimagenet.training.code_record import CodeRecord, describe_code, warn_of_changes
+from fastimagenet.store.subset import subset, whole_of
+from fastimagenet.training.code_record import recording_code
 from fastimagenet.training.cpu_tuning import dtype_on_cpu, keeping_freed_memory
 from fastimagenet.training.data import store_for
 from fastimagenet.training.distillation import Distillation
 from fastimagenet.training.objective import Objective, RecipeLoss, class_weights_for
 from fastimagenet.training.options import Options
+from fastimagenet.training.provenance import read_origins, record_inputs, require_same_inputs
 from fastimagenet.training.resume import Request, Start, agree_on_start
 from fastimagenet.training.run_writer import RunWriter, appoint_run_writer
 from fastimagenet.training.shards import shards_per_process, warn_unless_divided
@@ -47,7 +49,7 @@ class RunRequest:
     data: str | Path
     recipe: Recipe
     out: str | Path
-    seed: int
+    seed: int | None
     options: Options
     schedule_arguments: Sequence[str]  # as typed, for advice
 
@@ -61,7 +63,8 @@ class RunSetup:
     world: World
     run_writer: RunWriter | None  # on the ranks that write the run folder
     start: Start
-    code: CodeRecord
+    record: dict[str, str]  # of the inputs, for the `Description` of each weights file
+    torch_seed: int  # as the program had left it
     watchdog: Watchdog
     started: float  # by time.monotonic()
 
@@ -97,9 +100,14 @@ def open_run(request: RunRequest) -> Iterator[RunSetup]:
         )
         # Only the run's writers have compared their store with it, and a machine may have a store of its own.
         start.info.require_same("--out", recipe, start.info.seed, store.fingerprint)
-        code = describe_code(recipe, world)
-        warn_of_changes(code, start.info.starts, start.finished)
-        yield RunSetup(recipe, options, store, out, world, run_writer, start, code, watchdog, started)
+        if recipe.holdout and start.info.holdout_by != store.manifest.reading.split_by:
+            store = subset(whole_of(store), store.classes, recipe.fraction, recipe.holdout, start.info.holdout_by)
+        torch_seed = world.from_rank(0, torch.initial_seed())
+        code, in_code = held.enter_context(recording_code(recipe, len(store.classes), world))
+        origins = read_origins(start, recipe, world) | world.from_rank(0, in_code)
+        require_same_inputs(start, code, origins, torch_seed)
+        store, record = (store, {}) if start.finished else record_inputs(start, recipe, store, code, origins)
+        yield RunSetup(recipe, options, store, out, world, run_writer, start, record, torch_seed, watchdog, started)
 
 
 def settle_device(options: Options) -> Options:

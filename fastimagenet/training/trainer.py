@@ -91,7 +91,7 @@ class Trainer:
         self.callbacks.call_with_metrics("on_epoch", record)
         interrupted, _ = self._poll()  # an epoch may have too few steps for a poll of its own
         self.checkpointer.save_after(epoch)
-        self.metrics.end_epoch(record)
+        self.metrics.end_epoch(record, self.run.stopping)
         if interrupted and epoch is not self.parts.remaining[-1]:
             raise self._stop(epoch, epoch.steps)
 

@@ -11,8 +11,8 @@ from fastimagenet.errors import UserError
 from fastimagenet.launchers.sweep.grid import Setting
 from fastimagenet.runs.diverged import read_divergence
 from fastimagenet.runs.finished import has_final_weights
+from fastimagenet.runs.inputs import Inputs
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.runs.run_info import RunInfo
 from fastimagenet.schedule import Recipe, dump_recipe
 from fastimagenet.store.format import MANIFEST_NAME
 
@@ -60,7 +60,7 @@ def place_runs(
             recipe = setting.recipe
             if rescaled_to and rescaled_to != recipe.ranks:  # a run records the recipe that it really follows
                 recipe = recipe.rescaled(rescaled_to)
-            identity = RunInfo(
+            identity = Inputs(
                 recipe=dump_recipe(recipe), seed=seed, data_fingerprint=fingerprint, sources={}
             ).identity()
             folder = known.get(identity) or out / _free_name(setting.label, recipe, seed, taken)

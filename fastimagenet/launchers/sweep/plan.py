@@ -4,9 +4,10 @@ from pathlib import Path
 
 from fastimagenet.distributed.ranks import under_torchrun
 from fastimagenet.errors import UserError
-from fastimagenet.launchers.sweep.checks import check_settings, warn_of_changes
+from fastimagenet.launchers.sweep.checks import check_settings, naming
 from fastimagenet.launchers.sweep.folders import SweepRun, place_runs
 from fastimagenet.launchers.sweep.grid import Grid
+from fastimagenet.launchers.sweep.inputs import SweepInputs
 from fastimagenet.runs.diverged import read_divergence
 from fastimagenet.runs.locate import find_store
 from fastimagenet.runs.run_folder import RunFolder
@@ -28,7 +29,11 @@ class Plan:
         check_settings(data, store, settings)
         if not rescale:
             check_processes([setting.recipe for setting in settings], processes)
-        warn_of_changes(store, self.runs)
+        self.inputs = SweepInputs(data, store, settings)
+        self.inputs.require_same(self.runs)
+        for setting in settings:
+            with naming(setting):
+                self.inputs.require_unseen_images(setting)
 
     def remaining(self) -> list[SweepRun]:
         return [run for run in self.runs if run.state in ("new", "unfinished")]
@@ -37,7 +42,11 @@ class Plan:
 def describe_outcome(run: SweepRun, log: Path, failure: str | None) -> str:
     """`failure` says how the run's process ended, unless it was stopped on request."""
     if run.state == "finished" and (rows := RunFolder(run.folder).read_table()):
-        return f"finished with {rows[-1].top1:.2f}% top-1{' on held-out images' * bool(run.setting.recipe.holdout)}."
+        info = RunFolder(run.folder).read_info()
+        which = " on held-out images" * bool(run.setting.recipe.holdout)
+        if info and info.left_out:
+            which += f", leaving out {info.left_out:,} images that the weights that it read had trained on"
+        return f"finished with {rows[-1].top1:.2f}% top-1{which}."
     if diverged := read_divergence(run.folder):
         return f"{diverged}."
     if failure is None:

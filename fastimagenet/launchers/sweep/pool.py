@@ -26,9 +26,9 @@ class Launch(NamedTuple):
 
 
 def run_in_slots(
-    tasks: Iterable[int], slots: int, launch: Callable[[int, int], Launch], ended: Callable[[int, int], None]
+    tasks: Iterable[int], slots: int, launch: Callable[[int, int], Launch | None], ended: Callable[[int, int], None]
 ) -> None:
-    """Start `launch(task, slot)` for each task in turn, and call `ended(task, exit status)`.
+    """Start `launch(task, slot)` for each task that gives one, and call `ended(task, exit status)`.
 
     A stop signal is passed on, so that the runs save, and then raises `StoppedError`. A second Ctrl-C kills them.
     """
@@ -45,7 +45,9 @@ def run_in_slots(
                     if slot in running and (status := running[slot][1].poll()) is not None:
                         ended(running.pop(slot)[0], status)
                     if slot not in running and waiting and not stop.asked:
-                        running[slot] = waiting[0], _start(launch(waiting.popleft(), slot))
+                        task = waiting.popleft()
+                        if command := launch(task, slot):
+                            running[slot] = task, _start(command)
                 time.sleep(0.05)
         finally:
             for _, process in running.values():

@@ -24,11 +24,6 @@ class HostState:
     def __init__(self, **roots: object) -> None:
         self._values = {name: value for key, root in roots.items() for name, value in _walk(key, root, DEPTH, set())}
 
-    def settings(self) -> dict[str, object]:
-        """Return the numbers and text, which are the same in any process. The run itself sets a module's mode."""
-        plain = {name: value for name, value in self._values.items() if isinstance(value, int | float | str)}
-        return {name: value for name, value in plain.items() if not name.endswith(".training")}
-
     def changes_since(self, before: "HostState") -> list[str]:
         return [name for name, value in self._values.items() if _differs(value, before._values.get(name))]
 

@@ -1,0 +1,99 @@
+"""The one record of what a run was made from. Resuming, continuing, sweeps and reports all compare it."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
+from fastimagenet.store.format import SplitBy
+
+CONTINUED = "continue_from"
+
+
+class Pin(BaseModel):
+    """The stored size that a run reads for a size that its recipe asks for."""
+
+    size: int | str
+    checksum: int  # of that size's index, which covers its pixels
+
+
+class Code(BaseModel):
+    """Digests of the user's code for one recipe key. Each is under the words that name it in a message."""
+
+    files: dict[str, str] | None = None  # if it was named as module:function
+    parts: dict[str, str] = {}  # the functions, classes and values that it reaches
+    loaded_weights: str | None = None
+    initial_weights: str | None = None  # all of a network's, if it came as an object
+
+    def changes_to(self, now: "Code") -> list[str]:
+        """A module's values may depend on the machine, so named code is known by its files."""
+        both_named = self.files is not None and now.files is not None
+        before, after = (self.files or {}, now.files or {}) if both_named else (self.parts, now.parts)
+        changed = [name for name in before if name in after and before[name] != after[name]]
+        changed = changed or sorted(before.keys() ^ after.keys())
+        return changed + ["the weights that it brings"] * (self.loaded_weights != now.loaded_weights)
+
+
+class ReadWeights(BaseModel):
+    """A weights file that a run read."""
+
+    name: str
+    digest: str
+    place: tuple[int, int] | None = None  # a checkpoint's epoch and step
+    inputs: "Inputs | None" = None  # of the run that wrote it, where that is known
+
+
+class Inputs(BaseModel):
+    recipe: str  # TOML; schedule.toml is a copy for people, who may edit it
+    seed: int
+    data_fingerprint: str
+    sources: dict[str, dict[str, Pin]]  # by split, then by the size asked for
+    continued_from: str | None = None
+    # The runs of earlier versions have none of the following.
+    holdout_by: SplitBy = "position"
+    scored: str | None = None  # a digest of which images the run validates on
+    left_out: int = 0  # validation images that the weights that it read had trained on
+    code: dict[str, Code] | None = None  # by `code_name`, such as "objective mine:loss"
+    weights: dict[str, ReadWeights] = {}  # by the key or option that names them
+
+    def identity(self) -> str:
+        """Equal for two copies of one run."""
+        parts = [dump_recipe(parse_recipe(self.recipe)), self.seed, self.data_fingerprint, self.continued_from]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def require_same(self, folder: str, recipe: Recipe, seed: int | None, data_fingerprint: str | None = None) -> None:
+        """Compare what a command says. Without a `seed`, a run has that of the checkpoint that it continues, or 0."""
+        if seed is None:
+            seed = self.seed if self.continued_from else 0
+        if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):
+            other = f"a different recipe ({some_of(changes, 3)})"
+        elif data_fingerprint not in (None, self.data_fingerprint):
+            other = "a different data set"
+        elif self.seed != seed:
+            other = f"a different seed ({self.seed}, not {seed})"
+        else:
+            return
+        raise UserError(f"{folder} holds a run with {other}. Repeat its command to resume it, or choose another --out.")
+
+    def changes_to(self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights]) -> Iterator[str]:
+        """Yield, in words, what has another content now. What only one side knows of is not compared."""
+        for role, now in weights.items():
+            if role in self.weights and self.weights[role].digest != now.digest:
+                yield f"{now.name} ({role})"
+        for name, before in (self.code or {}).items():
+            if name in code and (parts := before.changes_to(code[name])):
+                yield f"{some_of(parts, 3)} ({name})"
+
+
+def code_name(key: str, reference: str) -> str:
+    return f"{'network' if key == 'arch' else key} {reference}"
+
+
+def short_digest(content: Any) -> str:
+    """Return a digest of bytes, or of what JSON can hold."""
+    data = content if isinstance(content, bytes | memoryview) else json.dumps(content, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()[:16]

@@ -1,0 +1,145 @@
+"""Where weights come from: their digest, the run that wrote them and the images that they trained on."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
+from fastimagenet.runs.finished import WEIGHTS_NAME, whole_metadata
+from fastimagenet.runs.inputs import Inputs, ReadWeights, short_digest
+from fastimagenet.runs.locate import find_run_info, local_copy, split_key
+from fastimagenet.runs.run_folder import is_run_file
+from fastimagenet.runs.trained_on import TrainedOn, are_validation_images
+from fastimagenet.schedule import Recipe, parse_recipe
+from fastimagenet.storage import location_of
+from fastimagenet.store.reader import Store
+from fastimagenet.store.subset import leaving_out, subset, whole_of
+from fastimagenet.user_code import LIBRARY_PREFIXES
+
+# What other programs keep beside their weights, and what changes how those are used.
+_SIDE_FILES = ("config.json", "preprocessor_config.json", "preprocessing.json")
+
+
+@dataclass(frozen=True)
+class Origin:
+    record: ReadWeights
+    trained_on: TrainedOn | None = None
+    unrecorded: dict = field(default_factory=dict)  # the description of weights of ours that list no images
+
+    def images_for(self, store: Store, holds_out: bool = False) -> TrainedOn:
+        """Return the images that a score on `store` must not count. Other people's weights have none that we know."""
+        if self.trained_on:
+            return self.trained_on
+        whole = whole_of(store)
+        classes = sorted(set(self.unrecorded.get("classes", ())) & set(whole.classes))
+        reading = whole.manifest.reading
+        if not classes:
+            return TrainedOn()
+        inputs = self.record.inputs
+        is_theirs = inputs.data_fingerprint == whole.fingerprint if inputs else reading.split_by == "position"
+        if is_theirs and holds_out:
+            fraction = parse_recipe(inputs.recipe).fraction if inputs else 1.0
+            return TrainedOn.of(subset(whole, classes, fraction, self.unrecorded.get("holdout", 0.0), "position"))
+        if not is_theirs and (holds_out or 0 < reading.val_fraction < 1):
+            raise UserError(
+                f"{self.record.name} is from a version that did not record the images that it trained on, and the "
+                f"ones that are held out in {whole.root} may be among them. Use the store that it was trained on. If "
+                "it has seen none of these pictures, use the folder that `fastimagenet export` makes of it."
+            )
+        return TrainedOn()
+
+
+def without_seen(store: Store, origins: Collection[Origin], holds_out: bool = False) -> tuple[Store, int]:
+    """Return `store` without the validation images that any of the weights have trained on, and their number."""
+    masks = [each.images_for(store, holds_out).among_validation(store) for each in origins]
+    if not (names := [each.record.name for each, mask in zip(origins, masks, strict=True) if mask.any()]):
+        return store, 0
+    is_seen = np.any(masks, axis=0)
+    rest = leaving_out(store, is_seen)
+    # What is left of held-out images may be only the copies that a set has of its validation images.
+    if is_seen.all() or (holds_out and are_validation_images(rest)):
+        raise UserError(
+            f"The weights of {some_of(names)} have trained on all the {'held-out' if holds_out else 'validation'} "
+            f"images in {store.root}, so a score on those would be too high. Score on other images, or use weights "
+            "that were trained without these."
+        )
+    return rest, int(is_seen.sum())
+
+
+def weights_named_in(recipe: Recipe) -> dict[str, str]:
+    """Return, by key, the weights that `recipe` names."""
+    is_saved_model = recipe.pretrained is True and recipe.arch.startswith("hf:")
+    named = {"pretrained": recipe.arch if is_saved_model else recipe.pretrained, "teacher": recipe.teacher}
+    return {key: name for key, name in named.items() if name and isinstance(name, str)}
+
+
+def is_there(weights: str) -> bool:
+    """Whether a name stands for published weights, or for something that exists."""
+    address = _address_of(weights)
+    return address is None or location_of(split_key(address)[0]).exists()
+
+
+def read_origin(weights: str) -> Origin:
+    """Read a run folder, a file or FILE#key. Published weights are known by their name."""
+    if (address := _address_of(weights)) is None:
+        return Origin(ReadWeights(name=weights, digest=short_digest(weights)))
+    file, key = split_key(address)
+    with local_copy(file) as path:
+        path = path.expanduser()
+        folder = file if path.is_dir() else file[: file.rfind("/") + 1]
+        files = _weights_in(path) if path.is_dir() else [path]
+        digests = [_digest_of(each) for each in files if each.exists()]  # loading them says what is missing
+        # An export has the same weights in both files.
+        described = path.with_name(WEIGHTS_NAME) if path.name == "model.pth" else next(iter(files), path)
+        metadata = whole_metadata(described) or {}
+    if DESCRIPTION_KEY not in metadata:
+        digests += [short_digest(location_of(folder).read(name) or b"") for name in _SIDE_FILES]
+    record = ReadWeights(name=weights, digest=short_digest([digests, key]))
+    try:
+        return _with_history(record, metadata, folder)
+    except (ValueError, KeyError, TypeError, zlib.error):
+        raise UserError(f"{weights} is damaged: the record of its training cannot be read. Copy it again.") from None
+
+
+def _with_history(record: ReadWeights, metadata: dict[str, str], folder: str) -> Origin:
+    trained_on, data = TrainedOn.decode(metadata[TRAINED_ON_KEY]) if TRAINED_ON_KEY in metadata else (None, None)
+    if DESCRIPTION_KEY not in metadata:
+        return Origin(record, trained_on)
+    if "position" in metadata:
+        position = json.loads(metadata["position"])
+        record.place = position["epoch"], position["step"]
+    if INPUTS_KEY in metadata:
+        record.inputs = Inputs.model_validate(json.loads(metadata[INPUTS_KEY]))
+    else:
+        with suppress(UserError):  # the weights are of use without their run
+            info = find_run_info(folder.removesuffix("checkpoints/") or ".")
+            record.inputs = info.inputs() if info and data in (None, info.data_fingerprint) else None
+    return Origin(record, trained_on, {} if trained_on else json.loads(metadata[DESCRIPTION_KEY]))
+
+
+def _address_of(weights: str) -> str | None:
+    if not weights.startswith(LIBRARY_PREFIXES):
+        return weights
+    folder = weights.removeprefix("hf:").removeprefix("timm:local-dir:")
+    return folder if Path(folder).expanduser().is_dir() else None
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    """Return a run's final weights, or its newest checkpoint, or the files of a model that transformers saved."""
+    if (folder / WEIGHTS_NAME).exists():
+        return [folder / WEIGHTS_NAME]
+    checkpoints = (each for each in folder.glob("checkpoints/*") if is_run_file(f"checkpoints/{each.name}"))
+    whole = sorted(each for each in checkpoints if whole_metadata(each))
+    return whole[-1:] or sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
+
+
+def _digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
