@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from pydantic import Field
 from fastimagenet.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
 from fastimagenet.errors import UserError
 from fastimagenet.runs import FORMAT
-from fastimagenet.runs.inputs import Inputs
+from fastimagenet.runs.inputs import Code, Inputs, ReadWeights, short_digest
 from fastimagenet.runs.row import Row, best_row
+from fastimagenet.user_code import source_files
 
 
 class RunInfo(Inputs):
@@ -20,6 +21,14 @@ class RunInfo(Inputs):
 
     def inputs(self) -> Inputs:
         return Inputs.model_validate(self.model_dump(exclude={"starts"}))
+
+    def changes_to(self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights]) -> Iterator[str]:
+        yield from super().changes_to(code, weights)
+        # In an earlier version's run, each start has one digest for all the files of a reference.
+        for reference, digests in self.starts[-1].get("code", {}).items() if self.starts else ():
+            files = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
+            if "files" in digests and digests["files"] != short_digest(files):
+                yield f"the files of {reference}"
 
     def as_json(self) -> str:
         """Format 2 has validation images that an older version would not find again."""

@@ -34,8 +34,7 @@ class TrainedOn:
     def of(cls, store: Store) -> Self:
         """Return the training images of `store`, but for those that it also validates on, as ImageNet does some."""
         by_crc, best = _short(image_keys(store, "train"))
-        whole = whole_of(store)
-        scored = {store, whole} if "val" in whole.manifest.splits else {store}
+        scored = {store, *_with_validation_split(store)}
         exempt = _distinct(*(keys for each in scored for keys in _short(image_keys(each, "val"))))
         return cls(*(keys[~_is_in(keys, exempt)] for keys in (_distinct(best), _distinct(by_crc[by_crc != best]))))
 
@@ -66,10 +65,14 @@ class TrainedOn:
 
 def are_validation_images(held_out: Store) -> bool:
     """Whether the whole store's validation split has a copy of every one of the held-out images."""
-    whole = whole_of(held_out)
-    if "val" not in whole.manifest.splits:
-        return False
-    return bool(_is_in(image_keys(held_out, "val").best, np.sort(image_keys(whole, "val").best)).all())
+    keys = image_keys(held_out, "val").best
+    return any(_is_in(keys, np.sort(image_keys(whole, "val").best)).all() for whole in _with_validation_split(held_out))
+
+
+def _with_validation_split(store: Store) -> list[Store]:
+    """Return the whole store, if that split is there. A run with a `holdout` does without it."""
+    whole = whole_of(store)
+    return [whole] if "val" in whole.manifest.splits and (whole.root / "val").exists() else []
 
 
 def _short(keys: ImageKeys) -> ImageKeys:

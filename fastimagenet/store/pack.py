@@ -288,7 +288,8 @@ def _announce(source: Source, survey: Survey, reading: Reading) -> None:
     if all(split.exact for split in survey.values()):
         found = " and ".join(f"{each.images:,} {split}" for split, each in survey.items())
     else:
-        found = f"roughly {sum(split.images for split in survey.values()):,}"
+        is_guess = any(split.counts is None for split in survey.values())
+        found = f"{'roughly ' * is_guess}{sum(split.images for split in survey.values()):,}"
     log.info("Found %s: %s images.", source.form, found)
     log.info("EXIF orientation is %s; --exif changes that.", "ignored" if reading.exif == "ignore" else "applied")
     if "val" not in survey:

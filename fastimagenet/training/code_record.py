@@ -58,8 +58,9 @@ def recording_code(recipe: Recipe, classes: int, world: World) -> Iterator[tuple
 
 
 def _digests_of(reached: Fingerprint) -> dict[str, str]:
-    tensors = {_TENSORS: reached.tensors, _TRAINED: _trained_in(reached.modules)}
-    return reached.parts() | {name: digest_of_tensors(each) or "" for name, each in tensors.items()}
+    tensors = digest_of_tensors(reached.tensors)
+    trained = digest_of_tensors(_trained_in(reached.modules))
+    return reached.parts() | {_TENSORS: tensors or "", _TRAINED: trained or ""}
 
 
 def _what_it_makes(

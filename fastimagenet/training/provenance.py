@@ -6,16 +6,14 @@ import shlex
 from collections.abc import Mapping
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastimagenet import user_code
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, short_digest
 from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in, without_seen
-from fastimagenet.runs.run_info import RunInfo
 from fastimagenet.runs.trained_on import TrainedOn
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
@@ -30,7 +28,7 @@ log = logging.getLogger(__name__)
 
 class Provenance(NamedTuple):
     store: Store  # without the validation images that are left out
-    for_weights: dict[str, str]  # the fields of `Description` that hold the record
+    for_weights: dict[str, Any]  # the fields of `Description` that hold the record
 
 
 def read_origins(start: Start, recipe: Recipe, world: World) -> dict[str, Origin]:
@@ -61,7 +59,7 @@ def require_same_inputs(start: Start, code: Mapping[str, Code], origins: Mapping
         recorded = info.code or {}
         redrawn = [name for name in recorded if recorded[name].initial_weights != code[name].initial_weights]
         changes = changes or [f"the initial weights ({name})" for name in redrawn]
-    if not (changes := changes or _changed_files_of_earlier_format(info)):
+    if not changes:
         return
     remedy = "Restore that, or choose another --out"
     if start.newest_checkpoint and not start.finished:
@@ -72,19 +70,6 @@ def require_same_inputs(start: Start, code: Mapping[str, Code], origins: Mapping
         f"{start.folder_name} holds a run whose inputs have changed since it began: {'; '.join(changes)}. {remedy}"
         + "." * ("\n" not in remedy)
     )
-
-
-def _changed_files_of_earlier_format(info: RunInfo) -> list[str]:
-    """Each start of such a run has one digest for all the files of a reference."""
-
-    def digest(reference: str) -> str:
-        return short_digest(
-            b"".join(path.read_bytes() for _, path in sorted(user_code.source_files(reference).items()))
-        )
-
-    recorded = info.starts[-1].get("code", {}) if info.starts and info.code is None else {}
-    named = {reference: digests["files"] for reference, digests in recorded.items() if "files" in digests}
-    return [f"the files of {reference}" for reference in named if named[reference] != digest(reference)]
 
 
 def record_inputs(

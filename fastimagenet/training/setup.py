@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -63,7 +64,7 @@ class RunSetup:
     world: World
     run_writer: RunWriter | None  # on the ranks that write the run folder
     start: Start
-    record: dict[str, str]  # of the inputs, for the `Description` of each weights file
+    record: dict[str, Any]  # of the inputs, for the `Description` of each weights file
     torch_seed: int  # as the program had left it
     watchdog: Watchdog
     started: float  # by time.monotonic()
