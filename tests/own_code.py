@@ -31,8 +31,8 @@ def digest_in(folder, monkeypatch):
     """What a local run in `folder` would record."""
     with monkeypatch.context() as patch:
         patch.syspath_prepend(folder)
-        return user_code.digest("objective", REFERENCE)
+        return user_code.file_digests(REFERENCE)
 
 
 def recorded_digest(run):
-    return json.loads((run / "run.json").read_text())["starts"][-1]["code"][REFERENCE]["files"]
+    return json.loads((run / "run.json").read_text())["code"][f"objective {REFERENCE}"]["files"]

@@ -20,7 +20,7 @@ def digests_of(inputs: dict[str, Any]) -> dict[str, str | None]:
     weights = dict(inputs.get("weights", {}))
     files = {name: weights.pop(role, None) for role, name in _PATHS.values()}
     parent = files["lineage"]
-    scored = [inputs["holdout_by"]] * (inputs.get("holdout_by") == "content")
+    scored = ["by content"] * (inputs.get("holdout_by") == "content")
     scored += [inputs["scored"]] if inputs.get("left_out") else []
     return {
         "code": checksum_of([_code_of(inputs), [each["digest"] for each in weights.values()]]),

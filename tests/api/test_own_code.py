@@ -330,17 +330,19 @@ def test_a_bug_in_the_users_code_keeps_its_line(cli, module, store, recipe, tmp_
     assert [entry.lineno + 1 for entry in failure.traceback if str(entry.path).endswith("mine.py")] == [4]
 
 
-def test_a_change_in_the_code_or_in_what_it_imports_is_reported(quick_train, module, tmp_path, capsys):
+def test_a_change_in_the_code_or_in_what_it_imports_is_refused(quick_train, module, tmp_path):
     def start():
         (tmp_path / "run/model.safetensors").unlink(missing_ok=True)
         quick_train(keys={"objective": "mine:loss"})
-        return "of mine:loss have changed" in capsys.readouterr().err
 
     module("SCALE = 1", "scales")
     module("from scales import SCALE\ndef loss(network, batch):\n    return SCALE * network(batch.images).mean()\n")
-    assert [start(), start()] == [False, False]
+    start()
+    module("# A comment changes nothing.\nSCALE = (1)", "scales")
+    start()
     module("SCALE = 2", "scales")
-    assert [start(), start()] == [True, False]
+    with pytest.raises(fi.UserError, match=r"scales\.py \(objective mine:loss\)"):
+        start()
     with pytest.raises(fi.UserError, match="objective was mine:loss, now"):
         quick_train(objective=cross_entropy)
 
@@ -362,12 +364,15 @@ def head(layer):
         ("network", lambda setting: head(nn.ReLU() if setting == 1 else nn.Tanh())),
     ],
 )
-def test_a_finished_run_says_when_an_object_has_other_settings(quick_train, capsys, key, make):
-    def warns(code):
-        quick_train(epochs=3, **{key: code})
-        return "Its result is from the old code" in capsys.readouterr().err
+def test_a_finished_run_refuses_an_object_with_other_settings(quick_train, key, make):
+    def made(setting):
+        torch.manual_seed(0)
+        return {key: make(setting)}
 
-    assert [warns(used := make(1)), warns(used), warns(make(1)), warns(make(2))] == [False, False, False, True]
+    result = quick_train(epochs=3, **(used := made(1)))
+    assert quick_train(epochs=3, **used) == quick_train(epochs=3, **made(1)) == result
+    with pytest.raises(fi.UserError, match=rf"inputs have changed since it began: .* \({key} "):
+        quick_train(epochs=3, **made(2))
 
 
 def test_code_that_was_an_object_and_is_now_named_has_not_changed(quick_train, capsys):
@@ -379,7 +384,7 @@ def test_code_that_was_an_object_and_is_now_named_has_not_changed(quick_train, c
 def test_a_file_edited_after_its_import_is_not_recorded_as_what_ran(quick_train, module, tmp_path, capsys):
     def train(name):
         quick_train(name, {"objective": "mine:loss"}, epochs=3)
-        code = json.loads((tmp_path / name / "run.json").read_text())["starts"][0]["code"]
+        code = json.loads((tmp_path / name / "run.json").read_text())["code"]
         return code, "the old code runs" in capsys.readouterr().err
 
     module(text := "def loss(network, batch):\n    return network(batch.images).square().mean()\n")
@@ -394,7 +399,7 @@ def test_a_file_edited_after_its_import_is_not_recorded_as_what_ran(quick_train,
 def test_resuming_with_a_network_of_another_shape_is_refused(quick_train, tmp_path):
     quick_train(network=head(nn.ReLU()), epochs=3)
     (tmp_path / "run/model.safetensors").unlink()
-    with pytest.raises(fi.UserError, match=r"does not fit the network: they differ in 2\.bias, 2\.weight"):
+    with pytest.raises(fi.UserError, match=r"its settings \(network"):
         quick_train(network=head(nn.Linear(12, 12)), epochs=3)
 
 

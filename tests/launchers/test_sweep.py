@@ -11,7 +11,7 @@ import pytest
 import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
-from support import FASTIMAGENET, assert_same_run, files_of, start, wait_until
+from support import FASTIMAGENET, assert_same_run, files_of, run, start, wait_until
 
 import fastimagenet as fi
 from fastimagenet.launchers.sweep import slots
@@ -91,7 +91,6 @@ def test_schedules_tables_and_equal_recipes(schedule):
         ("--vary pretrained=false,absent.pth", "does not exist"),
         ("--vary classes=[],[unicorn]", "no class 'unicorn'"),
         ("--holdout 1", "holdout cannot be"),
-        ("--holdout 0.001", "less than one image"),
         ("--vary mixup=0,1 --seeds 501", "1,002 runs, and the limit is 1,000"),
         ("--gpus-per-run 2", "0 GPUs"),
         ("--out s3://bucket/sweep", "local folder"),
@@ -180,10 +179,40 @@ def test_runs_do_not_outlive_a_killed_sweep(words, tmp_path):
     assert not (tmp_path / "out/tiny_seed-0/model.safetensors").exists()
 
 
-def test_finished_runs_of_other_code_or_pixels_are_named(cli, words, store, stores, schedule, tmp_path, monkeypatch):
-    fi.train(store, schedule, tmp_path / "out/earlier", device="cpu")
-    warning = "have changed since these runs finished: earlier"
-    assert warning not in cli(*words, "--dry-run").ok().err
-    assert warning in cli("sweep", stores["raw"], *words[2:], "--dry-run").ok().err
-    monkeypatch.setattr("fastimagenet.user_code.digest", lambda key, reference: "edited")
-    assert warning in cli(*words, "--dry-run").ok().err
+def test_runs_of_other_code_pixels_or_weights_are_refused(cli, words, store, stores, schedule, tmp_path, monkeypatch):
+    teacher = tmp_path / "teacher.safetensors"
+    for seed in (0, 1):
+        fi.train(store, schedule, tmp_path / f"seed{seed}", seed=seed, device="cpu")
+    shutil.copy(tmp_path / "seed0/model.safetensors", teacher)
+    keys = [f"teacher={teacher}", "teacher_arch=tiny:resnet"]
+    fi.train(store, schedule, tmp_path / "out/earlier", overrides=keys, device="cpu")
+    words += ["--dry-run", *(f"--set={key}" for key in keys)]
+    assert "0 of 1 runs" in cli(*words).ok().out
+    cli(*words, "--holdout=0.3").refused(teacher, "trained on all the held-out images", "Nothing was started")
+    cli("sweep", stores["raw"], *words[2:]).refused("out/earlier", "the stored pixels")
+    with monkeypatch.context() as patch:
+        patch.setattr("fastimagenet.user_code.file_digests", lambda reference: {"tiny.py": "edited"})
+        cli(*words).refused("out/earlier", "tiny.py (network tiny:resnet)")
+    shutil.copy(tmp_path / "seed1/model.safetensors", teacher)
+    cli(*words).refused("out/earlier", f"{teacher} (teacher)")
+
+
+@pytest.mark.lengthy
+def test_a_sweep_reads_its_inputs_once(cli, words, store, schedule, tmp_path, monkeypatch):
+    """Each run edits the recipe and the code at its end, and the second also replaces the pretrained weights."""
+    for seed in (0, 1):
+        fi.train(store, schedule, tmp_path / f"seed{seed}", seed=seed, device="cpu")
+    shutil.copy(tmp_path / "seed0/model.safetensors", tmp_path / "start.safetensors")
+    (tmp_path / "editor.py").write_text(
+        "import pathlib, shutil, fastimagenet as fi\n"
+        "class Edit(fi.Callback):\n"
+        "    def on_end(self, run):\n"
+        "        for file in map(pathlib.Path, ['tiny.toml', 'editor.py']):\n"
+        "            file.write_text(file.read_text().replace('lr = 0.1', 'lr = 0.5'))\n"
+        "        if run.seed:\n"
+        "            shutil.copy('seed1/model.safetensors', 'start.safetensors')\n"
+    )
+    keys = ["--set=callbacks=editor:Edit", "--set=pretrained=start.safetensors", "--seeds=3", "--jobs=1"]
+    run(*FASTIMAGENET, *words, *keys, cwd=tmp_path).refused("start.safetensors changed", "1 of the runs")
+    assert "lr = 0.5" in schedule.read_text()
+    assert [each["setting"]["seeds"] for each in cli("report", tmp_path / "out", "--json").json()] == [[0, 1]] * 2

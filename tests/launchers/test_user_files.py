@@ -49,10 +49,10 @@ def test_modules_from_two_folders_keep_their_digests(laptop, tmp_path):
     (tmp_path / "library/networks.py").write_text("import mine.scale\n")
     sys.path.insert(0, str(tmp_path / "library"))
     recipe = load_recipe("demo", {"objective": REFERENCE, "arch": "networks:build"})
-    files, digests = user_files.collect(recipe), [user_code.digest(*each) for each in recipe.user_code()]
+    files, digests = user_files.collect(recipe), [user_code.file_digests(name) for _, name in recipe.user_code()]
     write_objective(laptop, scale="2")
     sys.path[:0] = user_files.unpack(files, recipe, tmp_path / "node")
-    assert [user_code.digest(*each) for each in recipe.user_code()] == digests
+    assert [user_code.file_digests(name) for _, name in recipe.user_code()] == digests
 
 
 @pytest.mark.slow

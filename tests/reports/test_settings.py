@@ -68,6 +68,7 @@ def test_a_sweeps_folder_is_ranked_by_mean_final_accuracy(cli, sweep):
 def test_repeated_and_unfinished_runs_are_not_counted(cli, sweep):
     shutil.copytree(sweep / "alone_seed-0", sweep / "alone_again")
     (sweep / "plain_seed-2/model.safetensors").unlink()
+    RunFolder(sweep / "plain_seed-2").write_table(RunFolder(sweep / "plain_seed-2").read_table()[:1])
     (sweep / "failed").mkdir()
     (sweep / "failed/console.log").write_text("Error: no")
     found, printed = settings_in(cli, sweep), cli("report", sweep).ok()

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from noise_pictures import names_in, write_pictures
 
 from benchmarks.forms import write_files, write_tar, write_zip
 from fastimagenet import UserError
@@ -137,18 +138,17 @@ def test_numbers_and_near_misses_in_a_list(cli, shapes, tmp_path, written, label
 
 
 @CONTAINERS
-def test_a_held_out_split_is_stratified_seeded_and_remembered(cli, shapes, tmp_path, container):
-    names = [f"set/{name}/{n}.jpg" for name, count in (("a", 20), ("b", 10)) for n in range(count)]
-    src = kept_as(container, names, tmp_path, next(shapes.rglob("*.jpg")).read_bytes())
+def test_a_held_out_split_is_seeded_and_remembered(cli, tmp_path, container):
+    src = write_pictures(tmp_path / "set", range(15), "ab")
+    src = shutil.make_archive(src, container[1:], tmp_path, "set") if container else src
     assert "--val-fraction" in cli(*PREP, src, tmp_path / "whole", "--sizes", "16").ok().err
     held = []
     for number, seed in enumerate((0, 0, 1)):
         data = tmp_path / str(number)
-        cli(*PREP, src, data, "--sizes", "16", "--val-fraction", "0.2", "--seed", seed).ok()
-        store = Store(data)
-        assert Counter(store.labels("val").tolist()) == {0: 4, 1: 2}
-        held.append({store.name_of("val", n) for n in range(6)})
-        assert len(held[-1] | {store.name_of("train", n) for n in range(24)}) == 30
+        said = cli(*PREP, src, data, "--sizes", "16", "--val-fraction", "0.2", "--seed", seed).ok().err
+        held.append(set(names_in(data, "val")))
+        assert set(Store(data).labels("val")) == {0, 1} and f"Holding out {len(held[-1])} of the 30" in said
+        assert len(held[-1] | set(names_in(data, "train"))) == 30
     assert held[0] == held[1] != held[2]
     cli(*PREP, src, data, "--sizes", "24").ok()
     assert Store(data).split("val").sizes == [16, 24]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from noise_pictures import names_in
 
 import fastimagenet as fi
 from fastimagenet.runs.locate import sizes_to_read
@@ -17,10 +18,6 @@ KEYS = {"arch": "tiny:resnet", "ranks": 1, "precision": "fp32", "holdout": 0.3}
 PHASE = {"epochs": 3, "size": 16, "source": 32, "batch": 10, "lr": 0.1}
 
 
-def names_in(store, split):
-    return [entry.name for entry in store.catalog(split, range(store.split(split).images))]
-
-
 @given(st.floats(0.06, 0.99), st.floats(0.01, 1))
 def test_held_out_images_are_a_share_of_each_class_and_never_trained_on(store, holdout, fraction):
     whole = Store(store)
@@ -29,7 +26,9 @@ def test_held_out_images_are_a_share_of_each_class_and_never_trained_on(store, h
     assert sorted(held + rest) == sorted(names_in(whole, "train"))
     assert set(names_in(thinned, "train")) <= set(rest)
     assert names_in(thinned, "val") == [held[n] for n in np.flatnonzero(parted.labels("val") < 3)]
-    (count,) = set(Counter(parted.labels("val")).values())
+    assert set(parted.labels("val")) == set(parted.labels("train")) == set(range(10))
+    by_position = subset(whole, holdout=holdout, holdout_by="position")
+    (count,) = set(Counter(by_position.labels("val")).values())
     assert abs(count - min(10 * holdout, 9)) <= 0.5 + 1e-9
 
 
@@ -38,7 +37,7 @@ def test_the_score_is_that_of_the_held_out_images_and_validation_is_not_read(sha
     data = fi.pack(shapes, tmp_path / "data", sizes=[32], val_sizes=["full"], encoding="raw").root
     shutil.rmtree(data / "val")
     recipe = fi.Recipe(**KEYS, phases=[PHASE | {"val_source": "full"}])
-    assert sizes_to_read(Store(data), recipe, None) == {"train": [32, 32]}
+    assert sizes_to_read(Store(data), recipe, None) == {"train": [32, 32], "val": []}
     scores = []
 
     class Keep(fi.Callback):
@@ -53,7 +52,7 @@ def test_the_score_is_that_of_the_held_out_images_and_validation_is_not_read(sha
         shutil.copy(shapes.joinpath("train", *parts), tmp_path.joinpath("held/val", *parts))
     fi.pack(tmp_path / "held", tmp_path / "apart", sizes=[32], val_encoding="raw")
     apart = fi.evaluate(tmp_path / "apart", tmp_path / "run", arch="tiny:resnet", device=device)
-    assert (scores[-1].images, scores[-1].per_class) == (30, apart.per_class)
+    assert (scores[-1].images, scores[-1].per_class) == (apart.images, apart.per_class)
     assert scores[-1].loss == pytest.approx(apart.loss, rel=1e-3)
     assert (tmp_path / "run/log.tsv").read_text().splitlines()[0].endswith("\theldOut")
 
@@ -75,11 +74,3 @@ def test_a_checkpoint_is_not_continued_under_another_holdout(quick_train, tmp_pa
     quick_train("tuned", {"holdout": 0.2})
     with pytest.raises(fi.UserError, match=r"Add --set holdout=0\.2"):
         quick_train(continue_from=min(tmp_path.glob("tuned/checkpoints/*")))
-
-
-@pytest.mark.parametrize("key", ["pretrained", "teacher"])
-def test_weights_that_have_seen_the_held_out_images_get_a_warning(quick_train, tmp_path, capsys, key):
-    quick_train("all", epochs=3)
-    more = {"teacher_arch": "tiny:resnet"} if key == "teacher" else {}
-    quick_train(keys={"holdout": 0.2, key: str(tmp_path / "all"), **more}, epochs=3)
-    assert "they have seen images that this run holds out" in capsys.readouterr().err

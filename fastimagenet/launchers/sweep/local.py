@@ -56,7 +56,7 @@ class LocalSweep:
             run_in_slots(range(len(runs)), len(self._slots), launch, tell)
         if changes:
             raise UserError(
-                f"{changes[0]} So {len(changes)} runs were not started. Restore it, or choose another --out."
+                f"{changes[0]} So the sweep left out {len(changes)} of the runs. Restore it, or choose another --out."
             )
 
     def _words(self, run: SweepRun, slot: Slot, schedule: Sequence[str]) -> list[str]:
