@@ -81,14 +81,14 @@ class Daemon:
                 while (line := log.readline()).endswith(b"\n"):
                     yield log.tell(), line[:-1].decode(errors="replace")
 
-    def stop(self) -> None:
+    def stop(self, *, wait_for_save: bool = True) -> None:
         """Ask the job to save and stop, and see that nothing of it is left."""
         if not self.running():
             return
         self.told_to_stop.touch()
         with contextlib.suppress(psutil.NoSuchProcess):
             agent = psutil.Process(int(self._pid.read_text()))
-            ranks = agent.children()
+            ranks = agent.children() if wait_for_save else []
             family = [agent, *agent.children(recursive=True)]
             agent.send_signal(signal.SIGTERM)
             with contextlib.suppress(FileNotFoundError):  # an earlier version started the job

@@ -157,7 +157,8 @@ def _follow(request: Request) -> None:
 
 def _stop(request: Request) -> None:
     daemon = _daemon(request)
-    daemon.stop()
+    # Other stops follow the loss of a machine, without which the ranks cannot save, and may hang until their timeout.
+    daemon.stop(wait_for_save=bool(request.get("for_good")))
     if request.get("for_good"):
         daemon.cancelled.touch()
     _status(request)

@@ -19,6 +19,7 @@ from fastimagenet.launchers.network import choose_interface
 from fastimagenet.launchers.node_requests import read_request, serve
 from fastimagenet.launchers.one_machine import count_processes, run_ranks
 from fastimagenet.launchers.slurm.script import TASK_STATUSES, read_allocation
+from fastimagenet.runs import COPIED_BACK_VARIABLE
 from fastimagenet.runs.locate import local_store
 from fastimagenet.schedule import parse_recipe
 from fastimagenet.storage.s3 import ConflictError, S3Prefix
@@ -39,6 +40,7 @@ def run_verb(verb: str, words: list[str]) -> None:
 def _run_for_ssh() -> None:
     request = read_request()
     job = Job.model_validate(request["job"])
+    os.environ[COPIED_BACK_VARIABLE] = "1"
     daemon = Daemon(job.run, request["host"])
     if job.mark_when_over:
         Path(job.mark_when_over).unlink(missing_ok=True)

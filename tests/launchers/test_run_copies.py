@@ -153,3 +153,15 @@ def test_a_run_that_diverges_over_ssh_tells_the_launcher_and_mlflows_server(netw
     assert not any(json.loads(each.body).get("tags") for each in requests if each.path.endswith("log-batch"))
     for secret in ("node1", "node2", "root", str(network.root)):
         assert secret not in everything
+
+
+@pytest.mark.slow
+def test_every_host_keeps_the_trackers_local_files_and_they_come_back(network, recipe):
+    out = "100%41 of a run?"
+    launch(network, recipe, out, "--mlflow=tests", "--wandb=tests", WANDB_MODE="offline").ok()
+    for folder in (network.root / "laptop", *(machine.disk for machine in network.machines)):
+        with closing(sqlite3.connect(folder / out / "mlflow.db")) as database:
+            assert database.execute("select status from runs").fetchall() == [("FINISHED",)]
+            assert database.execute("select count(*) from metrics where key = 'val/top1'").fetchone() == (4,)
+        (offline,) = (folder / out).glob("wandb/offline-run-*/*.wandb")
+        assert b"val/top1" in offline.read_bytes()

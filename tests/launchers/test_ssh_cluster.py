@@ -271,3 +271,16 @@ def test_a_stop_waits_for_a_save_of_over_40_seconds(network, laptop):
     # Any other request would be given up after these 20 s.
     assert host.ask("stop", 20, run=RUN, for_good=True)["outcome"]["kind"] == "stopped"
     assert "Saved after step" in str(host.ask("follow", run=RUN, offset=0, wait=False)["lines"])
+
+
+@pytest.mark.slow
+def test_a_restart_does_not_wait_for_stuck_ranks(network, laptop):
+    machine = network.machines[0]
+    laptop.configure(hosts=["node1"])
+    finish(laptop.launch("--detach")).ok()
+    wait_until(lambda: checkpoints_in(machine.disk / RUN))
+    machine.kill("train", how=signal.SIGSTOP)
+    (host,) = Fleet.listed(load_cluster(laptop.folder / "cluster.toml")).hosts
+    with host.request("stop", 100, run=RUN) as remote:  # the agent alone would wait for 600 s
+        assert remote.reply()["outcome"]["kind"] == "stopped"
+    wait_until(lambda: not machine.processes("train"), 5)
