@@ -64,6 +64,10 @@ def bottlenecks(num_classes):
     return network
 
 
+def dropping(num_classes, drop_path=0.0):
+    return resnet(num_classes, drop_path)
+
+
 def without_dropout(num_classes):
     return resnet(num_classes, dropout=0.0)
 

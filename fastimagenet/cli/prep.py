@@ -219,6 +219,7 @@ def preview(
 
     Example: fastimagenet prep preview /data/packed --schedule dawn-1-machine --phase 1
     """
+    from fastimagenet.runs.origin import read_origin, weights_named_in, without_seen
     from fastimagenet.schedule import load_recipe
     from fastimagenet.store.reader import Store
     from fastimagenet.training.data import store_for
@@ -231,6 +232,8 @@ def preview(
     recipe = load_recipe(schedule, overrides or ()) if schedule else None
     store = store_for(data, recipe, None) if recipe else Store(data)
     chosen = split or min(store.manifest.splits)
+    if recipe and chosen == "val":
+        store, _ = without_seen(store, [*map(read_origin, weights_named_in(recipe).values())], bool(recipe.holdout))
     view = Preview(store, chosen, recipe, phase or 1, seed)
     tiles = view.tiles(count)
     draw_sheet(tiles).save(out)

@@ -50,10 +50,11 @@ def test_the_checkpoint_resumes_to_the_weights_that_it_led_to(cli, run):
 
 
 @pytest.fixture
-def held_out(tmp_path):
+def held_out(tmp_path, monkeypatch):
     """A store that 5dcc0d1 split with --val-fraction 0.3, its pictures, and its run with holdout = 0.3 and seed 1."""
     shutil.copytree(ROOT / "tests/format-2/held-out", tmp_path, dirs_exist_ok=True)
     write_pictures(tmp_path / "pictures", range(10))
+    monkeypatch.syspath_prepend(ROOT / "tests/format-2/held-out")
     return tmp_path
 
 
@@ -76,7 +77,7 @@ def test_a_store_grows_and_its_run_resumes_with_the_splits_that_they_had(cli, he
 
 def test_weights_without_a_record_are_scored_only_where_that_is_safe(cli, held_out):
     def evaluate(data, weights):
-        return cli("evaluate", data, "--weights", weights, "--arch=tiny:resnet", "--device=cpu", "--json")
+        return cli("evaluate", data, "--weights", weights, "--arch=released_net:build", "--device=cpu", "--json")
 
     alone = shutil.copy(held_out / "run/model.safetensors", held_out)
     again = fi.pack(held_out / "pictures", held_out / "again", 8, val_fraction=0.3).root
@@ -99,14 +100,20 @@ def test_weights_with_a_record_know_their_images_in_a_store_without_digests(held
     fi.pack(held_out / "pictures", held_out / "again", 8, val_fraction=0.3)
     fi.train(held_out / "again", held_out / "run/schedule.toml", held_out / "new", overrides={"holdout": 0})
     seen = set(names_in(held_out / "again", "train")) & set(names_in(held_out / "store", "val"))
-    assert fi.evaluate(held_out / "store", held_out / "new", arch="tiny:resnet").left_out == len(seen) > 0
+    assert fi.evaluate(held_out / "store", held_out / "new", arch="released_net:build").left_out == len(seen) > 0
 
 
 @pytest.mark.parametrize("name", ["swin-t", "mlperf-4.0", "fast-resnet50", "faster-resnet50"])
 def test_a_run_resumes_with_the_built_in_recipe_that_it_began_with(cli, store, tmp_path, name):
-    small = ["arch=tiny:resnet", "ranks=1", "batch=50", "size=16", "val_size=16", "source=16", "val_source=16"]
-    small += ["precision=fp32", *["drop_path=0"] * (name == "swin-t")]
-    words = [store, "--out", tmp_path, "--epochs=4", "--device=cpu", *(f"--set={each}" for each in small)]
+    small = ["arch=tiny:dropping", "ranks=1", "batch=50", "size=16", "val_size=16", "source=16", "val_source=16"]
+    words = [
+        store,
+        "--out",
+        tmp_path,
+        "--epochs=4",
+        "--device=cpu",
+        *(f"--set={each}" for each in [*small, "precision=fp32"]),
+    ]
     cli("train", "--schedule", ROOT / "schedules/earlier" / name / "1.toml", *words).ok()
     expected = (tmp_path / "model.safetensors").read_bytes()
     for path in (tmp_path / "model.safetensors", max(tmp_path.glob("checkpoints/*"))):

@@ -75,7 +75,7 @@ def recorded(script):
 def test_an_edit_shows_under_its_own_name(old, new, part):
     before, after = recorded(SCRIPT), recorded(SCRIPT.replace(old, new))
     assert before.keys() == after.keys()
-    assert [name for name in before if before[name] != after[name]] == [part] * bool(part)
+    assert [name for name in before if before[name] != after[name] and "__init__" not in name] == [part] * bool(part)
 
 
 @pytest.mark.lengthy

@@ -70,7 +70,7 @@ def test_a_file_keeps_its_images_wherever_it_goes(first, overlapping, tmp_path, 
 
 
 def test_an_export_keeps_them_and_final_weights_have_no_paths(cli, first, overlapping, tmp_path):
-    cli("export", "--weights", first, "--arch=tiny:resnet", "--out", tmp_path / "export").ok()
+    cli("export", first, "--arch=tiny:resnet", "--out", tmp_path / "export").ok()
     for weights in ("export", "export/model.safetensors", "export/model.pth"):
         assert evaluate(overlapping, tmp_path / weights).left_out == 6
     train(overlapping, tmp_path / "tuned", {"pretrained": first})
