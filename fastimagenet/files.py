@@ -18,6 +18,11 @@ PARTIAL_SUFFIX = ".partial"
 log = logging.getLogger(__name__)
 
 
+def user_path(given: str | os.PathLike[str]) -> Path:
+    """Read a path as a shell would have, since none expands the ~ of --out=~/run or of a path in a file."""
+    return Path(os.path.expanduser(given))  # Path's own method fails on a name such as ~draft
+
+
 def write_atomically(path: Path, content: bytes | str | list[memoryview]) -> None:
     """Replace `path` so that a reader, even after a power cut, finds the old content or the new.
 

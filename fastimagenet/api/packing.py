@@ -9,6 +9,7 @@ import filelock
 
 from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.messages import show_messages
 from fastimagenet.schedule import Recipe, load_recipe
 from fastimagenet.sources import open_source
@@ -80,7 +81,7 @@ def pack(
     show_messages(is_first_rank(), unless_configured=True)
     with ExitStack() as held:
         if under_torchrun():
-            held.enter_context(filelock.FileLock(Path(data).expanduser() / QUEUE_NAME))
+            held.enter_context(filelock.FileLock(user_path(data) / QUEUE_NAME))
         return prep_for(
             source,
             data,
@@ -123,13 +124,13 @@ def prep_for(
         raise UserError(f"exif cannot be {options['exif']!r}. Make it one of {', '.join(get_args(Exif))}.")
     if options["workers"] is not None and options["workers"] < 1:
         raise UserError(f"workers cannot be {options['workers']}. Make it 1 or more.")
-    root, both = Path(data).expanduser(), _as_sizes(sizes)
+    root, both = user_path(data), _as_sizes(sizes)
     wanted = {"train": [*both], "val": [*both, *_as_sizes(val_sizes)]}
     loaded = [load_recipe(each) for each in ([recipes] if isinstance(recipes, str | Path | Recipe) else recipes)]
     for recipe in loaded:
         for split, read in recipe.stored_sizes().items():
             wanted[split] += read
-    lists = [Path(each).expanduser() for each in ([labels] if isinstance(labels, str | Path) else labels or ()) if each]
+    lists = [user_path(each) for each in ([labels] if isinstance(labels, str | Path) else labels or ()) if each]
     # A store's images keep the splits and classes that they were packed with.
     old = read_document(root / MANIFEST_NAME, Manifest)
     if old and (old.reading.labels if lists else old.reading.sidecar):
@@ -152,7 +153,7 @@ def prep_for(
         root,
         wanted if wanted["val"] else DEFAULT_SIZES,
         recipes=loaded,
-        classes=read_class_list(Path(classes).expanduser()) if isinstance(classes, str | Path) else classes,
+        classes=read_class_list(user_path(classes)) if isinstance(classes, str | Path) else classes,
         **options,
     )
 

@@ -7,12 +7,25 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fastimagenet.distributed.ranks import DeviceChoice
+from fastimagenet.files import user_path
 from fastimagenet.loading.renderers import RendererName
 from fastimagenet.training.options import CompileChoice, KernelChoice
 
-Data = Annotated[Path, typer.Argument(metavar="DATA", help="A store made by `prep resize-imagenet`.")]
+
+def local_path(given: str | Path) -> Path:
+    """The parser of every argument that names a file or a folder on this machine."""
+    if "://" in str(given):
+        raise typer.BadParameter(f"{given} is not on this machine. Give a local path.")
+    return user_path(given)
+
+
+Data = Annotated[
+    Path, typer.Argument(parser=local_path, metavar="DATA", help="A store made by `prep resize-imagenet`.")
+]
 DataAnywhere = Annotated[str, typer.Argument(metavar="DATA", help="A packed store: a folder, or an s3:// address.")]
-ClusterFile = Annotated[Path, typer.Argument(metavar="CLUSTER.toml", help="The machines; see the files in launch/.")]
+ClusterFile = Annotated[
+    Path, typer.Argument(parser=local_path, metavar="CLUSTER.toml", help="The machines; see the files in launch/.")
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(

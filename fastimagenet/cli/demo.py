@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import fastimagenet
+from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.report import report
 from fastimagenet.launchers.one_machine import run_ranks
 
@@ -19,7 +20,10 @@ log = logging.getLogger(__name__)
 
 def demo(
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep the store and the run here.  [default: keep nothing]")
+        Path | None,
+        typer.Option(
+            parser=local_path, metavar="DIR", help="Keep the store and the run here.  [default: keep nothing]"
+        ),
     ] = None,
 ) -> None:
     """Run the whole job on synthetic images.

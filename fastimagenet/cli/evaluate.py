@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import fastimagenet
-from fastimagenet.cli.arguments import CropPct, DataAnywhere, Device, Interpolation, ResizeMode, Workers
+from fastimagenet.cli.arguments import CropPct, DataAnywhere, Device, Interpolation, ResizeMode, Workers, local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError, printable
@@ -38,7 +38,11 @@ def evaluate(
     ] = False,
     labels: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Also score against several right labels an image, such as real.json's."),
+        typer.Option(
+            parser=local_path,
+            metavar="FILE",
+            help="Also score against several right labels an image, such as real.json's.",
+        ),
     ] = None,
     per_class: Annotated[
         bool, typer.Option("--per-class", help="Add each class's accuracy, the loss and the calibration error.")

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
+from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.output import Json, print_json
 from fastimagenet.errors import printable
 
 
 def export(
     weights: Annotated[str, typer.Argument(metavar="RUN|FILE", help="A run folder, its weights, or a checkpoint.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: Annotated[Path, typer.Option(parser=local_path, metavar="DIR", help="The folder to write.")],
     onnx: Annotated[bool, typer.Option("--onnx", help="Also write model.onnx.")] = False,
     arch: Annotated[str | None, typer.Option(help="module:function, to allow importing a network of your own.")] = None,
     as_json: Json = False,

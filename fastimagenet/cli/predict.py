@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fastimagenet.cli.arguments import CropPct, Device, Interpolation, ResizeMode, Workers
+from fastimagenet.cli.arguments import CropPct, Device, Interpolation, ResizeMode, Workers, local_path
 from fastimagenet.cli.output import Json
 from fastimagenet.distributed.ranks import under_torchrun, world_size
 from fastimagenet.errors import UserError, csv_text, one_line
@@ -31,11 +31,17 @@ def predict(
     top: Annotated[int, typer.Option("--top", "--top-k", min=1, metavar="K", help="Classes a picture.")] = 5,
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with one row a picture.")] = False,
-    logits: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Save the network's outputs.")] = None,
-    features: Annotated[Path | None, typer.Option(metavar="FILE.npz", help="Save the inputs of its head.")] = None,
+    logits: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE.npz", help="Save the network's outputs.")
+    ] = None,
+    features: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE.npz", help="Save the inputs of its head.")
+    ] = None,
     classes: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Names for the outputs, one a line.  [default: the weights' own]"),
+        typer.Option(
+            parser=local_path, metavar="FILE", help="Names for the outputs, one a line.  [default: the weights' own]"
+        ),
     ] = None,
     split: Annotated[Literal["train", "val"] | None, typer.Option(help="Of a store.  [default: val]")] = None,
     exif: Annotated[

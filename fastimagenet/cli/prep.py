@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import fastimagenet
-from fastimagenet.cli.arguments import Data, Overrides, command_group
+from fastimagenet.cli.arguments import Data, Overrides, command_group, local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError, printable, some_of
 
@@ -21,7 +21,9 @@ app = command_group(
 def resize_imagenet(
     context: typer.Context,
     src: Annotated[str, typer.Argument(metavar="SRC", help="A folder, an archive or an s3:// address.")],
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The store to make, continue or add sizes to.")],
+    data: Annotated[
+        Path, typer.Argument(parser=local_path, metavar="DATA", help="The store to make, continue or add sizes to.")
+    ],
     sizes: Annotated[
         str | None,
         typer.Option(help="Short sides in pixels, or full.  [default: 128,160,224, and full for validation]"),
@@ -33,14 +35,14 @@ def resize_imagenet(
     ] = None,
     overrides: Overrides = None,
     classes: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The label order: a class on each line, or JSON.")
+        Path | None,
+        typer.Option(parser=local_path, metavar="FILE", help="The label order: a class on each line, or JSON."),
     ] = None,
     labels: Annotated[
         list[Path] | None,
         typer.Option(
+            parser=local_path,
             metavar="FILE",
-            exists=True,
-            dir_okay=False,
             help="Each image's class: CSV, TSV, JSON lines or `name label`. Repeat it for a list of each split.",
         ),
     ] = None,
@@ -212,7 +214,9 @@ def preview(
     split: Annotated[Literal["train", "val"] | None, typer.Option(help="[default: train, if there is one]")] = None,
     count: Annotated[int, typer.Option(min=1, max=400, help="Images on the sheet.")] = 48,
     seed: Annotated[int, typer.Option(help="As for train.")] = 0,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png or .jpg file.")] = Path("preview.png"),
+    out: Annotated[Path, typer.Option(parser=local_path, metavar="FILE", help="A .png or .jpg file.")] = Path(
+        "preview.png"
+    ),
     as_json: Json = False,
 ) -> None:
     """Write a contact sheet of the crops that the network will see, with their classes.

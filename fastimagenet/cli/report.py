@@ -10,8 +10,10 @@ from typing import Annotated
 
 import typer
 
+from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.reports import formatting, settings_table
 from fastimagenet.reports.reading import Hints, Metric, Unit
 from fastimagenet.reports.report import is_sweep, read_results, with_unique_names
@@ -33,14 +35,22 @@ def report(
         list[float] | None,
         typer.Option(metavar="PRICE", help="Of all of a run's machines. Give it once, or once for each run."),
     ] = None,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")] = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the charts as .png or .svg.")] = None,
-    tensorboard: Annotated[Path | None, typer.Option(metavar="DIR", help="Write TensorBoard event files.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write a self-contained page.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write the charts as .png or .svg.")
+    ] = None,
+    tensorboard: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="DIR", help="Write TensorBoard event files.")
+    ] = None,
     unit: Annotated[Unit | None, typer.Option(help="What accuracies are, in a table with none above 1.")] = None,
     lone_accuracy: Annotated[
         Metric | None, typer.Option(help="What top1Accuracy holds, in a table with no other accuracy.")
     ] = None,
-    dawnbench: Annotated[Path | None, typer.Option(metavar="DIR", help="Write one run's DAWNBench entry.")] = None,
+    dawnbench: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="DIR", help="Write one run's DAWNBench entry.")
+    ] = None,
     author: Annotated[str | None, typer.Option(help="For the entry.")] = None,
     email: Annotated[str | None, typer.Option("--email", "--author-email", help="For the entry.")] = None,
     model: Annotated[str | None, typer.Option(help="For the entry.  [default: the run's arch]")] = None,
@@ -74,7 +84,7 @@ def report(
         files = entry_files(results[0], details, dawnbench, force)
         write_entry(files)
         log.info("Wrote %s and %s.", *files)
-    in_detail = not any(is_sweep(Path(run).expanduser()) for run in runs)
+    in_detail = not any(is_sweep(user_path(run)) for run in runs)
     _write_views(results, goal, html, plot, tensorboard, in_detail)
     if as_json:
         settings = summaries_by_run(results, goal)
@@ -133,7 +143,7 @@ def _read_all(runs: Sequence[str], prices: Sequence[float | None], hints: Hints)
 
 def _read(run: str, hints: Hints) -> list[Result]:
     if not is_s3(run):
-        return read_results(Path(run).expanduser(), hints)
+        return read_results(user_path(run), hints)
     from safetensors.numpy import save_file
 
     from fastimagenet.runs.locate import is_finished, local_copy

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fastimagenet.cli.arguments import Epochs, Overrides, command_group
+from fastimagenet.cli.arguments import Epochs, Overrides, command_group, local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import printable
 
@@ -40,7 +40,9 @@ def show(
     images: Annotated[int | None, typer.Option(min=1, help="Training images.  [default: ImageNet's 1281167]")] = None,
     overrides: Overrides = None,
     epochs: Epochs = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw size, batch and rate: .png or .svg.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Draw size, batch and rate: .png or .svg.")
+    ] = None,
     as_toml: Annotated[bool, typer.Option("--toml", help="Print the recipe itself, to save and edit.")] = False,
     as_json: Json = False,
 ) -> None:

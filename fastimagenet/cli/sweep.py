@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fastimagenet.cli.arguments import DataAnywhere, Epochs, Overrides, as_words
+from fastimagenet.cli.arguments import DataAnywhere, Epochs, Overrides, as_words, local_path
 from fastimagenet.cli.train import train
 from fastimagenet.errors import UserError, some_of
 
@@ -43,7 +43,8 @@ def sweep(
     ] = None,
     gpus_per_run: Annotated[int, typer.Option(min=1, help="The GPUs that each run trains on.")] = 1,
     cluster: Annotated[
-        Path | None, typer.Option(metavar="SLURM.toml", help="Submit the runs to Slurm, as one job array.")
+        Path | None,
+        typer.Option(parser=local_path, metavar="SLURM.toml", help="Submit the runs to Slurm, as one job array."),
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="With --cluster, return once it is submitted.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the grid, and print the commands.")] = False,

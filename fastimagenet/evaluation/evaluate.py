@@ -17,6 +17,7 @@ from fastimagenet.evaluation.answers import Answers, MultiLabelScore
 from fastimagenet.evaluation.recorder import Recorder
 from fastimagenet.evaluation.right_labels import match_labels, read_labels_file
 from fastimagenet.evaluation.validation import VAL_BATCH, Score, validate, warn_if_lossy
+from fastimagenet.files import user_path
 from fastimagenet.loading.framing import Filter
 from fastimagenet.loading.plans import ValidationPlanner
 from fastimagenet.loading.prefetch import Batch, Prefetcher
@@ -95,7 +96,7 @@ def evaluate(
             raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
     given = given_parts(mean, std, size=size, crop_pct=crop_pct, interpolation=interpolation, resize_mode=resize_mode)
     rect = cuts_rectangles(rect, resize_mode)
-    labels_path = None if labels is None else Path(labels).expanduser()
+    labels_path = None if labels is None else user_path(labels)
     listed = read_labels_file(labels_path) if labels_path else {}
     store = find_store(data := os.fspath(data))
     stored = store.split("val").sizes

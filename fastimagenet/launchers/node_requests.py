@@ -9,10 +9,10 @@ import threading
 import time
 from collections.abc import Callable
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from fastimagenet.errors import TransientError, UserError
+from fastimagenet.files import user_path
 from fastimagenet.launchers.archive import receive_run, send_run
 from fastimagenet.launchers.daemon import Daemon
 from fastimagenet.launchers.job import Job
@@ -136,7 +136,7 @@ def _status(request: Request) -> None:
         identity=info and info.identity(),
         running=daemon.running(),
         outcome=outcome and outcome.model_dump(),
-        progress=info and RunFolder(Path(run).expanduser()).progress(),
+        progress=info and RunFolder(user_path(run)).progress(),
         last_line=[(0, ""), *daemon.lines(0)][-1][1],
     )
 
@@ -166,11 +166,11 @@ def _stop(request: Request) -> None:
 
 def _send(request: Request) -> None:
     reply()
-    send_run(Path(request["run"]).expanduser(), sys.stdout.buffer)
+    send_run(user_path(request["run"]), sys.stdout.buffer)
 
 
 def _receive(request: Request) -> None:
-    receive_run(Path(request["run"]).expanduser(), sys.stdin.buffer)
+    receive_run(user_path(request["run"]), sys.stdin.buffer)
     reply()
 
 

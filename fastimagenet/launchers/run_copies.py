@@ -2,10 +2,10 @@
 
 import logging
 import time
-from pathlib import Path
 from typing import Any
 
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.launchers.ssh import Host
 from fastimagenet.runs.run_folder import RunFolder
 
@@ -25,7 +25,7 @@ class NotSavedError(UserError):
 
 class RunCopies:
     def __init__(self, local: str, on_hosts: str) -> None:
-        self._local, self._on_hosts = RunFolder(Path(local).expanduser(), shown_as=local), on_hosts
+        self._local, self._on_hosts = RunFolder(user_path(local), shown_as=local), on_hosts
 
     def send_if_ahead(self, statuses: Statuses) -> None:
         """Give the first host the copy that is furthest on, so that a run can move to new machines.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import fastimagenet
 from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.legacy.folders import STATE_DICTS, checkpoint_to_continue, run_folder, weights_to_evaluate
 from fastimagenet.legacy.ranks import recipe_ranks, refuse_separate_copies
 from fastimagenet.legacy.recipes import Flags, translate
@@ -111,7 +112,7 @@ def _packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterat
             log.warning("--packed has no effect: %s is packed already.", data)
         prepare = partial(packing.require_sizes, data, {} if evaluating else sizes)
     else:
-        root = Path(line.packed).expanduser() if line.packed else packing.place_of_copy(data, sizes)
+        root = user_path(line.packed) if line.packed else packing.place_of_copy(data, sizes)
         store, prepare = str(root), partial(packing.pack_once, data, root, sizes, [] if evaluating else [recipe])
     with ExitStack() as held:
         if under_torchrun():

@@ -2,9 +2,9 @@
 
 import logging
 from argparse import Namespace
-from pathlib import Path
 
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.runs.locate import absolute, find_run_info
 from fastimagenet.storage.s3 import is_s3
 
@@ -44,7 +44,7 @@ def checkpoint_to_continue(line: Namespace, run: str) -> str | None:
         return info.continued_from  # though the other run may have gone on and deleted it
     if is_s3(line.resume):
         return line.resume
-    path = Path(line.resume).expanduser()
+    path = user_path(line.resume)
     if path.is_dir() and (saved := sorted(path.glob("checkpoints/*.safetensors"))):
         return str(saved[-1])
     if not path.is_file():
@@ -75,6 +75,6 @@ def _run_of(location: str) -> str | None:
     """The run folder that `location` is, or is a checkpoint of."""
     if is_s3(location):
         return location.partition("/checkpoints/")[0]
-    path = Path(location).expanduser()
+    path = user_path(location)
     folder = path.parent.parent if path.parent.name == "checkpoints" and path.suffix == ".safetensors" else path
     return str(folder) if (folder / "run.json").is_file() else None

@@ -5,7 +5,6 @@ import operator
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, SupportsInt, get_args
 
 import numpy as np
@@ -15,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from fastimagenet.distributed import ranks
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.loading.framing import Framing, centre_filter
 from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.loading.passes import PassPlanner
@@ -150,7 +150,7 @@ class Loader:
         framing = Framing(size=size).replace(
             crop_pct=crop_pct, interpolation=centre_filter(interpolation), resize_mode=resize_mode
         )
-        store = subset(Store(Path(data).expanduser()), classes, fraction)
+        store = subset(Store(user_path(data)), classes, fraction)
         images = StoredImages(store, split, _choose_source(store, split, framing, source, augment))
         self.classes, self.source, self.num_images = store.classes, images.size, len(images)
         self.batch_size, self.drop_last, self._global_batch = batch, drop_last, batch * world_size

@@ -14,7 +14,7 @@ import torch
 from fastimagenet.checksums import with_checksum
 from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.extras import require
-from fastimagenet.files import sole_writer
+from fastimagenet.files import sole_writer, user_path
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.build import library_of
 from fastimagenet.models.outputs import logits_of
@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = False) -> list[str]:
     """Write the weights of a run, or of one of its files, into `out`. Returns the names of the files."""
-    out = out.expanduser()
+    out = user_path(out)
     _require_free(out)
     for module in ("onnx", "onnxscript") if onnx else ():
         require(module, "onnx", "--onnx")

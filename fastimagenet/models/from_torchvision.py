@@ -11,6 +11,7 @@ from torchvision.models.vision_transformer import VisionTransformer, interpolate
 from torchvision.ops import StochasticDepth
 
 from fastimagenet.errors import UserError, did_you_mean, first_line
+from fastimagenet.files import user_path
 from fastimagenet.loading.framing import crop_pct_for
 from fastimagenet.models.foreign import Tensors
 from fastimagenet.models.preprocessing import Parts
@@ -83,7 +84,7 @@ def published(arch: str) -> Any:
 def published_as(arch: str, file: str) -> Any:
     """Return the set of weights that `file` holds, if torchvision publishes it. Their names end in their hashes."""
     by_name = {Path(each.url).name: each for each in published(arch)}
-    if (path := Path(file).expanduser()).name in by_name or not path.is_file():
+    if (path := user_path(file)).name in by_name or not path.is_file():
         return by_name.get(path.name)
     with path.open("rb") as opened:
         digest = hashlib.file_digest(opened, "sha256").hexdigest()

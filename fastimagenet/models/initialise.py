@@ -66,13 +66,14 @@ class LoadedWeights:
 
 
 def looks_trained(module: nn.Module, parameter: torch.Tensor) -> bool:
-    """Whether no usual initialisation gives this: norms start constant, and random rows have about one length."""
+    """Whether no usual initialisation gives this: norms start constant, and random draws have no heavy tails."""
     if "Norm" in type(module).__name__:
         return _varies(parameter)
-    if parameter.ndim < 2 or min(len(parameter), parameter[0].numel()) < 16:
+    if (count := parameter.numel()) < 1024:
         return False
-    squares = parameter.detach().flatten(1).float().square()
-    return bool(squares.mean(1).var() > 6 * squares.var() / squares.shape[1])
+    squares = parameter.detach().float().square()
+    # A normal distribution's kurtosis is 3, and this is ten standard errors above that.
+    return bool(squares.square().mean() / squares.mean().square() > 3 + 10 * math.sqrt(24 / count))
 
 
 def _varies(tensor: torch.Tensor) -> bool:

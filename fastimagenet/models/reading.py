@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.models import from_transformers
 from fastimagenet.models.foreign import Tensors, Wanted, state_dicts_in, weights_for
 from fastimagenet.models.settings import Settings, settings_beside, settings_within
@@ -52,7 +53,7 @@ def transformers_folder(weights: str | Path) -> str | None:
     """Return `hf:NAME` or `hf:FOLDER` if transformers is to load `weights`."""
     if str(weights).startswith(from_transformers.PREFIX):
         return str(weights)
-    path = Path(weights).expanduser()
+    path = user_path(weights)
     is_its_choice = path.name == "model.safetensors" or (
         path.name == "pytorch_model.bin" and not any(path.parent.glob("model*.safetensors"))
     )
@@ -66,7 +67,7 @@ def transformers_folder(weights: str | Path) -> str | None:
 def read_weights(weights: str | Path) -> Weights:
     file, key = split_key(str(weights))
     with local_copy(file) as path:
-        if not (path := path.expanduser()).exists():
+        if not path.exists():
             raise UserError(f"{path} does not exist. Give a run folder, a weights file, timm:NAME or hf:NAME.")
         content: object
         if is_folder := path.is_dir():

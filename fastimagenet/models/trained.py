@@ -13,6 +13,7 @@ from torch import nn
 
 from fastimagenet import user_code
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.files import user_path
 from fastimagenet.loading.normalise import IMAGENET_MEAN
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import add_blurpool, blurpool_in
@@ -144,7 +145,7 @@ def published_by_timm(arch: str, size: int | None, options: dict[str, Any] | Non
 
 
 def published_by_transformers(name: str, *, for_new_head: bool = False) -> Trained:
-    folder = Path(name.removeprefix(from_transformers.PREFIX)).expanduser()
+    folder = user_path(name.removeprefix(from_transformers.PREFIX))
     exported = settings_beside(location_of(str(folder))) if folder.is_dir() else None
     if exported:
         read_weights(folder)  # for its checksums

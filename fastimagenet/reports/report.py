@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.reports.history import FILES, History
 from fastimagenet.reports.reading import LAYOUTS, Hints, Table, read_side_file, read_tables
 from fastimagenet.reports.result import Result
@@ -130,7 +131,7 @@ def with_unique_names(results: Sequence[Result]) -> list[Result]:
 
 
 def _path_parts(result: Result) -> tuple[str, ...]:
-    parts = (PurePosixPath(result.source) if is_s3(result.source) else Path(result.source).resolve()).parts[1:]
+    parts = (PurePosixPath(result.source) if is_s3(result.source) else user_path(result.source).resolve()).parts[1:]
     *folders, last = parts[:-1] if parts[-1] == "log.tsv" and len(parts) > 1 else parts
     run_number = result.name.removeprefix(PurePosixPath(last).stem)
     return (*folders, last + run_number * (run_number.startswith("#") and result.name != last))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.runs.finished import WEIGHTS_NAME, has_final_weights
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.runs.run_info import RunInfo, parse_info
@@ -29,16 +30,16 @@ def split_key(weights: str) -> tuple[str, str | None]:
 
 
 def is_finished(run: str) -> bool:
-    return location_of(run).exists(WEIGHTS_NAME) if is_s3(run) else has_final_weights(Path(run).expanduser())
+    return location_of(run).exists(WEIGHTS_NAME) if is_s3(run) else has_final_weights(user_path(run))
 
 
 def find_store(data: str | Path) -> Store:
-    return describe_store(str(data)) if is_s3(data) else Store(Path(data).expanduser())
+    return describe_store(str(data)) if is_s3(data) else Store(user_path(data))
 
 
 def find_run_info(run: str | Path) -> RunInfo | None:
     if not is_s3(run):
-        return RunFolder(Path(run).expanduser()).read_info()
+        return RunFolder(user_path(run)).read_info()
     content = location_of(run).read("run.json")
     return None if content is None else parse_info(content, f"{run}/run.json")
 
@@ -73,7 +74,7 @@ def staged(data: str | Path, store: Store, sizes: Mapping[str, Collection[Size]]
 def local_copy(location: str, only: Collection[str] | None = None) -> Iterator[Path]:
     """Yield a local path for a run folder or a file, downloading it if it is on S3. `only` names the files wanted."""
     if not is_s3(location):
-        yield Path(location)
+        yield user_path(location)
         return
     remote = S3Prefix.at(location)
     with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.files import user_path
 from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
 from fastimagenet.runs.finished import WEIGHTS_NAME, whole_metadata
 from fastimagenet.runs.inputs import Inputs, ReadWeights, short_digest
@@ -92,7 +93,6 @@ def read_origin(weights: str) -> Origin:
         return Origin(ReadWeights(name=weights, digest=short_digest(weights)))
     file, key = split_key(address)
     with local_copy(file) as path:
-        path = path.expanduser()
         folder = file if path.is_dir() else file[: file.rfind("/") + 1]
         files = _weights_in(path) if path.is_dir() else [path]
         digests = [_digest_of(each) for each in files if each.exists()]  # loading them says what is missing
@@ -128,7 +128,7 @@ def _address_of(weights: str) -> str | None:
     if not weights.startswith(LIBRARY_PREFIXES):
         return weights
     folder = weights.removeprefix("hf:").removeprefix("timm:local-dir:")
-    return folder if Path(folder).expanduser().is_dir() else None
+    return folder if user_path(folder).is_dir() else None
 
 
 def _weights_in(folder: Path) -> list[Path]:

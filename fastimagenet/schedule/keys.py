@@ -4,12 +4,12 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from fastimagenet.errors import did_you_mean
+from fastimagenet.files import user_path
 from fastimagenet.schedule.checks import contradictions
 from fastimagenet.schedule.recipe import Phase, Recipe, RecipeError
 
@@ -136,7 +136,7 @@ def _read_classes(path: str, origin: str) -> list[str]:
     """Return the first word of each line, or a name in double quotes."""
     remedy = 'Give a UTF-8 file with a class on each line, or a list such as ["cat", "dog"].'
     try:
-        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        text = user_path(path).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", "it is not UTF-8 text")
         raise RecipeError(f"{origin}: cannot read the classes in {path}: {cause}. {remedy}") from None

@@ -1,6 +1,5 @@
 """Recipes to and from TOML, and the overrides that change them."""
 
-import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import tomli_w
 
 from fastimagenet.errors import did_you_mean
+from fastimagenet.files import user_path
 from fastimagenet.schedule.checks import BUILT_IN_OPTIMIZERS
 from fastimagenet.schedule.keys import (
     FOLLOWS,
@@ -57,7 +57,7 @@ def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs
     if isinstance(schedule, Mapping):
         raise RecipeError("A recipe cannot be a dict. Give its keys to fastimagenet.Recipe, as Recipe(**keys).")
     builtins = builtin_recipes()
-    path = builtins.get(str(schedule), Path(os.path.expanduser(schedule)))
+    path = builtins.get(str(schedule), user_path(schedule))
     if not path.is_file():
         advice = did_you_mean(path.name.lower().removesuffix(".toml"), builtins)
         raise RecipeError(
@@ -91,7 +91,7 @@ def parse_recipe(text: str, origin: str = "recipe", overrides: Overrides = (), f
     for number, keys in enumerate(written, 1):
         check_keys(keys, PHASE_KEYS, f"{origin}, phase {number}", in_toml=True)
     if isinstance(top.get("classes"), str):
-        top["classes"] = folder / Path(top["classes"]).expanduser()
+        top["classes"] = folder / user_path(top["classes"])
     top["phases"] = written
     for place, key, value in _changes(overrides):
         _apply(place, key, value, top)

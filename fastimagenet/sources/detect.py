@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.files import user_path
 from fastimagenet.sources.base import Source
 from fastimagenet.sources.containers.base import File, Folder, Listing
 from fastimagenet.sources.containers.local import LocalFile, LocalFolder
@@ -95,7 +96,7 @@ def _locate(location: str, store: Path | None) -> tuple[Folder, File | None]:
         raise UserError(f"{location} is neither a path nor an s3:// address. Download it first, and give its path.")
     if not os.path.exists(location):
         raise UserError(f"{location} does not exist. Give a folder or an archive of images.")
-    path = Path(os.path.abspath(location))
+    path = Path(os.path.abspath(user_path(location)))
     if path.is_dir():
         return LocalFolder(path.name, str(path), os.path.realpath(store) if store else None), None
     return LocalFolder(path.parent.name, str(path.parent)), LocalFile(path.name, str(path))

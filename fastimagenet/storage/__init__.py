@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from fastimagenet.files import cache_folder
+from fastimagenet.files import cache_folder, user_path
 from fastimagenet.storage.local import LocalPath
 from fastimagenet.storage.s3 import S3Prefix, is_s3
 
@@ -20,5 +20,5 @@ def location_of(address: str | Path) -> Location:
 
 def scratch_folder(kind: str, location: Location) -> Path:
     """Return the folder in which this machine keeps its copy of `location`."""
-    scratch = Path(os.environ.get("FASTIMAGENET_SCRATCH") or cache_folder()).absolute()
+    scratch = user_path(os.environ.get("FASTIMAGENET_SCRATCH") or cache_folder()).absolute()
     return scratch / kind / hashlib.sha256(os.fsencode(location.absolute)).hexdigest()[:16]

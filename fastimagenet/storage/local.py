@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from fastimagenet.files import user_path
+
 
 class LocalPath(NamedTuple):
     path: Path
@@ -14,7 +16,7 @@ class LocalPath(NamedTuple):
 
     @property
     def absolute(self) -> str:
-        return str(self.path.expanduser().resolve())
+        return str(user_path(self.path).resolve())
 
     def exists(self, name: str = "") -> bool:
         """Return whether the file or folder `name` is here, or without `name`, anything at this address."""

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.models.from_transformers import with_prefix
 from fastimagenet.models.weight_files import (
     Checkpoint,
@@ -80,7 +80,7 @@ def agree_on_start(run_writer: RunWriter | None, request: Request, world: World)
 def _find_start(folder: RunFolder, request: Request) -> Start:
     store, recipe = request.store, request.recipe
     borrowed = request.continue_from
-    borrowed = str(Path(borrowed).expanduser().resolve()) if borrowed and not is_s3(borrowed) else borrowed
+    borrowed = str(user_path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed
     info = folder.read_info()
     parent = borrowed or (info and info.continued_from)
     continued = read_origin(parent) if parent and is_there(parent) else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import DivergedError, StoppedError
-from fastimagenet.files import sole_writer
+from fastimagenet.files import sole_writer, user_path
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.storage.s3 import is_s3
@@ -22,7 +22,7 @@ class RunWriter:
         if self._mirror:
             self.folder = self._mirror.folder
         else:
-            root = Path(out).expanduser()
+            root = user_path(out)
             self.folder = RunFolder(held.enter_context(sole_writer(root)), shown_as=str(root))
 
     def publish(self) -> None:
@@ -33,7 +33,7 @@ class RunWriter:
 
 def appoint_run_writer(out: str | Path, world: World, held: ExitStack) -> RunWriter | None:
     """Every machine keeps a copy unless it shares the folder with another, so losing one loses no checkpoint."""
-    keeps = world.leads if is_s3(out) else _first_to_see(Path(out).expanduser(), world)
+    keeps = world.leads if is_s3(out) else _first_to_see(user_path(out), world)
     run_writer = None
 
     def claim() -> None:

@@ -4,11 +4,11 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.files import user_path
 from fastimagenet.models import from_timm
 from fastimagenet.models.class_order import outputs_by_class
 from fastimagenet.models.trained import Trained
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def listed_names(trained: Trained, classes: str | os.PathLike[str] | Sequence[str]) -> list[str]:
     if isinstance(classes, str | os.PathLike):
-        names = list(read_class_list(Path(classes).expanduser()).choose(set(trained.classes or ()), False, []))
+        names = list(read_class_list(user_path(classes)).choose(set(trained.classes or ()), False, []))
     else:
         names = [str(name) for name in classes]
     if len(names) != trained.outputs:

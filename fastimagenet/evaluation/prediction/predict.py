@@ -20,6 +20,7 @@ from fastimagenet.evaluation.prediction.feeds import Feeding, Input, LoosePictur
 from fastimagenet.evaluation.prediction.forward import Forward
 from fastimagenet.evaluation.prediction.pictures import Given, find_pictures, is_store
 from fastimagenet.evaluation.validation import VAL_BATCH
+from fastimagenet.files import user_path
 from fastimagenet.loading.framing import Filter
 from fastimagenet.loading.stored import StoredImages
 from fastimagenet.messages import show_messages
@@ -244,7 +245,7 @@ def _check_counts(**counts: int | None) -> None:
 
 
 def _new_files(**given: str | os.PathLike[str] | None) -> dict[str, Path]:
-    files = {key: Path(path).expanduser() for key, path in given.items() if path is not None}
+    files = {key: user_path(path) for key, path in given.items() if path is not None}
     for path in files.values():
         check_free(path)
     if len({path.resolve() for path in files.values()}) < len(files):

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from fastimagenet.errors import LostPeerError, UserError, some_of
-from fastimagenet.files import sole_writer, state_folder
+from fastimagenet.files import sole_writer, state_folder, user_path
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.checks import check_launch
 from fastimagenet.launchers.ec2.cloud import Cloud
@@ -53,7 +53,7 @@ class Ec2Launcher:
         if not (site := self._check(job, detach)):
             return
         if job.command == "train" and not (job.run_on_s3 or resources.cloud.dry_run):
-            with sole_writer(Path(job.run).expanduser()):
+            with sole_writer(user_path(job.run)):
                 pass  # RUN will have to be written here in the end
         fleet = self._fleet(Renter(resources, self._cluster, site))
         resources.release()  # the groups of a detached run that has ended

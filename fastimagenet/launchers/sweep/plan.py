@@ -4,6 +4,7 @@ from pathlib import Path
 
 from fastimagenet.distributed.ranks import under_torchrun
 from fastimagenet.errors import UserError
+from fastimagenet.files import user_path
 from fastimagenet.launchers.sweep.checks import check_settings, naming
 from fastimagenet.launchers.sweep.folders import SweepRun, place_runs
 from fastimagenet.launchers.sweep.grid import Grid
@@ -24,7 +25,7 @@ class Plan:
             raise UserError(f"A sweep cannot write to {out}. Give a local folder as --out, and copy it afterwards.")
         if under_torchrun():
             raise UserError("A sweep starts its own processes. Run it without torchrun, and with --gpus-per-run.")
-        self.data, self.out, settings, store = data, Path(out).expanduser(), grid.settings(), find_store(data)
+        self.data, self.out, settings, store = data, user_path(out), grid.settings(), find_store(data)
         self.runs = place_runs(self.out, settings, grid.seeds, store.fingerprint, processes if rescale else None)
         check_settings(data, store, settings)
         if not rescale:
