@@ -94,7 +94,7 @@ def _locate_on_s3(location: S3Prefix) -> tuple[Folder, File | None]:
 def _locate(location: str, store: Path | None) -> tuple[Folder, File | None]:
     if "://" in location:
         raise UserError(f"{location} is neither a path nor an s3:// address. Download it first, and give its path.")
-    if not os.path.exists(location):
+    if not os.path.exists(user_path(location)):
         raise UserError(f"{location} does not exist. Give a folder or an archive of images.")
     path = Path(os.path.abspath(user_path(location)))
     if path.is_dir():

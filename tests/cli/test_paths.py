@@ -62,7 +62,7 @@ def commands_of(group):
         yield from commands_of(each.typer_instance)
 
 
-@pytest.mark.parametrize("command", commands_of(app), ids=lambda command: command.__name__)
+@pytest.mark.parametrize("command", [*commands_of(app)], ids=lambda command: command.__name__)
 def test_every_path_argument_has_the_one_parser(command):
     hints = {name: each.annotation for name, each in inspect.signature(command).parameters.items()}
     paths = {name: hint for name, hint in hints.items() if "pathlib" in repr(getattr(hint, "__origin__", None))}
