@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -24,6 +24,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.loading.kernel_cache import start_compiling
 from fastimagenet.messages import show_messages
 from fastimagenet.progress import Progress
+from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.recipe_of_run import recipe_of_run
 from fastimagenet.runs.row import Row, best_row
 from fastimagenet.schedule import Recipe, override_warnings
@@ -42,7 +43,7 @@ from fastimagenet.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_running = threading.Lock()
+_running = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _sole_run() -> Iterator[None]:
     """A run owns the process's random generators, and hands torch's back as it found it."""
     if not _running.acquire(blocking=False):
         raise UserError(
-            "Another run is training in this process, and two would draw from the same random generators, so that "
+            "Another thread is training in this process, and two would draw from the same random generators, so that "
             "neither followed its seed. Train one after the other, or give each a process, as `sweep` does."
         )
     try:
@@ -132,12 +133,17 @@ def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
     start_compiling()
     trackers = trackers_for(request.options)
     stop, watches = StopRequest(), request.options.watch_spot and local_rank() == 0
-    with open_run(request) as setup, watching_for_notice(stop.ask) if watches else nullcontext():
+    with ExitStack() as held:
+        downloads = held.enter_context(ExitStack())
+        downloads.enter_context(keeping_downloads())
+        setup = held.enter_context(open_run(request))
+        held.enter_context(watching_for_notice(stop.ask) if watches else nullcontext())
         rows, out = setup.start.table, str(request.out)
         if setup.start.finished:
             log.info("%s is already finished; nothing to do.", request.out)
         else:
             with Parts(setup) as parts, Progress(visible=setup.world.leads) as progress:
+                downloads.close()
                 parts.prepare(progress.show)
                 first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]
                 outputs = [*trackers, ProgressBar(progress), *([Profiler()] if setup.options.profile else [])]

@@ -33,7 +33,7 @@ from fastimagenet.models.preprocessing import given_parts
 from fastimagenet.models.same_appearance import require_same_appearance
 from fastimagenet.models.trained import Trained, as_classifier, load_trained
 from fastimagenet.progress import CountingProgress
-from fastimagenet.runs.locate import find_store, staged
+from fastimagenet.runs.locate import find_store, keeping_downloads, staged
 from fastimagenet.runs.origin import read_origin, without_seen
 from fastimagenet.schedule.recipe import ResizeMode
 from fastimagenet.store.format import Size, parse_size
@@ -52,6 +52,7 @@ class Evaluation(Score):
     left_out: int  # validation images that the weights had trained on, and that no figure counts
 
 
+@keeping_downloads()
 def evaluate(
     data: str | os.PathLike[str],
     weights: str | Path,

@@ -10,9 +10,11 @@ from fastimagenet.launchers import config, user_files
 from fastimagenet.launchers.ec2.launch import Ec2Launcher
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.job import HostState, Job
+from fastimagenet.launchers.run_inputs import require_unchanged, require_unseen_images
 from fastimagenet.launchers.slurm.launcher import SlurmLauncher
 from fastimagenet.launchers.ssh_launcher import SshLauncher
-from fastimagenet.runs.locate import find_run_info, find_store, sizes_to_read
+from fastimagenet.runs.locate import find_run_info, find_store, sizes_to_read, staged
+from fastimagenet.runs.origin import is_there, read_origin, weights_named_in
 from fastimagenet.runs.recipe_of_run import recipe_of_run
 from fastimagenet.schedule import Recipe, dump_recipe, override_warnings
 from fastimagenet.storage import location_of
@@ -119,5 +121,14 @@ def check_run(recipe: Recipe, given: Mapping[str, Any], run: str | None, process
     if run and not given["rescale"] and (info := find_run_info(run)):
         info.require_same(run, recipe, given["seed"], store.fingerprint)
     sizes_to_read(store, recipe, run)
+    if run:
+        named = weights_named_in(recipe)
+        if given["continue_from"]:
+            named.pop("pretrained", None)  # the checkpoint takes their place
+        origins = {role: read_origin(name) for role, name in named.items() if is_there(name)}
+        require_unchanged(run, recipe, store, origins)
+        if origins and not find_run_info(run):
+            catalogs = staged(given["data"], store, dict.fromkeys(store.manifest.splits, ()))
+            require_unseen_images(recipe, catalogs, origins)
     if processes and not given["rescale"]:
         check_processes([recipe], processes)

@@ -67,7 +67,7 @@ class LoadedWeights:
 
 def looks_trained(module: nn.Module, parameter: torch.Tensor) -> bool:
     """Whether no usual initialisation gives this: norms start constant, and random draws have no heavy tails."""
-    if "Norm" in type(module).__name__:
+    if "Norm" in type(module).__name__ and parameter.ndim == 1:
         return _varies(parameter)
     if (count := parameter.numel()) < 1024:
         return False

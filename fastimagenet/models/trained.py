@@ -1,7 +1,7 @@
 """Trained weights: a run's, a file's, or those that timm or transformers publish."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from fastimagenet.models.blurpool import add_blurpool, blurpool_in
 from fastimagenet.models.build import FixedSizeError, build_model, library_of
 from fastimagenet.models.fine_tuning import head_module, head_names
 from fastimagenet.models.foreign import HEAD, Tensors
+from fastimagenet.models.lent_weights import remember
 from fastimagenet.models.outputs import logits_of
 from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import Weights, fitting, misfits_of, read_weights, transformers_folder
@@ -27,14 +28,12 @@ from fastimagenet.models.recognise import Recognised, converted, recognise
 from fastimagenet.models.settings import Settings, settings_beside
 from fastimagenet.models.users import is_object
 from fastimagenet.models.weight_files import Description
+from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.origin import Origin, read_origin
 from fastimagenet.storage import location_of
 
 Arch = str | nn.Module | Callable[..., nn.Module]
 _REMEDY = "To use others, give --size, --crop-pct, --interpolation, --mean and --std."
-_ORIGIN_MARK = "_fastimagenet_weights"
-
-_origins: dict[str, Origin] = {}  # by digest, so that a module holds only text, and pickles without us
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +54,7 @@ class Trained:
         return self.preprocessing.size
 
 
+@keeping_downloads()
 def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
     """Return the network of a run folder, a weights file, "timm:NAME" or "hf:NAME", in fp32 and in eval mode.
 
@@ -75,17 +75,17 @@ def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
     earlier = vars(network).get("_added_attributes", ())  # if `arch` itself came from here
     added = {name: value for name, value in attributes.items() if name in earlier or not hasattr(network, name)}
     vars(network).update(added, _added_attributes=list(added))
-    origin = read_origin(str(weights))
-    _origins[origin.record.digest] = origin
-    for module in network.modules():  # each of them, since users take networks apart
-        vars(module)[_ORIGIN_MARK] = origin.record.digest
+    _remember(trained, read_origin(str(weights)))
     return network.eval()
 
 
-def origins_of(modules: Iterable[nn.Module]) -> list[Origin]:
-    """Return the weights from which `load_model` gave any of `modules`, or what they were copied from."""
-    marks = dict.fromkeys(vars(module).get(_ORIGIN_MARK, "") for module in modules)
-    return [_origins[digest] for digest in marks if digest in _origins]
+def _remember(trained: Trained, origin: Origin) -> None:
+    """A run that is given these weights has to know their images. A published layer that stayed frozen has none."""
+    inputs = origin.record.inputs
+    began_with_ours = not inputs or any(each.inputs for each in inputs.weights.values())
+    published = set() if began_with_ours or not trained.description else set(trained.description.frozen)
+    if origin.trained_on or origin.unrecorded:
+        remember((each for name, each in trained.network.named_parameters() if name not in published), origin)
 
 
 def as_classifier(trained: Trained, weights: str | Path) -> Trained:
@@ -107,6 +107,7 @@ def _beside_zero(_: nn.Module, __: tuple, output: object) -> torch.Tensor:
     return F.pad(logits_of(output).view(-1, 1), (1, 0))
 
 
+@torch.random.fork_rng(devices=[])  # the weights that it draws are overwritten, and should cost the program no draws
 def load_trained(
     weights: str | Path,
     arch: Arch | None = None,
@@ -237,7 +238,7 @@ def _arch_of(found: Weights) -> str:
     if user_code.is_reference(said.arch):
         # A file that someone sent must not choose which code runs.
         raise UserError(
-            f"{found.file} is for the network {said.arch!r}. To import that, name it with --arch. In Python, "
-            "arch= also takes the network or the function that built it."
+            f"{found.file} is for the network {said.arch!r}. To import that, name it with --arch, or for a teacher "
+            "with teacher_arch. In Python, arch= also takes the network or the function that built it."
         )
     return said.arch

@@ -55,6 +55,7 @@ class Description(BaseModel):
     centre_rounding: Rounding = "nearest"
     appearance: Appearance = PLAIN
     had_transparency: bool | None = None  # among the training pictures, if the store said
+    frozen: list[str] = []  # the parameters that the run did not train
     # What a run settled when it began, and keeps when it resumes.
     no_decay: list[str] = []  # the parameters that the network spares from weight decay
     teacher_size: int | None = None  # to which the teacher's images are resized

@@ -77,7 +77,8 @@ class History:
         _complete_older_records(records, setup)
         if not (finished := has_final_weights(folder)) and (folder / WEIGHTS_NAME).exists():
             notes.append(f"{origin}/{WEIGHTS_NAME} is damaged. Repeat the run's train command to make it again.")
-        finished = finished or any(record.get(ENDS_EARLY) for record in records)
+        elif not finished:
+            finished = any(record.get(ENDS_EARLY) for record in records)
         try:
             return cls(setup, records, finished, notes, read_divergence(folder))
         except UserError as error:

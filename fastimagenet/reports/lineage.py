@@ -17,6 +17,9 @@ _PATHS = {
 
 def digests_of(inputs: dict[str, Any]) -> dict[str, str | None]:
     """Return digests of what the recipe only names."""
+    if (starts := inputs.get("starts")) and not any("process" in each for each in starts):
+        # An earlier version began it. It stays with that version's other seeds, whatever it has recorded since.
+        inputs = inputs | {"code": None, "weights": {}}
     weights = dict(inputs.get("weights", {}))
     files = {name: weights.pop(role, None) for role, name in _PATHS.values()}
     parent = files["lineage"]
@@ -50,5 +53,5 @@ def _lineage(parent: dict[str, Any], seed: int) -> str:
 def _code_of(inputs: dict[str, Any]) -> Any:
     """The initial weights of a network are left out, since they come with the seed."""
     if inputs.get("code") is None:
-        return (inputs.get("starts") or [{}])[-1].get("code", {})
+        return next((each["code"] for each in reversed(inputs.get("starts", ())) if "code" in each), {})
     return {name: [code["files"] or code["parts"], code["loaded_weights"]] for name, code in inputs["code"].items()}

@@ -15,6 +15,7 @@ from fastimagenet.reports.history import FILES, History
 from fastimagenet.reports.reading import LAYOUTS, Hints, Table, read_side_file, read_tables
 from fastimagenet.reports.result import Result
 from fastimagenet.runs import CONSOLE_LOG
+from fastimagenet.runs.finished import WEIGHTS_NAME
 from fastimagenet.storage import is_s3
 
 _MAX_PRICE = 1e12  # so that a cost stays finite
@@ -74,7 +75,8 @@ def _read_folder(folder: Path, hints: Hints | None, source: str, origin: str) ->
         return results
     rows = [row for each in results for row in each.rows]
     notes = history.notes + history.check_table(rows, origin)
-    if history.setup and rows and rows[-1].epoch == history.setup.epochs - 1:  # runs are often copied without weights
+    is_at_the_end = history.setup and rows and rows[-1].epoch == history.setup.epochs - 1
+    if is_at_the_end and not (folder / WEIGHTS_NAME).exists():  # runs are often copied without their weights
         history = replace(history, finished=True)
     return [
         replace(each, first_epoch=0, history=history, notes=each.notes + notes, held_out=held_out or each.held_out)

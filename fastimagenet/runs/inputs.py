@@ -29,13 +29,18 @@ class Code(BaseModel):
     loaded_weights: str | None = None
     initial_weights: str | None = None  # all of a network's, if it came as an object
 
-    def changes_to(self, now: "Code") -> list[str]:
-        """A module's values may depend on the machine, so named code is known by its files."""
-        both_named = self.files is not None and now.files is not None
-        before, after = (self.files or {}, now.files or {}) if both_named else (self.parts, now.parts)
-        changed = [name for name in before if name in after and before[name] != after[name]]
-        changed = changed or sorted(before.keys() ^ after.keys())
+    def changes_to(self, now: "Code", same_process: bool = False) -> list[str]:
+        """A module's values may depend on the machine, so another process knows named code by its files."""
+        changed = []
+        if both_named := self.files is not None and now.files is not None:
+            changed = _differences(self.files or {}, now.files or {})
+        if same_process or not both_named:
+            changed = changed or _differences(self.parts, now.parts)
         return changed + ["the weights that it brings"] * (self.loaded_weights != now.loaded_weights)
+
+
+def _differences(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    return [name for name in before if after.get(name, before[name]) != before[name]] or sorted(before.keys() ^ after)
 
 
 class ReadWeights(BaseModel):
@@ -79,13 +84,15 @@ class Inputs(BaseModel):
             return
         raise UserError(f"{folder} holds a run with {other}. Repeat its command to resume it, or choose another --out.")
 
-    def changes_to(self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights]) -> Iterator[str]:
+    def changes_to(
+        self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights], same_process: bool = False
+    ) -> Iterator[str]:
         """Yield, in words, what has another content now. What only one side knows of is not compared."""
         for role, now in weights.items():
             if role in self.weights and self.weights[role].digest != now.digest:
                 yield f"{now.name} ({role})"
         for name, before in (self.code or {}).items():
-            if name in code and (parts := before.changes_to(code[name])):
+            if name in code and (parts := before.changes_to(code[name], same_process)):
                 yield f"{some_of(parts, 3)} ({name})"
 
 

@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from fastimagenet.errors import UserError
@@ -17,6 +18,8 @@ from fastimagenet.store.format import Size, parse_size
 from fastimagenet.store.reader import Store
 from fastimagenet.store.staging import StagedStore, describe_store, stage
 from fastimagenet.store.subset import size_to_read, subset
+
+_downloads: ContextVar[tuple[ExitStack, dict[object, Path]] | None] = ContextVar("downloads", default=None)
 
 
 def absolute(address: str) -> str:
@@ -76,16 +79,32 @@ def local_copy(location: str, only: Collection[str] | None = None) -> Iterator[P
     if not is_s3(location):
         yield user_path(location)
         return
+    with ExitStack() as own:
+        held, copies = _downloads.get() or (own, {})
+        if (key := (location, only and tuple(only))) not in copies:
+            scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="fastimagenet-"))
+            copies[key] = _download(location, only, Path(scratch))
+        yield copies[key]
+
+
+@contextmanager
+def keeping_downloads() -> Iterator[None]:
+    """Within this, `local_copy` fetches an address once. So the weights that are recorded are those that are loaded."""
+    with ExitStack() as held:
+        held.callback(_downloads.reset, _downloads.set((held, {})))
+        yield
+
+
+def _download(location: str, only: Collection[str] | None, scratch: Path) -> Path:
     remote = S3Prefix.at(location)
-    with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
-        copy = Path(scratch) / Path(remote.address).name
-        names = [name for name in remote.names() if is_run_file(name)]
-        if only is None and WEIGHTS_NAME in names:
-            only = [WEIGHTS_NAME]
-        for name in (name for name in names if only is None or name in only):
-            remote.download(name, copy / name)
-        if not names and (file := remote.as_file()):
-            remote.parent.download(file.name, copy)
-        if not copy.exists():
-            raise UserError(f"There is no run or file at {location} yet. Check the address.")
-        yield copy
+    copy = scratch / Path(remote.address).name
+    names = [name for name in remote.names() if is_run_file(name)]
+    if only is None and WEIGHTS_NAME in names:
+        only = [WEIGHTS_NAME]
+    for name in (name for name in names if only is None or name in only):
+        remote.download(name, copy / name)
+    if not names and (file := remote.as_file()):
+        remote.parent.download(file.name, copy)
+    if not copy.exists():
+        raise UserError(f"There is no run or file at {location} yet. Check the address.")
+    return copy

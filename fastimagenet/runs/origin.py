@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import re
 import zlib
 from collections.abc import Collection
 from contextlib import suppress
@@ -26,6 +28,9 @@ from fastimagenet.user_code import LIBRARY_PREFIXES
 
 # What other programs keep beside their weights, and what changes how those are used.
 _SIDE_FILES = ("config.json", "preprocessor_config.json", "preprocessing.json")
+_ABOUT_WEIGHTS = re.compile(rb'"(architecture|model_type|library|image_mean)"')  # other programs use those names too
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,17 @@ class Origin:
             return TrainedOn()
         inputs = self.record.inputs
         is_theirs = inputs.data_fingerprint == whole.fingerprint if inputs else reading.split_by == "position"
+        is_split_here = holds_out or 0 < reading.val_fraction < 1
+        if is_theirs and is_split_here and not inputs:
+            log.warning(
+                "%s is from a version that did not record its images. The score is right only if it was trained on "
+                "this very store, which its run folder would show.",
+                self.record.name,
+            )
         if is_theirs and holds_out:
             fraction = parse_recipe(inputs.recipe).fraction if inputs else 1.0
             return TrainedOn.of(subset(whole, classes, fraction, self.unrecorded.get("holdout", 0.0), "position"))
-        if not is_theirs and (holds_out or 0 < reading.val_fraction < 1):
+        if is_split_here and not is_theirs:
             raise UserError(
                 f"{self.record.name} is from a version that did not record the images that it trained on, and the "
                 f"ones that are held out in {whole.root} may be among them. Use the store that it was trained on. If "
@@ -68,7 +80,7 @@ def without_seen(store: Store, origins: Collection[Origin], holds_out: bool = Fa
     if is_seen.all() or (holds_out and are_validation_images(rest)):
         raise UserError(
             f"The weights of {some_of(names)} have trained on all the {'held-out' if holds_out else 'validation'} "
-            f"images in {store.root}, so a score on those would be too high. Score on other images, or use weights "
+            f"images of this store, so a score on those would be too high. Score on other images, or use weights "
             "that were trained without these."
         )
     return rest, int(is_seen.sum())
@@ -100,7 +112,8 @@ def read_origin(weights: str) -> Origin:
         described = path.with_name(WEIGHTS_NAME) if path.name == "model.pth" else next(iter(files), path)
         metadata = whole_metadata(described) or {}
     if DESCRIPTION_KEY not in metadata:
-        digests += [short_digest(location_of(folder).read(name) or b"") for name in _SIDE_FILES]
+        beside = (location_of(folder).read(name) or b"" for name in _SIDE_FILES)
+        digests += [short_digest(content) for content in beside if _ABOUT_WEIGHTS.search(content)]
     record = ReadWeights(name=weights, digest=short_digest([digests, key]))
     try:
         return _with_history(record, metadata, folder)
@@ -128,7 +141,7 @@ def _address_of(weights: str) -> str | None:
     if not weights.startswith(LIBRARY_PREFIXES):
         return weights
     folder = weights.removeprefix("hf:").removeprefix("timm:local-dir:")
-    return folder if user_path(folder).is_dir() else None
+    return folder if user_path(folder).is_dir() or folder.startswith(("/", "~", ".")) else None
 
 
 def _weights_in(folder: Path) -> list[Path]:

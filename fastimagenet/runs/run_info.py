@@ -22,12 +22,14 @@ class RunInfo(Inputs):
     def inputs(self) -> Inputs:
         return Inputs.model_validate(self.model_dump(exclude={"starts"}))
 
-    def changes_to(self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights]) -> Iterator[str]:
-        yield from super().changes_to(code, weights)
+    def changes_to(
+        self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights], same_process: bool = False
+    ) -> Iterator[str]:
+        yield from super().changes_to(code, weights, same_process)
         # In an earlier version's run, each start has one digest for all the files of a reference.
         for reference, digests in self.starts[-1].get("code", {}).items() if self.starts else ():
             files = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
-            if "files" in digests and digests["files"] != short_digest(files):
+            if files and "files" in digests and digests["files"] != short_digest(files):
                 yield f"the files of {reference}"
 
     def as_json(self) -> str:

@@ -50,6 +50,7 @@ def image_keys(store: Store, split: str) -> ImageKeys:
     # Each line ends in ", bytes, crc]\n". Parsing ImageNet's lines as JSON would take several seconds.
     crc, before = _numbers_ending_at(catalog.data, index["offset"].astype(np.int64) + index["length"] - len("]\n") - 1)
     nbytes, _ = _numbers_ending_at(catalog.data, before - len(", "))
+    # The catalog has the digest where other columns have an image's size.
     return keys_from(nbytes, crc, index["height"].astype(np.uint64) << np.uint64(32) | index["width"])
 
 

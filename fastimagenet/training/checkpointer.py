@@ -59,6 +59,7 @@ class Checkpointer:
             built_for=setup.recipe.phases[-1].val_size,
             val_source=setup.start.info.sources["val"][str(phase.val_source)].size,
             variant=model.variant,
+            frozen=[name for name, each in model.network.named_parameters() if not each.requires_grad],
             no_decay=model.no_decay,
             teacher_size=self._parts.teacher_size,
             appearance=setup.store.manifest.reading.appearance,

@@ -12,49 +12,69 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.models.build import build_model
 from fastimagenet.models.initialise import LoadedWeights, looks_trained
-from fastimagenet.models.trained import origins_of
+from fastimagenet.models.lent_weights import has_values, origins_of
 from fastimagenet.runs.inputs import Code, code_name, short_digest
 from fastimagenet.runs.origin import Origin
 from fastimagenet.schedule import Recipe
-from fastimagenet.training.fingerprint import CODE_OF, Fingerprint, digest_of_tensors, has_values
+from fastimagenet.training.fingerprint import CODE_OF, Fingerprint, digest_of_tensors
 
-# A run changes the objects that it is given: it casts an objective, and a callback may count or schedule something.
-# This maps each digest that a run left to the one that it found, so that the same call is still the same run.
-_as_found: dict[tuple[str, str], str] = {}
+# A run changes the objects that it is given: a callback may count or schedule something, and a layer may be trained
+# in place. For each run, this maps a digest that it left to the one that it found, so that the same call resumes it.
+_as_found: dict[tuple[str, str, str], str] = {}
 _TENSORS, _TRAINED = "its tensors", "its trained tensors"
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def recording_code(recipe: Recipe, classes: int, world: World) -> Iterator[tuple[dict[str, Code], dict[str, Origin]]]:
-    """Yield the first rank's record, and the weights that the code has from `load_model`. The run goes within."""
+def recording_code(
+    recipe: Recipe, classes: int, run: str, has_work: bool, world: World
+) -> Iterator[tuple[dict[str, Code], dict[str, Origin]]]:
+    """Yield the first rank's record, and the weights of ours that the code holds. The `run` goes within."""
     record: dict[str, Code] = {}
-    origins: dict[str, Origin] = {}
+    origins: list[Origin] = []
     found: dict[tuple[str, str], dict[str, str]] = {}
     for key, reference in recipe.user_code():
-        name = code_name(key, reference)
         files = _files_that_run(key, reference)
         reached = Fingerprint(user_code.load(key, reference))
-        parts = {part: _as_found.get((part, each), each) for part, each in _digests_of(reached).items()}
+        parts = _digests_of(reached)
+        if has_work:
+            parts = {part: _as_found.get((run, part, digest), digest) for part, digest in parts.items()}
         found[key, reference] = dict(parts)
-        made, read = _what_it_makes(key, reference, recipe, classes)
+        read = _weights_read_by(key, reference, recipe, classes)
         own = {id(tensor) for tensor in reached.tensors}
         loaded = [parts.pop(_TRAINED), digest_of_tensors(tensor for tensor in read if id(tensor) not in own)]
         initial = parts.pop(_TENSORS) if key == "arch" else None
-        record[name] = Code(
+        record[code_name(key, reference)] = Code(
             files=files,
             parts=parts,
             loaded_weights=short_digest(loaded) if any(loaded) else None,
             initial_weights=initial or None,
         )
-        origins |= {f"{name}, file {n}": each for n, each in enumerate(origins_of([*reached.modules, *made]), 1)}
+        origins += origins_of([*reached.tensors, *read])
     try:
-        yield _agreed(record, world), origins
+        with _uncast_afterwards(user_code.load("objective", recipe.objective) if recipe.objective else None):
+            yield _agreed(record, world), {f"in code {each.record.digest}": each for each in origins}
     finally:
         for (key, reference), before in found.items():
             after = _digests_of(Fingerprint(user_code.load(key, reference)))
-            _as_found.update({(part, after[part]): before[part] for part in after.keys() & before.keys()})
+            _as_found.update({(run, part, after[part]): before[part] for part in after.keys() & before.keys()})
+
+
+@contextmanager
+def _uncast_afterwards(objective: object) -> Iterator[None]:
+    """The step moves and casts an objective in place, and the next seed's run has to find it as this one did."""
+    modules = list(objective.modules()) if isinstance(objective, nn.Module) else []
+    buffers = [(module, dict(module._buffers)) for module in modules]
+    tensors = (each for module in modules for each in (*module.parameters(False), *module.buffers(False)))
+    values = [(tensor, tensor.data) for tensor in tensors]
+    try:
+        yield
+    finally:
+        for module, own in buffers:
+            module._buffers.update(own)
+        for tensor, data in values:
+            tensor.data = data
 
 
 def _digests_of(reached: Fingerprint) -> dict[str, str]:
@@ -63,28 +83,26 @@ def _digests_of(reached: Fingerprint) -> dict[str, str]:
     return reached.parts() | {_TENSORS: tensors or "", _TRAINED: trained or ""}
 
 
-def _what_it_makes(
-    key: str, reference: str, recipe: Recipe, classes: int
-) -> tuple[list[nn.Module], list[nn.Parameter]]:
-    """A function or a class may read weights when it is called. Return the modules that it makes, and those weights."""
+def _weights_read_by(key: str, reference: str, recipe: Recipe, classes: int) -> list[nn.Parameter]:
+    """Return the weights that a function or a class loads when it is called."""
     code = user_code.load(key, reference)
     if key in ("objective", "augment") and inspect.isclass(code) and not user_code.is_library_code(code):
         user_code.require_signature(key, reference, code)
         modules = Fingerprint(code()).modules
-        return modules, _trained_in(modules)
+        ours = [each for module in modules for each in module.parameters(False) if origins_of([each])]
+        return _trained_in(modules) + ours
     if key != "arch" or isinstance(code, nn.Module) or recipe.pretrained:
-        return [], []
+        return []
 
     def build() -> nn.Module:
         return build_model(reference, classes, recipe.phases[-1].val_size, [], recipe.arch_options, recipe.drop_path)
 
-    network = build()
-    return list(network.modules()), LoadedWeights(network, build).parameters()
+    return LoadedWeights(build(), build).parameters()
 
 
 def _trained_in(modules: list[nn.Module]) -> list[nn.Parameter]:
     pairs = ((module, tensor) for module in modules for tensor in module.parameters(recurse=False))
-    return [tensor for module, tensor in pairs if has_values(tensor) and looks_trained(module, tensor)]
+    return [each for module, each in pairs if has_values(each) and looks_trained(module, each)]
 
 
 def _files_that_run(key: str, reference: str) -> dict[str, str] | None:

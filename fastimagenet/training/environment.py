@@ -1,6 +1,7 @@
 """A record of what a run was started with, and on."""
 
 import datetime
+import os
 import platform
 import shlex
 import sys
@@ -10,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.cuda.nccl
 
@@ -44,6 +46,10 @@ def describe_start(
         },
         "step": path,
     }
+
+
+def this_process() -> str:
+    return f"{os.getpid()} {psutil.Process().create_time():.2f}"
 
 
 def dtype_of_last_start(starts: Sequence[Mapping[str, Any]]) -> torch.dtype | None:

@@ -3,26 +3,34 @@
 import dis
 import hashlib
 import inspect
+import marshal
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from fastimagenet import user_code
+from fastimagenet.models.lent_weights import has_values
 from fastimagenet.runs.inputs import short_digest
+from fastimagenet.training.options import Options
 
 CODE_OF = "the code of"
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, Enum, PurePath, np.generic, torch.dtype)
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *_HOOKS}
 _MAX_DEPTH = 40
+_MANY = 1000  # items, from which a container is worth trying in one piece
+# A script's settings often hold these beside its objective's. They count only if the code mentions them.
+_ABOUT_THE_RUN = {*vars(Options()), "seed", "out", "output_dir", "num_workers", "rank", "local_rank", "world_size"}
 
 
 class Fingerprint:
@@ -74,18 +82,23 @@ class Fingerprint:
             return (
                 f"array {value.dtype} {value.shape} {short_digest(np.ascontiguousarray(value).ravel().view('B').data)}"
             )
-        if isinstance(value, set | frozenset):
-            return repr(sorted(repr(each) for each in value if isinstance(each, _PLAIN)))
-        members = (f"{key}={self._text(member, depth + 1)}" for key, member in self._members(value))
-        return f"{_name_of(value)}({', '.join(members)})"
+        if isinstance(value, Set):
+            return repr(sorted(repr(each) for each in value if isinstance(each, (*_PLAIN, tuple))))
+        if isinstance(value, list | tuple | dict) and len(value) > _MANY:
+            with suppress(ValueError):  # it holds more than numbers and text
+                return short_digest(marshal.dumps(value, 2))  # later versions depend on which objects are shared
+        members = []
+        with suppress(Exception):  # such as a file that is closed; no value is worth ending the run for
+            members = list(self._members(value))
+        return f"{_name_of(value)}({', '.join(f'{key}={self._text(each, depth + 1)}' for key, each in members)})"
 
     def _members(self, value: object) -> Iterator[tuple[object, object]]:
         if not isinstance(value, type) and not user_code.is_library_code(type(value)):
             yield "class", type(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, Sequence):
             yield from enumerate(value)
         elif isinstance(value, Mapping) and value is not os.environ:
-            yield from ((self._text(key, _MAX_DEPTH), member) for key, member in value.items())
+            yield from ((self._text(key, _MAX_DEPTH), member) for key, member in value.items() if self._counts(key))
         elif isinstance(value, partial):
             yield "call", (value.func, value.args, value.keywords)
         elif inspect.ismethod(value):
@@ -98,14 +111,24 @@ class Fingerprint:
             yield from self._attributes(value)
 
     def _attributes(self, value: object) -> Iterator[tuple[str, object]]:
-        own = dict(getattr(value, "__dict__", {}))
+        slots = (name for kind in type(value).__mro__ for name, each in vars(kind).items() if _is_slot(kind, each))
+        own: dict[str, Any] = dict(getattr(value, "__dict__", {})) | {
+            name: getattr(value, name, None) for name in slots
+        }
         if isinstance(value, nn.Module):
             self.modules.append(value)
             for name, member in own.items():
                 if name not in _TORCHS_OWN:  # a hook's key is a count over the whole process
-                    yield name, list(member.values()) if name.endswith("_hooks") else member
+                    yield name, list(member.values()) if name in _HOOKS else member
         else:
-            yield from ((name, each) for name, each in own.items() if callable(value) or name in self._mentioned)
+            is_read_whole = not isinstance(value, ModuleType) and self._mentioned & {"vars", "asdict", "__dict__"}
+            is_whole = callable(value) or isinstance(value, torch.distributions.Distribution) or is_read_whole
+            yield from (
+                pair for pair in own.items() if (self._counts(pair[0]) if is_whole else pair[0] in self._mentioned)
+            )
+
+    def _counts(self, name: object) -> bool:
+        return name not in _ABOUT_THE_RUN or name in self._mentioned
 
     def _definition(self, value: object) -> str:
         if isinstance(value, type):
@@ -113,7 +136,8 @@ class Fingerprint:
             own = {
                 name: member
                 for name, member in vars(value).items()
-                if not name.startswith("_") or isinstance(member, FunctionType) or name in self._mentioned - {"__doc__"}
+                if isinstance(member, FunctionType)
+                or (name in self._mentioned - {"__doc__"} if name.startswith("_") else self._counts(name))
             }
             return self._text((value.__bases__, own), 0)
         assert isinstance(value, FunctionType)
@@ -143,16 +167,13 @@ class Fingerprint:
 def digest_of_tensors(tensors: Iterable[torch.Tensor]) -> str | None:
     """Return None if there are none with values."""
     digests = [
-        hashlib.sha256(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data).hexdigest()
+        hashlib.sha256(
+            tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data
+        ).hexdigest()
         for tensor in tensors
         if has_values(tensor)
     ]
     return short_digest(digests) if digests else None
-
-
-def has_values(tensor: torch.Tensor) -> bool:
-    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
-    return is_plain and not nn.parameter.is_lazy(tensor) and tensor.numel() > 0
 
 
 def _instructions(code: CodeType) -> Iterator[tuple[str, object]]:
@@ -167,6 +188,10 @@ def _instructions(code: CodeType) -> Iterator[tuple[str, object]]:
 
 def _constant(value: object) -> object:
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value  # its order differs between processes
+
+
+def _is_slot(kind: type, member: object) -> bool:
+    return "__slots__" in vars(kind) and inspect.ismemberdescriptor(member)
 
 
 def _name_of(value: object) -> str:

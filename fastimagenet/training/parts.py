@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Self
 
+from fastimagenet.errors import StoppedError
 from fastimagenet.loading.kernel_cache import finish_compiling
 from fastimagenet.loading.prefetch import Prefetcher
 from fastimagenet.loading.renderers.choice import make_renderer
@@ -15,11 +16,12 @@ from fastimagenet.training.callbacks import Run
 from fastimagenet.training.checkpoints import CheckpointWriter
 from fastimagenet.training.data import RunData, refuse_long_images
 from fastimagenet.training.distillation import Distillation
-from fastimagenet.training.environment import describe_start, dtype_of_last_start
+from fastimagenet.training.environment import describe_start, dtype_of_last_start, this_process
 from fastimagenet.training.fast_path.choice import PathChoice
 from fastimagenet.training.fast_path.restart import TrialMark
 from fastimagenet.training.loader_paths import announce_paths, stages_of
 from fastimagenet.training.preflight import Preflight
+from fastimagenet.training.provenance import remember_shared_layers
 from fastimagenet.training.setup import RunSetup, build_step, objective_for
 from fastimagenet.training.timing import PassTimer
 
@@ -74,8 +76,10 @@ class Parts:
         self._built_at = time.monotonic()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._held.close()
+        if failure in (None, StoppedError):  # or the device may be unusable
+            remember_shared_layers(self.step.network, self.setup.recipe, str(self.setup.out), self.setup.record)
 
     def prepare(self, show_status: Callable[[str], None]) -> None:
         """Try every shape, choose the paths of the step and the loader, and record this start in run.json."""
@@ -96,9 +100,9 @@ class Parts:
         loaders = announce_paths(self.renderer, stages)
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         start = describe_start(setup.world, setup.options, self.step.dtype, self.renderer, self._path.describe())
-        info.starts.append(
-            start | {"epoch": setup.start.position.epoch, "torch_seed": setup.torch_seed, "loaders": loaders}
-        )
+        info.starts.append(start | {"epoch": setup.start.position.epoch, "loaders": loaders})
+        if not setup.start.has_work:
+            info.starts[-1] |= {"process": this_process(), "torch_seed": setup.torch_seed}
         if setup.folder:
             setup.folder.write_info(info)
         self.run = self._describe_run()

@@ -9,16 +9,20 @@ from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import nn
 
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, short_digest
+from fastimagenet.models.lent_weights import remember
+from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, ReadWeights, short_digest
 from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in, without_seen
 from fastimagenet.runs.trained_on import TrainedOn
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
 from fastimagenet.store.subset import leaving_out
+from fastimagenet.training.environment import this_process
 from fastimagenet.training.resume import Start
+from fastimagenet.user_code import is_reference
 
 # torch seeds itself with 64 random bits, and people choose smaller numbers.
 _LARGEST_CHOSEN_SEED = 2**48
@@ -47,15 +51,17 @@ def read_origins(start: Start, recipe: Recipe, world: World) -> dict[str, Origin
     return first | ({CONTINUED: start.continued} if start.continued else {})
 
 
-def require_same_inputs(start: Start, code: Mapping[str, Code], origins: Mapping[str, Origin], seeded_by: int) -> None:
-    """`seeded_by` is the seed of torch's generator when the program called `train`."""
+def require_same_inputs(start: Start, code: Mapping[str, Code], origins: Mapping[str, Origin]) -> None:
     info = start.info
     if not start.has_work:
         return
-    changes = list(info.changes_to(code, {role: each.record for role, each in origins.items()}))
+    # A start that has no checkpoint to go on from makes the record anew.
+    began: dict[str, Any] = next((each for each in reversed(info.starts) if "process" in each), {})
+    same_process = began.get("process") == this_process()
+    changes = list(info.changes_to(code, {role: each.record for role, each in origins.items()}, same_process))
     # Weights that an unseeded program draws differ each time that it starts, and are no input.
-    began_with = info.starts[0].get("torch_seed") if info.starts else None
-    if began_with is not None and (began_with < _LARGEST_CHOSEN_SEED or (start.finished and began_with == seeded_by)):
+    was_seeded = began.get("torch_seed", _LARGEST_CHOSEN_SEED) < _LARGEST_CHOSEN_SEED
+    if was_seeded or (start.finished and same_process):
         recorded = info.code or {}
         redrawn = [name for name in recorded if recorded[name].initial_weights != code[name].initial_weights]
         changes = changes or [f"the initial weights ({name})" for name in redrawn]
@@ -108,6 +114,14 @@ def record_inputs(
     seen = (each.images_for(store, holds_out) for each in origins.values() if each.trained_on or not start.has_work)
     trained_on = inherited or reduce(or_, seen, TrainedOn.of(store)).encode(store.fingerprint)
     return Provenance(scored, {"trained_on": trained_on, "inputs": json.dumps(info.inputs().model_dump())})
+
+
+def remember_shared_layers(network: nn.Module, recipe: Recipe, out: str, record: Mapping[str, Any]) -> None:
+    """A network function may have given the run layers that the program keeps, and that have now been trained."""
+    if is_reference(recipe.arch):
+        origin = ReadWeights(name=out, digest=short_digest(record["inputs"]))
+        trained = (each for each in network.parameters() if each.requires_grad)
+        remember(trained, Origin(origin, TrainedOn.decode(record["trained_on"])[0]))
 
 
 def _scores_alike(earlier: Inputs | None, now: Inputs, recipe: Recipe) -> bool:

@@ -83,7 +83,9 @@ def _find_start(folder: RunFolder, request: Request) -> Start:
     borrowed = str(user_path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed
     info = folder.read_info()
     parent = borrowed or (info and info.continued_from)
-    continued = read_origin(parent) if parent and is_there(parent) else None
+    # Once the run has a checkpoint of its own, the other is not worth a download.
+    is_wanted = parent and not (is_s3(parent) and checkpoint_paths(folder.checkpoints_path))
+    continued = read_origin(parent) if parent and is_wanted and is_there(parent) else None
     if info:
         info.require_same(folder.name, recipe, request.seed, store.fingerprint)
         if borrowed not in (None, info.continued_from):

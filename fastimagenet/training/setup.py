@@ -18,6 +18,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.same_appearance import require_same_appearance
 from fastimagenet.models.weight_files import Description
+from fastimagenet.runs.locate import absolute
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.schedule import Recipe
 from fastimagenet.store.reader import Store
@@ -104,9 +105,10 @@ def open_run(request: RunRequest) -> Iterator[RunSetup]:
         if recipe.holdout and start.info.holdout_by != store.manifest.reading.split_by:
             store = subset(whole_of(store), store.classes, recipe.fraction, recipe.holdout, start.info.holdout_by)
         torch_seed = world.from_rank(0, torch.initial_seed())
-        code, in_code = held.enter_context(recording_code(recipe, len(store.classes), world))
+        recording = recording_code(recipe, len(store.classes), absolute(str(out)), start.has_work, world)
+        code, in_code = held.enter_context(recording)
         origins = read_origins(start, recipe, world) | world.from_rank(0, in_code)
-        require_same_inputs(start, code, origins, torch_seed)
+        world.from_each(lambda: require_same_inputs(start, code, origins) if world.leads else None)
         store, record = (store, {}) if start.finished else record_inputs(start, recipe, store, code, origins)
         yield RunSetup(recipe, options, store, out, world, run_writer, start, record, torch_seed, watchdog, started)
 

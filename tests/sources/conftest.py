@@ -1,4 +1,5 @@
 import itertools
+import os
 
 import pytest
 
@@ -12,9 +13,9 @@ class Packer:
     def __init__(self, cli, folder, picture):
         self._cli, self._folder, self.picture, self._count = cli, folder, picture, itertools.count()
 
-    def source(self, names, at="src"):
+    def source(self, names, at="src", distinct=False):
         write = {"tar": write_tar, "gz": write_tar, "zip": write_zip}.get(at.rpartition(".")[2], write_files)
-        return write([(name, self.picture) for name in names], self._folder / at)
+        return write([(name, self.picture + os.fsencode(name) * distinct) for name in names], self._folder / at)
 
     def text(self, name, text):
         return write_files([(name, text.encode())], self._folder) / name

@@ -37,7 +37,7 @@ def tar_bytes(names, content=b"x"):
     ],
 )
 def test_imagenet_v2s_folders_are_labels(packer, at, inner):
-    src = packer.source([f"{inner}{label}/{n}.jpeg" for label in (10, 2) for n in (0, 1)], at)
+    src = packer.source([f"{inner}{label}/{n}.jpeg" for label in (10, 2) for n in (0, 1)], at, distinct=True)
     packer(src).ok()
     assert list(packer.store.manifest.splits) == ["val"]
     assert packer.packed("val") == {f"{label}/{n}.jpeg": label for label in (10, 2) for n in (0, 1)}

@@ -19,7 +19,7 @@ def labelled(*numbers, prefix=""):
 
 
 def members(packer, texts, images="images/"):
-    pictures = [(f"set/{images}{path}", packer.picture) for path in PATHS]
+    pictures = [(f"set/{images}{path}", packer.picture + path.encode()) for path in PATHS]
     return pictures + [(f"set/{name}", text.encode()) for name, text in texts.items()]
 
 

@@ -15,7 +15,10 @@ import argparse, dataclasses, logging, time, torch, numpy as np
 args = argparse.Namespace(smoothing=0.1, workers=4)
 log, started, table, weights = logging.getLogger("mine"), time.time(), np.arange(3), torch.ones(3)
 
-@dataclasses.dataclass
+CFG, beta = {"gain": 1.5, "seed": 1}, torch.distributions.Beta(0.2, 0.2)
+pairs, column = [(str(n), n) for n in range(2000)], torch.ones(2, 2)[:1, 0]
+
+@dataclasses.dataclass(slots=True)
 class Config:
     power: int = 2
 
@@ -36,9 +39,10 @@ def helper(x, options, scale=3):
 class Loss(Base):
     def __init__(self):
         super().__init__()
+        self._hooks = []
         self.config, self.inner, self.kinds = Config(), torch.nn.CrossEntropyLoss(reduction="mean"), {"p", "q", "r"}
     def forward(self, network, batch):
-        log.info("step")
+        log.info("step", CFG["gain"], beta.sample(), pairs, column)
         return helper(self.soften(batch), args) ** self.config.power + self.margin + self.shift + table + weights
 
 root = Loss()
@@ -67,6 +71,10 @@ def recorded(script):
         ("dim=0", "axis=0", "the code of helper"),
         ("        x = x + 1", "    x = x + 1", "the code of helper"),
         ("each * options", "each + options", "the code of helper"),
+        ("1.5", "2.5", "the value of CFG"),
+        ("range(2000)", "range(1, 2001)", "the value of pairs"),
+        ("Beta(0.2", "Beta(0.4", "tensors"),
+        ('"seed": 1', '"seed": 2', None),
         ("workers=4", "workers=8", None),
         ("x = x + 1", "x = (x + 1)  # and so on", None),
         ("import argparse", "\n\nimport argparse", None),

@@ -17,6 +17,7 @@ from support import rows_of, run
 from torchvision.transforms import v2
 
 import fastimagenet as fi
+from fastimagenet.storage.s3 import S3Prefix
 
 RECIPE = fi.Recipe(
     arch="tiny:resnet", ranks=1, precision="fp32", phases=[{"epochs": 2, "size": 16, "batch": 12, "lr": 0.05}]
@@ -175,6 +176,66 @@ def test_what_a_run_does_to_its_objects_is_no_change(train):
     assert train(objective=counting, network=build) == train(objective=counting, network=build)
 
 
+def test_what_one_run_left_hides_no_change_from_another(train):
+    objective = in_a_notebook(weight=0.0)
+
+    class Ramp(fi.Callback):
+        def on_step(self, run):
+            objective.__globals__["WEIGHT"] = 0.9
+
+    train("ramped", objective=objective, callbacks=[Ramp()])
+    train(objective=in_a_notebook(weight=0.0))
+    with pytest.raises(fi.UserError, match="the value of WEIGHT"):
+        train(objective=objective)
+
+
+def test_a_value_that_a_program_sets_in_a_named_module_is_a_change(train, tmp_path, monkeypatch):
+    (tmp_path / "settable.py").write_text("import torch\nWEIGHT = 0.1" + LOSS.format(measure="abs", comment=""))
+    monkeypatch.syspath_prepend(tmp_path)
+    train(overrides={"objective": "settable:loss"})
+    sys.modules["settable"].WEIGHT = 0.9
+    with pytest.raises(fi.UserError, match="the value of WEIGHT"):
+        train(overrides={"objective": "settable:loss"})
+
+
+def test_seeds_that_share_an_objective_in_half_precision_are_one_setting(cli, train, tmp_path):
+    class Taught(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher = tiny.resnet(3).requires_grad_(False)
+
+        def forward(self, network, batch):
+            return (network(batch.images) - self.teacher(batch.images)).float().square().mean()
+
+    objective = Taught()
+    for seed in (0, 1):
+        train(f"runs/{seed}", seed=seed, objective=objective, overrides={"precision": "bf16"}, half_on_cpu=True)
+    assert settings_in(cli, tmp_path / "runs") == [(1, [0, 1])] * 2
+
+
+def test_a_launch_asks_the_record_before_it_starts_anything(cli, train, world, tmp_path):
+    start = shutil.copy(world / "seed0/model.safetensors", tmp_path)
+    train(overrides={"pretrained": start})
+    words = ["launch", "one-machine", "--procs=1", "--dry-run", world / "data0", f"--set=pretrained={start}"]
+    words += ["--schedule", world / "seed0/schedule.toml"]
+    cli(*words, "--out", tmp_path / "run").ok()
+    cli(*words, "--out", tmp_path / "new", "--set=holdout=0.3").refused("trained on all the held-out images")
+    shutil.copy(world / "seed1/model.safetensors", start)
+    cli(*words, "--out", tmp_path / "run").refused(f"{start} (pretrained)")
+
+
+def test_weights_on_s3_are_fetched_once_and_compared(train, world, bucket, monkeypatch):
+    fetched, download = [], S3Prefix.download
+    monkeypatch.setattr(S3Prefix, "download", lambda *given: (fetched.append(given[1]), download(*given)))
+    keys = {"teacher": "s3://mine/teacher.safetensors", "teacher_arch": "tiny:resnet"}
+    bucket.upload_file(str(world / "seed0/model.safetensors"), "teacher.safetensors")
+    train(overrides=keys)
+    assert fetched == ["teacher.safetensors"]
+    bucket.upload_file(str(world / "seed1/model.safetensors"), "teacher.safetensors")
+    with pytest.raises(fi.UserError, match=r"s3://mine/teacher\.safetensors \(teacher\)"):
+        train(overrides=keys)
+
+
 @pytest.mark.lengthy
 def test_an_unseeded_script_resumes_unless_it_loads_other_weights(world, tmp_path):
     (script := tmp_path / "script.py").write_text(
@@ -252,7 +313,7 @@ def test_a_second_thread_is_refused_and_leaves_the_first_alone(train, tmp_path):
     refusals = []
 
     def second():
-        with pytest.raises(fi.UserError, match="Another run is training in this process") as refusal:
+        with pytest.raises(fi.UserError, match="Another thread is training in this process") as refusal:
             train("second")
         refusals.append(refusal)
 

@@ -1,5 +1,6 @@
 """No score counts an image that the weights, or those that they came from, have trained on."""
 
+import copy
 import shutil
 
 import pytest
@@ -101,15 +102,15 @@ def test_a_chain_of_weights_passes_its_images_on(cli, first, overlapping, tmp_pa
 
 
 def test_a_run_resumes_on_the_same_images_when_its_pretrained_weights_are_gone(first, overlapping, tmp_path):
-    copy = shutil.copytree(first, tmp_path / "copy")
-    assert train(overlapping, tmp_path / "run", {"pretrained": copy}) == {9}
-    shutil.rmtree(copy)
+    start = shutil.copytree(first, tmp_path / "copy")
+    assert train(overlapping, tmp_path / "run", {"pretrained": start}) == {9}
+    shutil.rmtree(start)
     for name in ("model.safetensors", "checkpoints/*2-step*"):
         next((tmp_path / "run").glob(name)).unlink()
-    assert train(overlapping, tmp_path / "run", {"pretrained": copy}) == {9}
+    assert train(overlapping, tmp_path / "run", {"pretrained": start}) == {9}
 
 
-@pytest.mark.parametrize("how", ["network", "function", "objective"])
+@pytest.mark.parametrize("how", ["network", "function", "objective", "state dict", "half"])
 def test_weights_from_load_model_bring_their_images(first, overlapping, tmp_path, how):
     loaded = fi.load_model(first, "tiny:resnet").requires_grad_(how != "objective")
 
@@ -119,8 +120,23 @@ def test_weights_from_load_model_bring_their_images(first, overlapping, tmp_path
     def build(num_classes):
         return nn.Sequential(*fi.load_model(first, "tiny:resnet")[:-1], nn.Linear(16, num_classes))
 
-    code = {"network": {"network": loaded}, "function": {"network": build}, "objective": {"objective": taught}}[how]
+    (own := tiny.resnet(3)).load_state_dict(loaded.state_dict())
+    networks = {"network": loaded, "function": build, "state dict": own, "half": copy.deepcopy(own).half().float()}
+    code = {"objective": taught} if how == "objective" else {"network": networks[how]}
     assert train(overlapping, tmp_path / "run", **code) == {9}
+
+
+@pytest.mark.parametrize(("frozen", "scored"), [(False, 9), (True, 15)])
+def test_layers_that_runs_share_pass_images_on_only_if_they_were_trained(first, overlapping, tmp_path, frozen, scored):
+    backbone = tiny.resnet(3)[:-1].requires_grad_(not frozen)
+
+    def build(num_classes):
+        return nn.Sequential(backbone, nn.Linear(16, num_classes))
+
+    train(first.parent / "data", tmp_path / "one", network=build)
+    if frozen:
+        fi.load_model(tmp_path / "one", lambda num_classes: copy.deepcopy(build(num_classes)))
+    assert train(overlapping, tmp_path / "two", network=build) == {scored}
 
 
 def test_a_larger_holdout_is_scored_on_the_part_that_the_teacher_held_out_too(first, tmp_path):

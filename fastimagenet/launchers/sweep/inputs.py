@@ -1,22 +1,19 @@
 """A sweep's inputs, which it reads once. All the runs in its folder have to be made from the same."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from fastimagenet import user_code
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.launchers import user_files
+from fastimagenet.launchers.run_inputs import require_unchanged, require_unseen_images
 from fastimagenet.launchers.sweep.folders import SweepRun
 from fastimagenet.launchers.sweep.grid import Setting
-from fastimagenet.runs.inputs import Code, code_name
 from fastimagenet.runs.locate import find_store
-from fastimagenet.runs.origin import read_origin, weights_named_in, without_seen
-from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.runs.origin import Origin, read_origin, weights_named_in
 from fastimagenet.schedule import dump_recipe
 from fastimagenet.storage import is_s3
 from fastimagenet.store.reader import Store
-from fastimagenet.store.subset import subset
 
 
 class SweepInputs:
@@ -28,23 +25,13 @@ class SweepInputs:
         self._origins = {name: read_origin(name) for name in sorted(names)}
         self._files = {dump_recipe(recipe): user_files.collect(recipe, limited=False) for recipe in recipes}
 
-    def require_unseen_images(self, setting: Setting) -> None:
-        """Refuse weights that have trained on all that the setting is scored on. For S3, the runs find that out."""
-        recipe = setting.recipe
-        if not is_s3(self._data):
-            store = subset(self._store, recipe.classes or None, recipe.fraction, recipe.holdout)
-            without_seen(
-                store, [self._origins[name] for name in weights_named_in(recipe).values()], bool(recipe.holdout)
-            )
+    def check(self, setting: Setting) -> None:
+        if not is_s3(self._data):  # otherwise its catalog is not here yet
+            require_unseen_images(setting.recipe, self._store, self._origins_of(setting))
 
-    def require_same(self, runs: Sequence[SweepRun]) -> None:
+    def check_run(self, run: SweepRun) -> None:
         """A finished run is never started again, so it cannot itself say that its inputs have changed."""
-        for run in runs:
-            if changes := list(self._changes_since(run)):
-                raise UserError(
-                    f"The inputs of {run.folder} have changed since it began: {'; '.join(changes)}. Restore them, or "
-                    "choose another --out. Nothing was started."
-                )
+        require_unchanged(str(run.folder), run.setting.recipe, self._store, self._origins_of(run.setting))
 
     def changed_for(self, setting: Setting) -> str | None:
         """Return what has changed since the sweep began, among the inputs that are too large to copy."""
@@ -66,23 +53,5 @@ class SweepInputs:
         search_path = os.pathsep.join(filter(None, [*folders, os.curdir, os.environ.get("PYTHONPATH")]))
         return recipe, {"PYTHONPATH": search_path, "PYTHONSAFEPATH": "1"}
 
-    def _changes_since(self, run: SweepRun) -> Iterator[str]:
-        folder = RunFolder(run.folder)
-        if run.state == "new" or not (info := folder.read_info()):
-            return
-        if run.state == "unfinished" and not any(folder.checkpoints_path.glob("*.safetensors")):
-            return  # it begins again
-        recipe = run.setting.recipe
-        code = {code_name(key, reference): reference for key, reference in recipe.user_code()}
-        # Only a run, which builds the user's network, can tell what weights that brings.
-        now: dict[str, Code] = {
-            name: before.model_copy(update={"files": user_code.file_digests(code[name])})
-            for name, before in (info.code or {}).items()
-            if before.files is not None
-        }
-        yield from info.changes_to(
-            now, {role: self._origins[name].record for role, name in weights_named_in(recipe).items()}
-        )
-        stored = {each.index_crc for split in self._store.manifest.splits.values() for each in split.columns.values()}
-        if any(pin.checksum not in stored for pins in info.sources.values() for pin in pins.values()):
-            yield f"the stored pixels of {self._data}"
+    def _origins_of(self, setting: Setting) -> dict[str, Origin]:
+        return {role: self._origins[name] for role, name in weights_named_in(setting.recipe).items()}

@@ -31,10 +31,11 @@ class Plan:
         if not rescale:
             check_processes([setting.recipe for setting in settings], processes)
         self.inputs = SweepInputs(data, store, settings)
-        self.inputs.require_same(self.runs)
-        for setting in settings:
+        for run in self.runs:
+            self.inputs.check_run(run)
+        for setting in {id(run.setting): run.setting for run in self.runs if run.state == "new"}.values():
             with naming(setting):
-                self.inputs.require_unseen_images(setting)
+                self.inputs.check(setting)
 
     def remaining(self) -> list[SweepRun]:
         return [run for run in self.runs if run.state in ("new", "unfinished")]
