@@ -67,21 +67,21 @@ class CuttingProxy(_InBackground, socketserver.ThreadingTCPServer):
 
 class _Relay(socketserver.BaseRequestHandler):
     def handle(self):
-        client, replied = self.request, 0
+        client, replied, damage = self.request, 0, None
         with contextlib.suppress(OSError), socket.create_connection(self.server.target) as server:
             while content := (source := select.select([client, server], [], [])[0][0]).recv(1 << 16):
                 if source is client:
                     replied = 0
                     server.sendall(content)
                     continue
-                at, damage = self.server.after_bytes - replied, None
-                if 0 <= at < len(content):
+                # Once for a connection, or the client's TLS alert would count as its next request.
+                if not damage and 0 <= (at := self.server.after_bytes - replied) < len(content):
                     with contextlib.suppress(IndexError):
                         damage = self.server.pending.pop()
-                if damage == "cut":
-                    return client.sendall(content[:at])
-                if damage == "flip":
-                    content = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+                    if damage == "cut":
+                        return client.sendall(content[:at])
+                    if damage == "flip":
+                        content = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
                 replied += len(content)
                 client.sendall(content)
         return None
