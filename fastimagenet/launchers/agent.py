@@ -35,7 +35,7 @@ class _Agent(LocalElasticAgent):
 
     def __init__(self, group: Group, scratch: str) -> None:
         super().__init__(_worker_spec(group), DefaultLogsSpecs(scratch), exit_barrier_timeout=group.timeout)
-        self._seconds_to_stop = seconds_to_stop(group.timeout)
+        self._group = group
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         try:
@@ -44,7 +44,7 @@ class _Agent(LocalElasticAgent):
             if not self._pcontext:
                 raise
             # torch would kill the ranks after 30 s, and 2.11 has no setting for that.
-            _stop_ranks(self._pcontext, stop.sigval, self._seconds_to_stop)
+            _stop_ranks(self._pcontext, stop.sigval, self._group)
             return RunResult(WorkerState.SUCCEEDED)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
@@ -82,14 +82,19 @@ def run_group(group: Group) -> None:
         raise {"stopped": StoppedError, "echo": LostPeerError}.get(failure.kind, UserError)(failure.message)
 
 
-def _stop_ranks(ranks: PContext, number: signal.Signals, seconds: int) -> None:
+def _stop_ranks(ranks: PContext, number: signal.Signals, group: Group) -> None:
     """Pass a stop signal on, and wait while the ranks save. Raise how they ended, unless they finished the run."""
     for each in set(stop_signals()) - {signal.SIGINT}:  # only a second Ctrl-C means now
         signal.signal(each, lambda *_: None)
+    seconds = seconds_to_stop(group.timeout)
+    setting = "--timeout"
+    if number == signal.SIGUSR1 and group.seconds_after_usr1 and group.seconds_after_usr1 < seconds:
+        seconds = group.seconds_after_usr1
+        setting = "signal_seconds"
     deadline, killed = time.monotonic() + seconds, "The ranks were killed at a second Ctrl-C."
     with suppress(SignalException):
         ranks.close(number, seconds)
-        too_slow = f"The ranks were killed {seconds} s after the stop. If saving takes that long, raise --timeout."
+        too_slow = f"The ranks were killed {seconds} s after the stop. If saving takes that long, raise {setting}."
         killed = too_slow if time.monotonic() >= deadline else ""
     ranks.close(signal.SIGKILL)
     if (result := ranks.wait(0)) and not result.is_failed():

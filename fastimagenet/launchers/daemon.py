@@ -13,7 +13,7 @@ from typing import IO
 
 import psutil
 
-from fastimagenet.errors import UserError
+from fastimagenet.errors import TransientError, UserError
 from fastimagenet.files import state_folder, write_atomically
 from fastimagenet.launchers.job import Job, Outcome, job_name
 from fastimagenet.launchers.workers import seconds_to_stop
@@ -81,28 +81,35 @@ class Daemon:
                 while (line := log.readline()).endswith(b"\n"):
                     yield log.tell(), line[:-1].decode(errors="replace")
 
-    def stop(self, *, wait_for_save: bool = True) -> None:
+    def seconds_to_save(self) -> int:
+        # The file is missing if no job has run here, or an earlier version started it.
+        return seconds_to_stop(int(self._timeout.read_text())) if self._timeout.exists() else 0
+
+    def stop(self, seconds_to_save: int = 0) -> None:
         """Ask the job to save and stop, and see that nothing of it is left."""
         if not self.running():
             return
         self.told_to_stop.touch()
         with contextlib.suppress(psutil.NoSuchProcess):
             agent = psutil.Process(int(self._pid.read_text()))
-            ranks = agent.children() if wait_for_save else []
+            ranks = agent.children()
             family = [agent, *agent.children(recursive=True)]
             agent.send_signal(signal.SIGTERM)
-            with contextlib.suppress(FileNotFoundError):  # an earlier version started the job
-                psutil.wait_procs(ranks, seconds_to_stop(int(self._timeout.read_text())))
-            deadline = time.monotonic() + STOP_SECONDS
-            while self.running() and time.monotonic() < deadline:
-                time.sleep(0.1)
+            psutil.wait_procs(ranks, seconds_to_save)
+            self._ends_in_time()
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
-        while self.running():
-            time.sleep(0.1)
+        if not self._ends_in_time():
+            raise TransientError("Its job was killed and has not ended. Check the machine's disks and GPUs.")
         if not self._outcome.exists():  # it was still starting, or had to be killed
             self.record(Outcome(kind="stopped", time=time.time()))
+
+    def _ends_in_time(self) -> bool:
+        deadline = time.monotonic() + STOP_SECONDS
+        while self.running() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return not self.running()
 
     @contextlib.contextmanager
     def _lock(self, mode: int = fcntl.LOCK_EX) -> Iterator[IO[bytes] | None]:

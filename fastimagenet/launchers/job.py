@@ -31,6 +31,8 @@ class Job(BaseModel):
     seconds_allowed: int | None = None  # after which it saves and stops
     mark_when_over: str | None = None  # a file to create
     mark_only_when_finished: bool = False
+    first_address_file: str | None = None  # gets the first machine's address, and stays empty on that machine
+    seconds_after_usr1: int | None = None  # for saving, where that signal announces a time limit
 
     @property
     def data_on_s3(self) -> bool:

@@ -158,9 +158,12 @@ def _follow(request: Request) -> None:
 def _stop(request: Request) -> None:
     daemon = _daemon(request)
     # Other stops follow the loss of a machine, without which the ranks cannot save, and may hang until their timeout.
-    daemon.stop(wait_for_save=bool(request.get("for_good")))
-    if request.get("for_good"):
+    seconds_to_save = 0
+    if request.get("for_good") and daemon.folder.exists():
         daemon.cancelled.touch()
+        seconds_to_save = daemon.seconds_to_save()
+        reply(seconds_to_save=seconds_to_save)  # the launcher waits that much longer for the status
+    daemon.stop(seconds_to_save)
     _status(request)
 
 

@@ -47,6 +47,8 @@ def _run_for_ssh() -> None:
     place = NodePlace.model_validate(request["place"])
 
     def work() -> None:
+        if job.first_address_file:
+            Path(job.first_address_file).write_text("" if place.first else place.address)
         if job.mark_when_over and job.run_on_s3 and place.first:
             S3Prefix.at(job.run).delete(LAST_FAILURE)  # an earlier attempt's would hide this one's
         _run_ranks(job, place)
@@ -127,6 +129,7 @@ def _run_ranks(job: Job, place: NodePlace) -> None:
                 job.procs,
                 max_restarts=job.max_restarts,
                 timeout=job.timeout,
+                seconds_after_usr1=job.seconds_after_usr1,
                 machines=place.machines,
                 address=place.address,
                 port=job.port if place.machines > 1 else 0,

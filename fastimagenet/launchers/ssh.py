@@ -75,8 +75,7 @@ class Host:
             remote.finish()
 
     def ask(self, verb: str, seconds: float | None = ANSWER_SECONDS, **request: Any) -> dict[str, Any]:
-        # A stop lasts as long as the save, which the node limits.
-        with self.request(verb, None if verb == "stop" else seconds, **request) as remote:
+        with self.request(verb, seconds, **request) as remote:
             return remote.reply()
 
     def send_run(self, root: Path, run: str) -> None:
@@ -149,13 +148,16 @@ class RemoteCommand:
 
     @contextmanager
     def killed_after(self, seconds: float | None) -> Iterator[None]:
-        timer = threading.Timer(seconds or threading.TIMEOUT_MAX, self._process.kill)
-        timer.daemon = True
-        timer.start()
+        self._start_timer(seconds or threading.TIMEOUT_MAX)
         try:
             yield
         finally:
-            timer.cancel()
+            self._timer.cancel()
+
+    def _start_timer(self, seconds: float) -> None:
+        self._timer = threading.Timer(seconds, self._process.kill)
+        self._timer.daemon = True
+        self._timer.start()
 
     def send(self, content: bytes) -> None:
         try:
@@ -179,7 +181,10 @@ class RemoteCommand:
                 content = json.loads(line.removeprefix(MARKER.encode()))
                 if "error" in content:
                     raise (TransientError if content.get("transient") else UserError)(content["error"])
-                return content
+                if "seconds_to_save" not in content:
+                    return content
+                self._timer.cancel()
+                self._start_timer(content["seconds_to_save"] + ANSWER_SECONDS)
         raise self.failure()
 
     def finish(self) -> str:

@@ -28,6 +28,7 @@ class Group:
     on_gpus: bool
     max_restarts: int = DEFAULT_RESTARTS
     timeout: int = DEFAULT_TIMEOUT
+    seconds_after_usr1: int | None = None  # for saving, where that signal announces a time limit
     machines: int = 1
     # Loopback, since a machine's own name often fails to resolve.
     address: str = "127.0.0.1"

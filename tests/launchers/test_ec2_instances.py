@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -59,8 +60,9 @@ class Instance:
     def calls(self, name):
         return [line for line in (self.bin / "calls").read_text().splitlines() if line.startswith(f"{name} ")]
 
-    def boot(self, deadline):
+    def boot(self, deadline, ssh_port=0):
         script = scripts.user_data(Ec2(**KEYS), deadline).replace("~ubuntu/", f"{self.root}/home/")
+        script = script.replace('/22"', f'/{ssh_port}"')
         for folder in ("/usr/local/sbin/", "/etc/systemd/system/", "/var/tmp/"):
             script = script.replace(folder, f"{self.root}/")
         (self.root / "now").write_text(f"{deadline - 1}\n")
@@ -215,6 +217,39 @@ def test_an_instance_ends_itself_once_it_has_no_reason_to_stay(instance, reason,
         (root / "home/run/run.json").unlink(missing_ok=True)
         service.wait(20)
     assert instance.calls("shutdown")[1:] == ["shutdown -h now"]
+
+
+@pytest.mark.parametrize("first_is_lost", [False, True])
+def test_one_of_two_abandoned_instances_keeps_a_local_run(
+    cli, account, without_ssh, tmp_path, monkeypatch, first_is_lost
+):
+    monkeypatch.chdir(tmp_path)
+    cli(*account.command(out="run")).ok()
+    job = without_ssh[0].model_dump() | {"recipe": "which fails at once"}
+
+    def ends_itself(name):
+        (tmp_path / name).mkdir()
+        instance = Instance(tmp_path / name)
+        instance.boot(round(time.time()) + 3600, sshd.getsockname()[1])
+        os.utime(instance.root / "fastimagenet-end", (time.time() - 660,) * 2)
+        monkeypatch.chdir(instance.root / "home")
+        monkeypatch.setenv("XDG_STATE_HOME", str(instance.root))
+        daemon = Daemon("run", name)
+        place = {"machines": 2, "address": "127.0.0.1", "first": name == "first"}
+        daemon.start(["launch", "node", "run"], json.dumps({"host": name, "job": job, "place": place}))
+        wait_until(daemon.outcome)
+        (instance.root / "home/run").mkdir()
+        (instance.root / "home/run/run.json").touch()
+        instance.stub({"pgrep": "exit 1"})
+        with instance.service() as service:
+            return not instance.stays_up(service)
+
+    with socket.socket() as sshd:  # the first instance's
+        sshd.bind(("127.0.0.1", 0))
+        if not first_is_lost:
+            sshd.listen()
+            assert not ends_itself("first")
+        assert ends_itself("second") != first_is_lost
 
 
 def test_instances_that_wait_for_another_are_told_to_stay(cli, account, without_ssh, monkeypatch):

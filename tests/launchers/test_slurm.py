@@ -324,3 +324,26 @@ def test_a_save_before_the_time_limit_may_take_over_30_seconds(slurm, store, lon
     run("scancel", "--signal=USR1", *jobs("%i")).ok()
     wait_until(lambda: "back to the queue" in logs_in(tmp_path), pause=0.2)
     assert "Saved after step" in logs_in(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_save_that_outlasts_signal_seconds_is_requeued_but_a_stop_waits_for_it(slurm, store, long_recipe, tmp_path):
+    keys = {"kind": "slurm", "nodes": 2, "procs": 1, "cpus": 2, "time": "20", "env": {"GATE": str(tmp_path / "gate")}}
+    (tmp_path / "slurm.toml").write_text(tomli_w.dumps(keys | {"signal_seconds": 20}))
+    (tmp_path / "gate").touch()
+    command = ("launch", "cluster", "slurm.toml", store, "--schedule", long_recipe, "--out=run", SET_CALLBACK)
+    run(*FASTIMAGENET, *command, "--detach", cwd=tmp_path).ok()
+    wait_until(lambda: checkpoints_in(tmp_path / "run"))
+    slow_down_saving(tmp_path / "gate", 200)
+    (job,) = jobs("%i")
+    run("scontrol", "update", f"JobId={job}", "TimeLimit=2").ok()  # Slurm itself sends the signal
+    wait_until(lambda: "back to the queue" in logs_in(tmp_path) or jobs("%T") == ["TIMEOUT"], 200, pause=0.5)
+    assert "raise signal_seconds" in logs_in(tmp_path)
+    assert "Saved after step" not in logs_in(tmp_path)
+
+    wait_until(lambda: logs_in(tmp_path).count("~~epoch") == 2, pause=0.2)
+    assert "Resuming at epoch" in logs_in(tmp_path)
+    slow_down_saving(tmp_path / "gate", 15)
+    run(*FASTIMAGENET, "launch", "stop", "slurm.toml", "run", cwd=tmp_path).ok()
+    assert "Saved after step" in logs_in(tmp_path)
+    assert jobs("%T") == ["CANCELLED"]

@@ -19,7 +19,7 @@ from fastimagenet.launchers.ec2.fleet import Ec2Fleet
 from fastimagenet.launchers.ec2.rehearsal import RehearsedCloud
 from fastimagenet.launchers.ec2.renting import Renter
 from fastimagenet.launchers.ec2.resources import Resources, name_of
-from fastimagenet.launchers.ec2.scripts import OVER_MARK, SCRATCH
+from fastimagenet.launchers.ec2.scripts import FIRST_ADDRESS, OVER_MARK, SCRATCH
 from fastimagenet.launchers.ec2.site import Site
 from fastimagenet.launchers.job import LAST_FAILURE, WATCH_SPOT, HostState, Job
 from fastimagenet.launchers.rehearsal import rehearsal
@@ -128,6 +128,8 @@ class Ec2Launcher:
         if job.run_on_s3:  # the instances can then shut down, though a launcher that stays reuses them after a failure
             job.mark_when_over = OVER_MARK
             job.mark_only_when_finished = self._cluster.spot or not detach
+        else:
+            job.first_address_file = FIRST_ADDRESS
         if site.stages_on_nvme:
             job.env["FASTIMAGENET_SCRATCH"] = SCRATCH
         if self._cluster.spot and job.command == "train":

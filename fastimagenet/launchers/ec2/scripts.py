@@ -14,6 +14,7 @@ OVER_MARK = "/var/tmp/fastimagenet-over"
 WANTED_MARK = "/var/tmp/fastimagenet-wanted"
 IDLE_MINUTES = 10
 LOCAL_RUN = "run"  # in the home folder, for a RUN that is not on S3
+FIRST_ADDRESS = "fastimagenet-first"  # a file beside it; see Job.first_address_file
 # Starts a line of the installation's output that the launcher shows.
 WARNING_MARK = "fastimagenet-warning "
 # EBS volumes are NVMe devices too, but have another name here.
@@ -30,11 +31,15 @@ def user_data(cluster: Ec2, deadline: float) -> str:
 shutdown -h +{math.ceil((deadline - time.time()) / 60) + BACKSTOP_MINUTES}
 cat > /usr/local/sbin/fastimagenet-end <<'END'
 is_over() {{ [ -n "$(find {OVER_MARK} -mmin +1 2> /dev/null)" ]; }}
+first_is_up() {{
+  first=$(cat ~{cluster.user}/{FIRST_ADDRESS} 2> /dev/null) && [ -n "$first" ] &&
+    timeout 5 /bin/bash -c ': < "/dev/tcp/$0/22"' "$first" 2> /dev/null
+}}
 is_abandoned() {{
-  # This script is as old as the first boot. The only copy of a run is kept for `launch stop` to fetch.
+  # This script is as old as the first boot. The first machine keeps a run for `launch stop`, unless it is lost.
   [ -z "$(find "$0" {WANTED_MARK} {OVER_MARK} -mmin -{idle_minutes} 2> /dev/null)" ] &&
-    [ ! -e ~{cluster.user}/{LOCAL_RUN}/run.json ] &&
-    {{ pgrep -f 'fastimagenet launch node run' > /dev/null; [ $? = 1 ]; }}
+    {{ pgrep -f 'fastimagenet launch node run' > /dev/null; [ $? = 1 ]; }} &&
+    {{ [ ! -e ~{cluster.user}/{LOCAL_RUN}/run.json ] || first_is_up; }}
 }}
 until [ "$(date +%s)" -ge {round(deadline)} ] || is_over || is_abandoned; do sleep 10; done
 shutdown -h now

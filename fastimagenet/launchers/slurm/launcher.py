@@ -14,6 +14,8 @@ from fastimagenet.launchers.slurm.script import run_script
 from fastimagenet.runs.locate import absolute, is_finished
 
 LOG_POLL_SECONDS = 0.5
+# For killing ranks that are still saving, and requeueing. A job that reaches its time limit ends for good.
+REQUEUE_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class SlurmLauncher:
         if job.timeout == DEFAULT_TIMEOUT < self._cluster.signal_seconds:  # it limits how long ranks wait for a save
             job.timeout = self._cluster.signal_seconds
             job.options = [*job.options, f"--timeout={job.timeout}"]
+        job.seconds_after_usr1 = max(self._cluster.signal_seconds - REQUEUE_SECONDS, 1)
         return run_script(self._cluster, job, self.queued.name, self.queued.log_path)
 
     def launch(self, job: Job, *, detach: bool) -> None:

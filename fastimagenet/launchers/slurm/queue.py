@@ -117,7 +117,7 @@ def _ask_to_end(entries: list[Entry]) -> None:
     if saving:
         log.info("Waiting for the ranks to save.")
         _slurm("scancel", "--batch", "--signal=USR2", *saving)
-        _slurm("scancel", "--signal=USR1", *saving)
+        _slurm("scancel", "--signal=TERM", *saving)  # USR1 would cut the save short
 
 
 def _slurm(*command: str, script: str = "") -> str:
