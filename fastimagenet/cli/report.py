@@ -21,6 +21,7 @@ from fastimagenet.reports.result import Result
 from fastimagenet.reports.settings import compared_settings, summaries_by_run
 from fastimagenet.runs.target import Target
 from fastimagenet.storage import is_s3
+from fastimagenet.storage.s3 import S3Prefix
 
 log = logging.getLogger(__name__)
 
@@ -149,6 +150,10 @@ def _read(run: str, hints: Hints) -> list[Result]:
     from fastimagenet.runs.locate import is_finished, local_copy
     from fastimagenet.runs.run_folder import RECORD_FILES
 
+    infos = sorted(name for name in S3Prefix.at(run).names() if Path(name).name == "run.json")
+    if infos and "run.json" not in infos:
+        example = f"{run.rstrip('/')}/{Path(infos[0]).parent}"
+        raise UserError(f"{run} holds runs, and is not one. On S3, name each run, as in {example}.")
     with local_copy(run, only=RECORD_FILES) as path:
         if path.is_dir() and is_finished(run):
             save_file({}, path / "model.safetensors")  # only its presence is read, and the real one is large

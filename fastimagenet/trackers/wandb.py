@@ -59,7 +59,9 @@ class WandB(Tracker):
         if self._owned:
             name = wandb.setup().settings.run_name or PurePath(run.out).name or None
             folder = run.folder if self.writes_in_run_folder(run) else None
-            settings = {key: value for key, value in _NOTHING_ELSE.items() if f"WANDB_{key.upper()}" not in os.environ}
+            # W&B would print a `wandb sync` command for this folder, of which the user gets only a copy.
+            wanted = _NOTHING_ELSE | ({"quiet": True} if folder else {})
+            settings = {key: value for key, value in wanted.items() if f"WANDB_{key.upper()}" not in os.environ}
             wandb.init(project=self._project, dir=folder, id=run.id, name=name, resume="allow", settings=settings)
         tracked = self._tracked = wandb.run
         continued = tracked.config.get(_ID_KEY) == run.id

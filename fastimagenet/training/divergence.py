@@ -17,7 +17,6 @@ class Divergence:
 
     def __init__(self, step: Step, checkpoints: CheckpointWriter, folder: RunFolder | None) -> None:
         self._world, self._scale, self._checkpoints, self._folder = step.world, step.scale, checkpoints, folder
-        self._world.from_each(checkpoints.publish)  # an earlier start's divergence goes from S3 before the first step
 
     def check_steps(self, epoch: Epoch) -> None:
         if self._scale.strain >= STRAIN_LIMIT:

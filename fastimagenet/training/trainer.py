@@ -144,6 +144,8 @@ class Trainer:
     @contextmanager
     def _running(self) -> Iterator[None]:
         parts, start = self.parts, self.parts.setup.start
+        # This takes an earlier start's divergence off S3 before the first step.
+        self.world.from_each(parts.checkpoint_writer.publish)
         try:
             self.callbacks.start(start.checkpoint.tensors if start.checkpoint else {})
             parts.prefetcher.follow(parts.data.plans(parts.remaining, start.position.step))

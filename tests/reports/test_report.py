@@ -130,6 +130,7 @@ def test_runs_on_s3(cli, bucket, tmp_path):
     found = [(each["name"], each["finished"], len(each["phases"])) for each in summaries]
     assert found == [("done/run", True, 2), ("going/run", False, 1)]
     cli("report", "s3://mine/tables/bad.tsv").refused("s3://mine/tables/bad.tsv, line 5")
+    cli("report", "s3://mine/done/").refused("name each run, as in s3://mine/done/run.")
 
 
 def test_a_console_log_that_was_cut_off(cli, tmp_path):

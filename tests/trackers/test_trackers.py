@@ -313,7 +313,7 @@ def test_the_local_files_of_a_run_on_s3_outlive_its_machines(train, settings, bu
     assert on_a_new_machine(TROUBLE="SIGTERM:0:5").code == 75
     stopped = fetch_run(bucket, tmp_path / "stopped")
     assert stopped.status == "KILLED"
-    on_a_new_machine().ok()
+    assert "wandb sync" not in on_a_new_machine().ok().err  # it would name a folder that is gone
     finished, expected = fetch_run(bucket, tmp_path), logged_points(tmp_path)
     assert (finished.status, finished.id) == ("FINISHED", stopped.id)
     assert_complete(finished.points, expected)
