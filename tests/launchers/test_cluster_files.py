@@ -176,7 +176,3 @@ def test_the_package_sent_to_new_machines_is_this_one_whole(tmp_path):
         package.code_version(),
     ]
     assert "dawn-8-machines" in run(*FASTIMAGENET, "schedule", "list", cwd=tmp_path).ok().out
-
-
-def test_the_example_for_ec2_leaves_the_choice_of_efa_cards_to_the_user():
-    assert "public_ip" not in load_cluster(ROOT / "launch/ec2.toml").model_fields_set

@@ -34,7 +34,8 @@ def requests_in(out, operation):
 
 def test_a_dry_run_of_the_shipped_file_shows_everything_and_changes_nothing(cli, account, without_ssh, tmp_path):
     command = account.command("--dry-run")
-    out = cli(*command[:2], ROOT / "launch/ec2.toml", *command[3:]).ok().out
+    _, out, err = cli(*command[:2], ROOT / "launch/ec2.toml", *command[3:]).ok()
+    assert "gets 1 of its 4 EFA cards" in err
     (request,) = requests_in(out, "run-instances")
     assert (request["MinCount"], request["ImageId"]) == (2, account.image)
     assert [(each["InterfaceType"], each["AssociatePublicIpAddress"]) for each in request["NetworkInterfaces"]] == [
