@@ -1,5 +1,7 @@
+import os
 import runpy
 from functools import partial
+from unittest import mock
 
 import pytest
 from ranks import on_ranks
@@ -11,6 +13,8 @@ EXAMPLE = ROOT / "examples/distillation.py"
 
 
 def run_example(*arguments):
+    # The trouble is for the student. A teacher that had it at one start only would be another teacher.
+    fi.load_model = mock.patch.dict(os.environ, TROUBLE="none:0:0")(fi.load_model)
     runpy.run_path(str(EXAMPLE))["main"](*map(str, arguments))
 
 

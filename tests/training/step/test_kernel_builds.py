@@ -18,7 +18,7 @@ pytestmark = [
 
 # Prints the kernels that compiling ahead has missed.
 PROGRAM = """
-import json, sys, triton
+import json, os, sys, triton
 from benchmarks.step import step_for
 from fastimagenet.distributed.world import join_world
 from fastimagenet.schedule import load_recipe, plan_epochs
@@ -37,7 +37,8 @@ with join_world("cuda") as world:
         step.use_kernels(kernels)
         for shape in shapes:
             shape.dry_run(step)
-print(json.dumps(late))
+print(json.dumps(late), flush=True)
+os._exit(0)  # autograd's thread may still be freeing the last graph, and aborts if Python shuts down meanwhile
 """
 SHARED_BYTES = {(8, 6): 101_376, (9, 0): 232_448}  # that a program may have
 MOST_SPILLED_BYTES = 32
