@@ -121,8 +121,8 @@ def digests_when_imported(key: str, reference: str) -> dict[str, str] | None:
 def _without_comments(path: Path) -> bytes:
     try:
         return ast.unparse(ast.parse(path.read_bytes())).encode()
-    except (SyntaxError, ValueError):  # importing it reports that
-        return b""
+    except (SyntaxError, ValueError, RecursionError):  # importing it reports the first two
+        return path.read_bytes()
 
 
 def source_files(reference: str) -> dict[str, Path]:
@@ -157,7 +157,8 @@ def is_library_code(code: Any) -> bool:
 @functools.cache
 def is_installed(path: Path) -> bool:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(map(path.is_relative_to, folders))
+    # A cluster's modules, or a .pth file, may add the packages of another Python.
+    return any(map(path.is_relative_to, folders)) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _search_path() -> list[str]:

@@ -9,6 +9,7 @@ from support import run
 
 from fastimagenet.models.initialise import looks_trained
 from fastimagenet.training.fingerprint import Fingerprint, digest_of_tensors
+from fastimagenet.user_code import file_digests
 
 SCRIPT = """
 import argparse, dataclasses, logging, time, torch, numpy as np
@@ -109,3 +110,11 @@ def test_published_weights_look_trained_without_their_norms():
 
     layers = [each for each in timm.create_model("resnet18.a1_in1k", True).modules() if type(each) is torch.nn.Conv2d]
     assert sum(looks_trained(layer, layer.weight) for layer in layers) > len(layers) / 2
+
+
+def test_another_pythons_packages_are_no_code_of_the_users(tmp_path, monkeypatch):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "borrowed.py").write_text("import borrowed_too\nLONG = " + " + ".join(["len('')"] * 500))
+    (packages / "borrowed_too.py").touch()
+    monkeypatch.syspath_prepend(packages)
+    assert list(file_digests("borrowed:LONG")) == ["borrowed.py"]
