@@ -7,15 +7,15 @@ PHOTOGRAPHS ?= ../shared/data/imagenet-originals.tar
 RESULTS ?= gpu-check
 FOR_PYTHON ?= 3.12
 # Between them, these use every library that pyproject.toml names.
-OLDEST_TESTS := tests/test_installation.py tests/schedule tests/reports/test_report_exports.py tests/trackers \
-	tests/sources/test_forms.py tests/storage tests/store/test_odd_images.py tests/store/test_appearance.py \
-	tests/pixels/test_jpeg.py tests/models/test_models.py tests/models/test_transformers.py \
-	tests/loading/test_renderers.py tests/evaluation/test_evaluate.py tests/training/step/test_optimizers.py
-TRITON_TESTS := tests/training/step/test_kernel_builds.py tests/training/step/test_fused.py \
-	tests/training/step/test_folded.py tests/loading/test_resize_kernel.py tests/loading/test_randaugment.py \
-	tests/loading/test_jitter_and_erasing.py
+OLDEST_TESTS := tests/test_installation.py tests/recipe tests/reports/test_report_exports.py tests/trackers \
+	tests/data/sources/test_forms.py tests/storage tests/data/store/test_odd_images.py tests/data/store/test_appearance.py \
+	tests/data/pixels/test_jpeg.py tests/models/test_models.py tests/models/test_transformers.py \
+	tests/data/loader/test_renderers.py tests/inference/test_evaluate.py tests/training/optimizers/test_optimizers.py
+TRITON_TESTS := tests/training/kernels/test_kernel_builds.py tests/training/kernels/test_fused.py \
+	tests/training/kernels/test_folded.py tests/data/loader/test_resize_kernel.py tests/data/loader/test_randaugment.py \
+	tests/data/loader/test_jitter_and_erasing.py
 SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
-PILLOW_TESTS := tests/pixels/test_jpeg.py tests/store/test_encodings.py tests/runs/test_released_formats.py \
+PILLOW_TESTS := tests/data/pixels/test_jpeg.py tests/data/store/test_encodings.py tests/runs/test_released_formats.py \
 	tests/test_installation.py::test_a_pack_and_a_train
 
 .PHONY: setup demo test test-lengthy test-slow test-oldest test-oldest-triton test-conda-pillow lint bench bench-cold gpu-check gpu-bundle

@@ -16,10 +16,10 @@ from benchmarks.harness import compare, link_photographs
 from benchmarks.loader import CASES
 from benchmarks.pipelines import BATCH, endless, images_per_second
 from fastimagenet import Loader
-from fastimagenet.cpus import available_cpus
-from fastimagenet.loading import stored
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
+from fastimagenet.data.loader import stored
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
+from fastimagenet.utils.limits import available_cpus
 
 
 def always_new(check_items):

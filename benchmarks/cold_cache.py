@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import compare, control_group, link_photographs, print_comparison
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
 
 SOURCE, SIZE, BATCH, SECONDS = 352, 224, 128, 6
 

@@ -19,11 +19,11 @@ import torch
 
 from benchmarks.harness import compare, print_comparison
 from benchmarks.step import PlainLoop, ours, source_images, step_for
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
+from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.world import World
-from fastimagenet.schedule import load_recipe
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
-from fastimagenet.store.reader import Store
+from fastimagenet.recipe import load_recipe
 from fastimagenet.training.cpu_tuning import keeping_freed_memory
 
 NETWORKS = ("resnet18", "benchmarks.accuracy.network:small_resnet")

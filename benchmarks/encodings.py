@@ -18,14 +18,14 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from benchmarks.block_variants import VARIANTS
-from fastimagenet.loading.normalise import Normalisation, Normaliser
-from fastimagenet.loading.transfer import transfer_to
-from fastimagenet.pixels.blocks.unpack import unpack_region
-from fastimagenet.sources import open_source
-from fastimagenet.store.codecs import BLOCKS_CODEC, DEFAULT_QUALITY, RAW_CODEC, VALIDATION_QUALITY, for_validation
-from fastimagenet.store.format import Codec
-from fastimagenet.store.images import encode
-from fastimagenet.store.pack import pack
+from fastimagenet.data.loader.normalise import Normalisation, Normaliser
+from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.pixels.blocks import unpack_region
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.codecs import BLOCKS_CODEC, DEFAULT_QUALITY, RAW_CODEC, VALIDATION_QUALITY, for_validation
+from fastimagenet.data.store.decoding import encode
+from fastimagenet.data.store.format import Codec
+from fastimagenet.data.store.pack import pack
 
 CROPS = {160: 160, 352: 224}  # by stored size
 CODECS = (RAW_CODEC, Codec(quality=DEFAULT_QUALITY), BLOCKS_CODEC, for_validation(Codec(quality=VALIDATION_QUALITY)))

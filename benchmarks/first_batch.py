@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES
-from fastimagenet.store import format as layout
+from fastimagenet.data.store import format as layout
+from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES
 
 SIZE, BATCH = 16, 512
 CASES = {

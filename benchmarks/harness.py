@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from fastimagenet.cgroups import MEMBERSHIP, MOUNT
-from fastimagenet.cpus import available_cpus
+from fastimagenet.utils.limits import MEMBERSHIP, MOUNT, available_cpus
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import null_gpu

@@ -21,11 +21,11 @@ import psutil
 from benchmarks.harness import compare, link_photographs, print_comparison
 from benchmarks.pipelines import BATCH, endless, images_per_second
 from fastimagenet import Loader
-from fastimagenet.cpus import available_cpus
-from fastimagenet.sources import open_source
-from fastimagenet.store.codecs import DEFAULT_QUALITY
-from fastimagenet.store.pack import pack
-from fastimagenet.store.reader import Store
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.codecs import DEFAULT_QUALITY
+from fastimagenet.data.store.pack import pack
+from fastimagenet.data.store.reader import Store
+from fastimagenet.utils.limits import available_cpus
 
 CASES = {160: 128, 352: 224}
 RECIPE_BATCH = {128: 512, 224: 256}

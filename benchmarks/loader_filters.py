@@ -20,11 +20,11 @@ import numpy as np
 
 from benchmarks.harness import link_photographs
 from benchmarks.loader import CASES
-from fastimagenet.loading.plans import Plan, TrainingPlanner
-from fastimagenet.loading.stored import StoredImages
-from fastimagenet.pixels import crops as our_kernels
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
+from fastimagenet.data.loader.plans import Plan, TrainingPlanner
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.pixels import crops as our_kernels
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
 
 IMAGES = 200
 

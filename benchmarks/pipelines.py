@@ -33,15 +33,15 @@ def ours(data: Path, source: int, size: int, workers: int, batch: int = BATCH, n
 
 def ours_on_simulated_cores(data: Path, seconds_an_image: float, **settings) -> Iterator:
     """All of our Python, with the GIL-free kernel replaced by a sleep as long, so threads need no cores."""
-    from fastimagenet.loading.renderers import cpu
+    from fastimagenet.data.loader import renderer
 
-    render = cpu.render_crops
+    render = renderer.render_crops
 
     def sleep_instead(content, records, layout, crops, affine, out):
         time.sleep(len(records) * seconds_an_image)
         return render(content, records[:0], layout, crops, affine, out)
 
-    cpu.render_crops = sleep_instead
+    renderer.render_crops = sleep_instead
     return ours(data, **settings)
 
 
@@ -50,10 +50,10 @@ def bare_decoding(data: Path, source: int, size: int, workers: int) -> Iterator:
     import numba
     import numpy as np
 
-    from fastimagenet.loading.plans import TrainingPlanner
-    from fastimagenet.loading.stored import StoredImages
-    from fastimagenet.pixels.jpeg import SLACK_BYTES, decode_region
-    from fastimagenet.store.reader import Store
+    from fastimagenet.data.loader.plans import TrainingPlanner
+    from fastimagenet.data.loader.stored import StoredImages
+    from fastimagenet.data.pixels.jpeg import SLACK_BYTES, decode_region
+    from fastimagenet.data.store.reader import Store
 
     @numba.njit(nogil=True)
     def decode(content, records, regions):

@@ -16,15 +16,15 @@ import torch
 
 from benchmarks.harness import compare, link_photographs
 from fastimagenet import load_model
-from fastimagenet.cpus import available_cpus
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
 from fastimagenet.distributed.gpus import claim_device
-from fastimagenet.evaluation.prediction.predict import Labelling
-from fastimagenet.messages import show_messages
+from fastimagenet.inference.predict import Labelling
 from fastimagenet.models.build import build_model
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.weight_files import Description, write_tensors
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
+from fastimagenet.utils.console import show_messages
+from fastimagenet.utils.limits import available_cpus
 
 CLASSES = 1000
 # The child reads its own peak, since the one that wait4 gives starts from its parent's.

@@ -14,11 +14,11 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.harness import compare, link_photographs, print_comparison
-from fastimagenet.cpus import available_cpus
-from fastimagenet.sources import open_source
-from fastimagenet.store.codecs import DEFAULT_QUALITY
-from fastimagenet.store.images import stored_shape
-from fastimagenet.store.pack import pack
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.codecs import DEFAULT_QUALITY
+from fastimagenet.data.store.decoding import stored_shape
+from fastimagenet.data.store.pack import pack
+from fastimagenet.utils.limits import available_cpus
 
 SIZES = (128, 160, 224)
 

@@ -13,12 +13,12 @@ from PIL import Image
 from torch import nn
 
 import fastimagenet as fi
+from fastimagenet.data.sources.imagenet import CLASSES, IMAGES
 from fastimagenet.models import weight_files
 from fastimagenet.runs import INPUTS_KEY, TRAINED_ON_KEY
-from fastimagenet.runs.finished import whole_metadata
 from fastimagenet.runs.origin import read_origin, without_seen
-from fastimagenet.sources.imagenet import CLASSES, IMAGES
-from fastimagenet.training import setup
+from fastimagenet.runs.run_folder import whole_metadata
+from fastimagenet.training import context
 
 SIZE = 8
 
@@ -68,7 +68,7 @@ def main() -> None:
             fi.pack(scratch / "pictures.tar", data, SIZE, encoding="raw")
         seconds: dict[str, float] = {}
         for function in ("read_origins", "require_same_inputs", "record_inputs"):
-            timed(setup, function, seconds)
+            timed(context, function, seconds)
         for function in ("_header_crc", "file_pieces"):  # all of a file's header, and not only the record
             timed(weight_files, function, seconds)
         phase = {"epochs": arguments.epochs, "size": SIZE, "batch": 1024, "lr": 0.01}
@@ -77,7 +77,7 @@ def main() -> None:
         headers = [whole_metadata(path) or {} for path in (scratch / "run").rglob("*.safetensors")]
         sizes = [len(each[TRAINED_ON_KEY]) + len(each.get(INPUTS_KEY, "")) for each in headers]
         started = time.perf_counter()
-        _, left_out = without_seen(setup.store_for(data, recipe, None), [read_origin(str(scratch / "run"))])
+        _, left_out = without_seen(context.store_for(data, recipe, None), [read_origin(str(scratch / "run"))])
         figures = {
             "run_seconds": 3600 * result.hours,
             "record_seconds": seconds,

@@ -17,8 +17,8 @@ from benchmarks.harness import compare, null_gpu, print_comparison
 from benchmarks.pipelines import WARM_UP_BATCHES, endless
 from benchmarks.step import source_images
 from fastimagenet import Loader
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
 
 ON_GPU = torch.cuda.is_available()
 SOURCE, SIZE, BATCH, SECONDS = 160, 128, 512 if ON_GPU else 32, 0.7

@@ -19,10 +19,9 @@ import safetensors.torch
 import torch
 import torchvision
 
-from fastimagenet.files import write_atomically
 from fastimagenet.models.weight_files import Description, Position
-from fastimagenet.training.checkpoints import CheckpointWriter
-from fastimagenet.training.run_writer import RunWriter
+from fastimagenet.training.checkpoint import CheckpointWriter, RunWriter
+from fastimagenet.utils.files import write_atomically
 
 STALL_SECONDS = 0.001  # a turn of the busy loop takes microseconds
 COLUMNS = {

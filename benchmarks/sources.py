@@ -18,11 +18,11 @@ import psutil
 
 from benchmarks.forms import WRITERS, Item
 from benchmarks.harness import link_photographs
-from fastimagenet.cpus import available_cpus
-from fastimagenet.sources import open_source
-from fastimagenet.store.format import Codec
-from fastimagenet.store.images import render_sizes
-from fastimagenet.store.pack import pack
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.decoding import render_sizes
+from fastimagenet.data.store.format import Codec
+from fastimagenet.data.store.pack import pack
+from fastimagenet.utils.limits import available_cpus
 
 SIZES = (128, 160, 224)
 BASELINE = "class folders"

@@ -19,22 +19,20 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import join_alone, link_photographs, print_comparison
+from fastimagenet.data.loader.normalise import Normalisation
+from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
+from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.sources.synthetic import draw_image_set
+from fastimagenet.data.store.pack import pack
+from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.world import World, join_world
-from fastimagenet.loading.normalise import Normalisation
-from fastimagenet.loading.prefetch import Prefetcher
-from fastimagenet.loading.renderers.base import Stage
-from fastimagenet.loading.renderers.choice import make_renderer
-from fastimagenet.loading.stored import StoredImages
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.schedule import Phase, Recipe, load_recipe
-from fastimagenet.sources import open_source
-from fastimagenet.sources.synthetic import draw_image_set
-from fastimagenet.store.pack import pack
-from fastimagenet.store.reader import Store
-from fastimagenet.training.data import training_planner
-from fastimagenet.training.options import Kernels, Options
-from fastimagenet.training.setup import build_step
-from fastimagenet.training.shards import shards_of
+from fastimagenet.options import Kernels, Options
+from fastimagenet.recipe import Phase, Recipe, load_recipe
+from fastimagenet.training.context import build_step
+from fastimagenet.training.data import shards_of, training_planner
 from fastimagenet.training.step.step import Step, pass_kinds
 from fastimagenet.training.timing import PassTimer
 

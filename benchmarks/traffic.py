@@ -15,12 +15,12 @@ import torch
 from benchmarks.harness import null_gpu, require_some_gpu
 from benchmarks.kernel_counts import Launch, counting_launches
 from benchmarks.step import step_for
-from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.output import reporting_failures
 from fastimagenet.distributed.world import World, join_world
-from fastimagenet.schedule import load_recipe
-from fastimagenet.training.options import Kernels
-from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step.fused.resnet import can_fuse
+from fastimagenet.options import Kernels
+from fastimagenet.recipe import load_recipe
+from fastimagenet.training.data import shards_of
+from fastimagenet.training.kernels.resnet import can_fuse
 from fastimagenet.training.step.step import Step
 
 

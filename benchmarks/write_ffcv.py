@@ -8,7 +8,7 @@ import sys
 from ffcv.fields import IntField, RGBImageField
 from ffcv.writer import DatasetWriter
 
-from fastimagenet.store.reader import Store
+from fastimagenet.data.store.reader import Store
 
 
 class RawImages:

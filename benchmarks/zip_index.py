@@ -10,7 +10,8 @@ import zipfile
 from pathlib import Path
 
 from benchmarks.sources import in_own_process
-from fastimagenet.sources import imagenet, open_source
+from fastimagenet.data.sources import imagenet
+from fastimagenet.data.sources.detect import open_source
 
 TEST_IMAGES, TRAIN_BOX_FILES = 100_000, 545_000
 

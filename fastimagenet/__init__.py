@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from fastimagenet.errors import DivergedError, StoppedError, UserError
 
 if TYPE_CHECKING:
-    from fastimagenet.api.packing import pack
-    from fastimagenet.api.training import Result, train
-    from fastimagenet.evaluation.evaluate import evaluate
-    from fastimagenet.evaluation.prediction.predict import Prediction, predict
-    from fastimagenet.evaluation.validation import Score
-    from fastimagenet.loading.loader import Loader
+    from fastimagenet.api import Result, train
+    from fastimagenet.data.loader.loader import Loader
+    from fastimagenet.data.prepare import pack
+    from fastimagenet.inference.evaluate import evaluate
+    from fastimagenet.inference.predict import Prediction, predict
+    from fastimagenet.inference.validation import Score
     from fastimagenet.models.trained import load_model
-    from fastimagenet.schedule import Recipe
+    from fastimagenet.recipe import Recipe
     from fastimagenet.training.callbacks import Callback, Run
     from fastimagenet.training.objective import TrainingBatch
 
@@ -41,18 +41,18 @@ __all__ = [
 # Importing torch takes seconds and most commands do without it, so each name is imported when it is first used.
 _MODULES = {
     "Callback": "training.callbacks",
-    "Loader": "loading.loader",
-    "Prediction": "evaluation.prediction.predict",
-    "Recipe": "schedule",
-    "Result": "api.training",
+    "Loader": "data.loader.loader",
+    "Prediction": "inference.predict",
+    "Recipe": "recipe",
+    "Result": "api",
     "Run": "training.callbacks",
-    "Score": "evaluation.validation",
+    "Score": "inference.validation",
     "TrainingBatch": "training.objective",
-    "evaluate": "evaluation.evaluate",
+    "evaluate": "inference.evaluate",
     "load_model": "models.trained",
-    "pack": "api.packing",
-    "predict": "evaluation.prediction.predict",
-    "train": "api.training",
+    "pack": "data.prepare",
+    "predict": "inference.predict",
+    "train": "api",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any misspelt name

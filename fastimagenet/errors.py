@@ -2,7 +2,11 @@
 
 import difflib
 import errno
+import importlib
+import shlex
+import sys
 from collections.abc import Iterable
+from typing import Any
 
 
 class UserError(Exception):
@@ -93,3 +97,12 @@ def explain(error: Exception) -> str | None:
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. {_REMEDIES.get(error.errno, 'Check the path and its permissions.')}"
     return None
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        # This environment's pip, which takes the extra's contents from the installed package, and not from an index.
+        install = shlex.join([sys.executable, "-m", "pip", "install", f"fastimagenet[{extra}]"])
+        raise UserError(f"Using {purpose} needs {module.partition('.')[0]}. Install it with: {install}") from None

@@ -16,7 +16,7 @@ from torchvision.datasets.imagenet import ARCHIVE_META
 from torchvision.datasets.utils import check_integrity, download_url
 
 import fastimagenet
-from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.output import reporting_failures
 from fastimagenet.cli.prep import info, parse_pack_options, verify
 
 

@@ -12,7 +12,7 @@ from torchvision.datasets import Imagenette
 from torchvision.datasets.utils import download_url
 
 import fastimagenet
-from fastimagenet.cli.failures import reporting_failures
+from fastimagenet.cli.output import reporting_failures
 from fastimagenet.cli.prep import info, parse_pack_options
 
 

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from fastimagenet.sources import open_source
-from fastimagenet.store.pack import pack
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.pack import pack
 
 RED, GREEN, BLUE = (200, 20, 10), (10, 200, 20), (20, 10, 200)
 

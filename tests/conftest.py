@@ -14,10 +14,10 @@ from support import SHARED, Outcome
 
 import fastimagenet as fi
 from fastimagenet.cli.app import main
-from fastimagenet.messages import show_messages
-from fastimagenet.sources import open_source
-from fastimagenet.sources.synthetic import draw_image_set
-from fastimagenet.store.pack import pack
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.sources.synthetic import draw_image_set
+from fastimagenet.data.store.pack import pack
+from fastimagenet.utils.console import show_messages
 
 # Tests run two at a time and start processes of their own; idle OpenMP threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -123,7 +123,7 @@ def recipe(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def photograph_store(photographs, shared, tmp_path_factory):
-    from fastimagenet.sources.classes import read_class_list
+    from fastimagenet.data.sources.classes import read_class_list
 
     classes = read_class_list(shared / "labels/LOC_synset_mapping.txt")
     return pack(open_source(photographs), tmp_path_factory.mktemp("packed"), {"val": ["full"]}, classes=classes).root

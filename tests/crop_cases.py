@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from fastimagenet.loading.plans import Plan
-from fastimagenet.loading.renderers import windows
-from fastimagenet.pixels.blocks.unpack import unpack_region
-from fastimagenet.pixels.crops import CROP, render_crops
-from fastimagenet.pixels.layouts import BLOCKS, RAW
-from fastimagenet.pixels.regions import LEFT, TOP
-from fastimagenet.store.format import INDEX_RECORD
+from fastimagenet.data.loader import gpu_renderer
+from fastimagenet.data.loader.plans import Plan
+from fastimagenet.data.pixels.blocks import unpack_region
+from fastimagenet.data.pixels.crops import CROP, LEFT, TOP, render_crops
+from fastimagenet.data.pixels.layouts import BLOCKS, RAW
+from fastimagenet.data.store.format import INDEX_RECORD
 
 
 class Case(NamedTuple):
@@ -32,9 +31,11 @@ class Case(NamedTuple):
         regions, (side, unit_bytes) = self.plan.regions(), self.layout
         strides = -(-self.plan.records["width"].astype(int) // side) * unit_bytes
         starts = regions[:, TOP] // side * strides + regions[:, LEFT] // side * unit_bytes
-        table = windows.window_table(self.plan, regions, starts, strides, side).to(device)
+        table = gpu_renderer.window_table(self.plan, regions, starts, strides, side).to(device)
         out = torch.empty(1, *self.expected.shape, dtype=torch.uint8, device=device)
-        resize(torch.tensor(self.content, device=device), self.layout, table, windows.most_taps(self.plan), None, out)
+        resize(
+            torch.tensor(self.content, device=device), self.layout, table, gpu_renderer.most_taps(self.plan), None, out
+        )
         return out[0].cpu().numpy()
 
 

@@ -4,8 +4,7 @@ import json
 
 from safetensors.numpy import save_file
 
-from fastimagenet.runs.row import Row
-from fastimagenet.runs.table import format_tsv
+from fastimagenet.runs.metrics import Row, format_tsv
 
 TABLE = "epoch\thours\ttop1Accuracy\ttop5Accuracy\n0\t0.5\t40\t70\n1\t1.0\t76.5\t93.0\n2\t1.5\t76.0\t93.2\n"
 RECIPE = (

@@ -2,11 +2,9 @@
 
 from safetensors.numpy import save_file
 
-from fastimagenet.runs.diverged import record_divergence
-from fastimagenet.runs.row import Row
-from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.runs.run_info import RunInfo
-from fastimagenet.schedule import dump_recipe, load_recipe
+from fastimagenet.recipe import dump_recipe, load_recipe
+from fastimagenet.runs.metrics import Row
+from fastimagenet.runs.run_folder import RunFolder, RunInfo, record_divergence
 
 
 def make_seeds(out, name, finals, keys=(), hours=1.0, epochs=None, schedule="demo", data="abc"):

@@ -5,7 +5,7 @@ import random
 
 from PIL import Image
 
-from fastimagenet.store.reader import Store
+from fastimagenet.data.store.reader import Store
 
 
 def noise(name, suffix="ppm"):

@@ -21,7 +21,7 @@ from benchmarks.host_work import FedStep, drawn_store, loader_alone, write_image
 from fastimagenet import Callback, DivergedError, UserError, train
 from fastimagenet.cli.app import main
 from fastimagenet.distributed.world import join_world
-from fastimagenet.schedule import builtin_recipes, load_recipe
+from fastimagenet.recipe import builtin_recipes, load_recipe
 from fastimagenet.training.checkpointer import Checkpointer
 from fastimagenet.training.step.step import PassKind, Step
 from fastimagenet.training.trainer import Trainer

@@ -13,7 +13,7 @@ from support import Outcome
 from fastimagenet.cli.app import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["fastimagenet.api.training", "fastimagenet.evaluation.evaluate", "loaded_kernels"])
+_CONTEXT.set_forkserver_preload(["fastimagenet.api", "fastimagenet.inference.evaluate", "loaded_kernels"])
 # Settings that a test may have made since the server started.
 _CURRENT = ("AWS_", "FASTIMAGENET_", "no_proxy")
 

@@ -3,12 +3,12 @@
 import tiny
 import torch
 
+from fastimagenet.data.loader.prefetch import Batch
 from fastimagenet.distributed.world import World
-from fastimagenet.loading.prefetch import Batch
 from fastimagenet.models.layers import DTYPES
-from fastimagenet.schedule import load_recipe
-from fastimagenet.training.checkpoints import snapshot
-from fastimagenet.training.shards import shards_of
+from fastimagenet.recipe import load_recipe
+from fastimagenet.training.checkpoint import snapshot
+from fastimagenet.training.data import shards_of
 from fastimagenet.training.step.step import Step
 
 BATCH = 8

@@ -7,7 +7,7 @@ from support import difference, stored_pixels
 
 import fastimagenet as fi
 from fastimagenet.cli.app import app
-from fastimagenet.store.reader import Store
+from fastimagenet.data.store.reader import Store
 
 
 def commands(command, words=()):

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fastimagenet.training.shapes import Shape
+from fastimagenet.training.preflight import Shape
 from fastimagenet.training.step import graphs
 
 

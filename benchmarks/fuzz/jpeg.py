@@ -16,7 +16,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
-from fastimagenet.pixels.jpeg import decode_region
+from fastimagenet.data.pixels.jpeg import decode_region
 from tests.guarded import guarded
 
 KINDS = (

@@ -39,12 +39,12 @@ CLASS_SEEDS = (
 
 def check_labels(content: bytes, path: Path) -> bool:
     """Read `content` as prep does, and return whether it was accepted. Any other outcome raises."""
+    from fastimagenet.data.sources.base import Classes
+    from fastimagenet.data.sources.classes import label_order
+    from fastimagenet.data.sources.containers import LocalFile
+    from fastimagenet.data.sources.imagenet import check_numbering
+    from fastimagenet.data.sources.label_lists import read_label_lists
     from fastimagenet.errors import UserError
-    from fastimagenet.sources.base import Classes
-    from fastimagenet.sources.classes import label_order
-    from fastimagenet.sources.containers.local import LocalFile
-    from fastimagenet.sources.imagenet_labels import check_numbering
-    from fastimagenet.sources.label_lists import read_label_lists
 
     path.write_bytes(content)
     column, found = "kind" if b"kind" in content and len(content) % 2 else None, {}
@@ -72,9 +72,9 @@ def check_labels(content: bytes, path: Path) -> bool:
 
 def check_classes(content: bytes, path: Path) -> bool:
     """As `check_labels`, for a source with class folders and for one with numbers."""
+    from fastimagenet.data.sources.base import Classes
+    from fastimagenet.data.sources.classes import label_order, listed_classes, read_class_list
     from fastimagenet.errors import UserError
-    from fastimagenet.sources.base import Classes
-    from fastimagenet.sources.classes import label_order, listed_classes, read_class_list
 
     path.write_bytes(content)
     accepted = False
@@ -109,9 +109,9 @@ def main() -> None:
         sys.exit(__doc__)
     import atheris
 
-    with atheris.instrument_imports(include=["fastimagenet.sources"]):
-        import fastimagenet.sources.classes
-        import fastimagenet.sources.imagenet_labels  # noqa: F401
+    with atheris.instrument_imports(include=["fastimagenet.data.sources"]):
+        import fastimagenet.data.sources.classes
+        import fastimagenet.data.sources.imagenet  # noqa: F401
 
     logging.disable()
     check, seeds = READERS[sys.argv[1]]

@@ -26,9 +26,9 @@ def check(content: bytes, path: Path) -> bool:
     """Read `content` as `report` does, and return whether it was accepted. Any other outcome raises."""
     from fastimagenet.errors import UserError
     from fastimagenet.reports import formatting
-    from fastimagenet.reports.reading import Hints, Metric, Unit
+    from fastimagenet.reports.logs import Hints, Metric, Unit
     from fastimagenet.reports.report import read_results, with_unique_names
-    from fastimagenet.runs.target import Target
+    from fastimagenet.runs.metrics import Target
 
     path.write_bytes(content)
     hints = Hints((None, *Unit)[len(content) % 3], (None, *Metric)[len(content) // 3 % 3])

@@ -19,10 +19,9 @@ from fastimagenet.cli import (
     sweep,
     train,
 )
-from fastimagenet.cli.failures import reporting_failures
-from fastimagenet.cli.output import spell_out_unknown_characters
+from fastimagenet.cli.output import reporting_failures, spell_out_unknown_characters
 from fastimagenet.distributed.ranks import is_first_rank
-from fastimagenet.messages import show_messages
+from fastimagenet.utils.console import show_messages
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fastimagenet.distributed.ranks import DeviceChoice
-from fastimagenet.files import user_path
-from fastimagenet.loading.renderers import RendererName
-from fastimagenet.training.options import CompileChoice, KernelChoice
+from fastimagenet.options import CompileChoice, KernelChoice, RendererName
+from fastimagenet.utils.files import user_path
 
 
 def local_path(given: str | Path) -> Path:

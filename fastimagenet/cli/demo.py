@@ -10,7 +10,7 @@ import typer
 import fastimagenet
 from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.report import report
-from fastimagenet.launchers.one_machine import run_ranks
+from fastimagenet.launchers.local import run_ranks
 
 TRAIN_PER_CLASS, VAL_PER_CLASS = 160, 40
 PROCESSES = 2
@@ -32,7 +32,7 @@ def demo(
 
     Example: fastimagenet demo --out demo-run
     """
-    from fastimagenet.sources.synthetic import CLASSES, draw_image_set
+    from fastimagenet.data.sources.synthetic import CLASSES, draw_image_set
 
     with tempfile.TemporaryDirectory(prefix="fastimagenet-demo-") as scratch:
         images, data, run = Path(scratch) / "images", (out or Path(scratch)) / "data", (out or Path(scratch)) / "run"

@@ -28,9 +28,9 @@ from fastimagenet.distributed.ranks import (
     under_torchrun,
 )
 from fastimagenet.errors import UserError, printable
-from fastimagenet.launchers.one_machine import run_ranks
+from fastimagenet.launchers.local import run_ranks
 from fastimagenet.launchers.workers import RESULT_MARK
-from fastimagenet.training.options import Options
+from fastimagenet.options import Options
 
 if TYPE_CHECKING:
     from fastimagenet.diagnostics.doctor.examine import Diagnosis
@@ -64,8 +64,8 @@ def doctor(
     Example: fastimagenet doctor /data/packed --schedule dawn-1-machine
     """
     started = time.monotonic()
+    from fastimagenet.recipe import load_recipe
     from fastimagenet.runs.locate import find_store
-    from fastimagenet.schedule import load_recipe
 
     if (overrides or epochs) and not schedule:
         raise UserError("--set and --epochs change a recipe. Name it with --schedule.")

@@ -13,7 +13,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError, printable
 
 if TYPE_CHECKING:
-    from fastimagenet.evaluation.evaluate import Evaluation
+    from fastimagenet.inference.evaluate import Evaluation
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +72,8 @@ def evaluate(
 
     Example: fastimagenet evaluate /data/packed --weights runs/first
     """
+    from fastimagenet.data.store.format import parse_size
     from fastimagenet.runs.locate import find_store
-    from fastimagenet.store.format import parse_size
 
     stored_size = parse_size(source) if source else None
     find_store(data)  # before the seconds that importing torch takes
@@ -105,13 +105,13 @@ def evaluate(
     else:
         _print_text(score, own_classes, per_class, calibration, labels)
     if csv_path:
-        from fastimagenet.reports.class_table import write_class_csv
+        from fastimagenet.reports.mistakes import write_class_csv
 
         csv_path.parent.mkdir(parents=True, exist_ok=True)
         write_class_csv(score.answers, csv_path)
         log.info("Wrote %s.", csv)
     if html_path:
-        from fastimagenet.reports.mistakes_page import write_mistakes_page
+        from fastimagenet.reports.mistakes import write_mistakes_page
 
         html_path.parent.mkdir(parents=True, exist_ok=True)
         description = f"{score.images:,} validation images of {data}{_how(score, own_classes)}."
@@ -129,9 +129,8 @@ def print_score(score: "Evaluation", own_classes: bool = False) -> None:
 def _output_paths(csv: str | None, html: str | None) -> tuple[Path | None, Path | None]:
     if csv is None and html is None:
         return None, None
-    from fastimagenet.reports.class_table import CSV_HEADER
-    from fastimagenet.reports.mistakes_page import PAGE_START
-    from fastimagenet.reports.output_files import checked_output
+    from fastimagenet.reports.mistakes import CSV_HEADER, PAGE_START
+    from fastimagenet.utils.files import checked_output
 
     csv_path = None if csv is None else checked_output("--csv", csv, CSV_HEADER)
     html_path = None if html is None else checked_output("--html", html, PAGE_START)
@@ -164,7 +163,7 @@ def _print_text(
     score: "Evaluation", own_classes: bool, per_class: bool, calibration: bool, labels: Path | None
 ) -> None:
     if per_class:
-        from fastimagenet.reports.class_table import class_table
+        from fastimagenet.reports.mistakes import class_table
 
         print_table(*class_table(score.answers), left=(0, 4))
         print(f"\n{len(score.per_class):,} classes: {score.mean_per_class:.3f}% mean top-1")

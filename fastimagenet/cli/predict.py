@@ -86,7 +86,7 @@ def predict(
         raise UserError("--json and --csv both print to stdout. Choose one.")
     if under_torchrun() and world_size() > 1:
         raise UserError("Under torchrun, every process would label all the pictures. Run predict by itself.")
-    from fastimagenet.evaluation.prediction.predict import Labelling
+    from fastimagenet.inference.predict import Labelling
 
     labelling, labelled, failed = Labelling(**options), 0, 0
 

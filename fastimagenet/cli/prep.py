@@ -1,14 +1,18 @@
 """`fastimagenet prep`"""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
+from rich.filesize import decimal
 
 import fastimagenet
 from fastimagenet.cli.arguments import Data, Overrides, command_group, local_path
 from fastimagenet.cli.output import Json, print_json, print_table
+from fastimagenet.data.store.forecast import SAFETY_FACTOR, Forecast
 from fastimagenet.errors import UserError, printable, some_of
+from fastimagenet.utils.console import format_duration
 
 EncodingName = Literal["jpeg", "blocks", "raw"]  # the store's own, whose module is too slow to import for --help
 
@@ -107,12 +111,11 @@ def resize_imagenet(
     Example: fastimagenet prep resize-imagenet ~/imagenet /data/packed --for dawn-1-machine
     """
     if dry_run:
-        from fastimagenet.api.packing import prep_for
-        from fastimagenet.cli.forecast import show_forecast
+        from fastimagenet.data.prepare import prep_for
 
         return show_forecast(prep_for(src, data, **_pack_keywords(context.params)).forecast(), as_json)
     keywords = _pack_keywords(context.params)
-    from fastimagenet.loading.kernel_cache import start_compiling
+    from fastimagenet.data.loader.kernel_cache import start_compiling
 
     start_compiling()  # so that the first run need not; a short prep does not wait for it
     fastimagenet.pack(src, data, **keywords)
@@ -132,8 +135,8 @@ def parse_pack_options(words: list[str]) -> dict[str, Any]:
 
 
 def _pack_keywords(given: dict[str, Any]) -> dict[str, Any]:
-    from fastimagenet.schedule import load_recipe
-    from fastimagenet.store.format import parse_sizes
+    from fastimagenet.data.store.format import parse_sizes
+    from fastimagenet.recipe import load_recipe
 
     keywords = {name: value for name, value in given.items() if name not in ("src", "data", "dry_run", "as_json")}
     schedules, overrides = keywords.pop("schedules") or (), keywords.pop("overrides") or ()
@@ -151,7 +154,7 @@ def info(data: Data, as_json: Json = False) -> None:
     """
     from rich.filesize import decimal
 
-    from fastimagenet.store.reader import Store
+    from fastimagenet.data.store.reader import Store
 
     store = Store(data)
     splits = store.manifest.splits
@@ -223,9 +226,9 @@ def preview(
 
     Example: fastimagenet prep preview /data/packed --schedule dawn-1-machine --phase 1
     """
+    from fastimagenet.data.store.reader import Store
+    from fastimagenet.recipe import load_recipe
     from fastimagenet.runs.origin import read_origin, weights_named_in, without_seen
-    from fastimagenet.schedule import load_recipe
-    from fastimagenet.store.reader import Store
     from fastimagenet.training.data import store_for
     from fastimagenet.training.preview import Preview, draw_sheet
 
@@ -255,8 +258,8 @@ def verify(data: Data, as_json: Json = False) -> None:
 
     Example: fastimagenet prep verify /data/packed
     """
-    from fastimagenet.store.reader import Store
-    from fastimagenet.store.verify import verify as find_damage
+    from fastimagenet.data.store.reader import Store
+    from fastimagenet.data.store.verify import verify as find_damage
 
     problems = find_damage(Store(data))
     if as_json:
@@ -265,3 +268,51 @@ def verify(data: Data, as_json: Json = False) -> None:
         raise UserError("\n".join(problems))
     if not as_json:
         print(printable(f"{data} is sound: every checksum matches."))
+
+
+def show_forecast(forecast: Forecast, as_json: bool) -> None:
+    if as_json:
+        content = asdict(forecast)
+        for size in content["sizes"]:
+            size |= size.pop("codec").model_dump(include={"encoding", "quality"})
+        return print_json(content | {"fits": forecast.fits})
+    print_table(
+        ("split", "images", "size", "on disk", "encoding"),
+        [
+            (
+                each.split,
+                "roughly " * (not forecast.counted) + f"{each.images:,}",
+                each.size,
+                decimal(each.disk_bytes),
+                ("JPEG, not resized" if each.size == "full" else str(each.codec)) + ", already packed" * each.packed,
+            )
+            for each in forecast.sizes
+        ],
+        left=(0, 4),
+    )
+    print()
+    print_table(
+        ("train size", "val size", "RAM", "GPU memory"),
+        [
+            (each.source or "", each.val_source or "", decimal(each.ram_bytes), decimal(each.gpu_bytes))
+            if each.gpu_bytes
+            else (each.source or "", each.val_source or "", decimal(each.ram_bytes), "not held")
+            for each in forecast.memory
+        ],
+    )
+    print(
+        "\nA row is what one phase reads. With that much RAM, a machine reads the disk only once. With that much\n"
+        "memory beside the network, a GPU holds the images that are not JPEG. A run also works with less of either.\n"
+    )
+    print(
+        f"Packing would write about {decimal(forecast.bytes_to_write)}, with {decimal(forecast.free_bytes)} free, "
+        f"and take about {format_duration(forecast.seconds)} with --workers {forecast.workers} if the disks keep up."
+    )
+    if not forecast.fits:
+        print(f"That does not fit: prep needs {SAFETY_FACTOR:.0%} of its estimate to be free.")
+    if not forecast.counted:
+        print(
+            "An archive cannot be counted without reading it all. If one holds both splits, all its images count as\n"
+            "the first, although a stored validation image can be over 4 times as large as a training image."
+        )
+    print("These are estimates from a sample of the images. Nothing was written.")

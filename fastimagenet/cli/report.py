@@ -13,15 +13,15 @@ import typer
 from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
-from fastimagenet.files import user_path
-from fastimagenet.reports import formatting, settings_table
-from fastimagenet.reports.reading import Hints, Metric, Unit
+from fastimagenet.reports import formatting
+from fastimagenet.reports.logs import Hints, Metric, Unit
 from fastimagenet.reports.report import is_sweep, read_results, with_unique_names
 from fastimagenet.reports.result import Result
 from fastimagenet.reports.settings import compared_settings, summaries_by_run
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import Target
 from fastimagenet.storage import is_s3
 from fastimagenet.storage.s3 import S3Prefix
+from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +101,11 @@ def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | Non
     if html and html.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--html names the page to write, and {html} is not one. End its name with .html.")
     if plot:
-        from fastimagenet.reports.figures import figure_format
+        from fastimagenet.reports.charts import figure_format
 
         figure_format(plot)
     if tensorboard:
-        from fastimagenet.reports.events import require_tensorboard
+        from fastimagenet.reports.scalars import require_tensorboard
 
         require_tensorboard()
     for file in (html, plot):
@@ -179,7 +179,7 @@ def _write_views(
         write_plot(results, goal, plot, in_detail)
         log.info("Wrote %s.", plot)
     if tensorboard:
-        from fastimagenet.reports.events import write_events
+        from fastimagenet.reports.scalars import write_events
 
         write_events(results, tensorboard)
         log.info("Wrote event files. See them with: tensorboard --logdir %s", tensorboard)
@@ -202,10 +202,10 @@ def _print_comparison(results: Sequence[Result], goal: Target, in_detail: bool) 
             print(f"\n{result.label}")
             _print_phases(result)
     if settings := compared_settings(results):
-        table = settings_table.settings_table(settings, goal)
+        table = formatting.settings_table(settings, goal)
         print()
         print_table(*table, left=range(1, len(table.header)))
-        print("", *settings_table.key_lines(settings), *settings_table.remarks(settings), sep="\n")
+        print("", *formatting.key_lines(settings), *formatting.remarks(settings), sep="\n")
 
 
 def _print_phases(result: Result) -> None:

@@ -20,7 +20,7 @@ def list_builtin(as_json: Json = False) -> None:
 
     Example: fastimagenet schedule list
     """
-    from fastimagenet.schedule import builtin_recipes, load_recipe
+    from fastimagenet.recipe import builtin_recipes, load_recipe
 
     listed = []
     for name, path in builtin_recipes().items():
@@ -50,14 +50,14 @@ def show(
 
     Example: fastimagenet schedule show dawn-8-machines --plot schedule.png
     """
-    from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, dump_recipe, load_recipe, override_warnings, plan_epochs
+    from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, dump_recipe, load_recipe, override_warnings, plan_epochs
 
     recipe, images = load_recipe(schedule, overrides or (), epochs), images or IMAGENET_TRAIN_IMAGES
     for warning in recipe.warnings() + override_warnings(schedule, overrides or ()):
         log.warning("%s", warning)
     planned = plan_epochs(recipe, images)
     if plot:
-        from fastimagenet.reports.schedule_plot import write_schedule_plot
+        from fastimagenet.reports.plot import write_schedule_plot
 
         write_schedule_plot(planned, f"{Path(schedule).name}, {_cost(recipe.cost)}", plot)
         log.info("Wrote %s.", plot)

@@ -56,9 +56,8 @@ def sweep(
     """
     from fastimagenet.launchers.sweep.grid import Grid
     from fastimagenet.launchers.sweep.job_array import ArraySweep
-    from fastimagenet.launchers.sweep.local import LocalSweep
+    from fastimagenet.launchers.sweep.local import LocalSweep, make_slots
     from fastimagenet.launchers.sweep.plan import Plan
-    from fastimagenet.launchers.sweep.slots import make_slots
 
     root: Any = context.find_root().command
     fixed = [*(overrides or ()), *([] if holdout is None else [f"holdout={holdout}"])]

@@ -24,7 +24,7 @@ from fastimagenet.cli.arguments import (
     Timeout,
     Workers,
 )
-from fastimagenet.training.options import Options
+from fastimagenet.options import Options
 
 
 def train(
@@ -73,7 +73,7 @@ def train(
     started = time.monotonic()
     with _loading_libraries():
         check_inputs(data, schedule, overrides, epochs)
-        from fastimagenet.loading.kernel_cache import start_compiling
+        from fastimagenet.data.loader.kernel_cache import start_compiling
 
         start_compiling()  # beside the import of torch
         train_in_python = fastimagenet.train
@@ -125,8 +125,8 @@ def _loading_libraries() -> Iterator[None]:
 
 def check_inputs(data: str, schedule: str, overrides: list[str] | None, epochs: int | None = None) -> None:
     """Catch a mistyped path or recipe before the seconds that importing torch takes."""
+    from fastimagenet.recipe import load_recipe
     from fastimagenet.runs.locate import find_store
-    from fastimagenet.schedule import load_recipe
 
     load_recipe(schedule, overrides or (), epochs)
     find_store(data)

@@ -4,8 +4,8 @@ import logging
 
 import numpy as np
 
-from fastimagenet.evaluation.validation import Score
-from fastimagenet.store.reader import Store
+from fastimagenet.data.store.reader import Store
+from fastimagenet.inference.validation import Score
 from fastimagenet.training.callbacks import Callback, Run
 
 # ImageNet's largest class has under twice the images of its smallest.

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastimagenet.cpus import available_cpus
 from fastimagenet.distributed.ranks import cpus_per_rank
 from fastimagenet.training.callbacks import Callback, Metrics, Run
-from fastimagenet.training.parts import Parts
+from fastimagenet.training.context import Parts
+from fastimagenet.utils.limits import available_cpus
 
 # A warning needs this many windows in a row, each this long, so that a hiccup gives none.
 WINDOWS, WINDOW_SECONDS = 3, 4.0

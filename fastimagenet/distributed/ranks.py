@@ -4,7 +4,7 @@ import os
 import platform
 from typing import Literal
 
-from fastimagenet.cpus import available_cpus
+from fastimagenet.utils.limits import available_cpus
 
 DeviceChoice = Literal["auto", "cpu", "cuda"]
 

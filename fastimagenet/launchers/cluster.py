@@ -5,25 +5,56 @@ import signal
 from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
+from fastimagenet import user_code
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.subset import subset
 from fastimagenet.errors import UserError, printable
-from fastimagenet.launchers import config, user_files
+from fastimagenet.launchers import code as user_files
+from fastimagenet.launchers import config
 from fastimagenet.launchers.ec2.launch import Ec2Launcher
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.job import HostState, Job
-from fastimagenet.launchers.run_inputs import require_unchanged, require_unseen_images
 from fastimagenet.launchers.slurm.launcher import SlurmLauncher
 from fastimagenet.launchers.ssh_launcher import SshLauncher
+from fastimagenet.recipe import Recipe, dump_recipe, override_warnings
+from fastimagenet.runs.inputs import code_name
 from fastimagenet.runs.locate import find_run_info, find_store, sizes_to_read, staged
-from fastimagenet.runs.origin import is_there, read_origin, weights_named_in
+from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in, without_seen
 from fastimagenet.runs.recipe_of_run import recipe_of_run
-from fastimagenet.schedule import Recipe, dump_recipe, override_warnings
+from fastimagenet.runs.run_folder import WEIGHTS_NAME
 from fastimagenet.storage import location_of
-from fastimagenet.training.shards import check_processes
+from fastimagenet.training.data import check_processes
+
+log = logging.getLogger(__name__)
+
+
+def require_unchanged(run: str, recipe: Recipe, store: Store, origins: Mapping[str, Origin]) -> None:
+    """Compare the files that this machine has. Only the ranks can tell what weights the user's code brings."""
+    info = find_run_info(run)
+    if not info or not any(map(location_of(run).exists, (WEIGHTS_NAME, "checkpoints"))):
+        return  # it begins again
+    on_disk = {code_name(key, reference): user_code.file_digests(reference) for key, reference in recipe.user_code()}
+    named = {name: code for name, code in (info.code or {}).items() if code.files and on_disk.get(name)}
+    now = {name: code.model_copy(update={"files": on_disk[name]}) for name, code in named.items()}
+    changes = list(info.changes_to(now, {role: each.record for role, each in origins.items()}))
+    stored = {each.index_crc for split in store.manifest.splits.values() for each in split.columns.values()}
+    if any(pin.checksum not in stored for pins in info.sources.values() for pin in pins.values()):
+        changes.append("the stored pixels")
+    if changes:
+        raise UserError(
+            f"{run} holds a run whose inputs have changed since it began: {'; '.join(changes)}. Restore that, or "
+            "choose another --out. Nothing was started."
+        )
+
+
+def require_unseen_images(recipe: Recipe, store: Store, origins: Mapping[str, Origin]) -> None:
+    """Refuse weights that have trained on all the images that a new run would score."""
+    scored = subset(store, recipe.classes or None, recipe.fraction, recipe.holdout)
+    without_seen(scored, origins.values(), bool(recipe.holdout))
+
 
 # Names the doctor's job, for `launch status` and `launch stop`.
 DOCTOR_RUN = "fastimagenet-doctor"
-
-log = logging.getLogger(__name__)
 
 
 class Launcher(Protocol):

@@ -14,9 +14,9 @@ from typing import IO
 import psutil
 
 from fastimagenet.errors import TransientError, UserError
-from fastimagenet.files import state_folder, write_atomically
 from fastimagenet.launchers.job import Job, Outcome, job_name
 from fastimagenet.launchers.workers import seconds_to_stop
+from fastimagenet.utils.files import state_folder, write_atomically
 
 # For an agent to end once its ranks have. One that is still looking for the other machines heeds no signal.
 STOP_SECONDS = 40

@@ -6,20 +6,25 @@ import logging
 import random
 import re
 import shlex
+import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from fastimagenet.errors import TransientError, UserError, some_of
-from fastimagenet.launchers.archive import receive_run, send_run
-from fastimagenet.launchers.node_requests import MARKER
+from fastimagenet.errors import TransientError, UserError, printable, some_of
+from fastimagenet.launchers.code import code_version
+from fastimagenet.launchers.node_requests import MARKER, receive_run, send_run
+
+log = logging.getLogger(__name__)
+
 
 Value = TypeVar("Value")
 Problems = list[tuple["Host", str | UserError]]
@@ -37,8 +42,6 @@ _PAUSES_AFTER_DROPS = (0.5, 1, 1, 2, 2, 4, 4)
 _logins: dict[str, threading.Semaphore] = {}  # for each machine that ssh connects to first
 _running: dict[int, subprocess.Popen[bytes]] = {}  # each thread's latest ssh
 _thread = threading.local()  # under `on_each`, its `abandoned` is set once nobody waits for its work
-
-log = logging.getLogger(__name__)
 
 
 class UnreachableError(TransientError):
@@ -261,3 +264,78 @@ def as_one_error(problems: Problems, heading: str = "") -> UserError:
     """Return an error with a line for each problem. It is transient if any of them is."""
     kind = TransientError if any(isinstance(problem, TransientError) for _, problem in problems) else UserError
     return kind(heading + "\n".join(f"{host.name}: {problem}" for host, problem in problems))
+
+
+# These requests change nothing on a host, so a dry run can really send them.
+_CHECKS = ("status", "check", "listen", "probe")
+
+
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """While open, only warnings are logged, since the other messages would report things that did not happen."""
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def rehearsed(hosts: Sequence[Host]) -> list[Host]:
+    """Return stand-ins for `hosts`. They pass the checks on to the real ones, unless ssh reaches none of those."""
+    silences = on_each(hosts, Host.ping) if shutil.which("ssh") else ["There is no ssh here."]
+    if all(silences):
+        log.warning("The hosts and their data were not checked, because none answers. %s", silences[0])
+    return [RehearsedHost(**vars(host), real=None if all(silences) else host) for host in hosts]
+
+
+@dataclass(frozen=True)
+class RehearsedHost(Host):
+    real: Host | None = None
+    asked: set[str] = field(default_factory=set, compare=False)
+
+    @contextmanager
+    def request(self, verb: str, seconds: float | None = None, **request: Any) -> Iterator[Any]:
+        self.asked.add(verb)
+        if verb == "start" and request["place"]["first"]:
+            job = {key: value for key, value in request["job"].items() if key != "user_files"}
+            _print(f"# Each host reads this job from stdin: {json.dumps(job, separators=(',', ':'))}")
+        with self.run(self.node_command(verb), seconds) as unsent:
+            if self.real and verb in _CHECKS and "start" not in self.asked:
+                with self.real.request(verb, seconds, **request) as remote:
+                    yield remote
+            else:
+                yield unsent
+
+    @contextmanager
+    def run(self, words: Sequence[str], seconds: float | None) -> Iterator[Any]:
+        _print(shlex.join(self.ssh_command(words)))
+        yield _Unsent(has_trained="start" in self.asked)
+
+    def send_run(self, root: Path, run: str) -> None:
+        self.ask("receive")
+
+    def fetch_run(self, run: str, root: Path) -> None:
+        self.ask("send")
+
+
+@dataclass
+class _Unsent:
+    """A command that was only printed. It answers every request as a sound host would."""
+
+    has_trained: bool
+
+    def send(self, content: bytes) -> None:
+        pass
+
+    def finish(self) -> str:
+        return ""
+
+    def reply(self) -> dict[str, Any]:
+        facts = {"version": code_version(), "problems": [], "gpus": sys.maxsize}
+        progress = [sys.maxsize] if self.has_trained else None
+        status = {"running": False, "cancelled": False, "identity": None, "progress": progress}
+        return {**facts, **status, "offset": 0, "ended": True, "outcome": {"kind": "finished"}}
+
+
+def _print(line: str) -> None:
+    sys.stdout.write(f"{printable(line)}\n")  # in one piece, since each host has a thread

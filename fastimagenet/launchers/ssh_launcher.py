@@ -5,24 +5,170 @@ agent, or of the machine that hosts their rendezvous.
 """
 
 import copy
+import json
 import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fastimagenet.errors import StoppedError, TransientError, UserError, some_of
-from fastimagenet.launchers.fleet import Fleet
-from fastimagenet.launchers.host_checks import check_hosts
+from fastimagenet.launchers.code import code_version
+from fastimagenet.launchers.fleet import Fleet, LogFollower
 from fastimagenet.launchers.job import HostState, Job, NodePlace, Outcome
-from fastimagenet.launchers.logs import LogFollower
-from fastimagenet.launchers.rehearsal import rehearsal, rehearsed
-from fastimagenet.launchers.run_copies import RunCopies, Statuses
-from fastimagenet.launchers.ssh import Host, on_all, on_each
-from fastimagenet.processes import undisturbed
-from fastimagenet.schedule import parse_recipe
+from fastimagenet.launchers.ssh import (
+    ANSWER_SECONDS,
+    Host,
+    Problems,
+    as_one_error,
+    errors_among,
+    on_all,
+    on_each,
+    rehearsal,
+    rehearsed,
+)
+from fastimagenet.recipe import parse_recipe
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.storage.s3 import is_s3
-
-COPY_PATIENCE_SECONDS = 60  # for which a failing copy is tried again, and Ctrl-C has no effect
+from fastimagenet.utils.files import user_path
+from fastimagenet.utils.processes import undisturbed
 
 log = logging.getLogger(__name__)
+
+
+Facts = dict[Host, dict[str, Any]]
+_MUST_AGREE = {
+    "torch": "torch version",
+    "gpus": "number of GPUs",
+    "fingerprint": "data fingerprint",
+    "sizes": "stored sizes",
+}
+
+
+def check_hosts(hosts: Sequence[Host], job: Job) -> tuple[str, int]:
+    """Return the address of the hosts' rendezvous, and the number of processes that each will run."""
+    version = code_version()
+    answers = on_each(hosts, lambda host: host.ask("check", version=version, job=job.model_dump()))
+    problems = errors_among(hosts, answers)
+    facts: Facts = {}
+    for host, answer in zip(hosts, answers, strict=True):
+        if isinstance(answer, dict) and answer["version"] != version:
+            problems.append(
+                (host, f"It has fastimagenet {answer['version']}, and this is {version}. Install the same.")
+            )
+        elif isinstance(answer, dict):
+            facts[host] = answer
+    problems += _faults(facts, job)
+    address = hosts[0].address or facts.get(hosts[0], {}).get("address") or hosts[0].target.rpartition("@")[2]
+    if hosts[0] in facts:
+        problems += _unable_to_meet(list(facts), address, job.port)
+    if problems:
+        problems.sort(key=lambda problem: hosts.index(problem[0]))
+        raise as_one_error(problems, "Nothing was started, because of these problems:\n")
+    return address, job.procs or job.gpus or facts[hosts[0]]["gpus"]
+
+
+def _faults(facts: Facts, job: Job) -> Iterator[tuple[Host, str]]:
+    for host, each in facts.items():
+        yield from ((host, problem) for problem in each["problems"])
+        if not job.procs and each["gpus"] < (job.gpus or 1):
+            yield (
+                host,
+                f"torch sees {each['gpus']} GPUs, and needs {job.gpus or 'some'}. Check nvidia-smi, or set procs.",
+            )
+    for key, words in _MUST_AGREE.items():
+        values = {host: json.dumps(each[key], sort_keys=True) for host, each in facts.items() if key in each}
+        if len(set(values.values())) > 1 and not (key == "gpus" and job.gpus):
+            usual = Counter(values.values()).most_common(1)[0][0]
+            example = next(host for host in values if values[host] == usual)
+            for host in (host for host in values if values[host] != usual):
+                yield host, f"Its {words} is {values[host]}, and {example.name} has {usual}. Make them the same."
+            if key == "fingerprint":
+                break  # other data has other sizes too
+
+
+def _unable_to_meet(hosts: Sequence[Host], address: str, port: int) -> Problems:
+    try:
+        with hosts[0].request("listen", ANSWER_SECONDS, port=port) as listener:
+            listener.reply()
+            answers = on_each(hosts, lambda host: host.ask("probe", address=address, port=port))
+            listener.finish()  # so that the port is free again
+    except UserError as error:
+        return [(hosts[0], error)]
+    return errors_among(hosts, answers)
+
+
+Statuses = dict[Host, dict[str, Any] | UserError]
+RETRY_SECONDS = 3
+
+
+class NotSavedError(UserError):
+    """RUN is on `hosts`, or may be, and could not be brought here."""
+
+    def __init__(self, message: str, hosts: list[Host]) -> None:
+        super().__init__(message)
+        self.hosts = hosts
+
+
+class RunCopies:
+    def __init__(self, local: str, on_hosts: str) -> None:
+        self._local, self._on_hosts = RunFolder(user_path(local), shown_as=local), on_hosts
+
+    def send_if_ahead(self, statuses: Statuses) -> None:
+        """Give the first host the copy that is furthest on, so that a run can move to new machines.
+
+        The ranks pass on only the checkpoint. This brings the rest, such as the best weights so far, to the host
+        from which the run is copied back.
+        """
+        self._require_one_run(statuses)
+        first = next(iter(statuses))
+        on_first = _furthest({first: statuses[first]})[1]
+        host, progress = _furthest(statuses)
+        if host and progress > max(on_first, self._progress()):
+            host.fetch_run(self._on_hosts, self._local.root)
+        if self._progress() > on_first:
+            first.send_run(self._local.root, self._on_hosts)
+            log.info("Sent %s to %s.", self._local.name, first.name)
+
+    def copy_back(self, statuses: Statuses, patience: float) -> None:
+        """Copy RUN from the host that has come furthest, if that is further than here."""
+        self._require_one_run(statuses)
+        if statuses and not any(isinstance(each, dict) for each in statuses.values()):
+            raise NotSavedError(f"No host answers, so {self._local.name} was not copied back.", list(statuses))
+        host, progress = _furthest(statuses)
+        deadline = time.monotonic() + patience
+        # Another command may be copying it too, and then this one only has to wait.
+        while host and progress > self._progress():
+            try:
+                host.fetch_run(self._on_hosts, self._local.root)
+                log.info("Copied %s back from %s.", self._local.name, host.name)
+                return
+            except (UserError, OSError) as error:
+                problem = f"{self._local.name} was not copied back from {host.name}: {str(error).rstrip('.')}."
+                if time.monotonic() > deadline:
+                    raise NotSavedError(f"{problem} Mend that, and run `launch stop` to try again.", [host]) from None
+                log.warning("%s Trying again.", problem)
+                time.sleep(RETRY_SECONDS)
+
+    def _progress(self) -> list[int]:
+        return self._local.progress() if self._local.info_path.exists() else []
+
+    def _require_one_run(self, statuses: Statuses) -> None:
+        info = self._local.read_info()
+        for host, each in statuses.items():
+            if info and isinstance(each, dict) and each["identity"] not in (None, info.identity()):
+                raise UserError(
+                    f"{self._local.name} holds one run here and another on {host.name}, with a different recipe, "
+                    "seed or data set. Neither was touched. Move one of them, or choose another --out."
+                )
+
+
+def _furthest(statuses: Statuses) -> tuple[Host | None, list[int]]:
+    found = [(host, each["progress"]) for host, each in statuses.items() if isinstance(each, dict) and each["progress"]]
+    return max(found, key=lambda pair: pair[1], default=(None, []))
+
+
+COPY_PATIENCE_SECONDS = 60  # for which a failing copy is tried again, and Ctrl-C has no effect
 
 
 class SshLauncher:

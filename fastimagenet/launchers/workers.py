@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fastimagenet.cpus import available_cpus
 from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, rank_and_host, under_torchrun
 from fastimagenet.errors import LostPeerError, RestartError, StoppedError, TransientError, explain
+from fastimagenet.utils.limits import available_cpus
 
 AGENT_VARIABLE = "FASTIMAGENET_AGENT_PID"
 # Starts a line of a node's log that the launcher is to print on stdout, without the mark.

@@ -11,21 +11,134 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import fastimagenet
-from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
+from fastimagenet.distributed.ranks import declared_world_size, is_first_rank, is_later_task, under_torchrun
 from fastimagenet.errors import UserError
-from fastimagenet.files import user_path
-from fastimagenet.legacy.folders import STATE_DICTS, checkpoint_to_continue, run_folder, weights_to_evaluate
-from fastimagenet.legacy.ranks import recipe_ranks, refuse_separate_copies
-from fastimagenet.legacy.recipes import Flags, translate
-from fastimagenet.runs.locate import find_run_info
-from fastimagenet.schedule import Recipe, dump_recipe
+from fastimagenet.legacy.translate import Flags, translate
+from fastimagenet.options import Options
+from fastimagenet.recipe import Recipe, dump_recipe
+from fastimagenet.runs.locate import absolute, find_run_info
 from fastimagenet.storage import location_of
-from fastimagenet.training.options import Options
+from fastimagenet.storage.s3 import is_s3
+from fastimagenet.utils.files import user_path
 
 if TYPE_CHECKING:
-    from fastimagenet.evaluation.evaluate import Evaluation
+    from fastimagenet.inference.evaluate import Evaluation
 
 log = logging.getLogger(__name__)
+
+
+STATE_DICTS = (".pt", ".pth", ".bin", ".tar", ".ckpt")
+
+
+def run_folder(line: Namespace) -> str:
+    given = line.save_dir or line.logdir
+    if line.save_dir and line.logdir and absolute(line.save_dir) != absolute(line.logdir):
+        log.warning("--logdir has no effect beside --save-dir: logs and weights share one folder.")
+    if line.name and given:
+        log.warning("--name has no effect beside --save-dir or --logdir: a run is known by its folder.")
+    if given or line.name:
+        return given or f"runs/{line.name}"
+    return (line.resume and _run_of(line.resume)) or "runs/imagenet"
+
+
+def checkpoint_to_continue(line: Namespace, run: str) -> str | None:
+    """The checkpoint of another run that `run` is to begin at."""
+    if line.start_epoch and not line.resume:
+        raise UserError(
+            f"--start-epoch {line.start_epoch} would skip epochs that fresh weights have not had. Leave it out: the "
+            "same command resumes a run, and --resume CHECKPOINT begins at that checkpoint's epoch."
+        )
+    if line.start_epoch:
+        log.warning("--start-epoch has no effect: as in 2018, the checkpoint of --resume tells the epoch.")
+    if not line.resume:
+        return None
+    origin = _run_of(line.resume)
+    if absolute(run) == absolute(origin or line.resume):
+        log.warning("--resume is not needed: %s goes on from its newest checkpoint, if it has one.", run)
+        return None
+    info = find_run_info(run)
+    if info and info.continued_from and absolute(line.resume) in (info.continued_from, _run_of(info.continued_from)):
+        return info.continued_from  # though the other run may have gone on and deleted it
+    if is_s3(line.resume):
+        return line.resume
+    path = user_path(line.resume)
+    if path.is_dir() and (saved := sorted(path.glob("checkpoints/*.safetensors"))):
+        return str(saved[-1])
+    if not path.is_file():
+        raise UserError(
+            f"--resume {path}: there is no such checkpoint. Give a run folder or a file in its checkpoints/, "
+            "or leave --resume out, since the same command resumes a run."
+        )
+    if path.suffix != ".safetensors":
+        raise UserError(
+            f"--resume {path}: training cannot go on from a 2018 checkpoint, only from a file in a run's checkpoints/. "
+            "Leave --resume out to start again."
+        )
+    return str(path)
+
+
+def weights_to_evaluate(line: Namespace) -> str:
+    if line.resume:
+        return line.resume
+    if line.pretrained:
+        arch = line.arch or "resnet50"
+        return arch if arch.startswith("timm:") else f"timm:{arch}.tv_in1k"  # the weights that torchvision had in 2018
+    if find_run_info(run := run_folder(line)):
+        return run
+    raise UserError(f"--evaluate has no weights to score: {run} holds no run. Add --resume RUN, or --pretrained.")
+
+
+def _run_of(location: str) -> str | None:
+    """The run folder that `location` is, or is a checkpoint of."""
+    if is_s3(location):
+        return location.partition("/checkpoints/")[0]
+    path = user_path(location)
+    folder = path.parent.parent if path.parent.name == "checkpoints" and path.suffix == ".safetensors" else path
+    return str(folder) if (folder / "run.json").is_file() else None
+
+
+LOGGED_RANKS = 8
+_TORCHRUN = "torchrun --nproc-per-node GPUS -m fastimagenet legacy ..."
+
+
+def recipe_ranks(line: Namespace) -> int:
+    """Return the recipe's `ranks`. The command outranks torchrun, so it keeps its global batch on other hardware."""
+    started, written = declared_world_size(), line.world_size
+    if written in (None, -1):  # the old default
+        written = line.launcher.nproc_per_node and line.launcher.nproc_per_node * line.launcher.nnodes
+    elif written < 1:
+        raise UserError(f"--world-size cannot be {written}. Give the number of GPUs, on all machines together.")
+    if written and started and written != started:
+        log.warning(
+            "The command is written for %d GPUs, and torchrun started %d processes. The global batch stays that of %d.",
+            *(written, started, written),
+        )
+    if not written and not started:
+        log.warning(
+            "With neither torchrun nor --world-size, the global batch is that of %d GPUs, as in the logged runs. "
+            "For that of one GPU, add --world-size 1.",
+            LOGGED_RANKS,
+        )
+    return int(written or started or LOGGED_RANKS)
+
+
+def refuse_separate_copies(line: Namespace) -> None:
+    """Refuse a later rank that torchrun did not start. In 2018 it met the others at --dist-url; here it cannot."""
+    if under_torchrun():
+        return
+    expects_others = line.distributed or line.dist_url or line.launcher.nproc_per_node
+    numbered = any(str(number or 0) != "0" for number in (line.local_rank, line.launcher.node_rank))
+    if numbered or (expects_others and is_later_task()):
+        raise UserError(
+            "This process is started as one of several, but not by torchrun, so it would train a separate copy. "
+            f"Start them all with: {_TORCHRUN}"
+        )
+    if expects_others:
+        log.warning(
+            "torchrun did not start this process, so it meets no others and does all ranks' work on one device. "
+            "Starting it again would train a separate copy. For several GPUs: %s",
+            _TORCHRUN,
+        )
 
 
 def run_command(line: Namespace) -> "Evaluation | None":
@@ -63,7 +176,7 @@ def _train(line: Namespace, recipe: Recipe) -> None:
     if info := find_run_info(run):
         info.require_same(run, recipe, line.seed)
     from fastimagenet.models.build import require_known
-    from fastimagenet.training.setup import settle_device
+    from fastimagenet.training.context import settle_device
 
     if ":" not in recipe.arch:
         require_known(recipe.arch)
@@ -89,7 +202,7 @@ def _train(line: Namespace, recipe: Recipe) -> None:
 def _evaluate(line: Namespace, recipe: Recipe) -> "Evaluation":
     weights = weights_to_evaluate(line)
     arch = recipe.arch if line.arch or Path(weights).suffix in STATE_DICTS else None
-    from fastimagenet.loading.framing import Framing
+    from fastimagenet.data.loader.framing import Framing
 
     # The 2018 code scored every checkpoint in its own way.
     framing = Framing().model_dump(include={"crop_pct", "interpolation"}) if Path(weights).suffix in STATE_DICTS else {}
@@ -116,7 +229,7 @@ def _packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterat
         store, prepare = str(root), partial(packing.pack_once, data, root, sizes, [] if evaluating else [recipe])
     with ExitStack() as held:
         if under_torchrun():
-            from fastimagenet.legacy.barrier import all_machines_ready
+            from fastimagenet.legacy.packing import all_machines_ready
 
             held.enter_context(all_machines_ready(prepare, line.timeout))
         else:

@@ -1,27 +1,35 @@
 """The packed copy of an unpacked DATA: where it lies, and making it once."""
 
+import datetime
 import logging
 import os
+import platform
 import shlex
-from collections.abc import Collection, Mapping
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
+import torch.distributed as dist
 
 import fastimagenet
-from fastimagenet.errors import UserError
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.store.format import JOURNAL_NAME, MANIFEST_NAME, Manifest, Size, read_document, sorted_sizes
+from fastimagenet.distributed.ranks import local_rank, rank_and_host, restart_count
+from fastimagenet.errors import LostPeerError, UserError
+from fastimagenet.recipe import Recipe
 from fastimagenet.runs.locate import absolute, find_store
-from fastimagenet.schedule import Recipe
-from fastimagenet.sources import open_source
 from fastimagenet.storage import is_s3, location_of, scratch_folder
-from fastimagenet.store.format import JOURNAL_NAME, MANIFEST_NAME, Manifest, Size, read_document, sorted_sizes
+
+log = logging.getLogger(__name__)
+
 
 Sizes = Mapping[str, Collection[Size]]  # by split
 
 # `pack` has a queue too, but each process in that one lists every image again when its turn comes.
 QUEUE_NAME = ".packing"
-
-log = logging.getLogger(__name__)
 
 
 def is_store(data: str) -> bool:
@@ -103,3 +111,70 @@ def _prep_options(sizes: Sizes) -> str:
     both = set(sizes.get("train", ()))
     listed = {"--sizes": both, "--val-sizes": set(sizes["val"]) - both}
     return " ".join(f"{flag} {','.join(map(str, sorted_sizes(each)))}" for flag, each in listed.items() if each)
+
+
+POLL_SECONDS = 0.2
+
+
+@contextmanager
+def all_machines_ready(prepare: Callable[[], None], timeout: int) -> Iterator[None]:
+    """Run `prepare` on each machine's first rank, and wait for all. `timeout` only limits the time without a heartbeat.
+
+    Stay inside this while the ranks work together, because the first rank may host their rendezvous store.
+    """
+    try:
+        server, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=timeout)))
+        store = dist.PrefixStore("fastimagenet/packing", server)
+        if local_rank() == 0:
+            _prepare_with_heartbeat(prepare, store)
+        store.set(f"ready/{rank}", "")
+        _wait(store, size, timeout)
+    except dist.DistError:
+        raise _lost() from None
+    yield
+
+
+def _prepare_with_heartbeat(prepare: Callable[[], None], store: dist.Store) -> None:
+    done = threading.Event()
+
+    def beat() -> None:
+        with suppress(dist.DistError):  # the main thread finds out once it has finished, and its work is kept
+            while not done.wait(POLL_SECONDS):
+                store.add("beats", 1)
+
+    heart = threading.Thread(target=beat, daemon=True)
+    heart.start()
+    try:
+        prepare()
+    except (UserError, OSError) as error:
+        with suppress(dist.DistError):
+            store.set(_failure_key(), f"{error} (on {platform.node()})".encode(errors="replace").decode())
+        raise
+    finally:
+        done.set()
+        heart.join()
+
+
+def _wait(store: dist.Store, size: int, timeout: int) -> None:
+    everyone = [f"ready/{rank}" for rank in range(size)]
+    beats, heard = 0, time.monotonic()
+    while not store.check(everyone):
+        if store.check([_failure_key()]):
+            raise UserError(store.get(_failure_key()).decode())
+        if (now := store.add("beats", 0)) != beats:
+            beats, heard = now, time.monotonic()
+        elif time.monotonic() - heard > timeout:
+            raise _lost()
+        time.sleep(POLL_SECONDS)
+
+
+def _failure_key() -> str:
+    """Return a key that differs after each restart, since torchrun may keep its store."""
+    return f"failure/{restart_count()}"
+
+
+def _lost() -> LostPeerError:
+    return LostPeerError(
+        f"{rank_and_host()} lost the other ranks before training began. Look for an "
+        "earlier error on another machine, or raise --timeout. The same command continues any packing."
+    )

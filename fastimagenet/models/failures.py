@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-from fastimagenet.distributed.failures import is_lost_peer
+from fastimagenet.distributed.world import is_lost_peer
 from fastimagenet.errors import UserError, first_line, some_of
-from fastimagenet.schedule import Phase, Recipe
+from fastimagenet.recipe import Phase, Recipe
 from fastimagenet.user_code import raised_by_user
 
 

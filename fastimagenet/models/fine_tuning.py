@@ -11,7 +11,7 @@ from torch import nn
 from fastimagenet.errors import UserError, did_you_mean, some_of
 from fastimagenet.models.foreign import HEAD
 from fastimagenet.models.layers import batch_norms
-from fastimagenet.schedule import Recipe
+from fastimagenet.recipe import Recipe
 
 ALL_BUT_HEAD = "all-but-head"
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)

@@ -10,8 +10,7 @@ from unittest import mock
 
 from torch import nn
 
-from fastimagenet.errors import UserError, did_you_mean, first_line
-from fastimagenet.extras import require
+from fastimagenet.errors import UserError, did_you_mean, first_line, require
 from fastimagenet.models.foreign import Tensors
 from fastimagenet.models.preprocessing import Parts
 

@@ -10,11 +10,11 @@ from torch import nn
 from torchvision.models.vision_transformer import VisionTransformer, interpolate_embeddings
 from torchvision.ops import StochasticDepth
 
+from fastimagenet.data.loader.framing import crop_pct_for
 from fastimagenet.errors import UserError, did_you_mean, first_line
-from fastimagenet.files import user_path
-from fastimagenet.loading.framing import crop_pct_for
 from fastimagenet.models.foreign import Tensors
 from fastimagenet.models.preprocessing import Parts
+from fastimagenet.utils.files import user_path
 
 # They have auxiliary heads, which would need a loss of their own. With torchvision's weights they also renormalise.
 INCEPTIONS = ("googlenet", "inception_v3")

@@ -1,10 +1,12 @@
-"""Finding and casting a network's layers."""
+"""Finding a network's layers, and the class scores in what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastimagenet.errors import UserError
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -29,3 +31,15 @@ def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
 
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def logits_of(output: object) -> torch.Tensor:
+    """Return the output itself, its entry or attribute `logits`, or else the first item of a tuple."""
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    logits = logits[0] if isinstance(logits, tuple | list) and logits else logits
+    if not isinstance(logits, torch.Tensor):
+        raise UserError(
+            f"The network returned a {type(output).__name__} without class scores. Return them as a tensor, first in a "
+            'tuple, or under the key "logits".'
+        )
+    return logits

@@ -9,12 +9,12 @@ from PIL import Image
 from pydantic import Field, ValidationError
 from torchvision.transforms import functional
 
+from fastimagenet.data.loader.framing import Framing
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
+from fastimagenet.data.store.appearance import as_rgb
+from fastimagenet.data.store.format import AS_SEEN, Appearance
 from fastimagenet.errors import UserError
-from fastimagenet.loading.framing import Framing
-from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
-from fastimagenet.schedule.checks import scale_fault
-from fastimagenet.store.appearance import as_rgb
-from fastimagenet.store.format import AS_SEEN, Appearance
+from fastimagenet.recipe.checks import scale_fault
 
 Mean = Annotated[tuple[float, ...], Field(min_length=3, max_length=3)]
 Std = Annotated[tuple[Annotated[float, Field(gt=0)], ...], Field(min_length=3, max_length=3)]

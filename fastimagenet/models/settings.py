@@ -8,18 +8,18 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, InstanceOf, JsonValue, ValidationError
 from torch import nn
 
-from fastimagenet.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked
+from fastimagenet.data.loader.framing import DEFAULT_CROP_PCT, Filter, Rounding, Side, crop_pct_for
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.data.store.format import PLAIN, Appearance
 from fastimagenet.errors import UserError, first_line
-from fastimagenet.loading.framing import DEFAULT_CROP_PCT, Filter, Rounding, Side, crop_pct_for
-from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.build import library_of
 from fastimagenet.models.preprocessing import Mean, Parts, Preprocessing, Std
 from fastimagenet.models.weight_files import Description
-from fastimagenet.schedule.checks import scale_fault
-from fastimagenet.schedule.recipe import CropShare, ResizeMode
+from fastimagenet.recipe.checks import scale_fault
+from fastimagenet.recipe.recipe import CropShare, ResizeMode
 from fastimagenet.storage import Location
-from fastimagenet.store.format import PLAIN, Appearance
+from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked
 
 # Builders' arguments that `build_model` works out for itself.
 _SIZE_OPTIONS = ("img_size", "image_size", "input_size")

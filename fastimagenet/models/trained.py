@@ -12,25 +12,24 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastimagenet import user_code
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.files import user_path
-from fastimagenet.loading.normalise import IMAGENET_MEAN
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import add_blurpool, blurpool_in
-from fastimagenet.models.build import FixedSizeError, build_model, library_of
+from fastimagenet.models.build import FixedSizeError, build_model, is_object, library_of
 from fastimagenet.models.fine_tuning import head_module, head_names
 from fastimagenet.models.foreign import HEAD, Tensors
+from fastimagenet.models.layers import logits_of
 from fastimagenet.models.lent_weights import remember
-from fastimagenet.models.outputs import logits_of
 from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import Weights, fitting, misfits_of, read_weights, transformers_folder
 from fastimagenet.models.recognise import Recognised, converted, recognise
 from fastimagenet.models.settings import Settings, settings_beside
-from fastimagenet.models.users import is_object
 from fastimagenet.models.weight_files import Description
 from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.origin import Origin, read_origin
 from fastimagenet.storage import location_of
+from fastimagenet.utils.files import user_path
 
 Arch = str | nn.Module | Callable[..., nn.Module]
 _REMEDY = "To use others, give --size, --crop-pct, --interpolation, --mean and --std."

@@ -1,22 +1,33 @@
 """The charts of a report, each drawn on axes that the caller provides. Importing this imports matplotlib."""
 
+import io
 import itertools
+import logging
 import math
 import statistics
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from fastimagenet.errors import printable
+from fastimagenet.errors import UserError, printable
 from fastimagenet.reports.history import History, is_number
-from fastimagenet.reports.phases import PhaseTimes
-from fastimagenet.reports.result import Result
-from fastimagenet.reports.row import LoggedRow
+from fastimagenet.reports.logs import LoggedRow
+from fastimagenet.reports.result import PhaseTimes, Result
 from fastimagenet.reports.scalars import added_terms
-from fastimagenet.runs.target import Target
+from fastimagenet.reports.settings import Setting, best_trade_offs, rankings
+from fastimagenet.runs.metrics import Target
+from fastimagenet.utils.files import write_atomically
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
+
 
 # These suit the common kinds of colour blindness. Further runs get dashed lines.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
@@ -210,3 +221,77 @@ def _shade_phases(axes: Axes, index: int, phases: Sequence[PhaseTimes], x_axis: 
             axes.text(
                 (start + end) / 2, 1.015, label, transform=axes.transAxes, ha="center", color=FAINT, fontsize=9, gid=gid
             )
+
+
+def figure_format(path: Path) -> str:
+    if (suffix := path.suffix.lower()) not in (".png", ".svg"):
+        raise UserError(f"A plot is written as PNG or SVG, and {path} is neither. End its name with .png or .svg.")
+    return suffix[1:]
+
+
+def render_figure(figure: "Figure", form: str) -> bytes:
+    import matplotlib
+
+    content = io.BytesIO()
+    # Text stays text in an SVG, and equal figures give equal files.
+    with (
+        matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastimagenet"}),
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.filterwarnings("always", message="Glyph")
+        figure.savefig(content, format=form, dpi=150, metadata={"Date": None} if form == "svg" else None)
+    if form == "png" and any("Glyph" in str(each.message) for each in caught):
+        log.warning("The plot's font lacks some letters of a name, and draws boxes. An SVG keeps them.")
+    return content.getvalue()
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    content = render_figure(figure, figure_format(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
+
+
+CAPTION = (
+    "A numbered point is a setting's mean, its bar the standard deviation, and a faint dot one seed. "
+    "The line joins the best trade-offs."
+)
+
+
+def trade_off_charts(settings: Sequence[Setting]) -> list[Chart]:
+    """Return a chart for each set of images that two or more finished runs were scored on."""
+    return [
+        Chart("Final top-1 against time", partial(_draw, [each for each in rivals if each.counted]))
+        for rivals in rankings(settings)
+        if sum(len(each.counted) for each in rivals) > 1
+    ]
+
+
+def _draw(settings: Sequence[Setting], axes: Axes) -> None:
+    hours = [value for setting in settings for value in setting.values("hours")]
+    unit, scale = ("hours", 1) if max(hours) > 2 else ("minutes", 60) if max(hours) > 0.05 else ("seconds", 3600)
+    front = best_trade_offs(settings)
+    times, scores = [scale * each.mean("hours") for each in front], [each.mean() for each in front]
+    axes.plot(times, scores, color=colour(0), linewidth=1.6, gid="best-trade-offs")
+    for setting in settings:
+        tint, spread = colour(0) if setting in front else FAINT, setting.spread("final_top1")
+        place = scale * setting.mean("hours"), setting.mean()
+        seeds = [scale * value for value in setting.values("hours")], setting.values("final_top1")
+        axes.plot(*seeds, "o", color=tint, alpha=0.3, markersize=3, markeredgewidth=0)
+        marker = "x" if setting.diverged else "o"
+        axes.errorbar(*place, yerr=spread and spread.sd, color=tint, marker=marker, markersize=5, linewidth=1)
+        # Nothing lies above and to the left of a best trade-off.
+        offset, side = ((-5, 3), "right") if setting in front else ((6, -6), "left")
+        axes.annotate(str(setting.number), place, offset, textcoords="offset points", ha=side, color=INK, fontsize=9)
+    style_axes(axes)
+    axes.grid(color=RULE, linewidth=0.6)
+    if logarithmic := max(hours) > LOG_SCALE_RATIO * min(hours) > 0:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_xlim(0, 1.08 * scale * max(hours) or 1)
+    axes.margins(y=0.1)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.set_xlabel(unit + " (log scale)" * logarithmic)
+    axes.set_ylabel("final top-1, %" + " (held-out)" * settings[0].runs[0].held_out)

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fastimagenet.errors import UserError
-from fastimagenet.files import write_atomically
-from fastimagenet.reports.file_names import slug
 from fastimagenet.reports.result import Result
-from fastimagenet.runs.table import TSV_HEADER
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import TSV_HEADER, Target
+from fastimagenet.utils.files import slug, write_atomically
 
 DAWNBENCH_TARGET = Target("top5", 93.0)
 

@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastimagenet.checksums import checked
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.reports.lineage import digests_of
+from fastimagenet.reports.differences import digests_of
 from fastimagenet.runs import FORMAT
-from fastimagenet.runs.diverged import Diverged, read_divergence
-from fastimagenet.runs.finished import WEIGHTS_NAME, has_final_weights
-from fastimagenet.runs.metrics_file import ENDS_EARLY, Record, first_wrong_row, parse_lines
+from fastimagenet.runs.metrics import ENDS_EARLY, Record, first_wrong_row, parse_lines
+from fastimagenet.runs.run_folder import WEIGHTS_NAME, Diverged, has_final_weights, read_divergence
+from fastimagenet.utils.checksums import checked
 
 FILES = ("run.json", "metrics.jsonl", "log.tsv")
 MAX_METRICS_BYTES = 256 << 20

@@ -12,14 +12,13 @@ from matplotlib.figure import Figure
 
 import fastimagenet
 from fastimagenet.errors import printable
-from fastimagenet.files import write_atomically
-from fastimagenet.reports import formatting, settings_table, trade_offs
-from fastimagenet.reports.charts import PART_COLOURS, Chart, charts_of, colour, dashes
-from fastimagenet.reports.figures import render_figure
-from fastimagenet.reports.phases import shares
-from fastimagenet.reports.result import Result
+from fastimagenet.reports import charts as trade_offs
+from fastimagenet.reports import formatting
+from fastimagenet.reports.charts import PART_COLOURS, Chart, charts_of, colour, dashes, render_figure
+from fastimagenet.reports.result import Result, shares
 from fastimagenet.reports.settings import compared_settings
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import Target
+from fastimagenet.utils.files import write_atomically
 
 
 def write_page(results: Sequence[Result], target: Target, path: Path) -> None:
@@ -36,7 +35,7 @@ def write_page(results: Sequence[Result], target: Target, path: Path) -> None:
         charts=charts,
         phased=phased,
         settings=settings,
-        settings_table=settings_table,
+        settings_table=formatting,
         trade_off_charts=trade_off_charts,
         trade_off_caption=trade_offs.CAPTION,
         notes=[printable(note) for note in dict.fromkeys(note for result in results for note in result.notes)],

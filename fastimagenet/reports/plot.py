@@ -1,4 +1,4 @@
-"""A report's charts as one picture."""
+"""A report's charts, or a recipe's schedule, as one picture."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,20 +6,30 @@ from functools import partial
 from pathlib import Path
 
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fastimagenet.reports.charts import FAINT, INK, PART_COLOURS, Chart, charts_of, colour, dashes, style_axes
-from fastimagenet.reports.figures import save_figure
-from fastimagenet.reports.formatting import PART_NAMES
-from fastimagenet.reports.phases import RUN_PARTS, shares
-from fastimagenet.reports.result import Result
+from fastimagenet.recipe import Epoch
+from fastimagenet.reports.charts import (
+    CAPTION,
+    FAINT,
+    INK,
+    PART_COLOURS,
+    Chart,
+    charts_of,
+    colour,
+    dashes,
+    save_figure,
+    style_axes,
+    trade_off_charts,
+)
+from fastimagenet.reports.formatting import PART_NAMES, descriptions, format_spread
+from fastimagenet.reports.result import RUN_PARTS, Result, shares
 from fastimagenet.reports.settings import Setting, compared_settings, rankings
-from fastimagenet.reports.settings_table import descriptions, format_spread
-from fastimagenet.reports.trade_offs import CAPTION, trade_off_charts
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import Target
 
 
 def write_plot(results: Sequence[Result], target: Target, path: Path, curves: bool = True) -> None:
@@ -102,3 +112,31 @@ def _time_split(results: Sequence[Result], axes: Axes) -> None:
 
 def _shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
+RATE_POINTS = 2000
+
+
+def write_schedule_plot(epochs: Sequence[Epoch], title: str, path: Path) -> None:
+    with matplotlib.style.context(["default", {"text.parse_math": False}]):  # a name may have $ in it
+        figure = Figure(figsize=(8, 6.5), layout="constrained")
+        figure.suptitle(title, color=INK, fontweight="bold")
+        size, batch, rate = panels = figure.subplots(3, sharex=True)
+        size.stairs([epoch.phase.size for epoch in epochs], baseline=None, color=colour(0), linewidth=2)
+        batch.stairs([epoch.global_batch for epoch in epochs], baseline=None, color=colour(0), linewidth=2)
+        rate.plot(*zip(*_rates(epochs), strict=True), color=colour(0), linewidth=2)
+        for axes, label in zip(panels, ("size in pixels", "global batch", "learning rate"), strict=True):
+            axes.set(ylabel=label, ylim=(0, 1.1 * axes.get_ylim()[1]))
+            style_axes(axes)
+        rate.set(xlabel="epochs", xlim=(0, len(epochs)))
+        rate.xaxis.set_major_locator(MaxNLocator(integer=True))
+        save_figure(figure, path)
+
+
+def _rates(epochs: Sequence[Epoch]) -> list[tuple[float, float]]:
+    each = max(RATE_POINTS // len(epochs), 2)
+    return [
+        (epoch.number + (step + 1) / epoch.steps, epoch.rate(step))
+        for epoch in epochs
+        for step in np.unique(np.linspace(0, epoch.steps - 1, each, dtype=int)).tolist()
+    ]

@@ -10,13 +10,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fastimagenet.errors import UserError
-from fastimagenet.files import user_path
 from fastimagenet.reports.history import FILES, History
-from fastimagenet.reports.reading import LAYOUTS, Hints, Table, read_side_file, read_tables
+from fastimagenet.reports.logs import LAYOUTS, Hints, Table, read_side_file, read_tables
 from fastimagenet.reports.result import Result
 from fastimagenet.runs import CONSOLE_LOG
-from fastimagenet.runs.finished import WEIGHTS_NAME
+from fastimagenet.runs.run_folder import WEIGHTS_NAME
 from fastimagenet.storage import is_s3
+from fastimagenet.utils.files import user_path
 
 _MAX_PRICE = 1e12  # so that a cost stays finite
 

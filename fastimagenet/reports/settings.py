@@ -1,15 +1,40 @@
 """Runs that differ only in their seeds, taken together and ranked by their mean final top-1."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastimagenet.reports.lineage import SCORED, without_paths
-from fastimagenet.reports.noise import SIGNIFICANCE, Spread, welch_p_value
-from fastimagenet.reports.recipe_keys import Keys, all_keys, differing_keys
+from fastimagenet.reports.differences import SCORED, Keys, all_keys, differing_keys, without_paths
 from fastimagenet.reports.result import Result
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import Target
+
+SIGNIFICANCE = 0.05
+
+
+class Spread(NamedTuple):
+    mean: float
+    sd: float | None  # the sample's standard deviation, which one value does not have
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread | None":
+        return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None) if values else None
+
+
+def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """Return the two-sided p-value of Welch's t-test, or None if the samples show no spread to judge by."""
+    import mpmath
+
+    if min(len(first), len(second)) < 2:
+        return None
+    errors = [statistics.variance(each) / len(each) for each in (first, second)]
+    if not (total := sum(errors)):
+        return None
+    freedom = 1 / ((errors[0] / total) ** 2 / (len(first) - 1) + (errors[1] / total) ** 2 / (len(second) - 1))
+    t_squared = (statistics.fmean(first) - statistics.fmean(second)) ** 2 / total
+    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t_squared), regularized=True))
+
 
 _FIGURES: dict[str, Callable[[Result], float | None]] = {
     "final_top1": lambda run: run.final("top1"),

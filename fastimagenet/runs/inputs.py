@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fastimagenet.data.store.format import SplitBy
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.schedule import Recipe, dump_recipe, parse_recipe
-from fastimagenet.store.format import SplitBy
+from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
 
 CONTINUED = "continue_from"
 

@@ -6,18 +6,16 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+from fastimagenet.data.store.format import Size, parse_size
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.staging import StagedStore, describe_store, stage
+from fastimagenet.data.store.subset import size_to_read, subset
 from fastimagenet.errors import UserError
-from fastimagenet.files import user_path
-from fastimagenet.runs.finished import WEIGHTS_NAME, has_final_weights
-from fastimagenet.runs.run_folder import RunFolder, is_run_file
-from fastimagenet.runs.run_info import RunInfo, parse_info
-from fastimagenet.schedule import Recipe
+from fastimagenet.recipe import Recipe
+from fastimagenet.runs.run_folder import WEIGHTS_NAME, RunFolder, RunInfo, has_final_weights, is_run_file, parse_info
 from fastimagenet.storage import location_of
 from fastimagenet.storage.s3 import S3Prefix, is_s3
-from fastimagenet.store.format import Size, parse_size
-from fastimagenet.store.reader import Store
-from fastimagenet.store.staging import StagedStore, describe_store, stage
-from fastimagenet.store.subset import size_to_read, subset
+from fastimagenet.utils.files import user_path
 
 _downloads: ContextVar[tuple[ExitStack, dict[object, Path]] | None] = ContextVar("downloads", default=None)
 

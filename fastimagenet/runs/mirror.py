@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Self
 
 from fastimagenet.errors import LostPeerError, TransientError, UserError
-from fastimagenet.files import sole_writer
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.storage import scratch_folder
 from fastimagenet.storage.s3 import ConflictError, S3Prefix
+from fastimagenet.utils.files import sole_writer
 
 LEASE_NAME = "lease"
 RENEW_SECONDS = 10.0

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from fastimagenet.recipe import Recipe, load_recipe, parse_recipe
+from fastimagenet.recipe.load import Overrides, earlier_versions
+from fastimagenet.recipe.recipe import RecipeError
 from fastimagenet.runs.locate import find_run_info
-from fastimagenet.schedule import Recipe, load_recipe, parse_recipe
-from fastimagenet.schedule.load import Overrides, earlier_versions
-from fastimagenet.schedule.recipe import RecipeError
 
 log = logging.getLogger(__name__)
 

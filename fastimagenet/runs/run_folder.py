@@ -1,23 +1,129 @@
 """Which files belong to a run, and reading and writing those that are not weights or checkpoints."""
 
+import hashlib
+import json
 import logging
 import re
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple
+
+from pydantic import Field
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.files import HeldFolder, write_atomically
-from fastimagenet.runs.diverged import DIVERGED_NAME
-from fastimagenet.runs.finished import WEIGHTS_NAME, has_final_weights
-from fastimagenet.runs.metrics_file import Record, format_line, parse_lines
-from fastimagenet.runs.row import Row
-from fastimagenet.runs.run_info import RunInfo, parse_info
-from fastimagenet.runs.table import format_tsv
-from fastimagenet.schedule import parse_recipe
+from fastimagenet.recipe import parse_recipe
+from fastimagenet.runs import FORMAT
+from fastimagenet.runs.inputs import Code, Inputs, ReadWeights, short_digest
+from fastimagenet.runs.metrics import Record, Row, best_row, format_line, format_tsv, parse_lines
+from fastimagenet.user_code import source_files
+from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, load_checked, with_checksum
+from fastimagenet.utils.files import HeldFolder, write_atomically
+
+log = logging.getLogger(__name__)
+
+
+class RunInfo(Inputs):
+    starts: list[dict[str, Any]] = Field(default_factory=list)  # command, versions and hardware
+
+    def inputs(self) -> Inputs:
+        return Inputs.model_validate(self.model_dump(exclude={"starts"}))
+
+    def changes_to(
+        self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights], same_process: bool = False
+    ) -> Iterator[str]:
+        yield from super().changes_to(code, weights, same_process)
+        # In an earlier version's run, each start has one digest for all the files of a reference.
+        for reference, digests in self.starts[-1].get("code", {}).items() if self.starts else ():
+            files = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
+            if files and "files" in digests and digests["files"] != short_digest(files):
+                yield f"the files of {reference}"
+
+    def as_json(self) -> str:
+        """Format 2 has validation images that an older version would not find again."""
+        is_plain = not self.left_out and self.holdout_by == "position"
+        return json.dumps(with_checksum({"format": 1 if is_plain else FORMAT, **self.model_dump()}), indent=1) + "\n"
+
+    def run_id(self) -> str:
+        """A name that stays the same when the run resumes, and differs when it is repeated from the start."""
+        first = self.starts[0]
+        return first.get("id") or hashlib.sha256(f"{self.identity()} {first['time']}".encode()).hexdigest()[:16]
+
+    def best_of(self, rows: Sequence[Row]) -> Row | None:
+        """The row of best.safetensors. Epochs from another run, or from a version without that file, do not count."""
+        first = min((start["epoch"] for start in self.starts if "epoch" in start), default=None)
+        return best_row(row for row in rows if first is not None and row.epoch >= first)
+
+
+def parse_info(text: bytes, origin: str | Path) -> RunInfo:
+    try:
+        content = json.loads(text)
+        if content["format"] > FORMAT:
+            raise UserError(f"{origin} has run format {content['format']}, too new. Upgrade fastimagenet.")
+        return RunInfo.model_validate(checked(content))
+    except WrongChecksumError as error:
+        raise UserError(
+            f"{origin} is damaged: {error}. Restore it, or choose another --out. {HOW_TO_KEEP_AN_EDIT}"
+        ) from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{origin} is damaged or not ours. Restore it, or choose another --out.") from None
+
+
+DIVERGED_NAME = "diverged.json"
+DIVERGED_FORMAT = 1
+
+
+class Diverged(NamedTuple):
+    epoch: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"diverged in epoch {self.epoch}: {self.reason}"
+
+
+def record_divergence(folder: Path, epoch: int, reason: str) -> None:
+    content = {"format": DIVERGED_FORMAT, "epoch": epoch, "reason": reason}
+    write_atomically(folder / DIVERGED_NAME, json.dumps(with_checksum(content), indent=1) + "\n")
+
+
+def read_divergence(folder: Path) -> Diverged | None:
+    """Return None for a run that did not diverge."""
+    path = folder / DIVERGED_NAME
+    if not path.exists():
+        return None
+    try:
+        content = load_checked(path.read_bytes())
+        if content["format"] > DIVERGED_FORMAT:
+            raise UserError(f"{path} has format {content['format']}, too new. Upgrade fastimagenet.")
+        return Diverged(int(content["epoch"]), str(content["reason"]))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Delete it, and the run will count as unfinished.") from None
+
+
+WEIGHTS_NAME = "model.safetensors"
+_MAX_HEADER_BYTES = 100_000_000  # the format's limit
+
+
+def has_final_weights(folder: Path) -> bool:
+    """An empty or cut-off file, as an interrupted copy leaves, does not count. Loading it checks the rest."""
+    return whole_metadata(folder / WEIGHTS_NAME) is not None
+
+
+def whole_metadata(path: Path) -> dict[str, str] | None:
+    """Return the metadata of a safetensors file, or None if there is no such file of the right length."""
+    try:
+        # Read by hand, since safetensors imports NumPy to open a file.
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            tensors = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
+            metadata = dict(tensors.pop("__metadata__", None) or {})
+            end = max((each["data_offsets"][1] for each in tensors.values()), default=0)
+            return metadata if file.seek(0, 2) == 8 + length + end else None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
 
 RECORD_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", DIVERGED_NAME)  # the small ones, in text
 _MLFLOW_NAME = "mlflow.db"
@@ -32,8 +138,6 @@ _FILES = (
     _CHECKPOINT,
     re.compile(re.escape(WEIGHTS_NAME)),
 )
-
-log = logging.getLogger(__name__)
 
 
 def is_run_file(name: str) -> bool:

@@ -4,9 +4,9 @@ import hashlib
 import os
 from pathlib import Path
 
-from fastimagenet.files import cache_folder, user_path
 from fastimagenet.storage.local import LocalPath
 from fastimagenet.storage.s3 import S3Prefix, is_s3
+from fastimagenet.utils.files import cache_folder, user_path
 
 __all__ = ["is_s3", "location_of", "scratch_folder"]
 

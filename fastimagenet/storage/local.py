@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fastimagenet.files import user_path
+from fastimagenet.utils.files import user_path
 
 
 class LocalPath(NamedTuple):

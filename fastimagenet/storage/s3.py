@@ -10,8 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
-from fastimagenet.errors import TransientError, UserError
-from fastimagenet.extras import require
+from fastimagenet.errors import TransientError, UserError, require
 
 CONNECTIONS = 16
 BLOCK_BYTES = 16 << 20  # of one request, when a file is read in order

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastimagenet.evaluation.validation import Score
-from fastimagenet.runs.row import Row
-from fastimagenet.schedule import Recipe
+from fastimagenet.inference.validation import Score
+from fastimagenet.recipe import Recipe
+from fastimagenet.runs.metrics import Row
 
 # One line of metrics.jsonl.
 Metrics = dict[str, Any]

@@ -4,10 +4,10 @@ import time
 
 from fastimagenet.models.from_transformers import with_prefix
 from fastimagenet.models.weight_files import Description, Position
-from fastimagenet.schedule import Epoch, Phase
+from fastimagenet.recipe import Epoch, Phase
 from fastimagenet.training.callback_list import CallbackList
+from fastimagenet.training.context import Parts
 from fastimagenet.training.metrics import MetricsLog
-from fastimagenet.training.parts import Parts
 
 
 class Checkpointer:

@@ -13,9 +13,8 @@ from torch import nn
 
 from fastimagenet.distributed.timing import best_seconds, seconds_for
 from fastimagenet.distributed.world import World
-from fastimagenet.models.layers import cast_network
-from fastimagenet.models.outputs import logits_of
-from fastimagenet.schedule import Recipe
+from fastimagenet.models.layers import cast_network, logits_of
+from fastimagenet.recipe import Recipe
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

@@ -1,33 +1,83 @@
 """The batches of a whole run, in the order in which its loop takes them."""
 
 import logging
+import math
 import shlex
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from fastimagenet.data.loader.framing import Framing
+from fastimagenet.data.loader.plans import Place, Plan, TrainingPlanner, ValidationPlanner
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.store.format import parse_size, size_rank, sorted_sizes
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.subset import subset
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.evaluation.validation import VAL_BATCH, warn_if_lossy
-from fastimagenet.loading.framing import Framing
-from fastimagenet.loading.plans import Place, Plan, TrainingPlanner, ValidationPlanner
-from fastimagenet.loading.stored import StoredImages
+from fastimagenet.inference.validation import VAL_BATCH, warn_if_lossy
+from fastimagenet.recipe import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.runs.inputs import Pin
 from fastimagenet.runs.locate import local_store
-from fastimagenet.runs.table import HELD_OUT_NOTICE
-from fastimagenet.schedule import Epoch, Phase, Recipe, plan_epochs
-from fastimagenet.store.format import parse_size, size_rank, sorted_sizes
-from fastimagenet.store.reader import Store
-from fastimagenet.store.subset import subset
-from fastimagenet.training.shards import shards_of
+from fastimagenet.runs.metrics import HELD_OUT_NOTICE
+
+log = logging.getLogger(__name__)
+
+
+class Shard(NamedTuple):
+    """One forward and backward pass: what one of the recipe's ranks does in a step."""
+
+    number: int  # the recipe's rank
+    start: int  # in the global batch
+    images: int
+    weight: float  # its images over the mean shard's
+
+
+def shards_per_process(ranks: int, processes: int) -> int:
+    return math.ceil(ranks / processes)
+
+
+def warn_unless_divided(ranks: int, processes: int) -> None:
+    if ranks % processes:
+        log.warning(
+            "%d processes do not divide the recipe's %d ranks. The global batch is kept but cut into smaller "
+            "batches, so BatchNorm sees other batches and the result will differ. --rescale keeps the batch instead.",
+            processes,
+            ranks,
+        )
+
+
+def check_processes(recipes: Sequence[Recipe], processes: int) -> None:
+    """For a launcher: refuse or warn as the ranks would, but before a queue or a bill."""
+    for recipe in recipes:
+        for phase in recipe.phases:
+            shards_of(0, processes, recipe.ranks, phase.batch)
+    for ranks in {recipe.ranks for recipe in recipes}:
+        warn_unless_divided(ranks, processes)
+
+
+def shards_of(process: int, processes: int, ranks: int, batch: int) -> list[Shard]:
+    """The shards of one process. Where `processes` does not divide `ranks` they are more, and no larger."""
+    each = shards_per_process(ranks, processes)
+    count, total = each * processes, ranks * batch
+    if count != ranks and total < 2 * count:
+        raise UserError(
+            f"A global batch of {total} is too small to share among {processes} processes. "
+            f"Use a number that divides the recipe's {ranks} ranks, or --rescale."
+        )
+    shards = []
+    for number in range(process * each, (process + 1) * each):
+        start, stop = total * number // count, total * (number + 1) // count
+        shards.append(Shard(number, start, stop - start, (stop - start) * count / total))
+    return shards
+
 
 LONG_RATIO, MOST_LONG_SHARE = 1.9, 0.25  # 16:9 passes, and 2:1 does not
 
 Pins = dict[str, dict[str, Pin]]
-
-log = logging.getLogger(__name__)
 
 
 def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:

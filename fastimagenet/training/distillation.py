@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.models.class_order import outputs_by_class
-from fastimagenet.models.outputs import logits_of
+from fastimagenet.models.layers import logits_of
+from fastimagenet.models.matching import outputs_by_class
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.trained import Trained, as_classifier, load_trained
 from fastimagenet.models.weight_files import Description
-from fastimagenet.schedule import Recipe
+from fastimagenet.recipe import Recipe
 from fastimagenet.training.objective import RecipeLoss, TrainingBatch
 
 

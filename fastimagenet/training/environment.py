@@ -16,10 +16,10 @@ import torch
 import torch.cuda.nccl
 
 import fastimagenet
-from fastimagenet.cpus import available_cpus
+from fastimagenet.data.loader.renderer import Renderer
 from fastimagenet.distributed.world import World
-from fastimagenet.loading.renderers.base import Renderer
-from fastimagenet.training.options import Options
+from fastimagenet.options import Options
+from fastimagenet.utils.limits import available_cpus
 
 
 def describe_start(

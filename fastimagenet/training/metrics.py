@@ -6,13 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 
-from fastimagenet.evaluation.validation import Score
-from fastimagenet.runs.metrics_file import ENDS_EARLY, TABLE_ROW
-from fastimagenet.runs.row import Row
-from fastimagenet.runs.table import console_lines
-from fastimagenet.schedule import Epoch
+from fastimagenet.inference.validation import Score
+from fastimagenet.recipe import Epoch
+from fastimagenet.runs.metrics import ENDS_EARLY, TABLE_ROW, Row, console_lines
 from fastimagenet.training.callbacks import Metrics
-from fastimagenet.training.setup import RunSetup
+from fastimagenet.training.context import RunSetup
 
 log = logging.getLogger(__name__)
 

@@ -11,20 +11,18 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from fastimagenet.data.loader.plans import Plan
+from fastimagenet.data.loader.prefetch import Batch, Prefetcher, make_renderer
+from fastimagenet.data.loader.sampling import derive_key
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.loading.plans import Plan
-from fastimagenet.loading.prefetch import Batch, Prefetcher
-from fastimagenet.loading.renderers.choice import make_renderer
-from fastimagenet.loading.sampling import derive_key
-from fastimagenet.loading.stored import StoredImages
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.schedule import Recipe, plan_epochs
-from fastimagenet.store.reader import Store
-from fastimagenet.training.augmentation import BatchAugmentation
-from fastimagenet.training.data import training_planner, validation_planner
-from fastimagenet.training.shards import shards_of
+from fastimagenet.recipe import Recipe, plan_epochs
+from fastimagenet.training.data import shards_of, training_planner, validation_planner
+from fastimagenet.training.objective import BatchAugmentation
 
 DEFAULT_SIZE = 224
 MAX_SHEET_PIXELS = 100_000_000

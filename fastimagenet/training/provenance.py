@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.subset import leaving_out
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.models.lent_weights import remember
+from fastimagenet.recipe import Recipe
 from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, ReadWeights, short_digest
-from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in, without_seen
-from fastimagenet.runs.trained_on import TrainedOn
-from fastimagenet.schedule import Recipe
-from fastimagenet.store.reader import Store
-from fastimagenet.store.subset import leaving_out
+from fastimagenet.runs.origin import Origin, TrainedOn, is_there, read_origin, weights_named_in, without_seen
 from fastimagenet.training.environment import this_process
 from fastimagenet.training.resume import Start
 from fastimagenet.user_code import is_reference

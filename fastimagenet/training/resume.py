@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fastimagenet.data.store.format import MANIFEST_NAME
+from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.files import user_path
 from fastimagenet.models.from_transformers import with_prefix
 from fastimagenet.models.weight_files import (
     Checkpoint,
@@ -18,18 +19,15 @@ from fastimagenet.models.weight_files import (
     read_checkpoint,
     read_final_weights,
 )
+from fastimagenet.recipe import Recipe, dump_recipe
 from fastimagenet.runs.locate import local_copy
-from fastimagenet.runs.metrics_file import first_wrong_row
+from fastimagenet.runs.metrics import Row, first_wrong_row
 from fastimagenet.runs.origin import Origin, is_there, read_origin
-from fastimagenet.runs.row import Row
-from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.runs.run_info import RunInfo
-from fastimagenet.schedule import Recipe, dump_recipe
+from fastimagenet.runs.run_folder import RunFolder, RunInfo
 from fastimagenet.storage.s3 import is_s3
-from fastimagenet.store.format import MANIFEST_NAME
-from fastimagenet.store.reader import Store
+from fastimagenet.training.checkpoint import RunWriter
 from fastimagenet.training.data import pin_sources
-from fastimagenet.training.run_writer import RunWriter
+from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
 

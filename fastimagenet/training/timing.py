@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from fastimagenet.loading.prefetch import Batch
+from fastimagenet.data.loader.prefetch import Batch
 from fastimagenet.training.step.step import Step
 
 

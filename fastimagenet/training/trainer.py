@@ -1,27 +1,97 @@
 """The training loop. What a step computes is in objective.py and step/step.py."""
 
 import logging
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import torch
 
-from fastimagenet.errors import StoppedError
-from fastimagenet.evaluation.validation import validate
-from fastimagenet.loading.plans import Place
-from fastimagenet.loading.prefetch import Batch
-from fastimagenet.runs.row import best_row
-from fastimagenet.schedule import Epoch
-from fastimagenet.training.agreement import require_equal_weights
+from fastimagenet.data.loader.plans import Place
+from fastimagenet.data.loader.prefetch import Batch
+from fastimagenet.errors import DivergedError, StoppedError, UserError, some_of
+from fastimagenet.inference.validation import Score, validate
+from fastimagenet.models.layers import batch_norms
+from fastimagenet.recipe import Epoch
+from fastimagenet.runs.metrics import best_row
+from fastimagenet.runs.run_folder import RunFolder, record_divergence
 from fastimagenet.training.callback_list import CallbackList
+from fastimagenet.training.checkpoint import CheckpointWriter
 from fastimagenet.training.checkpointer import Checkpointer
-from fastimagenet.training.divergence import Divergence
+from fastimagenet.training.context import Parts
 from fastimagenet.training.metrics import MetricsLog
-from fastimagenet.training.parts import Parts
+from fastimagenet.training.optimizers.master_weights import STRAIN_LIMIT
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest
 
 log = logging.getLogger(__name__)
+
+
+def require_equal_weights(step: Step, epoch: Epoch) -> None:
+    """Raise on all ranks if their weights or BatchNorm statistics differ in any bit.
+
+    Each rank validates its share of the images with its own copy, so the accuracy would be that of no saved network.
+    """
+    if step.world.size == 1:
+        return
+    statistics = [each for norm in batch_norms(step.network) for each in norm.buffers(recurse=False)]
+    blocks = [flat for block in step.weights.blocks for flat in (block.master, block.weights)]
+    frozen = [each for each in step.network.parameters() if not each.requires_grad]
+    own = torch.stack([_checksum(each) for each in (*blocks, *frozen, *statistics)]).tolist()
+    checksums = step.world.from_each(lambda: own)
+    if others := [rank for rank, each in enumerate(checksums) if each != checksums[0]]:
+        raise UserError(
+            f"Stopped in epoch {epoch.number}: the weights on rank{'s' * (len(others) > 1)} {some_of(others)} differ "
+            "from those on rank 0. Code of your own must change weights in the same way on every rank, and the ranks "
+            "need the same kind of device. Otherwise suspect a faulty GPU, or try --no-cuda-graphs. The same command "
+            "resumes from the last checkpoint."
+        )
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """A sum of the bits as integers, which unlike one of floats is exact in any order."""
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    return tensor.detach().view(integers).sum(dtype=torch.int64)
+
+
+class Divergence:
+    """Each check raises on all ranks or on none."""
+
+    def __init__(self, step: Step, checkpoints: CheckpointWriter, folder: RunFolder | None) -> None:
+        self._world, self._scale, self._checkpoints, self._folder = step.world, step.scale, checkpoints, folder
+
+    def check_steps(self, epoch: Epoch) -> None:
+        if self._scale.strain >= STRAIN_LIMIT:
+            raise self._overflow(epoch)
+
+    def check_epoch(self, epoch: Epoch) -> None:
+        """A short run could end before `check_steps` notices. A dynamic scale may still be finding its level."""
+        scale = self._scale
+        if scale.skipped - scale.skipped_before == epoch.steps and not (scale.dynamic and scale.value > 1):
+            raise self._overflow(epoch)
+
+    def check_score(self, epoch: Epoch, score: Score) -> None:
+        if 2 * score.not_finite > score.images:
+            raise self._error(epoch, f"{score.not_finite} of the scored images gave NaN or infinite outputs")
+
+    def _overflow(self, epoch: Epoch) -> DivergedError:
+        return self._error(epoch, f"gradients keep overflowing, and {int(self._scale.skipped)} steps were skipped")
+
+    def _error(self, epoch: Epoch, sign: str) -> DivergedError:
+        def record() -> str | None:
+            if self._folder:
+                record_divergence(self._folder.root, epoch.number, sign)
+            self._checkpoints.publish()
+            return self._checkpoints.newest()
+
+        newest = self._world.from_each(record)[0]
+        remedy = f"Run again with another --out and {self._scale.advice()}"
+        if newest:
+            remedy += f". To go on from the last good checkpoint, add:\n  --continue-from {shlex.quote(newest)}"
+        else:
+            remedy += ". There is no checkpoint yet."
+        return DivergedError(f"Stopped in epoch {epoch.number}: {sign}. {remedy}")
 
 
 class Trainer:

@@ -13,7 +13,7 @@ import typer
 from support import ROOT, rows_of, run
 
 from fastimagenet.cli.app import app
-from fastimagenet.schedule import Phase, Recipe, builtin_recipes, load_recipe, parse_recipe
+from fastimagenet.recipe import Phase, Recipe, builtin_recipes, load_recipe, parse_recipe
 
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SMALL = ["--set=ranks=1", "--set=batch=100", "--set=size=32", "--set=source=32", "--set=precision=fp32"]
@@ -56,8 +56,8 @@ def command_lines(page):
 def prepared(shapes, tmp_path_factory):
     """A folder with a store that has the sizes of the manual, and a finished run."""
     from fastimagenet import train
-    from fastimagenet.sources import open_source
-    from fastimagenet.store.pack import pack
+    from fastimagenet.data.sources.detect import open_source
+    from fastimagenet.data.store.pack import pack
 
     folder, sizes = tmp_path_factory.mktemp("manual"), [32, 160, "full"]
     pack(open_source(shapes), folder / "DATA", {"train": sizes, "val": sizes})

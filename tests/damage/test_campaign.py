@@ -12,14 +12,14 @@ from campaign import Campaign, Subject, Timed
 from support import ROOT, files_of
 
 import fastimagenet as fi
-from fastimagenet.messages import show_messages
+from fastimagenet.data.sources.synthetic import draw_image_set
+from fastimagenet.data.store.job import PackJob
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.verify import verify
 from fastimagenet.models.export import export
 from fastimagenet.reports.report import read_results
-from fastimagenet.runs.target import Target
-from fastimagenet.sources.synthetic import draw_image_set
-from fastimagenet.store.job import PackJob
-from fastimagenet.store.reader import Store
-from fastimagenet.store.verify import verify
+from fastimagenet.runs.metrics import Target
+from fastimagenet.utils.console import show_messages
 
 ARCH, SIZE = "tiny:resnet", 20
 KEYS = {"ranks": 1, "size": 16, "source": SIZE, "batch": 10, "rect_val": False, "arch": ARCH}

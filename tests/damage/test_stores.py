@@ -11,8 +11,8 @@ import pytest
 from support import FASTIMAGENET, ROOT, files_of, run, start, wait_until
 
 import fastimagenet as fi
-from fastimagenet.store.job import PackJob
-from fastimagenet.store.reader import Store
+from fastimagenet.data.store.job import PackJob
+from fastimagenet.data.store.reader import Store
 
 PATHS = [("jpeg", "cpu"), ("jpeg", "dali"), ("raw", "cpu"), ("blocks", "device")]
 
@@ -76,7 +76,7 @@ def test_train_says_that_its_store_was_cut(stores, long_recipe, tmp_path):
 
 def test_a_bus_error_in_another_file_still_ends_the_process(store, tmp_path):
     script = (
-        "import mmap, sys; from fastimagenet.store.reader import Store\n"
+        "import mmap, sys; from fastimagenet.data.store.reader import Store\n"
         "column, file = Store(sys.argv[1]).column('val', 16), open(sys.argv[2], 'w+b')\n"
         "file.truncate(8192); mapped = mmap.mmap(file.fileno(), 0); file.truncate(0); mapped[5000]"
     )

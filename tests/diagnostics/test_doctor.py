@@ -7,16 +7,14 @@ import time
 import pytest
 from ranks import on_ranks
 
-from fastimagenet.cpus import available_cpus
-from fastimagenet.diagnostics.doctor.checks import check_machines
+from fastimagenet.data.loader import renderer
 from fastimagenet.diagnostics.doctor.figures import Disk, Machine, Speeds
-from fastimagenet.diagnostics.doctor.machine import file_system_of
-from fastimagenet.diagnostics.doctor.prediction import predict, shapes_to_measure
-from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks
+from fastimagenet.diagnostics.doctor.machine import check_machines, file_system_of
+from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks, predict, shapes_to_measure
 from fastimagenet.distributed.gpus import has_kernels
-from fastimagenet.loading.renderers import cpu
-from fastimagenet.schedule import load_recipe, plan_epochs
-from fastimagenet.training.options import Options
+from fastimagenet.options import Options
+from fastimagenet.recipe import load_recipe, plan_epochs
+from fastimagenet.utils.limits import available_cpus
 
 ONE_SHAPE = "arch = 'tiny:paced'\nranks = 2\n[[phase]]\nepochs = 2\nsize = 16\nsource = 32\nbatch = 8\nlr = 0.1\n"
 GB = 10**9
@@ -72,7 +70,7 @@ def test_a_slow_source(cli, doctor, monkeypatch):
 
 @pytest.mark.lengthy
 def test_a_slow_loader(cli, doctor, monkeypatch):
-    monkeypatch.setattr(cpu, "render_crops", slowed(cpu.render_crops, 0.06))
+    monkeypatch.setattr(renderer, "render_crops", slowed(renderer.render_crops, 0.06))
     (finding,) = cli(*doctor, "--workers=1", "--json").json()["findings"]
     assert finding["bottleneck"] == "loader"
     assert "--workers" in finding["remedy"]

@@ -7,12 +7,12 @@ import time
 import pytest
 from ranks import on_ranks
 
+from fastimagenet.data.loader import renderer
 from fastimagenet.diagnostics import slowness
-from fastimagenet.diagnostics.forecast import Costs, Forecast
+from fastimagenet.diagnostics.progress import Costs, Forecast
 from fastimagenet.diagnostics.slowness import RankResources, SlownessWatch, Usage
-from fastimagenet.loading.renderers import cpu
+from fastimagenet.recipe import load_recipe, plan_epochs
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.schedule import load_recipe, plan_epochs
 from fastimagenet.training.data import training_shape, validation_shape
 
 HEALTHY = Usage(seconds=5, waiting=0.1, working=4.5, cpu=20, reads=0)
@@ -59,8 +59,8 @@ def test_a_sustained_trouble_gives_one_warning_and_a_passing_one_none(warnings_f
 
 
 def test_a_starved_run_warns_once(cli, store, recipe, tmp_path, monkeypatch, device):
-    render = cpu.render_crops
-    monkeypatch.setattr(cpu, "render_crops", lambda *arguments: time.sleep(0.04) or render(*arguments))
+    render = renderer.render_crops
+    monkeypatch.setattr(renderer, "render_crops", lambda *arguments: time.sleep(0.04) or render(*arguments))
     monkeypatch.setattr(slowness, "WINDOW_SECONDS", 0)
     settings = (
         "--set=ranks=1",

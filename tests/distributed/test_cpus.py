@@ -7,9 +7,10 @@ import pytest
 import torch
 from support import run
 
-from fastimagenet import cgroups, cpus
-from fastimagenet.distributed import numa, ranks
-from fastimagenet.loading.renderers.choice import default_workers, make_renderer
+from fastimagenet.data.loader.prefetch import default_workers, make_renderer
+from fastimagenet.distributed import gpus as numa
+from fastimagenet.distributed import ranks
+from fastimagenet.utils import limits
 
 
 @pytest.mark.parametrize(
@@ -30,29 +31,29 @@ def test_cgroup_quotas(tmp_path, membership, files, expected):
     for name, content in {"membership": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert cgroups.cpu_quota(tmp_path / "membership", tmp_path) == expected
+    assert limits.cpu_quota(tmp_path / "membership", tmp_path) == expected
 
 
 def test_the_tightest_memory_limit_counts(tmp_path):
     (tmp_path / "job/step").mkdir(parents=True)
     (tmp_path / "membership").write_text("0::/job/step\n")
     (tmp_path / "job/step/memory.max").write_text("max\n")
-    assert cgroups.memory_limit(tmp_path / "membership", tmp_path) == math.inf
+    assert limits.memory_limit(tmp_path / "membership", tmp_path) == math.inf
     (tmp_path / "job/memory.max").write_text("4096\n")
-    assert cgroups.memory_limit(tmp_path / "membership", tmp_path) == 4096
+    assert limits.memory_limit(tmp_path / "membership", tmp_path) == 4096
 
 
 @pytest.mark.parametrize(("quota", "local_ranks", "expected"), [(math.inf, 8, 12), (32, 8, 4), (2, 8, 1), (0.5, 1, 1)])
 def test_cores_are_shared_among_local_ranks(monkeypatch, quota, local_ranks, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(96)))
-    monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(limits, "cpu_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
     assert ranks.cpus_per_rank() == expected
 
 
 def test_real_affinity_is_respected():
     one_core = {min(os.sched_getaffinity(0))}
-    program = "from fastimagenet.cpus import available_cpus; print(available_cpus())"
+    program = "from fastimagenet.utils.limits import available_cpus; print(available_cpus())"
     assert run(sys.executable, "-c", program, preexec_fn=lambda: os.sched_setaffinity(0, one_core)).out == "1\n"
 
 
@@ -101,21 +102,21 @@ def test_a_rank_is_bound_only_where_it_keeps_its_share(monkeypatch, tmp_path, gp
     affinity = [given]
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: affinity[-1])
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cores: affinity.append(cores))
-    monkeypatch.setattr(cpus, "_given_before", {})
-    monkeypatch.setattr(cpus, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(limits, "_given_before", {})
+    monkeypatch.setattr(limits, "cpu_quota", lambda: quota)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(len(gpus)))
     pretend_gpus(monkeypatch.setattr, tmp_path, gpus)
-    before = cpus.available_cpus(), ranks.cpus_per_rank()
+    before = limits.available_cpus(), ranks.cpus_per_rank()
     for _ in range(2):
         numa.bind_to_gpu_node(torch.device("cuda", rank))
         assert affinity[-1] == expected
-        assert (cpus.job_affinity(), cpus.available_cpus(), ranks.cpus_per_rank()) == (given, *before)
+        assert (limits.job_affinity(), limits.available_cpus(), ranks.cpus_per_rank()) == (given, *before)
 
 
 BIND_FOR_REAL = """
 import os, pathlib, sys, threading, torch
 from fastimagenet import cpus
-from fastimagenet.distributed.numa import bind_to_gpu_node
+from fastimagenet.distributed.gpus import bind_to_gpu_node
 from distributed.test_cpus import pretend_gpus
 pretend_gpus(setattr, pathlib.Path(sys.argv[1]), sys.argv[2:])
 threading.Thread(target=threading.Event().wait, daemon=True).start()
@@ -142,4 +143,4 @@ def test_a_lone_rank_on_the_real_machine_keeps_its_share(device):
         numa.bind_to_gpu_node(torch.device(device, 0))
         assert len(os.sched_getaffinity(0)) >= ranks.cpus_per_rank() == share
     finally:
-        cpus.bind_threads(frozenset(given))
+        limits.bind_threads(frozenset(given))

@@ -3,15 +3,15 @@ import pytest
 from ec2 import Account
 
 from fastimagenet.launchers.ec2 import cloud as requests
-from fastimagenet.launchers.ec2 import fleet, launch, renting, requirements, resources
-from fastimagenet.launchers.rehearsal import RehearsedHost
+from fastimagenet.launchers.ec2 import fleet, launch, resources, scripts
+from fastimagenet.launchers.ssh import RehearsedHost
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 
 
 @pytest.fixture
 def account(cloud, store, recipe, tmp_path, monkeypatch):
     """An account with all that a launch needs. Its `script` stands in for moto, and its `index` for PyPI."""
-    for retrying, polling in ((renting, fleet), (requests, resources)):
+    for retrying, polling in ((fleet, fleet), (requests, resources)):
         monkeypatch.setattr(retrying, "RETRY_SECONDS", 0.01)
         monkeypatch.setattr(polling, "POLL_SECONDS", 0.01)
     (for_16_gpus := tmp_path / "recipe.toml").write_text(recipe.read_text().replace("ranks = 4", "ranks = 16"))
@@ -19,8 +19,8 @@ def account(cloud, store, recipe, tmp_path, monkeypatch):
     account.script, account.index = aws.Script(monkeypatch), tmp_path / "index"
     account.script.replies["GetServiceQuota"] = lambda request: account.quota(request, 1000)
     account.script.replies["GetParameter"] = lambda _: {"Parameter": {"Value": account.image}}
-    monkeypatch.setattr(requirements, "DEFAULT_INDEX", account.index.as_uri())
-    for name in requirements.REQUIRED:
+    monkeypatch.setattr(scripts, "DEFAULT_INDEX", account.index.as_uri())
+    for name in scripts.REQUIRED:
         account.publish(name)
     return account
 

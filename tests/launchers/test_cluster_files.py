@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import FASTIMAGENET, ROOT, run
 
 from fastimagenet.errors import UserError
-from fastimagenet.launchers import package
+from fastimagenet.launchers import code
 from fastimagenet.launchers.config import KINDS, load_cluster
 from fastimagenet.launchers.job import Job
 from fastimagenet.launchers.slurm.launcher import SlurmLauncher
@@ -167,12 +167,12 @@ def test_a_batch_script_hands_on_any_path_as_it_is(tmp_path_factory, name):
 def test_the_package_sent_to_new_machines_is_this_one_whole(tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = project["dependencies"] + project["optional-dependencies"]["aws"]
-    assert set(package.REQUIRED) == {re.match(r"[\w-]+", each)[0] for each in needed} - {"unearth"}  # the launcher's
-    (tmp_path / "code.tgz").write_bytes(package.as_tarball())
+    assert set(code.REQUIRED) == {re.match(r"[\w-]+", each)[0] for each in needed} - {"unearth"}  # the launcher's
+    (tmp_path / "code.tgz").write_bytes(code.as_tarball())
     run("tar", "-xzf", "code.tgz", cwd=tmp_path).ok()
-    program = "from fastimagenet.launchers.package import *; print(ROOT, code_version())"
+    program = "from fastimagenet.launchers.code import *; print(ROOT, code_version())"
     assert shlex.split(run(sys.executable, "-c", program, cwd=tmp_path).ok().out) == [
         str(tmp_path / "fastimagenet"),
-        package.code_version(),
+        code.code_version(),
     ]
     assert "dawn-8-machines" in run(*FASTIMAGENET, "schedule", "list", cwd=tmp_path).ok().out

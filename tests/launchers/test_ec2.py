@@ -21,11 +21,9 @@ from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.ec2.resources import Resources
 from fastimagenet.launchers.ec2.scripts import OVER_MARK
 from fastimagenet.launchers.job import Outcome
-from fastimagenet.launchers.node_runtime import _record_last_failure
-from fastimagenet.launchers.rehearsal import RehearsedHost
-from fastimagenet.launchers.run_copies import NotSavedError
-from fastimagenet.launchers.ssh import UnreachableError
-from fastimagenet.launchers.ssh_launcher import SshLauncher
+from fastimagenet.launchers.node import _record_last_failure
+from fastimagenet.launchers.ssh import RehearsedHost, UnreachableError
+from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
 
 
 def requests_in(out, operation):

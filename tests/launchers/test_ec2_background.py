@@ -13,11 +13,10 @@ from support import FASTIMAGENET, wait_until
 
 from fastimagenet import UserError
 from fastimagenet.errors import LostPeerError, StoppedError
-from fastimagenet.launchers import logs
+from fastimagenet.launchers import fleet
 from fastimagenet.launchers.ec2 import launch
 from fastimagenet.launchers.job import Outcome
-from fastimagenet.launchers.rehearsal import RehearsedHost
-from fastimagenet.launchers.ssh import UnreachableError
+from fastimagenet.launchers.ssh import RehearsedHost, UnreachableError
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 
 
@@ -75,7 +74,7 @@ def test_an_hour_without_a_network_does_not_stop_a_detached_run(background, with
             raise UnreachableError("No route.")
         return request(host, verb, *arguments, **named)
 
-    monkeypatch.setattr(logs, "time", Clock)
+    monkeypatch.setattr(fleet, "time", Clock)
     monkeypatch.setattr(RehearsedHost, "request", offline_at_first)
     background()
     assert len(without_ssh) == 1

@@ -14,12 +14,11 @@ import pytest
 from ec2 import KEYS
 from support import stub_commands, wait_until
 
+from fastimagenet.launchers.code import as_tarball
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.daemon import Daemon
-from fastimagenet.launchers.ec2 import requirements, scripts
-from fastimagenet.launchers.package import as_tarball
-from fastimagenet.launchers.rehearsal import RehearsedHost
-from fastimagenet.launchers.ssh import Host, UnreachableError
+from fastimagenet.launchers.ec2 import scripts
+from fastimagenet.launchers.ssh import Host, RehearsedHost, UnreachableError
 
 HARMLESS = (
     "cat",
@@ -145,9 +144,7 @@ def test_pip_takes_ngcs_torch_for_a_release(tmp_path):
         (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     pip = [sys.executable, "-m", "pip", "install", "--dry-run", "--no-index", "--no-deps"]
-    found = subprocess.check_output(
-        pip + requirements.expected_in_image(), env=os.environ | {"PYTHONPATH": str(tmp_path)}
-    )
+    found = subprocess.check_output(pip + scripts.expected_in_image(), env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert b"nv26.2" in found
 
 

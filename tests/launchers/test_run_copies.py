@@ -14,10 +14,9 @@ from support import FASTIMAGENET, files_of, metrics_of, run
 from tracker_servers import mlflow_server
 
 from fastimagenet.errors import TransientError
-from fastimagenet.launchers.archive import receive_run, send_run
-from fastimagenet.launchers.run_copies import RunCopies
-from fastimagenet.runs.diverged import record_divergence
-from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.launchers.node_requests import receive_run, send_run
+from fastimagenet.launchers.ssh_launcher import RunCopies
+from fastimagenet.runs.run_folder import RunFolder, record_divergence
 
 TRACKER_FILES = ("tensorboard/events.out.tfevents.1.node-1.x", "wandb/offline-run-20270101_101010-a1/run-a1.wandb")
 

@@ -16,7 +16,7 @@ from own_code import SET_OBJECTIVE, digest_in, recorded_digest, write_objective
 from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, assert_same_run, checkpoints_in, run, start, stub_commands, wait_until
 
-from fastimagenet.launchers.slurm import queue
+from fastimagenet.launchers.slurm import launcher as queue
 
 CONFIG = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

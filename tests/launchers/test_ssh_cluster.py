@@ -14,12 +14,11 @@ from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, ROOT, Outcome, assert_same_run, checkpoints_in, files_of, run, start, wait_until
 
 from fastimagenet import UserError
-from fastimagenet.files import sole_writer
-from fastimagenet.launchers import run_copies
+from fastimagenet.launchers import ssh_launcher
 from fastimagenet.launchers.config import load_cluster
 from fastimagenet.launchers.fleet import Fleet
-from fastimagenet.launchers.run_copies import NotSavedError
-from fastimagenet.launchers.ssh_launcher import SshLauncher
+from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
+from fastimagenet.utils.files import sole_writer
 
 # Relative, so it lies in each node's own home and in the launcher's folder.
 RUN = "-my 'run' \"$(touch pwned)\" `touch pwned`;%j"
@@ -156,7 +155,7 @@ def test_ctrl_c_detach_status_logs_and_stop(network, laptop, unbroken):
 @pytest.mark.slow
 def test_copying_never_replaces_another_run_and_owns_up_to_failing(network, laptop, unbroken, monkeypatch):
     monkeypatch.chdir(laptop.folder)
-    monkeypatch.setattr(run_copies, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(ssh_launcher, "RETRY_SECONDS", 0)
     laptop.configure(wait_seconds=1)
     launcher = SshLauncher(Fleet.listed(load_cluster(laptop.folder / "cluster.toml")), RUN)
     theirs = shutil.copytree(unbroken, network.machines[1].disk / RUN)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from support import FASTIMAGENET, assert_same_run, files_of, run, start, wait_until
 
 import fastimagenet as fi
-from fastimagenet.launchers.sweep import slots
-from fastimagenet.launchers.sweep.folders import place_runs
+from fastimagenet.launchers.sweep import local
 from fastimagenet.launchers.sweep.grid import Grid, Setting, split_values
+from fastimagenet.launchers.sweep.plan import place_runs
 
 RECIPE = 'arch = "tiny:resnet"\nranks = 1\nprecision = "fp32"\n[[phase]]\nepochs = 2\nsize = 16\nbatch = 10\nlr = 0.1\n'
 TEXT = st.text("a1 ,[]{}'\"\\=/.\né$", max_size=6)
@@ -116,15 +116,15 @@ def test_runs_are_known_by_their_recipes(cli, words, store, schedule, tmp_path):
 
 
 def test_gpus_are_shared_out(monkeypatch):
-    monkeypatch.setattr(slots, "count_processes", lambda *_: 5)
-    monkeypatch.setattr(slots, "available_cpus", lambda: 12)
+    monkeypatch.setattr(local, "count_processes", lambda *_: 5)
+    monkeypatch.setattr(local, "available_cpus", lambda: 12)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7, 3,GPU-ab,1,0")
-    pairs = slots.make_slots("cuda", None, 2)
+    pairs = local.make_slots("cuda", None, 2)
     assert [(each.environment()["CUDA_VISIBLE_DEVICES"], each.cores) for each in pairs] == [("7,3", 3), ("GPU-ab,1", 3)]
     assert pairs[0].command() == ["launch", "one-machine", "--gpus=2"]
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert [each.gpus for each in slots.make_slots("cuda", 6, 1)] == [(name,) for name in "012340"]
-    assert slots.make_slots("cpu", 3, 1) == [slots.Slot((), 4)] * 3
+    assert [each.gpus for each in local.make_slots("cuda", 6, 1)] == [(name,) for name in "012340"]
+    assert local.make_slots("cpu", 3, 1) == [local.Slot((), 4)] * 3
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ from own_code import REFERENCE, SET_OBJECTIVE, write_objective
 from support import FASTIMAGENET, ROOT, run
 
 from fastimagenet import user_code
-from fastimagenet.launchers import user_files
-from fastimagenet.schedule import dump_recipe, load_recipe
+from fastimagenet.launchers import code
+from fastimagenet.recipe import dump_recipe, load_recipe
 
 
 @pytest.fixture
@@ -31,16 +31,16 @@ def test_a_dry_run_lists_the_files_and_too_many_bytes_are_refused(cli, store, la
     lines = cli(*command, SET_OBJECTIVE, *others).ok().out.splitlines()
     sent = [line.split()[2] for line in lines if line.startswith("# Sends ")]
     assert sent == [f"{laptop}/mine/{name}.py" for name in ("__init__", "loss", "scale")]
-    write_objective(laptop, padding=user_files.MAX_BYTES)
+    write_objective(laptop, padding=code.MAX_BYTES)
     cli(*command, SET_OBJECTIVE).refused("at most 2 MiB", "mine/__init__.py", "pip")
 
 
 def test_a_node_uses_its_own_copy_only_if_that_is_the_same(laptop, tmp_path):
     recipe = load_recipe("demo", {"objective": REFERENCE})
-    files = user_files.collect(recipe)
-    assert user_files.unpack(files, recipe, tmp_path / "same") == {}
+    files = code.collect(recipe)
+    assert code.unpack(files, recipe, tmp_path / "same") == {}
     write_objective(laptop, scale="2")
-    assert user_files.unpack(files, recipe, tmp_path / "other") == {str(tmp_path / "other/0"): str(laptop)}
+    assert code.unpack(files, recipe, tmp_path / "other") == {str(tmp_path / "other/0"): str(laptop)}
     assert b"return 1" in (tmp_path / "other/0/mine/scale.py").read_bytes()
 
 
@@ -49,9 +49,9 @@ def test_modules_from_two_folders_keep_their_digests(laptop, tmp_path):
     (tmp_path / "library/networks.py").write_text("import mine.scale\n")
     sys.path.insert(0, str(tmp_path / "library"))
     recipe = load_recipe("demo", {"objective": REFERENCE, "arch": "networks:build"})
-    files, digests = user_files.collect(recipe), [user_code.file_digests(name) for _, name in recipe.user_code()]
+    files, digests = code.collect(recipe), [user_code.file_digests(name) for _, name in recipe.user_code()]
     write_objective(laptop, scale="2")
-    sys.path[:0] = user_files.unpack(files, recipe, tmp_path / "node")
+    sys.path[:0] = code.unpack(files, recipe, tmp_path / "node")
     assert [user_code.file_digests(name) for _, name in recipe.user_code()] == digests
 
 
@@ -61,7 +61,7 @@ def test_a_traceback_from_a_node_names_the_users_own_file_and_line(store, recipe
     (tmp_path / "only_on_the_node.py").write_text("SCALE = 1\n")
     chosen = load_recipe(recipe, {"objective": REFERENCE})
     job = {"data": str(store), "run": "run", "recipe": dump_recipe(chosen), "procs": 1, "max_restarts": 0}
-    job["user_files"] = user_files.collect(chosen)
+    job["user_files"] = code.collect(chosen)
     request = {"host": "here", "job": job, "place": {"machines": 1, "address": "127.0.0.1", "first": True}}
     options = {"input": json.dumps(request), "cwd": tmp_path, "env": os.environ | {"XDG_STATE_HOME": str(tmp_path)}}
     out = run(*FASTIMAGENET, "launch", "node", "run", **options).ok().out

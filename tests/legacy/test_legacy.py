@@ -18,10 +18,10 @@ from ranks import on_ranks
 from safetensors.torch import load_file
 from support import assert_same_run, files_of, rows_of, run, wait_until
 
+from fastimagenet.data.store.reader import Store
 from fastimagenet.legacy.packing import QUEUE_NAME, place_of_copy
-from fastimagenet.legacy.recipes import Flags, translate
-from fastimagenet.schedule import RecipeError, builtin_recipes, load_recipe, parse_recipe, plan_epochs
-from fastimagenet.store.reader import Store
+from fastimagenet.legacy.translate import Flags, translate
+from fastimagenet.recipe import RecipeError, builtin_recipes, load_recipe, parse_recipe, plan_epochs
 
 LOGGED = "--fp16 --init-bn0 --lr-sched 0.14,0.47,0.78,0.95 --resize-sched 0.4,0.92 "
 # Each phase is: epochs, size, batch, first rate, last rate.

@@ -21,15 +21,15 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastimagenet as fi
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN
 from fastimagenet.distributed.world import World
-from fastimagenet.loading.normalise import IMAGENET_MEAN
-from fastimagenet.messages import show_messages
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.foreign import Wanted
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.reading import read_weights
 from fastimagenet.models.trained import load_trained
 from fastimagenet.training.distillation import Distillation
+from fastimagenet.utils.console import show_messages
 
 ARCH = "tiny:resnet"
 SHORT = fi.Recipe(ranks=1, phases=[{"epochs": 1, "size": 32, "source": "full", "batch": 50, "lr": 0.05}])

@@ -12,12 +12,12 @@ from safetensors.torch import load_file, save_file
 from torchvision import transforms
 
 import fastimagenet
-from fastimagenet.loading.plans import ValidationPlanner
-from fastimagenet.loading.stored import StoredImages
+from fastimagenet.data.loader.plans import ValidationPlanner
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.sources.synthetic import draw_image_set
+from fastimagenet.data.store.pack import pack
 from fastimagenet.models.build import build_model
-from fastimagenet.sources import open_source
-from fastimagenet.sources.synthetic import draw_image_set
-from fastimagenet.store.pack import pack
 
 SHORT = "ranks = 1\nprecision = 'fp32'\n[[phase]]\nepochs = 1\nsize = 32\nsource = 'full'\nbatch = 25\nlr = 0.05\n"
 TIMM_RESNET, TIMM_VIT = "timm:test_resnet", "timm:test_vit"

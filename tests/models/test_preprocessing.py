@@ -15,11 +15,11 @@ from PIL import Image
 from torch import nn
 
 import fastimagenet as fi
-from fastimagenet.loading.framing import Framing, crop_pct_for
+from fastimagenet.data.loader.framing import Framing, crop_pct_for
 from fastimagenet.models import from_torchvision
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.weight_files import Description, read_tensors
-from fastimagenet.schedule import parse_recipe
+from fastimagenet.recipe import parse_recipe
 
 timm = pytest.importorskip("timm")
 CROP_MODES = {"crop": "center", "squash": "squash", "pad": "border"}

@@ -10,10 +10,10 @@ from PIL import Image
 from support import SHARED
 
 import fastimagenet as fi
-from fastimagenet.models.class_order import outputs_by_class
 from fastimagenet.models.from_torchvision import imagenet_words
+from fastimagenet.models.from_transformers import measure_processor
+from fastimagenet.models.matching import outputs_by_class
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.models.processors import measure_processor
 from fastimagenet.models.trained import Trained
 
 hf = pytest.importorskip("transformers")

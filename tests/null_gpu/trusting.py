@@ -10,19 +10,19 @@ PASS_SECONDS = {"torch": 0.004, "fused": 0.003, "folded": 0.002}
 
 def trust_fast_paths():
     """Every check still runs, and then passes. Every timing still runs, and then favours the higher path."""
-    after_import("fastimagenet.training.fast_path.self_check", _pass_the_self_check)
-    after_import("fastimagenet.training.shapes", _stage_the_clock)
+    after_import("fastimagenet.training.step.self_check", _pass_the_self_check)
+    after_import("fastimagenet.training.preflight", _stage_the_clock)
     after_import(
-        "fastimagenet.training.agreement", lambda own: _answer(own, "_checksum", lambda each: each.new_zeros(()))
+        "fastimagenet.training.trainer", lambda own: _answer(own, "_checksum", lambda each: each.new_zeros(()))
     )
     trust_the_loader()
 
 
 def trust_the_loader():
-    after_import("fastimagenet.loading.fallback", lambda module: _answer(module, "grey_levels_between", lambda *_: 0))
     after_import(
-        "fastimagenet.loading.renderers.pixel_check", lambda module: _answer(module, "_agree", lambda *_: True)
+        "fastimagenet.data.loader.fallback", lambda module: _answer(module, "grey_levels_between", lambda *_: 0)
     )
+    after_import("fastimagenet.data.loader.gpu_renderer", lambda module: _answer(module, "_agree", lambda *_: True))
 
 
 def after_import(name, change):

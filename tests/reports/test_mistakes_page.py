@@ -12,10 +12,10 @@ from coloured import BLUE, GREEN, RED, colour_weights, coloured_store
 from PIL import Image
 from test_report_page import browser, visit  # noqa: F401
 
-from fastimagenet.evaluation.answers import Answers
-from fastimagenet.reports import mistakes_page
-from fastimagenet.reports.mistakes_page import write_mistakes_page
-from fastimagenet.store.reader import Store
+from fastimagenet.data.store.reader import Store
+from fastimagenet.inference.answers import Answers
+from fastimagenet.reports import mistakes
+from fastimagenet.reports.mistakes import write_mistakes_page
 
 # ruff: noqa: F811
 
@@ -110,8 +110,8 @@ def test_a_picture_is_the_whole_image_in_any_encoding(stores, shapes, tmp_path, 
 
 
 def test_long_names_cannot_make_the_page_large(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(mistakes_page, "PAGE_BYTES", 200_000)
-    monkeypatch.setattr(mistakes_page, "LIST_BYTES", 80_000)
+    monkeypatch.setattr(mistakes, "PAGE_BYTES", 200_000)
+    monkeypatch.setattr(mistakes, "LIST_BYTES", 80_000)
     answers = made_up(store, 2000, 0, "<é" * 20 + "{}")
     write_mistakes_page(answers, "", "", [], tmp_path / "page.html")
     data = data_of(tmp_path / "page.html")

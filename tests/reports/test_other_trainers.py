@@ -8,7 +8,7 @@ import pytest
 from made_runs import TABLE, event_points, make_run
 
 from fastimagenet.errors import UserError
-from fastimagenet.reports.reading import Hints, Unit
+from fastimagenet.reports.logs import Hints, Unit
 from fastimagenet.reports.report import read_results
 
 SCORES = [(0, 0.872, 3.34), (1, 75.91, 93.0), (2, 76.5, 93.25)]

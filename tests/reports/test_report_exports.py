@@ -12,7 +12,7 @@ from made_runs import ODD_TERM, TABLE, event_points, made_records, make_run, wit
 from PIL import Image
 from support import ROOT, files_of
 
-from fastimagenet.reports.file_names import slug
+from fastimagenet.utils.files import slug
 
 AUTHOR = ("--author", "Ada Lovelace", "--email", "ada@example.org")
 

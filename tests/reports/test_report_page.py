@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from fastimagenet.reports.page import write_page
 from fastimagenet.reports.report import read_results
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import Target
 
 ODD_NAME = "\"><img src=x onerror=alert(1)>{{7*7}}$_$'&amp;"
 

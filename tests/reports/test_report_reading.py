@@ -3,11 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastimagenet.errors import UserError
-from fastimagenet.reports.reading import Hints, Metric, Unit, entries
+from fastimagenet.reports import logs
+from fastimagenet.reports.logs import Hints, Metric, Unit
 from fastimagenet.reports.report import read_results
-from fastimagenet.runs.row import Row
-from fastimagenet.runs.table import console_lines, format_tsv
-from fastimagenet.runs.target import Target
+from fastimagenet.runs.metrics import Row, Target, console_lines, format_tsv
 
 ROWS = [Row(0, 0.5, 40.25, 70.5), Row(1, 1.25, 76.5, 93.0), Row(2, 1.5, 76.0, 93.25)]
 TSV = format_tsv(ROWS)
@@ -140,10 +139,10 @@ def test_what_is_ambiguous_is_refused(read, text, message):
 
 
 def test_limits(read, monkeypatch):
-    monkeypatch.setattr(entries, "MAX_ROWS", 2)
+    monkeypatch.setattr(logs, "MAX_ROWS", 2)
     with pytest.raises(UserError, match="over 2 rows"):
         read(TSV)
-    monkeypatch.setattr(entries, "MAX_TABLE_BYTES", 50)
+    monkeypatch.setattr(logs, "MAX_TABLE_BYTES", 50)
     with pytest.raises(UserError, match="too large"):
         read(TSV)
 

@@ -10,9 +10,8 @@ from made_runs import event_points
 from made_sweeps import make_seeds
 from scipy import stats
 
-from fastimagenet.reports.noise import welch_p_value
-from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.runs.run_info import RunInfo
+from fastimagenet.reports.settings import welch_p_value
+from fastimagenet.runs.run_folder import RunFolder, RunInfo
 
 PINS = {"train": {"32": {"size": 96, "checksum": 1}}}
 ACCURACIES = st.lists(st.integers(0, 100_000).map(lambda each: each / 1000), min_size=2, max_size=12)

@@ -1,7 +1,7 @@
 import numpy as np
 from safetensors.numpy import save
 
-from fastimagenet.runs.finished import has_final_weights
+from fastimagenet.runs.run_folder import has_final_weights
 
 
 def test_only_whole_weights_count(tmp_path):

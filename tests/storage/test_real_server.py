@@ -16,11 +16,11 @@ from support import ROOT, files_of, run, wait_until
 from unreliable import CuttingProxy
 
 from fastimagenet import UserError
+from fastimagenet.data.store import staging
 from fastimagenet.errors import TransientError
 from fastimagenet.runs.locate import local_copy
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.storage import s3
-from fastimagenet.store import staging
 
 MINIO = shutil.which("minio", path=f"{ROOT}/.venv-minio/bin{os.pathsep}{os.environ['PATH']}")
 CHECKPOINT = "checkpoints/epoch-00001-step-0000000.safetensors"

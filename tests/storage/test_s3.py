@@ -9,13 +9,13 @@ from support import files_of
 
 import fastimagenet as fi
 from fastimagenet import UserError
+from fastimagenet.data.store import staging
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.verify import verify
 from fastimagenet.errors import LostPeerError
 from fastimagenet.runs import mirror
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.storage.s3 import S3Prefix
-from fastimagenet.store import staging
-from fastimagenet.store.reader import Store
-from fastimagenet.store.verify import verify
 
 SIZES = {"train": [32], "val": [16]}
 

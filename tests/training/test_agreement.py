@@ -9,7 +9,7 @@ from ranks import on_ranks
 from support import assert_same_run, checkpoints_in
 
 import fastimagenet as fi
-from fastimagenet.training.setup import RunSetup
+from fastimagenet.training.context import RunSetup
 
 
 class FlipOneBit(fi.Callback):

@@ -12,11 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastimagenet.models import weight_files
-from fastimagenet.models.tensor_file import DTYPE_NAMES, file_pieces
-from fastimagenet.models.weight_files import Description, Position, write_tensors
-from fastimagenet.training.checkpoints import CheckpointWriter, snapshot
-from fastimagenet.training.run_writer import RunWriter
-from fastimagenet.training.snapshots import SnapshotBuffers
+from fastimagenet.models.weight_files import DTYPE_NAMES, Description, Position, file_pieces, write_tensors
+from fastimagenet.training.checkpoint import CheckpointWriter, RunWriter, SnapshotBuffers, snapshot
 
 DESCRIPTION = Description(arch="resnet18", classes=["a", "b"], val_size=32, val_source="full", rect_val=False)
 

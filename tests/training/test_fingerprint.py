@@ -8,7 +8,7 @@ import torchvision
 from support import run
 
 from fastimagenet.models.initialise import looks_trained
-from fastimagenet.training.fingerprint import Fingerprint, digest_of_tensors
+from fastimagenet.training.code_record import Fingerprint, digest_of_tensors
 from fastimagenet.user_code import file_digests
 
 SCRIPT = """
@@ -89,7 +89,7 @@ def test_an_edit_shows_under_its_own_name(old, new, part):
 
 @pytest.mark.lengthy
 def test_another_process_finds_the_same(monkeypatch):
-    more = "from fastimagenet.training.fingerprint import Fingerprint\nprint(Fingerprint(root).parts())"
+    more = "from fastimagenet.training.code_record import Fingerprint\nprint(Fingerprint(root).parts())"
     found = set()
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)

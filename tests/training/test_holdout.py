@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from noise_pictures import names_in
 
 import fastimagenet as fi
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.subset import subset
 from fastimagenet.runs.locate import sizes_to_read
-from fastimagenet.store.reader import Store
-from fastimagenet.store.subset import subset
 
 KEYS = {"arch": "tiny:resnet", "ranks": 1, "precision": "fp32", "holdout": 0.3}
 PHASE = {"epochs": 3, "size": 16, "source": 32, "batch": 10, "lr": 0.1}

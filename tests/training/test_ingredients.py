@@ -14,15 +14,14 @@ from support import assert_same_run
 from torch import nn
 from torch.optim import lr_scheduler
 
-from fastimagenet.loading.plans import TrainingPlanner
-from fastimagenet.loading.prefetch import Batch
-from fastimagenet.loading.stored import StoredImages
+from fastimagenet.data.loader.plans import TrainingPlanner
+from fastimagenet.data.loader.prefetch import Batch
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.store.reader import Store
 from fastimagenet.models.blurpool import add_blurpool
+from fastimagenet.recipe import dump_recipe, load_recipe, parse_recipe, plan_epochs
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.schedule import dump_recipe, load_recipe, parse_recipe, plan_epochs
-from fastimagenet.store.reader import Store
-from fastimagenet.training.augmentation import BatchAugmentation
-from fastimagenet.training.objective import RecipeLoss, TrainingBatch
+from fastimagenet.training.objective import BatchAugmentation, RecipeLoss, TrainingBatch
 
 TWO_PHASES = "ranks = 1\n[[phase]]\nepochs = 4\nsize = 16\nbatch = 10\nlr = 2\n[[phase]]\nepochs = 6\nsize = 32\n"
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import metrics_of
 
 import fastimagenet as fi
-from fastimagenet.loading.normalise import Normalisation
-from fastimagenet.schedule import load_recipe
+from fastimagenet.data.loader.normalise import Normalisation
+from fastimagenet.recipe import load_recipe
 from fastimagenet.training.distillation import Distillation
 from fastimagenet.training.objective import RecipeLoss, class_weights_for
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 import fastimagenet as fi
-from fastimagenet.evaluation import validation
-from fastimagenet.loading.normalise import IMAGENET_MEAN, IMAGENET_STD
-from fastimagenet.store.reader import Store
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.data.store.reader import Store
+from fastimagenet.inference import validation
 from fastimagenet.training import trainer
 from fastimagenet.training.preview import GAP, LINE_HEIGHT, MIN_CELL, Tile, draw_sheet
 

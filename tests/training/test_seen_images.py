@@ -10,7 +10,7 @@ from noise_pictures import names_in, write_pictures
 from torch import nn
 
 import fastimagenet as fi
-from fastimagenet.store.subset import subset
+from fastimagenet.data.store.subset import subset
 
 RECIPE = fi.Recipe(
     arch="tiny:resnet", ranks=1, precision="fp32", phases=[{"epochs": 2, "size": 16, "batch": 10, "lr": 0.05}]

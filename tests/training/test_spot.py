@@ -8,12 +8,12 @@ from unreliable import MetadataService
 
 import fastimagenet as fi
 from fastimagenet.errors import StoppedError
-from fastimagenet.training import spot
+from fastimagenet.training import stopping
 
 
 @pytest.fixture
 def service(monkeypatch):
-    monkeypatch.setattr(spot, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(stopping, "POLL_SECONDS", 0.01)
     with MetadataService() as service:
         for name, value in service.environment().items():
             monkeypatch.setenv(name, value)
@@ -43,10 +43,10 @@ def test_a_notice_saves_the_step_that_the_run_has_reached(service, quick_train, 
 def test_aws_variables_turn_it_off_and_a_proxy_is_not_asked(service, monkeypatch):
     monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{service.port}")  # which would not know a proxy's paths
     monkeypatch.setenv("no_proxy", "")
-    assert (spot.interruption_time(), service.asked) == (None, 1)
+    assert (stopping.interruption_time(), service.asked) == (None, 1)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "True")
-    with pytest.raises(spot.MetadataError, match="AWS_EC2_METADATA_DISABLED"):
-        spot.interruption_time()
+    with pytest.raises(stopping.MetadataError, match="AWS_EC2_METADATA_DISABLED"):
+        stopping.interruption_time()
     assert service.asked == 1
 
 
@@ -59,16 +59,16 @@ def test_the_address_is_the_one_that_botocore_would_use(monkeypatch, mode, endpo
     monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE", mode)
     monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", endpoint)
     config = {"ec2_metadata_service_endpoint": endpoint, "ec2_metadata_service_endpoint_mode": mode.lower()}
-    assert f"{spot.metadata_address()}/" == IMDSFetcher(config=config).get_base_url()
+    assert f"{stopping.metadata_address()}/" == IMDSFetcher(config=config).get_base_url()
 
 
 def test_a_bad_answer_is_reported_once_and_watching_goes_on(service, caplog):
     notice, service.notice, reasons = service.notice, "<html>", []
     service.noticed.add("127.0.0.1")
-    spot.log.addHandler(caplog.handler)
-    with spot.watching_for_notice(reasons.append):
+    stopping.log.addHandler(caplog.handler)
+    with stopping.watching_for_notice(reasons.append):
         wait_until(lambda: service.asked > 3)
         service.notice = notice
         wait_until(lambda: reasons)
-    spot.log.removeHandler(caplog.handler)
+    stopping.log.removeHandler(caplog.handler)
     assert len({id(record) for record in caplog.records if "may go unseen" in record.getMessage()}) == 1

@@ -10,10 +10,10 @@ from ranks import on_ranks
 from support import assert_same_run
 
 import fastimagenet as fi
+from fastimagenet.data.sources.synthetic import CLASSES
+from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.world import World
-from fastimagenet.schedule import load_recipe, plan_epochs
-from fastimagenet.sources.synthetic import CLASSES
-from fastimagenet.store.reader import Store
+from fastimagenet.recipe import load_recipe, plan_epochs
 from fastimagenet.training.data import RunData, pin_sources, store_for
 
 CHOSEN = [CLASSES[7], CLASSES[2], CLASSES[4]]

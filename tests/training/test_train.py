@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from support import files_of
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fastimagenet.files import sole_writer
 from fastimagenet.models import weight_files
+from fastimagenet.recipe import load_recipe
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.schedule import load_recipe
+from fastimagenet.utils.files import sole_writer
 
 FP16 = ("--set", "precision=fp16", "--half-on-cpu")
 

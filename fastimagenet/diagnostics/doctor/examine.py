@@ -8,32 +8,28 @@ from pathlib import Path
 
 import torch
 
-from fastimagenet.diagnostics.doctor.checks import check_machines
-from fastimagenet.diagnostics.doctor.disk import measure_disk
+from fastimagenet.data.loader.normalise import Normalisation
+from fastimagenet.data.loader.prefetch import Prefetcher, default_workers, make_renderer
+from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.store.reader import Store
 from fastimagenet.diagnostics.doctor.figures import Check, Disk, Finding, Machine, Prediction, Speeds
-from fastimagenet.diagnostics.doctor.machine import describe_machine
-from fastimagenet.diagnostics.doctor.parts import TimedModel, WarmLoader
-from fastimagenet.diagnostics.doctor.prediction import predict, shapes_to_measure
-from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks
+from fastimagenet.diagnostics.doctor.machine import check_machines, describe_machine, measure_disk
+from fastimagenet.diagnostics.doctor.speeds import TimedModel, WarmLoader
+from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks, predict, shapes_to_measure
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.timing import mean_seconds
 from fastimagenet.distributed.world import World, join_world
-from fastimagenet.loading.normalise import Normalisation
-from fastimagenet.loading.prefetch import Prefetcher
-from fastimagenet.loading.renderers.base import Stage
-from fastimagenet.loading.renderers.choice import default_workers, make_renderer
-from fastimagenet.loading.stored import StoredImages
 from fastimagenet.models.failures import explained_training
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.progress import Progress
+from fastimagenet.options import Options
+from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs
+from fastimagenet.recipe.recipe import REFERENCE_SIZE
 from fastimagenet.runs.locate import find_store
-from fastimagenet.schedule import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs
-from fastimagenet.schedule.recipe import REFERENCE_SIZE
-from fastimagenet.store.reader import Store
+from fastimagenet.training.context import fit_to_world, objective_for, settle_device
 from fastimagenet.training.cpu_tuning import keeping_freed_memory
 from fastimagenet.training.data import store_for, validation_planner
-from fastimagenet.training.options import Options
-from fastimagenet.training.setup import fit_to_world, objective_for, settle_device
+from fastimagenet.utils.console import Progress
 
 # Shares of the time for measuring one shape. The rest goes to warming up.
 DISK, LOADER, MODEL, TOGETHER, VALIDATION, ALL_REDUCE = 0.1, 0.1, 0.15, 0.35, 0.05, 0.02

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fastimagenet.schedule import Phase
+from fastimagenet.recipe import Phase
 
 
 @dataclass(frozen=True)

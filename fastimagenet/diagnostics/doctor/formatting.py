@@ -6,8 +6,8 @@ from typing import Any
 
 from fastimagenet.diagnostics.doctor.examine import Diagnosis
 from fastimagenet.diagnostics.doctor.figures import Speeds
-from fastimagenet.diagnostics.doctor.prediction import shape_of
-from fastimagenet.progress import format_duration
+from fastimagenet.diagnostics.doctor.verdicts import shape_of
+from fastimagenet.utils.console import format_duration
 
 _COLUMNS = {
     "disk_cold": "disk, cold",

@@ -1,31 +1,136 @@
 """Checking a launch on EC2 before anything is paid for, and reporting all that is wrong at once."""
 
 import logging
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fastimagenet import user_code
+from fastimagenet.data.store.staging import bytes_to_stage
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
-from fastimagenet.launchers.ec2.quota import check_quota
-from fastimagenet.launchers.ec2.requirements import check_requirements
-from fastimagenet.launchers.ec2.reservation import Reservation
-from fastimagenet.launchers.ec2.site import Site, architecture_of, efa_cards, find_image, find_subnets
-from fastimagenet.launchers.ec2.transfer import check_bucket_region, check_routes
+from fastimagenet.launchers.ec2.resources import TAG, name_of
+from fastimagenet.launchers.ec2.scripts import check_requirements
+from fastimagenet.launchers.ec2.site import Reservation, Site, architecture_of, efa_cards, find_image, find_subnets
 from fastimagenet.launchers.job import Job
+from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs.locate import find_store, sizes_to_read, split_key
-from fastimagenet.schedule import parse_recipe
 from fastimagenet.storage import is_s3, location_of
 from fastimagenet.storage.s3 import S3Prefix
-from fastimagenet.store.staging import bytes_to_stage
-from fastimagenet.training.shards import check_processes
+from fastimagenet.training.data import check_processes
+
+log = logging.getLogger(__name__)
+
+
+# The codes of the on-demand quota and of the spot quotas, by instance type. Newer P types count under either.
+_QUOTAS = {
+    r"p[2-4]": (["L-417A185B"], ["L-7212CCBC"]),
+    r"p\d": (["L-417A185B"], ["L-C4BD4855", "L-7212CCBC"]),
+    r"(g|gr|vt)\d": (["L-DB2E81BA"], ["L-3819A6DF"]),
+    r"([acdhimrtz]|im|is)\d": (["L-1216C47A"], ["L-34B43A08"]),
+}
+
+
+def check_quota(cloud: Cloud, cluster: Ec2, kind: dict[str, Any], run: str) -> None:
+    codes = _codes_of(cluster.instance_type, cluster.spot)
+    quotas, failure = [], None
+    for code in codes:
+        try:
+            quotas.append(cloud.look("service-quotas", "get_service_quota", ServiceCode="ec2", QuotaCode=code)["Quota"])
+        except CloudError as error:
+            failure = error
+    if not quotas:
+        log.warning("Your vCPU quota was not checked. %s", failure or f"That of {cluster.instance_type} is not known.")
+        return
+    quota, needed = max(quotas, key=lambda each: each["Value"]), cluster.nodes * kind["VCpuInfo"]["DefaultVCpus"]
+    in_use = _vcpus_in_use(cloud, cluster, run)
+    if quota["Value"] < needed + in_use:
+        others = f", of which other instances use {in_use:,}. Wait for them, or ask" if in_use else ". Ask"
+        raise UserError(
+            f'The launch needs {needed:,} vCPUs, and your quota "{quota["QuotaName"]}" in {cluster.region} is '
+            f"{quota['Value']:,.0f}{others} for more with: aws service-quotas request-service-quota-increase "
+            f"--region {cluster.region} --service-code ec2 --quota-code {quota['QuotaCode']} "
+            f"--desired-value {needed + in_use}"
+        )
+
+
+def _codes_of(instance_type: str, spot: bool) -> list[str]:
+    return next((each[spot] for name, each in _QUOTAS.items() if re.match(name, instance_type)), [])
+
+
+def _vcpus_in_use(cloud: Cloud, cluster: Ec2, run: str) -> int:
+    """Count what surely shares the quota. Unused reservations do too, but this launch may be about to fill them."""
+    running = cloud.look("ec2", "describe_instances", Filters=[{"Name": "instance-state-name", "Values": ["running"]}])
+    counts = Counter(
+        each["InstanceType"]
+        for reservation in running["Reservations"]
+        for each in reservation["Instances"]
+        if each.get("InstanceLifecycle") == ("spot" if cluster.spot else None)  # a Capacity Block's are neither
+        and _codes_of(each["InstanceType"], cluster.spot) == _codes_of(cluster.instance_type, cluster.spot)
+        and {"Key": TAG, "Value": name_of(run)} not in each.get("Tags", ())  # those have a refusal of their own
+    )
+    kinds = (cloud.look("ec2", "describe_instance_types", InstanceTypes=[name])["InstanceTypes"][0] for name in counts)
+    return sum(counts[kind["InstanceType"]] * kind["VCpuInfo"]["DefaultVCpus"] for kind in kinds)
+
+
+_OR_PAY = "To pay for the traffic instead, set paid_transfer = true."
+
+
+def check_bucket_region(cloud: Cloud, cluster: Ec2, bucket: str) -> None:
+    try:
+        reply = cloud.look("s3", "head_bucket", Bucket=bucket)
+    except CloudError as error:
+        if not error.reply:
+            raise
+        reply = error.reply  # S3 names the region even to those whom it refuses
+    region = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region", cluster.region)
+    if region != cluster.region:
+        raise UserError(
+            f"The bucket {bucket} is in {region} and the instances in {cluster.region}, and AWS charges for each "
+            f"gigabyte between regions. Use a bucket in {cluster.region}, or change region. {_OR_PAY}"
+        )
+
+
+def check_routes(cloud: Cloud, cluster: Ec2, subnets: list[dict[str, Any]], buckets: Collection[str]) -> None:
+    vpc = subnets[0]["VpcId"]
+    tables = cloud.look("ec2", "describe_route_tables", Filters=[{"Name": "vpc-id", "Values": [vpc]}])["RouteTables"]
+    # A subnet without a table of its own has the main one.
+    table_of = {
+        "main" if each.get("Main") else each.get("SubnetId"): table
+        for table in tables
+        for each in table["Associations"]
+    }
+    used = [table_of.get(each["SubnetId"]) or table_of["main"] for each in subnets]
+    if not (behind_nat := [table for table in used if _is_behind_nat(table)]):
+        return
+    for service in sorted({"s3express" if bucket.endswith("--x-s3") else "s3" for bucket in buckets}):
+        name = f"com.amazonaws.{cluster.region}.{service}"
+        lists = cloud.look("ec2", "describe_prefix_lists", Filters=[{"Name": "prefix-list-name", "Values": [name]}])
+        of_service = {each["PrefixListId"] for each in lists["PrefixLists"]}
+        if paid := {table["RouteTableId"] for table in behind_nat if not of_service & _endpoint_destinations(table)}:
+            raise UserError(
+                "The subnets reach S3 through NAT or another gateway, where AWS charges for each gigabyte. Add a "
+                f"gateway endpoint, which is free: `aws ec2 create-vpc-endpoint --region {cluster.region} --vpc-id "
+                f"{vpc} --service-name {name} --route-table-ids {' '.join(sorted(paid))}`. {_OR_PAY}"
+            )
+
+
+def _is_behind_nat(table: dict[str, Any]) -> bool:
+    return any(
+        route.get("DestinationCidrBlock") == "0.0.0.0/0" and not route.get("GatewayId", "").startswith("igw-")
+        for route in table["Routes"]
+    )
+
+
+def _endpoint_destinations(table: dict[str, Any]) -> set[str]:
+    return {each.get("DestinationPrefixListId") for each in table["Routes"] if "vpce-" in each.get("GatewayId", "")}
+
 
 # Beside the image itself: torch and its CUDA libraries, and checkpoints.
 WORKING_GB = 20
-
-log = logging.getLogger(__name__)
 
 
 def check_launch(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:

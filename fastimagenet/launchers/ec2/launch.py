@@ -11,23 +11,20 @@ from functools import partial
 from pathlib import Path
 
 from fastimagenet.errors import LostPeerError, UserError, some_of
-from fastimagenet.files import sole_writer, state_folder, user_path
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.checks import check_launch
-from fastimagenet.launchers.ec2.cloud import Cloud
-from fastimagenet.launchers.ec2.fleet import Ec2Fleet
-from fastimagenet.launchers.ec2.rehearsal import RehearsedCloud
-from fastimagenet.launchers.ec2.renting import Renter
+from fastimagenet.launchers.ec2.cloud import Cloud, RehearsedCloud
+from fastimagenet.launchers.ec2.fleet import Ec2Fleet, Renter
 from fastimagenet.launchers.ec2.resources import Resources, name_of
 from fastimagenet.launchers.ec2.scripts import FIRST_ADDRESS, OVER_MARK, SCRATCH
 from fastimagenet.launchers.ec2.site import Site
 from fastimagenet.launchers.job import LAST_FAILURE, WATCH_SPOT, HostState, Job
-from fastimagenet.launchers.rehearsal import rehearsal
-from fastimagenet.launchers.run_copies import NotSavedError
-from fastimagenet.launchers.ssh_launcher import SshLauncher
-from fastimagenet.processes import undisturbed
+from fastimagenet.launchers.ssh import rehearsal
+from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
 from fastimagenet.runs.locate import is_finished
 from fastimagenet.storage.s3 import S3Prefix
+from fastimagenet.utils.files import sole_writer, state_folder, user_path
+from fastimagenet.utils.processes import undisturbed
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,85 @@
 """Where and on what the instances are rented: the image, the zones and the network cards."""
 
+import datetime
+import time
 from dataclasses import dataclass
 from typing import Any
 
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import Cloud
-from fastimagenet.launchers.ec2.reservation import Reservation
+
+# EC2 starts to terminate a block's instances this long before its end, and earlier on UltraServers.
+BLOCK_END_SECONDS, ULTRASERVER_END_SECONDS = 1800, 3600
+LEAST_SECONDS = 1800  # to boot, install and stage, and still train
+_NOT_YET = ("pending", "scheduled", "payment-pending", "assessing", "delayed")
+
+
+@dataclass(frozen=True)
+class Reservation:
+    facts: dict[str, Any]  # from describe_capacity_reservations
+
+    @classmethod
+    def find(cls, cloud: Cloud, name: str) -> "Reservation":
+        found = cloud.look("ec2", "describe_capacity_reservations", CapacityReservationIds=[name])
+        if not found["CapacityReservations"]:
+            raise UserError(f"There is no reservation {name}.")
+        return cls(found["CapacityReservations"][0])
+
+    @property
+    def is_block(self) -> bool:
+        return self.facts.get("ReservationType") == "capacity-block"
+
+    @property
+    def is_active(self) -> bool:
+        return self.facts["State"] == "active"
+
+    def ends_at(self) -> float | None:
+        """Return when EC2 ends the instances. Those of an ordinary reservation go on, at the on-demand price."""
+        if not self.is_block:
+            return None
+        is_ultraserver = self.facts["InstanceType"].startswith("p6e-gb")
+        return self.facts["EndDate"].timestamp() - (ULTRASERVER_END_SECONDS if is_ultraserver else BLOCK_END_SECONDS)
+
+    def check(self, cluster: Ec2) -> None:
+        facts, name = self.facts, cluster.reservation
+        if facts["InstanceType"] != cluster.instance_type:
+            raise UserError(f"{name} is for {facts['InstanceType']}. Set instance_type to that.")
+        if not self.is_active and facts["State"] not in _NOT_YET:
+            raise UserError(f"{name} is {facts['State']}. Set `reservation` to one that is active or scheduled.")
+        # A block counts no instances until it starts.
+        if self.is_active and facts["TotalInstanceCount"] < cluster.nodes:
+            raise UserError(f"{name} has {facts['TotalInstanceCount']} instances. Lower nodes to that.")
+        if facts["InstancePlatform"] != "Linux/UNIX" and not cluster.ami:
+            raise UserError(f"{name} is for {facts['InstancePlatform']}. Set `ami` to an image of that platform.")
+        starts_in = facts["StartDate"].timestamp() - time.time()
+        if not self.is_active and starts_in > 60 * cluster.capacity_wait_minutes:
+            raise UserError(
+                f"{name} starts at {as_utc(facts['StartDate'].timestamp())}, in {starts_in / 60:,.0f} minutes. "
+                "Launch then, or raise capacity_wait_minutes above that."
+            )
+        if (end := self.ends_at()) and end < time.time() + LEAST_SECONDS:
+            raise UserError(f"EC2 ends the instances of {name} at {as_utc(end)}, too soon to train. Extend the block.")
+        if not (end or cluster.max_hours):
+            raise UserError(f"{name} is not a Capacity Block, so nothing would end its instances. Add max_hours.")
+
+    def launch_keys(self) -> dict[str, Any]:
+        """Return what run_instances needs to use this reservation."""
+        target = {"CapacityReservationTarget": {"CapacityReservationId": self.facts["CapacityReservationId"]}}
+        keys: dict[str, Any] = {"CapacityReservationSpecification": target}
+        if self.is_block or self.facts.get("Interruptible"):
+            market = "capacity-block" if self.is_block else "interruptible-capacity-reservation"
+            keys["InstanceMarketOptions"] = {"MarketType": market}
+        if group := self.facts.get("PlacementGroupArn"):
+            keys["Placement"] = {"GroupName": group.partition(":placement-group/")[2]}
+        if self.facts["Tenancy"] == "dedicated":
+            keys.setdefault("Placement", {})["Tenancy"] = "dedicated"
+        return keys
+
+
+def as_utc(timestamp: float) -> str:
+    return f"{datetime.datetime.fromtimestamp(timestamp, datetime.UTC):%Y-%m-%d %H:%M} UTC"
+
 
 AMI_PARAMETER = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
 

@@ -5,18 +5,27 @@ import logging
 import math
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fastimagenet import user_code
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.subset import subset
 from fastimagenet.errors import UserError
-from fastimagenet.schedule import Recipe, dump_recipe, load_recipe, override_warnings
+from fastimagenet.recipe import Recipe, dump_recipe, load_recipe, override_warnings
+from fastimagenet.recipe.checks import BUILT_IN_OPTIMIZERS
+from fastimagenet.runs.locate import sizes_to_read
+from fastimagenet.runs.origin import is_there, weights_named_in
+from fastimagenet.storage import is_s3
+
+log = logging.getLogger(__name__)
+
 
 MAX_RUNS = 1000
 # A quoted text is one piece, so that its commas and brackets do not count.
 _PIECE = re.compile(r""" "(?:[^"\\]|\\.)*" | (?<!\w)'[^']*' | . """, re.VERBOSE | re.DOTALL)
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -100,3 +109,36 @@ def split_values(text: str) -> list[str]:
         else:
             values[-1] += piece
     return [value.strip() for value in values]
+
+
+def check_settings(data: str, store: Store, settings: Sequence[Setting]) -> None:
+    for setting in settings:
+        recipe = setting.recipe
+        with naming(setting):
+            sizes_to_read(store, recipe, None)
+            if not is_s3(data):  # its labels are not here yet
+                subset(store, recipe.classes or None, recipe.fraction, recipe.holdout).split("val")
+            _check_names(recipe)
+
+
+@contextmanager
+def naming(setting: Setting) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        words = shlex.join(setting.words)
+        raise UserError(f"{error}\nThat is for the runs with {words}. Nothing was started.") from None
+
+
+def _check_names(recipe: Recipe) -> None:
+    from fastimagenet.models.build import require_known
+    from fastimagenet.training.optimizers.external import find_optimizer
+
+    require_known(recipe.arch)
+    if recipe.optimizer not in BUILT_IN_OPTIMIZERS:
+        find_optimizer(recipe.optimizer, recipe.optimizer_options)
+    for key, reference in recipe.user_code():
+        user_code.load(key, reference)
+    for key, weights in weights_named_in(recipe).items():
+        if not is_there(weights):
+            raise UserError(f"{key} names {weights}, which does not exist. Give a run folder or a weights file.")

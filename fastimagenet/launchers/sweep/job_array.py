@@ -5,15 +5,14 @@ import time
 from collections.abc import Sequence
 
 from fastimagenet.errors import StoppedError, printable
-from fastimagenet.files import sole_writer
 from fastimagenet.launchers.cluster import job_on, stop_on_hang_up
 from fastimagenet.launchers.config import Slurm
-from fastimagenet.launchers.slurm import queue
+from fastimagenet.launchers.slurm import launcher as queue
 from fastimagenet.launchers.slurm.launcher import SlurmLauncher
 from fastimagenet.launchers.slurm.script import array_script
-from fastimagenet.launchers.sweep.folders import SweepRun
-from fastimagenet.launchers.sweep.plan import Plan, describe_outcome
-from fastimagenet.launchers.sweep.pool import STOPPED
+from fastimagenet.launchers.sweep.local import STOPPED
+from fastimagenet.launchers.sweep.plan import Plan, SweepRun, describe_outcome
+from fastimagenet.utils.files import sole_writer
 
 log = logging.getLogger(__name__)
 

@@ -1,21 +1,129 @@
 """Carrying out a sweep's runs on this machine."""
 
+import ctypes
 import logging
+import os
 import shlex
 import signal
+import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.errors import StoppedError, UserError, printable
-from fastimagenet.files import sole_writer
-from fastimagenet.launchers.sweep.folders import SweepRun
-from fastimagenet.launchers.sweep.plan import Plan, describe_outcome
-from fastimagenet.launchers.sweep.pool import Launch, run_in_slots
-from fastimagenet.launchers.sweep.slots import Slot
+from fastimagenet.launchers.local import count_processes
+from fastimagenet.launchers.sweep.plan import Plan, SweepRun, describe_outcome
 from fastimagenet.runs import CONSOLE_LOG
+from fastimagenet.training.stopping import StopRequest
+from fastimagenet.utils.files import sole_writer
+from fastimagenet.utils.limits import available_cpus
 
 log = logging.getLogger(__name__)
+
+
+STOPPED = "Stopped on request. The same command continues the sweep."
+_PR_SET_PDEATHSIG = 1
+
+
+class Launch(NamedTuple):
+    words: list[str]  # the arguments of `fastimagenet`
+    environment: dict[str, str]
+    log: Path
+
+
+def run_in_slots(
+    tasks: Iterable[int], slots: int, launch: Callable[[int, int], Launch | None], ended: Callable[[int, int], None]
+) -> None:
+    """Start `launch(task, slot)` for each task that gives one, and call `ended(task, exit status)`.
+
+    A stop signal is passed on, so that the runs save, and then raises `StoppedError`. A second Ctrl-C kills them.
+    """
+    waiting, stopping = deque(tasks), False
+    running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
+    with StopRequest() as stop:
+        try:
+            while running or (waiting and not stop.asked):
+                if stop.asked and not stopping:
+                    stopping = True
+                    for _, process in running.values():
+                        process.terminate()
+                for slot in range(slots):
+                    if slot in running and (status := running[slot][1].poll()) is not None:
+                        ended(running.pop(slot)[0], status)
+                    if slot not in running and waiting and not stop.asked:
+                        task = waiting.popleft()
+                        if command := launch(task, slot):
+                            running[slot] = task, _start(command)
+                time.sleep(0.05)
+        finally:
+            for _, process in running.values():
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+    if stop.asked:
+        raise StoppedError(STOPPED)
+
+
+def _start(launch: Launch) -> subprocess.Popen[bytes]:
+    prctl = ctypes.CDLL(None).prctl
+    with launch.log.open("ab") as log:
+        return subprocess.Popen(
+            [sys.executable, "-u", "-m", "fastimagenet", *launch.words],
+            env=os.environ | launch.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # or it would get the terminal's Ctrl-C as well as our request
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),  # for when the sweep gets kill -9
+        )
+
+
+# Each run has its own copy of torch, the network and its activations, so memory gives out before a server's cores do.
+MAX_DEFAULT_CPU_JOBS = 8
+
+
+@dataclass(frozen=True)
+class Slot:
+    gpus: tuple[str, ...]  # as CUDA_VISIBLE_DEVICES names them
+    cores: int  # for each of the run's processes
+
+    def environment(self) -> dict[str, str]:
+        threads = os.environ.get("OMP_NUM_THREADS") or str(1 if self.gpus else self.cores)
+        return {"OMP_NUM_THREADS": threads} | ({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {})
+
+    def command(self) -> list[str]:
+        if len(self.gpus) > 1:
+            return ["launch", "one-machine", f"--gpus={len(self.gpus)}"]
+        return ["train", f"--device={'cuda' if self.gpus else 'cpu'}"]
+
+
+def make_slots(device: DeviceChoice, jobs: int | None, gpus_per_run: int) -> list[Slot]:
+    """Slots do not depend on how many runs are left, so that the times of all runs can be compared."""
+    gpus = _visible_gpus(device)
+    if gpus_per_run > max(len(gpus), 1):
+        raise UserError(f"--gpus-per-run is {gpus_per_run}, and the sweep has {len(gpus)} GPUs. Lower it.")
+    groups = [tuple(gpus[n * gpus_per_run :][:gpus_per_run]) for n in range(len(gpus) // gpus_per_run)]
+    jobs = jobs or len(groups) or min(available_cpus(), MAX_DEFAULT_CPU_JOBS)
+    cores = max(available_cpus() // (jobs * gpus_per_run), 1)
+    return [Slot(groups[number % len(groups)] if groups else (), cores) for number in range(jobs)]
+
+
+def _visible_gpus(device: DeviceChoice) -> list[str]:
+    if device == "cpu":
+        return []
+    import torch
+
+    if device == "auto" and not torch.cuda.device_count():
+        return []
+    count, named = count_processes(None, None), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [each.strip() for each in named.split(",")][:count] if named else [*map(str, range(count))]
 
 
 class LocalSweep:

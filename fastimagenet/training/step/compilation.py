@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastimagenet.files import cache_folder
-from fastimagenet.training.options import Kernels
-from fastimagenet.training.step.fused.resnet import fused_forward
+from fastimagenet.options import Kernels
+from fastimagenet.training.kernels.resnet import fused_forward
+from fastimagenet.utils.files import cache_folder
 
 # Each phase brings a shape or two, and at torch's own limit of 8 it would go back to eager without failing.
 RECOMPILE_LIMIT = 256

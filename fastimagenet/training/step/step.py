@@ -14,29 +14,25 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from fastimagenet.data.loader.prefetch import Batch
+from fastimagenet.data.loader.sampling import derive_key
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError, first_line, some_of
-from fastimagenet.loading.prefetch import Batch
-from fastimagenet.loading.sampling import derive_key
 from fastimagenet.models.fine_tuning import rate_factors
 from fastimagenet.models.layers import cast_network
-from fastimagenet.schedule import Recipe
-from fastimagenet.training.augmentation import BatchAugmentation
-from fastimagenet.training.objective import Objective, RecipeLoss, TrainingBatch, split_terms
-from fastimagenet.training.options import Kernels
-from fastimagenet.training.shards import Shard, shards_per_process
+from fastimagenet.options import Kernels
+from fastimagenet.recipe import Recipe
+from fastimagenet.training.data import Shard, shards_per_process
+from fastimagenet.training.kernels.launching import SecondDerivativeError
+from fastimagenet.training.kernels.resnet import triton_runs_on
+from fastimagenet.training.objective import BatchAugmentation, Objective, RecipeLoss, TrainingBatch, split_terms
+from fastimagenet.training.optimizers import build_optimizer
+from fastimagenet.training.optimizers.base import Scalars
+from fastimagenet.training.optimizers.master_weights import LossScale, MasterWeights
 from fastimagenet.training.step import graphs
-from fastimagenet.training.step.average import MovingAverage
-from fastimagenet.training.step.buckets import GradientBuckets, bucket_bytes
+from fastimagenet.training.step.averages import MovingAverage, RunningStatistics
 from fastimagenet.training.step.compilation import Forward
-from fastimagenet.training.step.fused.gradients import SecondDerivativeError
-from fastimagenet.training.step.fused.resnet import triton_runs_on
-from fastimagenet.training.step.host_state import HostState
-from fastimagenet.training.step.master_weights import MasterWeights
-from fastimagenet.training.step.optimizers import build_optimizer
-from fastimagenet.training.step.precision import LossScale
-from fastimagenet.training.step.scalars import Scalars
-from fastimagenet.training.step.statistics import RunningStatistics
+from fastimagenet.training.step.graphs import GradientBuckets, HostState, bucket_bytes
 
 
 class PassKind(NamedTuple):

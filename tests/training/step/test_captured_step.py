@@ -14,11 +14,11 @@ from torch import nn
 from tracing import trace_in_place_of_capturing
 
 from fastimagenet.distributed.world import join_world
-from fastimagenet.training.checkpoints import snapshot
-from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step import buckets
-from fastimagenet.training.step.optimizers import orthogonalise
-from fastimagenet.training.step.scalars import Scalars
+from fastimagenet.training.checkpoint import snapshot
+from fastimagenet.training.data import shards_of
+from fastimagenet.training.optimizers import muon
+from fastimagenet.training.optimizers.base import Scalars
+from fastimagenet.training.step import graphs
 from fastimagenet.training.step.step import pass_kinds
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
@@ -112,7 +112,7 @@ def test_an_objective_gets_the_network_and_the_batch(capturing):
 def compare_on_each_rank(device):
     if device == "cpu":
         trace_in_place_of_capturing()
-    buckets.MIN_BUCKET_BYTES = 0
+    graphs.MIN_BUCKET_BYTES = 0
     torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
     with join_world(device) as world:
         for keys in (*OPTIMIZERS, "precision=fp16"):
@@ -140,10 +140,10 @@ def orthogonalise_on_each_rank():
     shared = {str(n): torch.randn(shape) for n, shape in enumerate([(4, 9), (9, 4)] * 2)}
     alone, done = {name: each.clone() for name, each in shared.items()}, []
     with join_world("cpu") as world:
-        orthogonalise.Orthogonaliser(alone, type(world)(world.device))()
-        together = orthogonalise._orthogonalise_together
-        orthogonalise._orthogonalise_together = lambda stacks: done.append(sum(map(len, stacks))) or together(stacks)
-        orthogonalise.Orthogonaliser(shared, world)()
+        muon.Orthogonaliser(alone, type(world)(world.device))()
+        together = muon._orthogonalise_together
+        muon._orthogonalise_together = lambda stacks: done.append(sum(map(len, stacks))) or together(stacks)
+        muon.Orthogonaliser(shared, world)()
     torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-4)
     print(done, flush=True)
 

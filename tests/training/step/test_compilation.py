@@ -16,15 +16,13 @@ from support import assert_same_run
 from torch._dynamo.utils import counters
 from torchvision.models.resnet import BasicBlock
 
+from fastimagenet.recipe import plan_epochs
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.schedule import plan_epochs
-from fastimagenet.training.checkpoints import snapshot
-from fastimagenet.training.fast_path import compile_costs
-from fastimagenet.training.fast_path.compile_costs import CompileCosts, Estimate
-from fastimagenet.training.fast_path.compiling import Compiling
-from fastimagenet.training.shapes import Shape
-from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step import compilation
+from fastimagenet.training.checkpoint import snapshot
+from fastimagenet.training.data import shards_of
+from fastimagenet.training.preflight import Shape
+from fastimagenet.training.step import compilation, compiling
+from fastimagenet.training.step.compiling import CompileCosts, Compiling, Estimate
 
 
 @pytest.fixture
@@ -152,10 +150,10 @@ def test_auto_drops_compiled_code_that_is_wrong_or_fails(cli, command, auto, tmp
 
 @pytest.mark.lengthy
 def test_the_probe_compiles_one_repeated_block_and_is_remembered(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(compile_costs, "cache_location", lambda: tmp_path)
+    monkeypatch.setattr(compiling, "cache_location", lambda: tmp_path)
     compiled = []
     monkeypatch.setattr(
-        compile_costs, "compile_static", lambda each: compiled.append(each) or torch.compile(each, backend="aot_eager")
+        compiling, "compile_static", lambda each: compiled.append(each) or torch.compile(each, backend="aot_eager")
     )
     step = make_step(device, network=torchvision.models.resnet18(num_classes=10))
     shape = Shape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, 4))

@@ -15,8 +15,8 @@ from null_gpu_runs import STEPS
 from support import FASTIMAGENET, run
 
 from benchmarks.harness import COPY_LIMIT
-from fastimagenet.schedule import builtin_recipes, load_recipe
-from fastimagenet.store.format import INDEX_RECORD
+from fastimagenet.data.store.format import INDEX_RECORD
+from fastimagenet.recipe import builtin_recipes, load_recipe
 
 pytestmark = pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gpu.unavailable()))
 

@@ -12,14 +12,14 @@ from stepping import BATCH, advance, batches, make_step
 from torch import nn
 
 from fastimagenet import UserError
-from fastimagenet.loading.prefetch import Batch
+from fastimagenet.data.loader.prefetch import Batch
 from fastimagenet.models.build import build_model
 from fastimagenet.models.initialise import init_bn0
 from fastimagenet.models.layers import DTYPES
-from fastimagenet.training.checkpoints import snapshot
-from fastimagenet.training.shards import shards_of
-from fastimagenet.training.step import precision
-from fastimagenet.training.step.precision import LossScale
+from fastimagenet.training.checkpoint import snapshot
+from fastimagenet.training.data import shards_of
+from fastimagenet.training.optimizers import master_weights
+from fastimagenet.training.optimizers.master_weights import LossScale
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 
@@ -121,7 +121,7 @@ def test_the_dynamic_scale_moves_as_torchs(overflows):
     ours, theirs = LossScale("dynamic", torch.float16, torch.device("cpu")), torch.tensor([2.0**16])
     good_run = torch.zeros(1, dtype=torch.int32)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(precision, "DYNAMIC_GROWTH_STEPS", 3)
+        patch.setattr(master_weights, "DYNAMIC_GROWTH_STEPS", 3)
         for overflowed in overflows:
             ours.update(torch.tensor(overflowed), unless=torch.tensor(False))
             torch._amp_update_scale_(theirs, good_run, torch.tensor([float(overflowed)]), 2.0, 0.5, 3)
@@ -134,7 +134,7 @@ def test_frequent_overflow_counts_as_persistent(every, persistent):
     scale = LossScale(1024, torch.float16, torch.device("cpu"))
     for number in range(400):
         scale.update(torch.tensor(number % every == 0 and number < 300), unless=torch.tensor(False))
-    assert bool(scale.strain >= precision.STRAIN_LIMIT) == persistent
+    assert bool(scale.strain >= master_weights.STRAIN_LIMIT) == persistent
 
 
 @given(st.integers(1, 16), st.integers(1, 16), st.integers(32, 70))

@@ -1,0 +1,150 @@
+"""`fastimagenet.train`"""
+
+import logging
+import numbers
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import nn
+
+from fastimagenet import user_code
+from fastimagenet.data.loader.kernel_cache import start_compiling
+from fastimagenet.diagnostics.imbalance import ImbalanceWarning
+from fastimagenet.diagnostics.profiling import Profiler
+from fastimagenet.diagnostics.progress import ProgressBar, TimeLeft
+from fastimagenet.diagnostics.slowness import SlownessWarning
+from fastimagenet.distributed.ranks import is_first_rank, local_rank
+from fastimagenet.errors import UserError
+from fastimagenet.options import OptionKeys, Options
+from fastimagenet.recipe import Recipe, override_warnings
+from fastimagenet.runs.locate import keeping_downloads
+from fastimagenet.runs.metrics import Row, best_row
+from fastimagenet.runs.recipe_of_run import recipe_of_run
+from fastimagenet.trackers.services import trackers_for
+from fastimagenet.training.callback_list import CallbackList, check_callbacks
+from fastimagenet.training.callbacks import Callback
+from fastimagenet.training.context import Parts, RunRequest, open_run
+from fastimagenet.training.objective import Augment, Objective
+from fastimagenet.training.stopping import EarlyStopping, StopRequest, watching_for_notice
+from fastimagenet.training.trainer import Trainer
+from fastimagenet.utils.console import Progress, show_messages
+
+log = logging.getLogger(__name__)
+
+_running = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run. Accuracies are in percent: `top1` of model.safetensors, and `best_top1` of best.safetensors."""
+
+    out: str
+    top1: float
+    top5: float
+    hours: float
+    best_top1: float
+    best_epoch: int
+    history: list[Row]  # the epoch, hours, top1 and top5 of each validation
+
+
+def train(
+    data: str | os.PathLike[str],
+    recipe: str | Path | Recipe,
+    out: str | Path,
+    *,
+    overrides: Mapping[str, Any] | Sequence[str] = (),
+    epochs: int | None = None,
+    seed: int | None = None,
+    network: nn.Module | Callable[..., nn.Module] | None = None,
+    objective: Objective | None = None,
+    optimizer: Callable[..., Any] | None = None,
+    augment: Augment | None = None,
+    callbacks: Sequence[Callback] = (),
+    **options: Unpack[OptionKeys],
+) -> Result:
+    """Train a classifier on the store `data`, and keep the run in the folder `out`. The same call resumes it.
+
+    It runs in this process, alone or as one of torchrun's ranks. Bad input raises `UserError`. Ctrl-C or SIGTERM saves
+    a checkpoint and raises `StoppedError`.
+
+    Args:
+        recipe: The name of a built-in recipe, the path of a TOML file, or a `Recipe`.
+        overrides: Recipe keys to change, such as `{"arch": "resnet18", "phase.2.lr": 0.5}`.
+        epochs: Stretch or shrink the recipe to this many epochs.
+        seed: Decides the initial weights, the order of the images, their crops, and dropout. By default it is 0, or
+            that of the checkpoint `continue_from`.
+        network: A network, or a function that builds one for `num_classes`, in place of the recipe's `arch`.
+        objective: `objective(network, batch)` returns the loss, or a dict of "loss" and terms for metrics.jsonl.
+        optimizer: `optimizer(parameter_groups, lr=...)` returns a torch optimizer. A class such as `Adam` will do.
+        augment: `augment(images, labels)` changes a batch on the device, and returns images or (images, targets).
+        callbacks: `Callback` objects, which are told of the run's progress.
+        options: The other options of `fastimagenet train`, such as `device="cpu"` or `tensorboard=True`.
+    """
+    show_messages(is_first_rank(), unless_configured=True)
+    objects = {"arch": network, "objective": objective, "optimizer": optimizer, "augment": augment}
+    if isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(f"Give the optimizer's class, {type(optimizer).__name__}, since the run builds it itself.")
+    for key, code in objects.items():
+        if code is not None and not callable(code):
+            raise UserError(f"{code!r} cannot be called. To give a name, use overrides={{{key!r}: {code!r}}}.")
+    if not isinstance(seed, numbers.Integral | None):
+        raise UserError(f"seed cannot be {seed!r}. Make it a whole number.")
+    given = {key: code for key, code in objects.items() if code is not None}
+    with _sole_run(), user_code.supplying(given) as references:
+        chosen = recipe_of_run(out, recipe, overrides, epochs, references)
+        for warning in override_warnings(recipe, overrides):
+            log.warning("%s", warning)
+        typed = isinstance(recipe, str | Path) and not isinstance(overrides, Mapping)
+        words = [str(recipe), *(word for each in overrides for word in ("--set", each))] if typed else ["SCHEDULE"]
+        request = RunRequest(
+            os.fspath(data), chosen, out, None if seed is None else int(seed), Options.checked(options), words
+        )
+        return _carry_out(request, check_callbacks(callbacks))
+
+
+@contextmanager
+def _sole_run() -> Iterator[None]:
+    """A run owns the process's random generators, and hands torch's back as it found it."""
+    if not _running.acquire(blocking=False):
+        raise UserError(
+            "Another thread is training in this process, and two would draw from the same random generators, so that "
+            "neither followed its seed. Train one after the other, or give each a process, as `sweep` does."
+        )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        _running.release()
+
+
+def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
+    start_compiling()
+    trackers = trackers_for(request.options)
+    stop, watches = StopRequest(), request.options.watch_spot and local_rank() == 0
+    with ExitStack() as held:
+        downloads = held.enter_context(ExitStack())
+        downloads.enter_context(keeping_downloads())
+        setup = held.enter_context(open_run(request))
+        held.enter_context(watching_for_notice(stop.ask) if watches else nullcontext())
+        rows, out = setup.start.table, str(request.out)
+        if setup.start.finished:
+            log.info("%s is already finished; nothing to do.", request.out)
+        else:
+            with Parts(setup) as parts, Progress(visible=setup.world.leads) as progress:
+                downloads.close()
+                parts.prepare(progress.show)
+                first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]
+                outputs = [*trackers, ProgressBar(progress), *([Profiler()] if setup.options.profile else [])]
+                Trainer(parts, CallbackList(parts.run, parts.step, first, callbacks, outputs), stop).fit()
+            rows = setup.world.from_rank(0, parts.run.history)  # each rank has its own clock
+            out = setup.folder.name if setup.folder and setup.folder.moved else out
+            log.info("Finished. The weights are in %s/model.safetensors.", out)
+    last, best = rows[-1], setup.start.info.best_of(rows) or best_row(rows)
+    assert best
+    return Result(out, last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)

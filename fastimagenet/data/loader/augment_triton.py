@@ -1,0 +1,226 @@
+"""The augmentations of augment.py as Triton kernels.
+
+The first makes each image's look-up tables. The second moves its pixels, looks them up and blends them. The arithmetic
+is in torchvision's order, since results are truncated and a later operation can magnify one grey level.
+"""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from fastimagenet.data.loader.augment import Kind, operations
+from fastimagenet.data.loader.plans import Augmentation
+from fastimagenet.data.loader.transfer import Transfer
+
+JITTER_BLOCK = 2048  # pixels that a program takes at once
+
+
+def blend_with_kernel(pixels: torch.Tensor, blends: torch.Tensor) -> None:
+    count, height, width, _ = pixels.shape
+    jitter_kernel[(count,)](pixels, blends, height * width, JITTER_BLOCK, num_warps=8)
+
+
+@triton.jit
+def _mix(values: tl.tensor, weight: tl.tensor, other: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(values * weight + other, 0.0), 255.0)
+
+
+@triton.jit
+def _jittered(reds: tl.tensor, wanted: tl.tensor, blends: tl.tensor, mean: tl.tensor) -> tuple:
+    """Return the pixels' new colours, and their grey just before the contrast changes, which `mean` does not affect."""
+    red = tl.load(reds, wanted, 0).to(tl.float32)
+    green = tl.load(reds + 1, wanted, 0).to(tl.float32)
+    blue = tl.load(reds + 2, wanted, 0).to(tl.float32)
+    before_contrast = tl.zeros_like(red)
+    for row in tl.static_range(3):
+        of_image, of_mean = tl.load(blends + 3 * row), tl.load(blends + 3 * row + 1)
+        grey = 0.2989 * red + 0.587 * green + 0.114 * blue
+        before_contrast = tl.where(of_mean != 0, grey, before_contrast)
+        other = of_mean * mean + tl.load(blends + 3 * row + 2) * grey
+        red, green, blue = _mix(red, of_image, other), _mix(green, of_image, other), _mix(blue, of_image, other)
+    return red, green, blue, before_contrast
+
+
+@triton.jit(do_not_specialize=["area"])
+def jitter_kernel(pixels: tl.tensor, blends: tl.tensor, area: int, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64)
+    image, own = pixels + 3 * index * area, blends + 9 * index
+    totals = tl.zeros((BLOCK,), tl.float32)
+    start = 0
+    while start < area:
+        place = start + tl.arange(0, BLOCK)
+        # Places past the end are black, and stay so while the mean is 0.
+        totals += _jittered(image + 3 * place, place < area, own, 0.0)[3]
+        start += BLOCK
+    mean = tl.sum(totals) / area
+    start = 0
+    while start < area:
+        place = start + tl.arange(0, BLOCK)
+        colours = _jittered(image + 3 * place, place < area, own, mean)
+        for channel in tl.static_range(3):
+            tl.store(image + 3 * place + channel, (colours[channel] + 0.5).to(tl.int32).to(tl.uint8), place < area)
+        start += BLOCK
+
+
+class Tables(NamedTuple):
+    """Each has a row for each of the 28 choices."""
+
+    kinds: torch.Tensor
+    weights: torch.Tensor  # of the image, and of what it is blended with
+    sources: torch.Tensor  # for each pixel, the pixel that it comes from, or -1 for black
+    levels: torch.Tensor  # what each grey level becomes, unless that depends on the image
+
+
+# Sizes follow one another, so old ones are dropped. Each transfer has its own, as only its stream follows the upload.
+@lru_cache(maxsize=2)
+def tabulate(magnitude: int, height: int, width: int, transfer: Transfer) -> Tables:
+    listed = operations(magnitude, height, width)
+    # Counted from 1, since torchvision fills with 0.
+    numbered = torch.arange(1, height * width + 1, dtype=torch.float32).view(1, height, width)
+    ramp = torch.arange(256, dtype=torch.uint8).view(1, 1, 256)
+    tables = Tables(
+        kinds=torch.tensor([each.kind for each in listed], dtype=torch.int32),
+        weights=torch.tensor([[each.factor, 1 - each.factor] for each in listed], dtype=torch.float32),
+        sources=torch.cat([each.apply(numbered) if each.kind == Kind.MOVE else numbered for each in listed]).int() - 1,
+        levels=torch.cat([each.apply(ramp) if each.kind == Kind.RELEVEL else ramp for each in listed]),
+    )
+    return Tables(*map(transfer.upload, tables))
+
+
+BLOCK = 1024  # pixels that a program counts at once, and bytes that a program transforms
+
+CONTRAST = tl.constexpr(Kind.CONTRAST.value)
+AUTOCONTRAST = tl.constexpr(Kind.AUTOCONTRAST.value)
+EQUALIZE = tl.constexpr(Kind.EQUALIZE.value)
+SATURATION = tl.constexpr(Kind.SATURATION.value)
+SHARPNESS = tl.constexpr(Kind.SHARPNESS.value)
+
+
+def augment_with_kernels(pixels: torch.Tensor, augmentation: Augmentation, transfer: Transfer) -> torch.Tensor:
+    count, height, width, _ = pixels.shape
+    kinds, weights, sources, levels = tabulate(augmentation.magnitude, height, width, transfer)
+    rounds = transfer.upload(torch.from_numpy(augmentation.choices.T.astype(np.int32, order="C")))
+    lookups = transfer.device_buffer((count, 3, 256), torch.uint8)
+    pixels, out = pixels.contiguous(), transfer.device_buffer(pixels.shape, torch.uint8)
+    for choices in rounds:
+        lookup_kernel[count, 3](pixels, choices, kinds, weights, levels, lookups, height * width, BLOCK)
+        transform_kernel[count, triton.cdiv(3 * height * width, BLOCK)](
+            pixels, choices, kinds, weights, sources, lookups, out, height, width, BLOCK
+        )
+        pixels, out = out, pixels
+    return pixels
+
+
+@triton.jit
+def _grey(reds: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    red = tl.load(reds, wanted, 0).to(tl.float32)
+    green = tl.load(reds + 1, wanted, 0).to(tl.float32)
+    blue = tl.load(reds + 2, wanted, 0).to(tl.float32)
+    return tl.floor(tl.fma(blue, 0.114, tl.fma(green, 0.587, red * 0.2989)))
+
+
+@triton.jit
+def _blend(values: tl.tensor, other: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    return tl.fma(other, tl.load(weights + 1), values * tl.load(weights))
+
+
+@triton.jit
+def _to_bytes(values: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(values, 0.0), 255.0).to(tl.int32).to(tl.uint8)
+
+
+@triton.jit
+def _mean_grey(image: tl.tensor, area: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    totals = tl.zeros((BLOCK,), tl.int32)
+    start = 0
+    while start < area:
+        place = start + tl.arange(0, BLOCK)
+        totals += _grey(image + 3 * place, place < area).to(tl.int32)
+        start += BLOCK
+    return tl.div_rn(tl.sum(totals.to(tl.int64)).to(tl.float32), area.to(tl.float32))
+
+
+@triton.jit
+def _histogram(channel: tl.tensor, area: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    counts = tl.zeros((256,), tl.int32)
+    start = 0
+    while start < area:
+        place = start + tl.arange(0, BLOCK)
+        counts += tl.histogram(tl.load(channel + 3 * place, place < area, 0).to(tl.int32), 256)
+        start += BLOCK
+    # Places past the end were counted as black.
+    return counts - tl.where(tl.arange(0, 256) == 0, start - area, 0)
+
+
+# No size, batch or offset into the choices is specialised on, so each kernel is compiled once.
+@triton.jit(do_not_specialize=["choices", "area"])
+def lookup_kernel(
+    pixels: tl.tensor,
+    choices: tl.tensor,
+    kinds: tl.tensor,
+    weights: tl.tensor,
+    levels: tl.tensor,
+    lookups: tl.tensor,
+    area: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    index, channel = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    image, choice = pixels + 3 * index * area, tl.load(choices + index)
+    kind, level = tl.load(kinds + choice), tl.arange(0, 256)
+    lookup = tl.load(levels + 256 * choice + level).to(tl.float32)
+    if kind == CONTRAST:
+        lookup = _blend(lookup, _mean_grey(image, area, BLOCK), weights + 2 * choice)
+    if (kind == AUTOCONTRAST) | (kind == EQUALIZE):
+        counts = _histogram(image + channel, area, BLOCK)
+        darkest, lightest = tl.min(tl.where(counts > 0, level, 255)), tl.max(tl.where(counts > 0, level, 0))
+        spread = tl.maximum(lightest - darkest, 1).to(tl.float32) * (1 / 255)
+        stretched = tl.div_rn((level - darkest).to(tl.float32), spread)
+        lookup = tl.where((kind == AUTOCONTRAST) & (lightest > darkest), stretched, lookup)
+        step = tl.sum(tl.where(level < lightest, counts, 0)) // 255
+        equalized = (tl.cumsum(counts, 0) - counts + step // 2) // tl.maximum(step, 1)
+        lookup = tl.where((kind == EQUALIZE) & (step > 0), equalized.to(tl.float32), lookup)
+    tl.store(lookups + 256 * (3 * index + channel) + level, _to_bytes(lookup))
+
+
+@triton.jit
+def _blurred(centres: tl.tensor, width: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Return the rounded mean of 3 x 3 pixels, of which the centre counts five times."""
+    total = 4 * tl.load(centres, wanted, 0).to(tl.int32)
+    for down in tl.static_range(3):
+        for across in tl.static_range(3):
+            total += tl.load(centres + 3 * (width * (down - 1) + (across - 1)), wanted, 0).to(tl.int32)
+    return ((total + 6) // 13).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["choices", "height", "width"])
+def transform_kernel(
+    pixels: tl.tensor,
+    choices: tl.tensor,
+    kinds: tl.tensor,
+    weights: tl.tensor,
+    sources: tl.tensor,
+    lookups: tl.tensor,
+    out: tl.tensor,
+    height: int,
+    width: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    index, area = tl.program_id(0).to(tl.int64), height * width
+    image, choice = pixels + 3 * index * area, tl.load(choices + index)
+    kind, byte = tl.load(kinds + choice), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place, channel, inside = byte // 3, byte % 3, byte < 3 * area
+    source = tl.load(sources + choice * area + place, inside, -1)
+    level = tl.load(image + 3 * source + channel, source >= 0, 0).to(tl.int32)
+    value = tl.load(lookups + 256 * (3 * index + channel) + level).to(tl.float32)
+    if kind == SATURATION:
+        value = _blend(value, _grey(image + 3 * place, inside), weights + 2 * choice)
+    if kind == SHARPNESS:
+        row, column = place // width, place % width
+        interior = (row > 0) & (row < height - 1) & (column > 0) & (column < width - 1)
+        blurring = tl.where(interior, _blurred(image + byte, width, interior) - value, 0.0)
+        value = tl.fma(blurring, tl.load(weights + 2 * choice + 1), value)
+    tl.store(out + 3 * index * area + byte, _to_bytes(value), inside)

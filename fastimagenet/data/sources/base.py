@@ -1,0 +1,92 @@
+"""What prep needs from any form of image set."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from fastimagenet.data.sources.containers import Content, read_content
+
+if TYPE_CHECKING:
+    from fastimagenet.data.sources.label_lists import LabelList
+
+SAMPLES_PER_SPLIT = 48
+SAMPLE_BYTES = 32 << 20
+
+
+class SourceImage(NamedTuple):
+    split: str  # "train" or "val"
+    name: str  # within the set, or within its archive
+    class_name: str
+    nbytes: int
+    content: Content  # anything but bytes leaves the reading to a worker, and to none if the image is already packed
+    archive: str | None = None  # where the source has several
+
+    def read(self) -> bytes:
+        return read_content(self.content)
+
+
+@dataclass(frozen=True)
+class SplitSurvey:
+    """What is known of a split before the one pass over its images."""
+
+    images: int
+    samples: list[SourceImage]  # for estimating the store's size
+    counts: dict[str, int] | None = None  # by class, where a listing tells
+    exact: bool = True  # otherwise `images` is a guess, and the split may turn out not to exist
+
+
+Survey = dict[str, SplitSurvey]
+
+
+@dataclass
+class Classes:
+    """What a source itself says about its classes."""
+
+    numbered: bool = False  # class names that are all numbers are the labels themselves
+    names: list[str] | None = None  # in label order, present or not
+    titles: dict[str, str] = field(default_factory=dict)  # words for names such as n01440764
+    first_validation: dict[int, str] = field(default_factory=dict)  # of ImageNet's first images, where a list tells
+
+
+class Source(ABC):
+    """Each form of image set is one subclass, in a module of `forms` with a `find` function that recognises it."""
+
+    form: str  # in words, for the user
+    location = ""  # as `open_source` would take it again
+    label_files: Sequence[Path] = ()
+    label_list: "LabelList | None" = None  # what those files hold
+    label_column: str | None = None
+    split_column: str | None = None
+    has_sidecar = False  # a list that lies beside its images is read
+    imagenet = False  # known from more than its images' names
+    for_validation = False  # it has no splits, and is published for validation
+
+    def __init__(self, form: str, classes: Classes | None = None) -> None:
+        self.form, self.classes = form, classes or Classes()
+
+    @abstractmethod
+    def survey(self) -> Survey: ...
+
+    @abstractmethod
+    def images(self) -> Iterator[SourceImage]:
+        """Every image, in the same order on every call: a killed prep relies on that to continue."""
+
+
+def first_few(images: Iterable[SourceImage]) -> list[SourceImage]:
+    few: list[SourceImage] = []
+    for image in images:
+        few.append(image)
+        if len(few) == SAMPLES_PER_SPLIT or sum(each.nbytes for each in few) > SAMPLE_BYTES:
+            break
+    return few
+
+
+def survey_stream(images: Iterable[SourceImage], nbytes: int) -> SplitSurvey:
+    """Estimate a split from its first images, since archives of `nbytes` cannot be counted without reading all."""
+    samples = first_few(images)
+    block = 512  # a tar's header for each
+    return SplitSurvey(
+        nbytes * len(samples) // (sum(each.nbytes + block for each in samples) or 1), samples, exact=False
+    )

@@ -1,0 +1,355 @@
+"""`prep resize-imagenet`: bring a store to hold the wanted sizes of a source, whatever state it is in now."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastimagenet.data.sources import imagenet
+from fastimagenet.data.sources.base import Source, Survey
+from fastimagenet.data.sources.class_lists import ClassList
+from fastimagenet.data.sources.classes import (
+    Found,
+    LabelOrder,
+    label_order,
+    listed_classes,
+    names_by_number,
+    tell_meaning_of_numbers,
+    warn_of_surprises,
+)
+from fastimagenet.data.sources.imagenet import check_numbering, unusual_order
+from fastimagenet.data.store.appearance import colour_name, parse_background
+from fastimagenet.data.store.codecs import Asked, choose_codecs, sizes_for_gpus
+from fastimagenet.data.store.forecast import Forecast, forecast
+from fastimagenet.data.store.format import (
+    AS_SEEN,
+    CATALOG,
+    JOURNAL_NAME,
+    MANIFEST_NAME,
+    Appearance,
+    Codec,
+    Encoding,
+    Exif,
+    Journal,
+    Manifest,
+    Reading,
+    Size,
+    read_document,
+    sorted_sizes,
+)
+from fastimagenet.data.store.holdout import HeldOut, HeldOutByContent
+from fastimagenet.data.store.job import PackJob, no_size_asked
+from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.split_writer import different_source, read_catalog
+from fastimagenet.data.store.white_level import UnmeasuredError, find_white_level, measure, require_room, tell_of_scale
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.recipe import Recipe
+from fastimagenet.utils.files import HeldFolder, is_unused, sole_writer
+from fastimagenet.utils.limits import available_cpus
+
+SizesBySplit = Mapping[str, Collection[Size]]
+DEFAULT_SIZES: SizesBySplit = {"train": (128, 160, 224), "val": (128, 160, 224, "full")}
+
+log = logging.getLogger(__name__)
+
+
+def pack(source: Source, root: str | Path, sizes: SizesBySplit = DEFAULT_SIZES, **options: Any) -> Store:
+    return Prep(source, root, sizes, **options).run()
+
+
+class Prep:
+    """Makes, continues, extends or repairs the store at `root`. Only `run` writes anything.
+
+    Options that are None default to what the store already uses. `classes` are in label order, with or without titles.
+    `recipes` are those that `sizes` were chosen for.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        root: str | Path,
+        sizes: SizesBySplit,
+        *,
+        recipes: Sequence[Recipe] = (),
+        classes: Sequence[str] | Mapping[str, str] | ClassList | None = None,
+        encoding: Encoding | None = None,
+        quality: int | None = None,
+        val_encoding: Encoding | None = None,
+        val_quality: int | None = None,
+        workers: int | None = None,
+        exif: Exif | None = None,
+        background: str | Sequence[int] | None = None,
+        white_level: int | None = None,
+        val_fraction: float | None = None,
+        seed: int | None = None,
+        skip_bad: int = 0,
+    ) -> None:
+        self._root, self._sizes, self._recipes, self._skip_bad = (root := Path(root)), sizes, recipes, skip_bad
+        self._workers, self._classes = workers or available_cpus(), classes
+        self._asked = {"train": Asked(encoding, quality), "val": Asked(val_encoding, val_quality, "val_")}
+        if isinstance(classes, Sequence) and len(set(classes)) < len(classes):
+            raise UserError("`classes` has a name more than once. Give each class a name of its own.")
+        if not (is_unused(root) or (root / MANIFEST_NAME).exists() or (root / JOURNAL_NAME).exists()):
+            raise UserError(f"{root} holds other files and is not a store. Give a new or empty folder as DATA.")
+        self._label_list = source.label_list
+        self._reading = reading = _reading(root, source, {"exif": exif, "val_fraction": val_fraction, "seed": seed})
+        self._source = _with_validation_split(source, reading)
+        self._survey = survey = self._source.survey()
+        if self._label_list and all(split.exact for split in survey.values()):
+            self._label_list.require_used()
+        if not (("train" in survey and sizes.get("train")) or self._asked["val"]):
+            self._asked["val"] = self._asked["train"]  # there is nothing else that they could be meant for
+        seen = {split: each.counts or {image.class_name for image in each.samples} for split, each in survey.items()}
+        listed = list(self._listed(seen)) or None
+        self._from_imagenet = imagenet.is_from_imagenet(self._source, survey, listed)
+        if "exif" not in reading.model_fields_set:
+            reading.exif = "ignore" if self._from_imagenet else "apply"
+        if "appearance" not in reading.model_fields_set:
+            reading.appearance = Appearance(white_level=None) if self._from_imagenet else AS_SEEN
+        self._level_is_given = white_level is not None
+        self._finds_level = not self._level_is_given and _white_level_is_open(root, reading)
+        reading.appearance = _appearance(root, reading.appearance, background, white_level)
+        _announce(self._source, survey, reading)
+        if source.for_validation and val_fraction is None and "train" not in survey:
+            log.info("This set is published for validation; --val-fraction changes that.")
+        # Where a listing tells the classes, a source that is refused costs no time and leaves no folder behind.
+        counts = {split: each.counts for split, each in survey.items() if each.counts}
+        check_numbering(
+            source.classes.first_validation, names_by_number(counts, source.classes, listed), "train" in survey
+        )
+        _label_order(root, self._source, counts, listed)
+
+    def forecast(self) -> Forecast:
+        manifest, journal = self._documents()
+        codecs = self._still_to_make(manifest, journal)
+        return forecast(self._root, self._survey, manifest, journal, self._sizes, codecs, self._recipes, self._workers)
+
+    def run(self) -> Store:
+        if isinstance(self._source, HeldOutByContent):
+            self._survey = self._source.choose(self._workers)
+            if self._label_list:
+                self._label_list.require_used()
+        with sole_writer(self._root) as held:
+            journal = read_document(self._root / JOURNAL_NAME, Journal)
+            # The source may have changed since an earlier attempt found its level.
+            measured = bool(
+                self._finds_level and journal and journal.reading and journal.reading.appearance.white_level
+            )
+            if measured:
+                self._measure()
+            try:
+                job = self._pack(held, measured)
+            except UnmeasuredError:
+                self._measure()
+                job = self._pack(held, measured=True)
+        store = Store(self._root)
+        for split in store.manifest.splits.keys() - job.classes_found.keys():
+            # It is no error, since each split may come from a source of its own.
+            if lacking := sorted_sizes(set(self._sizes.get(split, ())) - set(store.split(split).sizes)):
+                log.warning(
+                    "This source has no %s images, so the store's still lack size %s. Run prep on their source too.",
+                    *(split, some_of(lacking)),
+                )
+        if not self._reading.val_fraction and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
+            _warn_if_not_all_of_imagenet(store)
+        return store
+
+    def _measure(self) -> None:
+        measured, appearance = measure(self._source, self._workers), self._reading.appearance
+        if self._finds_level:
+            self._reading.appearance = appearance.model_copy(update={"white_level": find_white_level(measured)})
+        elif appearance.white_level and not self._level_is_given and (self._root / MANIFEST_NAME).exists():
+            require_room(measured, appearance.white_level)
+        if level := self._reading.appearance.white_level:
+            tell_of_scale(measured, level)
+
+    def _pack(self, held: HeldFolder, measured: bool) -> PackJob:
+        root, source = self._root, self._source
+        with ExitStack() as files:
+            manifest, journal = self._documents()
+            job = PackJob(
+                held, source, manifest, journal, self._still_to_make(manifest, journal), self._skip_bad, files
+            )
+            job.run(self._survey, self._workers, measured)
+            if self._label_list:
+                self._label_list.require_used()
+            titles = self._listed(job.classes_found)
+            order = _label_order(root, source, job.classes_found, listed := list(titles) or None)
+            _check_imagenets_labels(root, source, job.classes_found, order, listed)
+            warn_of_surprises(order, job.classes_found, source.classes, listed or manifest.classes or None)
+            words = {**source.classes.titles, **manifest.titles, **{name: t for name, t in titles.items() if t}}
+            manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
+            if listed:
+                tell_meaning_of_numbers(order, job.classes_found, source.classes, manifest.titles)
+            job.finish(order)
+        return job
+
+    def _listed(self, found: Found) -> Mapping[str, str]:
+        """Return the classes that the user listed, each with its title or an empty string."""
+        if not isinstance(self._classes, ClassList):
+            return self._classes if isinstance(self._classes, Mapping) else dict.fromkeys(self._classes or (), "")
+        old = read_document(self._root / MANIFEST_NAME, Manifest)
+        return listed_classes(self._classes, found, self._source.classes, old.classes if old else [])
+
+    def _documents(self) -> tuple[Manifest, Journal]:
+        """Return the manifest and the journal to go on from."""
+        manifest = Manifest(source=self._source.location, form=self._source.form, reading=self._reading, classes=[])
+        if old := read_document(self._root / MANIFEST_NAME, Manifest):
+            manifest.classes, manifest.titles, manifest.splits = old.classes, old.titles, old.splits
+        journal = read_document(self._root / JOURNAL_NAME, Journal) or Journal()
+        journal.finds_white_level = self._finds_level
+        if journal.reading and (changed := _changed_option(journal.reading, self._reading)):
+            log.info("Starting again, since %s has changed.", changed)
+            for column in (column for split in journal.splits.values() for column in split.values()):
+                column.images = 0
+        return manifest, journal
+
+    def _still_to_make(self, manifest: Manifest, journal: Journal) -> dict[str, dict[Size, Codec]]:
+        sizes = {split: self._sizes.get(split, ()) for split in self._survey}
+        chosen = choose_codecs(sizes, self._asked, sizes_for_gpus(self._recipes), manifest, journal)
+        codecs = {
+            split: _lacking(self._root, manifest, split, wanted)
+            for split, wanted in chosen.items()
+            if wanted or split in manifest.splits
+        }
+        if not codecs:
+            raise no_size_asked(self._source)
+        return codecs
+
+
+def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Reading:
+    """Merge the given options with those that the store was begun with. A finished store's cannot change."""
+    finished = read_document(root / MANIFEST_NAME, Manifest)
+    earlier = finished or read_document(root / JOURNAL_NAME, Journal)
+    before = earlier.reading.model_dump() if earlier and earlier.reading else {}
+    given = {name: value for name, value in options.items() if value is not None}
+    for name, value in given.items():
+        if finished and value != before[name]:
+            raise _packed_with(root, "--" + name.replace("_", "-"), before[name], value)
+    lists = [str(path) for path in source.label_files]
+    labels = {
+        "labels": next(iter(lists), None),
+        "more_labels": lists[1:],
+        "label_column": source.label_column,
+        "split_column": source.split_column,
+        "sidecar": source.has_sidecar,
+    }
+    defaults = {"val_fraction": float(source.for_validation), "split_by": "content"}
+    return Reading.model_validate(defaults | before | given | labels)
+
+
+def _with_validation_split(source: Source, reading: Reading) -> Source:
+    if not reading.val_fraction:
+        return source
+    by_content = reading.split_by == "content" and reading.val_fraction < 1
+    return (HeldOutByContent if by_content else HeldOut)(source, reading.val_fraction, reading.seed)
+
+
+def _appearance(
+    root: Path, before: Appearance, background: str | Sequence[int] | None, level: int | None
+) -> Appearance:
+    """Merge the given options with the store's, or with the defaults."""
+    if level is not None and not (isinstance(level, int) and 0 < level < 2**31):
+        raise UserError(f"The white level cannot be {level!r}. Give the value that stands for white, such as 4095.")
+    colour = before.background if background is None else parse_background(background)
+    if (root / MANIFEST_NAME).exists():
+        if colour != before.background:
+            raise _packed_with(root, "--background", colour_name(before.background), colour_name(colour))
+        if before.white_level and level not in (None, before.white_level):
+            raise _packed_with(root, "--white-level", before.white_level, level)
+    return Appearance(background=colour, white_level=level or before.white_level)
+
+
+def _white_level_is_open(root: Path, reading: Reading) -> bool:
+    if reading.appearance.white_level is None:
+        return True
+    journal = read_document(root / JOURNAL_NAME, Journal)
+    return bool(journal and journal.finds_white_level) and not (root / MANIFEST_NAME).exists()
+
+
+def _packed_with(root: Path, option: str, before: object, value: object) -> UserError:
+    return UserError(f"{root} was packed with {option} {before}. For {value}, pack into a new folder.")
+
+
+def _changed_option(before: Reading, now: Reading) -> str | None:
+    """Return what makes the images that are packed so far out of date, if anything does."""
+    if before.exif != now.exif:
+        return "--exif"
+    if before.appearance.background != now.appearance.background:
+        return "--background"
+    # Without a level, no 16-bit picture has been packed yet.
+    return None if before.appearance.white_level in (None, now.appearance.white_level) else "the white level"
+
+
+def _announce(source: Source, survey: Survey, reading: Reading) -> None:
+    if all(split.exact for split in survey.values()):
+        found = " and ".join(f"{each.images:,} {split}" for split, each in survey.items())
+    else:
+        is_guess = any(split.counts is None for split in survey.values())
+        found = f"{'roughly ' * is_guess}{sum(split.images for split in survey.values()):,}"
+    log.info("Found %s: %s images.", source.form, found)
+    log.info("EXIF orientation is %s; --exif changes that.", "ignored" if reading.exif == "ignore" else "applied")
+    if "val" not in survey:
+        log.warning(
+            "This source has no validation images, and training needs some. To hold out a share of each class, "
+            "pack into a new folder with --val-fraction 0.1; to make it all validation images, --val-fraction 1."
+        )
+
+
+def _label_order(root: Path, source: Source, found: Found, listed: list[str] | None) -> LabelOrder:
+    old, held_out = read_document(root / MANIFEST_NAME, Manifest), isinstance(source, HeldOut)
+    if old is None:
+        return label_order(found, source.classes, listed, gaps_in_val=held_out)
+    if listed is not None and listed != old.classes:
+        raise UserError(f"{root} has another label order than --classes gives. Pack into a new folder to change it.")
+    names = {name for split in found.values() for name in split}
+    if new := {name for name in names - set(old.classes) if not (source.classes.numbered and name.isdecimal())}:
+        raise different_source(root, f"it has no class {some_of(sorted(new))}")
+    return label_order(found, source.classes, old.classes, gaps_in_val=held_out)
+
+
+def _check_imagenets_labels(
+    root: Path, source: Source, found: Found, order: LabelOrder, listed: list[str] | None
+) -> None:
+    packed = read_catalog(root / "val", -1) if "val" in found and (root / "val").exists() else ()
+    first = imagenet.first_validation_classes((entry.name, entry.class_name) for entry in packed)
+    names = names_by_number(found, source.classes, listed) or order.classes
+    numbering = check_numbering(source.classes.first_validation | first, names, "train" in found)
+    for warning in filter(None, (numbering, unusual_order(order.classes))):
+        log.warning("%s", warning)
+
+
+def _warn_if_not_all_of_imagenet(store: Store) -> None:
+    for split, info in store.manifest.splits.items():
+        counts = np.bincount(store.labels(split), minlength=len(store.classes)).tolist()
+        names = (entry.name for entry in read_catalog(store.root / split, info.images))
+        if text := imagenet.differences(split, dict(zip(store.classes, counts, strict=True)), names):
+            log.warning("%s", text)
+
+
+def _lacking(root: Path, manifest: Manifest, split: str, wanted: dict[Size, Codec]) -> dict[Size, Codec]:
+    """The wanted sizes that the store lacks, or holds in files that are missing or cut short."""
+    if split not in manifest.splits:
+        return wanted
+    store, columns = Store(root), manifest.splits[split].columns
+    store.column(split, CATALOG)  # nothing can be added or rebuilt without a sound catalog
+    to_make = {}
+    for size, codec in wanted.items():
+        stored = columns[str(size)].codec if str(size) in columns else None
+        if stored is None:
+            to_make[size] = codec
+        elif stored != codec:
+            raise UserError(
+                f"{root} already holds size {size} as {stored} in its {split} split. "
+                f"For {codec}, choose another size, or pack into a new folder."
+            )
+        else:
+            try:
+                store.column(split, size)
+            except UserError:
+                log.warning("The %s images of size %s are damaged, and have to be rebuilt.", split, size)
+                to_make[size] = stored
+    return to_make

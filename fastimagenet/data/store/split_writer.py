@@ -1,0 +1,233 @@
+"""Filling in what one split lacks, while holding the source against what is already packed."""
+
+import hashlib
+import os
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+
+from fastimagenet.data.sources.base import SourceImage
+from fastimagenet.data.store.decoding import StoredImage
+from fastimagenet.data.store.format import (
+    CATALOG,
+    INDEX_RECORD,
+    LABEL,
+    LABELS_NAME,
+    PLAIN,
+    CatalogEntry,
+    Codec,
+    ColumnInfo,
+    Reading,
+    Size,
+    Skipped,
+    SplitInfo,
+    UnfinishedColumn,
+    column_paths,
+)
+from fastimagenet.errors import UserError
+from fastimagenet.utils.files import write_atomically
+
+_RECORD = struct.Struct("<QIIII")
+assert _RECORD.size == INDEX_RECORD.itemsize
+
+
+class ColumnWriter:
+    def __init__(self, folder: Path, name: str, codec: Codec | None, earlier: UnfinishedColumn | None) -> None:
+        """Continue the column where the journal says it got to, or from the start if the files do not agree."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.codec, self.images, self._data_bytes, self._index_crc = codec, 0, 0, 0
+        self._data_path, self._index_path = column_paths(folder, name)
+        self._data, self._index = self._data_path.open("ab"), self._index_path.open("ab")
+        self.cut_to(earlier.images if earlier and self._can_continue(earlier) else 0)
+
+    def append(self, content: bytes, height: int = 0, width: int = 0) -> None:
+        record = _RECORD.pack(self._data_bytes, len(content), height, width, zlib.crc32(content))
+        self._data.write(content)
+        self._index.write(record)
+        self._data_bytes, self._index_crc = self._data_bytes + len(content), zlib.crc32(record, self._index_crc)
+        self.images += 1
+
+    def cut_to(self, images: int) -> None:
+        self.flush()
+        self.images, self._data_bytes, self._index_crc = images, self._end_of(images), self._crc_of(images)
+        self._data.truncate(self._data_bytes)
+        self._index.truncate(images * _RECORD.size)
+
+    def flush(self, *, durably: bool = False) -> None:
+        for file in (self._data, self._index):
+            file.flush()
+            if durably:
+                os.fsync(file.fileno())
+
+    def progress(self) -> UnfinishedColumn:
+        return UnfinishedColumn(images=self.images, codec=self.codec, index_crc=self._index_crc)
+
+    def info(self) -> ColumnInfo:
+        self.flush()
+        return ColumnInfo(data_bytes=self._data_bytes, index_crc=self._index_crc, codec=self.codec)
+
+    def close(self) -> None:
+        try:
+            self._data.close()
+        finally:
+            self._index.close()
+
+    def _can_continue(self, earlier: UnfinishedColumn) -> bool:
+        return (
+            earlier.codec == self.codec
+            and self._index.tell() >= earlier.images * _RECORD.size
+            and earlier.index_crc in (None, self._crc_of(earlier.images))
+            and self._data.tell() >= self._end_of(earlier.images)
+        )
+
+    def _crc_of(self, images: int) -> int:
+        return zlib.crc32(np.fromfile(self._index_path, INDEX_RECORD, count=images).data)
+
+    def _end_of(self, images: int) -> int:
+        if images == 0:
+            return 0
+        last = np.fromfile(self._index_path, INDEX_RECORD, count=1, offset=(images - 1) * _RECORD.size)[0]
+        return int(last["offset"]) + int(last["length"])
+
+
+class SplitWriter:
+    """Call `lacking` for each source image in order, and later `append` or `skip` in the same order."""
+
+    def __init__(
+        self,
+        folder: Path,
+        finished: SplitInfo | None,
+        codecs: dict[Size, Codec],
+        unfinished: Mapping[str, UnfinishedColumn],
+        skipped: list[Skipped],
+        first_transparent: int | None,
+        files: ExitStack,
+    ) -> None:
+        self._folder, self._finished, self._codecs = folder, finished, codecs
+        to_write: dict[str, Codec | None] = {} if finished else {CATALOG: None}
+        to_write.update({str(size): codec for size, codec in codecs.items()})
+        self.first_transparent = first_transparent
+        self.columns: dict[str, ColumnWriter] = {}
+        for name, codec in to_write.items():
+            self.columns[name] = ColumnWriter(folder, name, codec, unfinished.get(name))
+            files.callback(self.columns[name].close)
+        self._catalogued = finished.images if finished else self.columns[CATALOG].images
+        self._cut_to(self._catalogued)
+        self._earlier = read_catalog(folder, self._catalogued)
+        # Those after the last packed image are simply tried again.
+        before = finished.skipped if finished else [each for each in skipped if each.position < self._catalogued]
+        self._skipped_before = {(each.position, each.name, each.nbytes): each for each in before}
+        self.skipped: list[Skipped] = []
+        self._seen = 0
+        self.rewound = False
+
+    @property
+    def is_new(self) -> bool:
+        return self._finished is None
+
+    def lacking(self, image: SourceImage) -> tuple[dict[Size, Codec], int | None]:
+        """The sizes still to make of this image, and the checksum that its bytes had if it was packed."""
+        position = self._seen
+        if skipped := self._skipped_before.pop((position, image.name, image.nbytes), None):
+            self.skipped.append(skipped)
+            return {}, None
+        if position < self._catalogued:
+            entry = next(self._earlier)
+            if (entry.name, entry.class_name, entry.nbytes) == (image.name, image.class_name, image.nbytes):
+                self._seen += 1
+                sizes = self._codecs.items()
+                return {size: codec for size, codec in sizes if self.columns[str(size)].images <= position}, entry.crc
+            self._source_changed(position, f"{image.name} is new or changed, or {entry.name} is gone")
+        elif self._finished:
+            self._source_changed(position, f"{image.name} is new")
+        return self._codecs, None
+
+    def append(
+        self, new: CatalogEntry | None, digest: int, stored: Mapping[Size, StoredImage], transparent: bool
+    ) -> None:
+        if new:
+            if transparent and self.first_transparent is None:
+                self.first_transparent = self.columns[CATALOG].images
+            self.columns[CATALOG].append(new.encode(), *divmod(digest, 2**32))  # in place of height and width
+        for size, image in stored.items():
+            self.columns[str(size)].append(*image)
+
+    def skip(self, image: SourceImage, reason: str) -> None:
+        position = self.columns[CATALOG].images
+        self.skipped.append(
+            Skipped(name=image.name, archive=image.archive, nbytes=image.nbytes, reason=reason, position=position)
+        )
+
+    def commit(self) -> tuple[dict[str, UnfinishedColumn], list[Skipped]]:
+        """Flush what was appended to the disk, and return each column's progress and the skipped images."""
+        for column in self.columns.values():
+            column.flush(durably=True)
+        columns = {name: each.progress() for name, each in self.columns.items()}
+        return columns, [*self.skipped, *self._skipped_before.values()]
+
+    def end_of_source(self) -> None:
+        if self._seen < self._catalogued:
+            self._source_changed(self._seen, f"{next(self._earlier).name} is gone")
+
+    def finish(self, label_of: Mapping[str, int], reading: Reading) -> SplitInfo:
+        columns = {name: column.info() for name, column in self.columns.items()}
+        if self._finished:
+            return self._finished.model_copy(update={"columns": self._finished.columns | columns})
+        labels = np.empty(self.columns[CATALOG].images, LABEL)
+        if not len(labels):
+            raise UserError(f"None of the {self._folder.name} images can be read. Give a source that has sound ones.")
+        fingerprint = hashlib.sha256(self._choices(reading).encode())
+        for position, entry in enumerate(read_catalog(self._folder, len(labels))):
+            labels[position] = label = label_of[entry.class_name]
+            fingerprint.update(f"{label} {entry.nbytes} {entry.crc}\n".encode())
+        write_atomically(self._folder / LABELS_NAME, labels.tobytes())
+        return SplitInfo(
+            images=len(labels),
+            fingerprint=fingerprint.hexdigest(),
+            labels_crc=zlib.crc32(labels.data),
+            columns=columns,
+            skipped=self.skipped,
+            has_transparency=self.first_transparent is not None,
+        )
+
+    def _choices(self, reading: Reading) -> str:
+        """Return the choices that shaped the pixels. Ordinary pictures keep the fingerprint that they always had."""
+        background, level = reading.appearance.background, reading.appearance.white_level
+        lines: list[str] = [reading.exif]
+        if background and self.first_transparent is not None:
+            lines.append("background {} {} {}".format(*background))
+        if level not in (None, PLAIN.white_level):
+            lines.append(f"white_level {level}")
+        return "".join(f"{line}\n" for line in lines)
+
+    def _source_changed(self, position: int, how: str) -> None:
+        if self._finished:
+            raise different_source(self._folder.parent, how)
+        # Typically the user has mended what stopped the last attempt. All before this image still holds.
+        self._catalogued = position
+        self._cut_to(position)
+        self._skipped_before.clear()
+        self.rewound = True
+
+    def _cut_to(self, images: int) -> None:
+        if self.first_transparent is not None and self.first_transparent >= images:
+            self.first_transparent = None
+        for column in self.columns.values():
+            column.cut_to(min(column.images, images))
+
+
+def read_catalog(folder: Path, images: int) -> Iterator[CatalogEntry]:
+    """Read the first `images` entries, also of a catalog that the manifest does not list yet."""
+    data_path, index_path = column_paths(folder, CATALOG)
+    records = np.fromfile(index_path, INDEX_RECORD, count=images)
+    with data_path.open("rb") as lines:
+        for crc in records["crc"].tolist():
+            yield CatalogEntry.decode(lines.readline(), crc, data_path)
+
+
+def different_source(root: Path, how: str) -> UserError:
+    return UserError(f"{root} was packed from other images: {how}. Pack this source into a new folder.")

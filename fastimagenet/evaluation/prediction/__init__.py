@@ -1,1 +1,0 @@
-"""Labelling pictures with trained weights."""

@@ -1,0 +1,108 @@
+"""What a network answered for each validation image. It needs no torch, so that reports can read it."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from fastimagenet.data.sources import imagenet
+from fastimagenet.data.store.format import Size
+from fastimagenet.data.store.reader import Store
+
+CALIBRATION_BINS = 15
+NO_ANSWER = -1  # where an output is NaN or infinite
+
+
+class ClassRow(NamedTuple):
+    label: int
+    images: int
+    top1: float
+    top5: float
+    mistaken_for: int  # the commonest wrong answer, or NO_ANSWER
+    times: int
+
+
+class MultiLabelScore(NamedTuple):
+    """Accuracy in percent, over the images that have one or more right labels."""
+
+    images: int
+    top1: float
+    top5: float
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """Each array has a row for each image that was scored. Labels and choices are positions in `classes`."""
+
+    store: Path
+    size: Size
+    classes: list[str]  # all that the network chose among
+    indices: np.ndarray = field(repr=False)  # of the images, in the store's whole validation split
+    labels: np.ndarray = field(repr=False)
+    choices: np.ndarray = field(repr=False)  # up to five, best first
+    confidence: np.ndarray = field(repr=False)  # the probability of the first choice
+    # From a file of several labels an image, by row. A label that the network cannot choose is only a name here.
+    right_labels: dict[int, dict[str, int | None]] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The images' names in the source of the store."""
+        return [entry.name for entry in Store(self.store).catalog("val", self.indices)]
+
+    @cached_property
+    def titles(self) -> dict[str, str]:
+        """Words for the classes whose names are codes."""
+        titles = Store(self.store).manifest.titles
+        if any(imagenet.WNID.fullmatch(name) and name not in titles for name in self.classes):
+            with suppress(ImportError):
+                from timm.data import ImageNetInfo
+
+                return dict(ImageNetInfo().label_descriptions(as_dict=True)) | titles
+        return titles
+
+    def calibration_error(self) -> float | None:
+        """Return the expected calibration error (Guo et al., 2017) in percent, or None if no image has an answer."""
+        answered = self.choices[:, 0] != NO_ANSWER
+        if not answered.any():
+            return None
+        confidence, right = self.confidence[answered], (self.choices[:, 0] == self.labels)[answered]
+        bins = np.digitize(confidence, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], right=True)
+        return 100 * float(np.abs(np.bincount(bins, confidence - right)).sum()) / len(confidence)
+
+    def multi_label_score(self) -> MultiLabelScore | None:
+        if not self.right_labels:
+            return None
+        hits = np.array([self.accepted(row) for row in self.right_labels])
+        images = len(hits)
+        return MultiLabelScore(images, 100 * int(hits[:, 0].sum()) / images, 100 * int(hits.any(1).sum()) / images)
+
+    def accepted(self, row: int) -> list[bool]:
+        """Return which of an image's choices are among its several right labels."""
+        right = self.right_labels.get(row, {}).values()
+        return [choice in right for choice in self.choices[row].tolist()]
+
+    def mistakes(self) -> np.ndarray:
+        """Return the rows whose first choice is not the store's label, most confident first."""
+        wrong = np.flatnonzero(self.choices[:, 0] != self.labels)
+        return wrong[np.argsort(-self.confidence[wrong], kind="stable")]
+
+    def confusions(self) -> list[tuple[int, int, int]]:
+        """Return (label, wrong answer, images), commonest first."""
+        wrong = (self.choices[:, 0] != self.labels) & (self.choices[:, 0] != NO_ANSWER)
+        pairs, counts = np.unique(np.stack([self.labels, self.choices[:, 0]], 1)[wrong], axis=0, return_counts=True)
+        return [tuple(row) for row in np.column_stack([pairs, counts])[np.argsort(-counts, kind="stable")].tolist()]
+
+    def by_class(self) -> list[ClassRow]:
+        """Return a row for each class that has images, worst first."""
+        hits, images = self.choices == self.labels[:, None], np.bincount(self.labels).tolist()
+        top1, top5 = (np.bincount(self.labels, right).tolist() for right in (hits[:, 0], hits.any(1)))
+        commonest = {label: (answer, times) for label, answer, times in reversed(self.confusions())}
+        rows = (
+            ClassRow(n, count, 100 * top1[n] / count, 100 * top5[n] / count, *commonest.get(n, (NO_ANSWER, 0)))
+            for n, count in enumerate(images)
+            if count
+        )
+        return sorted(rows, key=lambda row: (row.top1, row.top5))

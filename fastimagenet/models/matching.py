@@ -1,0 +1,96 @@
+"""Whether trained weights and a store agree on the classes, and on how pictures look."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection
+
+from fastimagenet.data.sources import imagenet
+from fastimagenet.data.store.appearance import colour_name
+from fastimagenet.data.store.reader import Store
+from fastimagenet.errors import UserError, some_of
+from fastimagenet.models import from_timm, from_torchvision
+from fastimagenet.models.trained import Trained
+from fastimagenet.models.weight_files import Description
+
+log = logging.getLogger(__name__)
+
+
+def outputs_by_class(classes: list[str], needed: Collection[str], trained: Trained) -> dict[str, int]:
+    """Return the output for each of the `needed` among a store's `classes`. What is only assumed gets a warning."""
+    counts = Counter(trained.classes or ())
+    named = {name: output for output, name in enumerate(trained.classes or ()) if counts[name] == 1}
+    if not (unknown := [name for name in needed if name not in named]):
+        if classes != trained.classes:
+            log.info("The store's classes are matched to the network's %d outputs by name.", trained.outputs)
+        return named
+    if all(map(imagenet.WNID.fullmatch, needed)) and _has_imagenets_words(trained.classes or []):
+        is_whole = len(classes) == imagenet.CLASSES and all(map(imagenet.WNID.fullmatch, classes))
+        wnids = sorted(classes) if is_whole else from_timm.imagenet_classes()
+        if set(needed) <= set(wnids):
+            log.info("The weights name ImageNet's classes in words, which are matched to the store's wnids.")
+            return {name: output for output, name in enumerate(wnids, trained.outputs - imagenet.CLASSES)}
+    in_label_order = {name: label for label, name in enumerate(classes)}
+    numbered = set(classes) == set(map(str, range(len(classes))))
+    if trained.outputs == len(classes):
+        if numbered and named and named.keys().isdisjoint(classes):
+            log.warning("The store's classes are numbers. Taking class 0 to be %s, and so on.", next(iter(named)))
+            return {name: int(name) for name in classes}
+        if not trained.description and all(named.get(name, label) == label for name, label in in_label_order.items()):
+            log.warning(
+                "The weights do not name the store's classes. Taking label order to be the network's output order.%s",
+                _doubt_about(classes, numbered),
+            )
+            return in_label_order
+    elif not named and trained.outputs == imagenet.CLASSES and all(map(imagenet.WNID.fullmatch, needed)):
+        usual = {name: output for output, name in enumerate(from_timm.imagenet_classes())}
+        if not (unknown := [name for name in needed if name not in usual]):
+            log.warning("The weights do not name their classes. Taking them to be ImageNet's 1,000, sorted by wnid.")
+            return usual
+    raise UserError(
+        f"The network has {trained.outputs} classes, and the store has {len(classes)}, among them "
+        f"{some_of(unknown, 3)}, which the weights do not name. Pack the images with --classes FILE, "
+        "listing the network's classes in its order."
+    )
+
+
+def _has_imagenets_words(names: list[str]) -> bool:
+    """Whether these are ImageNet's classes in the usual order, perhaps after a background class. Spellings vary."""
+    if len(names) - imagenet.CLASSES not in (0, 1):
+        return False
+    pairs = zip(names[-imagenet.CLASSES :], from_torchvision.imagenet_words(), strict=True)
+    return sum(usual.lower() in name.lower().replace("_", " ") for name, usual in pairs) >= 0.98 * imagenet.CLASSES
+
+
+def _doubt_about(classes: list[str], numbered: bool) -> str:
+    """Say so if the store's order is not the one that nearly all networks have for these classes."""
+    if not (numbered or all(map(imagenet.WNID.fullmatch, classes))):
+        return ""
+    if classes == (usual := sorted(classes, key=int if numbered else str)):
+        return ""
+    return (
+        f" That is {some_of(classes, 3)}, where most networks have {some_of(usual, 3)}. If this one does too, the "
+        "score is wrong: pack the images with --classes FILE, listing them in that order."
+    )
+
+
+def require_same_appearance(ours: Description | None, store: Store, split: str) -> None:
+    if ours is None:
+        return
+    trained, stored = ours.appearance, store.manifest.reading.appearance
+    if trained.white_level and stored.white_level not in (None, trained.white_level):
+        raise UserError(
+            f"The weights were trained with {trained.white_level} as the white of 16-bit pictures, and this store has "
+            f"{stored.white_level}. Pack the pictures into a new store with --white-level {trained.white_level}."
+        )
+    # ImageNet drops alpha and has a few such pictures, which tells nothing about its weights.
+    transparency = {ours.had_transparency if trained.background else None, store.split(split).has_transparency}
+    if trained.background != stored.background and True in transparency and False not in transparency:
+        difference = (
+            f"The weights were trained with {colour_name(trained.background)} as the background of transparent "
+            f"pictures, and this store has {colour_name(stored.background)}."
+        )
+        remedy = f"the pictures into a new store with --background {colour_name(trained.background)}."
+        if None not in transparency:
+            raise UserError(f"{difference} Pack {remedy}")
+        # One side does not say whether it has any, and a stray PNG among photographs changes nothing.
+        log.warning("%s If many are transparent, the answers are wrong: pack %s", difference, remedy)

@@ -1,0 +1,99 @@
+"""Keys that are each valid, but do not go together."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from fastimagenet.errors import some_of
+from fastimagenet.user_code import is_reference
+
+if TYPE_CHECKING:
+    from fastimagenet.recipe.recipe import Recipe
+
+BUILT_IN_OPTIMIZERS = ("sgd", "apex-sgd", "adamw", "lars", "muon")
+# Ten times what AdamW and Muon are usually given, and below what SGD is.
+_ADAPTIVE_RATE_LIMIT = 0.1
+_LARGEST_STD = 10
+
+
+def contradictions(recipe: "Recipe") -> Iterator[str]:
+    """Yield each reason why the recipe cannot run."""
+    if recipe.warmup_epochs >= recipe.epochs:
+        yield f"warmup_epochs is {recipe.warmup_epochs:g}, and the run has {recipe.epochs} epochs. Make it fewer."
+    if isinstance(recipe.pretrained, str) and (word := recipe.pretrained.lower()) in ("true", "false"):
+        yield f"pretrained is the text {recipe.pretrained!r}. Write {word} in lower case, without quotes."
+    if recipe.lr_shape == "step" and not recipe.lr_steps:
+        yield 'lr_shape = "step" needs the epochs at which the rate drops. Add them, as lr_steps = [30, 60].'
+    if recipe.max_momentum and not 0 < recipe.momentum <= recipe.max_momentum:
+        yield "max_momentum is the momentum at a rate of 0. Make momentum, at the peak rate, above 0 and no larger."
+    if recipe.objective and recipe.teacher:
+        yield "teacher is for the built-in objective. With an objective of your own, load the teacher there."
+    if not any(recipe.class_weights):
+        yield "class_weights has no weight above 0, so nothing would be learnt. Give each class a weight."
+    if repeated := [name for name, count in Counter(recipe.classes).items() if count > 1]:
+        yield f"classes lists {some_of(repeated)} more than once. Name each class once."
+    if (recipe.mean is None) != (recipe.std is None):
+        yield "mean and std go together. Give both."
+    if recipe.resize_mode in ("squash", "pad") and any(phase.rect_val for phase in recipe.phases):
+        yield f'resize_mode = "{recipe.resize_mode}" makes every picture a square. Set rect_val = false.'
+    if recipe.optimizer_options and recipe.optimizer in BUILT_IN_OPTIMIZERS:
+        yield (
+            f'optimizer_options is for a "torch:", "timm:" or "module:function" optimizer. "{recipe.optimizer}" takes '
+            "keys of the recipe itself, such as momentum and beta2."
+        )
+    for key in sorted(recipe.optimizer_options.keys() & {"lr", "weight_decay"}):
+        yield f"optimizer_options cannot set {key}, which the recipe decides. Use the recipe's own {key}."
+    if recipe.nesterov and (recipe.optimizer == "adamw" or not recipe.momentum):
+        yield 'nesterov needs a momentum above 0, and an optimizer other than "adamw". Set nesterov = false.'
+
+
+def scale_fault(mean: Sequence[float], std: Sequence[float]) -> str | None:
+    """Say so if these are meant for pixels from 0 to 255."""
+    if max(mean) <= 1 and max(std) <= _LARGEST_STD:
+        return None
+    meant = ([round(each / 255, 4) for each in values] for values in (mean, std))
+    return "mean and std are for pixels from 0 to 1. Divide them by 255: mean = {}, std = {}.".format(*meant)
+
+
+def doubts(recipe: "Recipe") -> Iterator[str]:
+    """Yield a warning for each setting that can run, but was probably not meant."""
+    for number, (before, phase) in enumerate(itertools.pairwise(recipe.phases), 2):
+        if phase.lr == before.lr and phase.lr[0] != phase.lr[1]:
+            yield f"Phase {number} repeats the ramp {list(phase.lr)} of the phase before it. Give it an lr of its own."
+    for number, phase in enumerate(recipe.phases, 1):
+        if phase.source != "full" and (size := max(phase.sizes())) > phase.source:
+            yield f"Phase {number} enlarges every crop: its size {size} is above its source {phase.source}."
+    if recipe.lr_shape != "constant" and any(phase.lr[0] != phase.lr[1] for phase in recipe.phases):
+        yield "lr_shape multiplies the phases' own ramps. For the shape alone, give every phase the peak as its lr."
+    if recipe.freeze and not recipe.pretrained and not is_reference(recipe.arch):
+        yield "freeze keeps weights at their random start, since nothing is pretrained. Add pretrained = true."
+    if any(word in recipe.optimizer.lower() for word in ("adam", "muon")) and recipe.peak_rate > _ADAPTIVE_RATE_LIMIT:
+        yield f"lr reaches {recipe.peak_rate:g}, a rate for SGD. {recipe.optimizer} usually takes 0.001 to 0.01."
+    if recipe.sampling == recipe.class_weights == "balanced":
+        yield 'sampling and class_weights are both "balanced", which favours the rare classes twice. Keep one of them.'
+    if late := [epoch for epoch in recipe.lr_steps if epoch >= recipe.epochs]:
+        yield f"lr_steps has epoch {late[0]:g}, and the run ends at {recipe.epochs}."
+    needs = {
+        "lr_floor": ("an lr_shape that decays", recipe.lr_shape not in ("constant", "step")),
+        "lr_power": ('lr_shape = "polynomial"', recipe.lr_shape == "polynomial"),
+        "lr_steps": ('lr_shape = "step"', recipe.lr_shape == "step"),
+        "lr_step_factor": ('lr_shape = "step"', recipe.lr_shape == "step"),
+        **dict.fromkeys(
+            ("momentum", "max_momentum", "nesterov"),
+            ("a built-in optimizer. Others take optimizer_options", recipe.optimizer in BUILT_IN_OPTIMIZERS),
+        ),
+        "beta2": ('optimizer = "adamw" or "muon"', recipe.optimizer in ("adamw", "muon")),
+        "lars_trust": ('optimizer = "lars"', recipe.optimizer == "lars"),
+        "teacher_arch": ("a teacher", recipe.teacher),
+        "teacher_resize": ("a teacher", recipe.teacher),
+        "distill_weight": ("a teacher", recipe.teacher),
+        "distill_temperature": ("a teacher", recipe.teacher),
+        **dict.fromkeys(("loss", "label_smoothing", "class_weights"), ("the built-in objective", not recipe.objective)),
+        "mix_switch": ("both mixup and cutmix", recipe.mixup and recipe.cutmix),
+        "randaugment_ops": ("a randaugment magnitude", recipe.randaugment),
+    }
+    changed = recipe.model_dump(exclude_defaults=True)
+    for key, (need, met) in needs.items():
+        if key in changed and not met:
+            yield f"{key} has no effect without {need}."

@@ -1,0 +1,152 @@
+"""Colour jitter and random erasing against torchvision's operations and distributions."""
+
+import sys
+
+import null_gpu
+import numpy as np
+import pytest
+import torch
+from support import run
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional as reference
+
+from fastimagenet import Loader
+from fastimagenet.data.loader.augment import blend_on_cpu, blend_with_torch, blender_for_gpu, erase, erase_with_mask
+from fastimagenet.data.loader.plans import TrainingPlanner
+from fastimagenet.data.loader.sampling import draw_erased_boxes, draw_jitter
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.store.reader import Store
+
+ADJUST = (reference.adjust_brightness, reference.adjust_contrast, reference.adjust_saturation)
+DRAWS = 3000
+
+
+def kinds_of(blends):
+    """0 for brightness, 1 for contrast and 2 for saturation, as in torchvision."""
+    return (blends[..., 1] != 0) + 2 * (blends[..., 2] != 0)
+
+
+def jittered_by_torchvision(images, blends):
+    results = []
+    for image, own in zip(images / 255, blends, strict=True):
+        for kind, factor in zip(kinds_of(own), own[:, 0], strict=True):
+            image = ADJUST[kind](image, float(factor))
+        results.append(255 * image)
+    return torch.stack(results)
+
+
+def check_blender(blend, device="cpu"):
+    generator, drawn = torch.Generator().manual_seed(0), draw_jitter(0, np.arange(100), 1.0)
+    blends = drawn[np.unique(kinds_of(drawn), axis=0, return_index=True)[1]]
+    assert len(blends) == 6  # one of each order
+    for height, width in ((5, 7), (50, 45)):
+        scales = torch.rand(6, 1, 1, 3, generator=generator).sqrt()
+        pixels = (torch.rand(6, height, width, 3, generator=generator) * 256 * scales).byte()
+        expected = jittered_by_torchvision(pixels.permute(0, 3, 1, 2), blends)
+        blend(pixels := pixels.to(device), torch.from_numpy(blends).to(device))
+        torch.testing.assert_close(pixels.permute(0, 3, 1, 2).float().cpu(), expected, rtol=0, atol=0.52)
+
+
+def assert_same_distribution(ours, theirs):
+    """The two-sample Kolmogorov-Smirnov test on each column, at a level of about 1 in 10,000."""
+    for one, other in zip(np.sort(ours, axis=0).T, np.sort(theirs, axis=0).T, strict=True):
+        gaps = np.searchsorted(one, other, "right") - np.searchsorted(other, other, "right")
+        assert np.abs(gaps).max() / DRAWS < 2.2 * (2 / DRAWS) ** 0.5
+
+
+def test_jitter_is_torchvisions_rounded_once(device):
+    check_blender(blender_for_gpu(torch.device("cuda", 0)) if device == "cuda" else blend_on_cpu, device)
+    check_blender(blend_with_torch, device)
+
+
+@pytest.mark.parametrize("eraser", [erase, erase_with_mask])
+def test_erasing_is_torchvisions(device, eraser):
+    images, boxes = torch.rand(40, 12, 12, 3) + 1, draw_erased_boxes(0, np.arange(40), 0.7, 12)
+    expected = [
+        reference.erase(image, *box, torch.zeros(()))
+        for image, box in zip(images.permute(0, 3, 1, 2), boxes.tolist(), strict=True)
+    ]
+    eraser(images := images.to(device), boxes, transfer_to(device))
+    assert torch.equal(images.permute(0, 3, 1, 2).cpu(), torch.stack(expected))
+
+
+def test_jitter_is_distributed_as_torchvisions():
+    torch.manual_seed(0)
+    transform, theirs = v2.ColorJitter(0.4, 0.4, 0.4), []
+    for _ in range(DRAWS):
+        order, *factors, _ = transform.make_params([]).values()
+        theirs.append([np.dot([kind for kind in order.tolist() if kind < 3], [9, 3, 1]), *factors, np.prod(factors)])
+    blends = draw_jitter(0, np.arange(DRAWS), 0.4)
+    factors = np.take_along_axis(blends[..., 0], kinds_of(blends).argsort(), 1)
+    assert_same_distribution(np.column_stack([kinds_of(blends) @ [9, 3, 1], factors, factors.prod(1)]), theirs)
+
+
+@pytest.mark.parametrize("size", [8, 224])
+def test_erased_boxes_are_distributed_as_torchvisions(size):
+    torch.manual_seed(0)
+    transform, image = v2.RandomErasing(1), torch.empty(3, size, size)
+    theirs = np.array([[*transform.make_params([image]).values()][:4] for _ in range(DRAWS)])
+    ours = draw_erased_boxes(0, np.arange(DRAWS), 1.0, size)
+    assert_same_distribution(*(np.c_[each, each[:, :2] + each[:, 2:], each[:, 2:].prod(1)] for each in (ours, theirs)))
+    assert 0.22 < draw_erased_boxes(0, np.arange(DRAWS), 0.25, size)[:, 2:].all(1).mean() < 0.28
+
+
+def test_batches_are_jittered_then_normalised_then_erased(store, device):
+    def first(**options):
+        return next(iter(Loader(store, size=24, source=32, batch=30, device=device, **options))).images.cpu()
+
+    planner = TrainingPlanner(
+        StoredImages(Store(store), "train", 32), 24, 0.08, 0, color_jitter=0.4, random_erasing=0.5
+    )
+    plan = planner.plan(0, 0, 30)
+    jittered = jittered_by_torchvision(first(normalize=False), plan.jitter)
+    expected = reference.normalize(jittered / 255, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    for image, box in zip(expected, plan.erased.tolist(), strict=True):
+        reference.erase(image, *box, torch.zeros(()), inplace=True)
+    torch.testing.assert_close(first(color_jitter=0.4, random_erasing=0.5), expected, rtol=0, atol=0.01)
+
+    part, next_epoch = planner.plan(0, 7, 5), planner.plan(1, 0, 30)
+    assert np.array_equal(part.jitter, plan.jitter[7:12]) and np.array_equal(part.erased, plan.erased[7:12])
+    assert not np.array_equal(next_epoch.jitter, plan.jitter) and not np.array_equal(next_epoch.erased, plan.erased)
+
+
+def test_the_kernel_compiles_for_an_h100():
+    """test_randaugment.py runs it in Triton's interpreter, where that has already been started."""
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from fastimagenet.data.loader.augment_triton import BLOCK, jitter_kernel
+
+    signature = {"pixels": "*u8", "blends": "*fp32", "area": "i32", "BLOCK": "constexpr"}
+    source = triton.compiler.ASTSource(jitter_kernel, signature, {"BLOCK": BLOCK})
+    assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"].startswith(b"\x7fELF")
+
+
+ON_THE_NULL_GPU = """
+import json, sys, null_gpu
+from fastimagenet.data.loader.normalise import Normalisation
+from fastimagenet.loading.plans import TrainingPlanner
+from fastimagenet.loading.stored import StoredImages
+from fastimagenet.data.loader.prefetch import Prefetcher
+from fastimagenet.data.loader.prefetch import make_renderer
+from fastimagenet.store.reader import Store
+
+null_gpu.trust_the_loader()
+images, seen = StoredImages(Store(sys.argv[1]), "train", 32), []
+with Prefetcher(make_renderer("cpu", "cuda", 1, [images]), Normalisation()) as prefetcher:
+    for options in ({}, {"color_jitter": 0.4}, {"random_erasing": 0.5}):
+        for _ in range(2):
+            with null_gpu.counting() as counts:
+                prefetcher.follow([TrainingPlanner(images, 24, 0.08, 0, **options).plan(0, 0, 16)])
+                prefetcher.take()
+        seen.append([counts.launches, counts.waits, counts.pageable_copies])
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.lengthy
+@pytest.mark.skipif(bool(null_gpu.unavailable()), reason=str(null_gpu.unavailable()))
+def test_on_a_gpu_they_take_few_launches_and_never_wait(store):
+    seen = run(sys.executable, "-c", ON_THE_NULL_GPU, store, env=null_gpu.environment()).json()
+    assert seen == [[3, 0, 0], [5, 0, 0], [6, 0, 0]]
