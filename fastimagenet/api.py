@@ -136,7 +136,7 @@ def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
         if setup.start.finished:
             log.info("%s is already finished; nothing to do.", request.out)
         else:
-            with Parts(setup) as parts, Progress(visible=setup.world.leads) as progress:
+            with Parts(setup) as parts, Progress(visible=setup.world.is_main) as progress:
                 downloads.close()
                 parts.prepare(progress.show)
                 first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]

@@ -5,8 +5,13 @@ import errno
 import importlib
 import shlex
 import sys
+import traceback
 from collections.abc import Iterable
 from typing import Any
+
+# A user may hand us an object of theirs, such as a Sequential, but their files are still not the user's.
+_LIBRARIES = ("torch", "torchvision", "timm")
+user_files: set[str] = set()  # the files of the user's code that have been loaded
 
 
 class UserError(Exception):
@@ -87,12 +92,16 @@ _DISK_FULL = "Free some space and run the same command again; finished work is k
 _REMEDIES = {errno.ENOSPC: _DISK_FULL, errno.EDQUOT: _DISK_FULL, errno.EFBIG: _DISK_FULL}
 
 
+def raised_by_user(error: BaseException) -> bool:
+    """Whether `error` came through the user's code, so that its traceback tells them more than our advice would."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename in user_files)
+    return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
+
+
 def explain(error: Exception) -> str | None:
     """The message to show for an error that the user can mend, or None for a bug."""
     if isinstance(error, UserError):
         return str(error)
-    from fastimagenet.user_code import raised_by_user
-
     if isinstance(error, OSError) and error.errno and not raised_by_user(error):
         place = f"{error.filename}: " if error.filename else ""
         return f"{place}{error.strerror}. {_REMEDIES.get(error.errno, 'Check the path and its permissions.')}"

@@ -11,25 +11,21 @@ import re
 import site
 import sys
 import sysconfig
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from fastimagenet.errors import UserError
+from fastimagenet.errors import UserError, raised_by_user, user_files
 
 # What comes before the colon in names such as timm:resnet50, which are a library's and not the user's.
 LIBRARY_PREFIXES = ("timm:", "torch:", "hf:")
-# A user may hand us an object of theirs, such as a Sequential, but their files are still not the user's.
-_LIBRARIES = ("torch", "torchvision", "timm")
 
 _supplied: dict[tuple[str, str], Any] = {}
 _imported: dict[
     str, tuple[Any, dict[str, str]]
 ] = {}  # by reference: the code, and the digests of its files at the time
-_loaded_files: set[str] = set()
 
 
 def is_reference(name: str) -> bool:
@@ -63,7 +59,7 @@ def is_supplied(key: str, reference: str) -> bool:
 
 def load(key: str, reference: str) -> Any:
     """Return the object that the recipe's `key` names. An error within the user's module keeps its traceback."""
-    _loaded_files.update(map(str, source_files(reference).values()))
+    user_files.update(map(str, source_files(reference).values()))
     code = _supplied[key, reference] if is_supplied(key, reference) else _import(key, reference)
     if not is_supplied(key, reference) and _imported.get(reference, (None,))[0] is not code:
         _imported[reference] = code, file_digests(reference)
@@ -77,7 +73,7 @@ def note_files_of(code: Any) -> None:
     # A class from a notebook has no file, but its methods do.
     for each in vars(definition).values() if inspect.isclass(definition) else [definition]:
         if inspect.isfunction(each):
-            _loaded_files.add(inspect.unwrap(each).__code__.co_filename)
+            user_files.add(inspect.unwrap(each).__code__.co_filename)
 
 
 def load_callable(key: str, reference: str, *parameters: str) -> Any:
@@ -96,12 +92,6 @@ def require_signature(key: str, reference: str, code: Any, *parameters: str) -> 
     except TypeError:
         call = f"{reference.partition(':')[2]}({', '.join(parameters)})"
         raise UserError(f"{key} {reference!r} cannot be called as {call}. Make it take exactly that.") from None
-
-
-def raised_by_user(error: BaseException) -> bool:
-    """Whether `error` came through the user's code, so that its traceback tells them more than our advice would."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename in _loaded_files)
-    return any(frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame in frames)
 
 
 def file_digests(reference: str, installed: bool = True) -> dict[str, str]:

@@ -62,7 +62,7 @@ class World:
     group: Any = None  # torch's, where these ranks are not all that there are
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the one process that prints."""
         return self.rank == 0
 
@@ -122,7 +122,7 @@ class World:
                 raise result
         return results
 
-    def first_objection(self, own: str | None) -> str | None:
+    def first_error(self, own: str | None) -> str | None:
         """The objection of the lowest rank that has one."""
         return next(filter(None, self.from_each(lambda: own)), None)
 

@@ -160,7 +160,7 @@ def evaluate(
         own_images = sum(len(each.samples) for each in planner.batches)
         with (
             Prefetcher(make_renderer("auto", world.device, workers, [images]), normalisation) as prefetcher,
-            CountingProgress("evaluated", own_images, visible=world.leads) as progress,
+            CountingProgress("evaluated", own_images, visible=world.is_main) as progress,
             explained(f"Evaluating at {planner.size} pixels", "Lower --batch.", "Change --size, or leave out --rect."),
         ):
 
@@ -169,7 +169,7 @@ def evaluate(
                 progress.advance(len(taken.labels))
                 return taken
 
-            prefetcher.prepare([Stage([images])], None, world.first_objection)
+            prefetcher.prepare([Stage([images])], None, world.first_error)
             prefetcher.follow(map(planner.plan, planner.batches))
             score = validate(network, planner, take, world, flip_average=flip_average, watch=recorder.add)
         choices, confidence = recorder.gather()

@@ -6,9 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 import torch
 
 from fastimagenet.distributed.world import is_lost_peer
-from fastimagenet.errors import UserError, first_line, some_of
+from fastimagenet.errors import UserError, first_line, raised_by_user, some_of
 from fastimagenet.recipe import Phase, Recipe
-from fastimagenet.user_code import raised_by_user
 
 
 @contextmanager

@@ -147,7 +147,7 @@ def model_for_run(
     found = None
     if (recipe.pretrained or is_transformers) and not resumed:
         # One rank reads or downloads them, so that they need to be on one machine only.
-        found = world.from_each(lambda: read() if world.leads else None)[0]
+        found = world.from_each(lambda: read() if world.is_main else None)[0]
     variant = start.variant if (start := resumed or found) else {}
     if is_transformers:
         from_transformers.check_options(recipe.arch, variant, recipe.arch_options)

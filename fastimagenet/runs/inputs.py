@@ -14,7 +14,7 @@ from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
 CONTINUED = "continue_from"
 
 
-class Pin(BaseModel):
+class ChosenSize(BaseModel):
     """The stored size that a run reads for a size that its recipe asks for."""
 
     size: int | str
@@ -56,7 +56,7 @@ class Inputs(BaseModel):
     recipe: str  # TOML; schedule.toml is a copy for people, who may edit it
     seed: int
     data_fingerprint: str
-    sources: dict[str, dict[str, Pin]]  # by split, then by the size asked for
+    sources: dict[str, dict[str, ChosenSize]]  # by split, then by the size asked for
     continued_from: str | None = None
     # The runs of earlier versions have none of the following.
     holdout_by: SplitBy = "position"

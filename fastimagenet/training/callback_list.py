@@ -49,7 +49,7 @@ def following_changes(step: Step, hook: str) -> Iterator[None]:
     step.weights.adopt_network_changes()
     if validated:
         _require_unchanged(validated, step.published_state(), hook)
-    if is_fast and (changed := step.world.first_objection(some_of(_changes(step, settings, values), 3))):
+    if is_fast and (changed := step.world.first_error(some_of(_changes(step, settings, values), 3))):
         step.release_graphs()
         step.use_kernels("torch")
         log.warning(

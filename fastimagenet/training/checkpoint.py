@@ -11,12 +11,11 @@ import torch
 
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.world import World
-from fastimagenet.errors import DivergedError, StoppedError
+from fastimagenet.errors import DivergedError, StoppedError, raised_by_user
 from fastimagenet.models.weight_files import Checkpoint, Description, Position, checkpoint_paths, write_tensors
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.storage.s3 import is_s3
-from fastimagenet.user_code import raised_by_user
 from fastimagenet.utils.files import PARTIAL_SUFFIX, sole_writer, user_path
 
 
@@ -109,7 +108,7 @@ class RunWriter:
 
 def appoint_run_writer(out: str | Path, world: World, held: ExitStack) -> RunWriter | None:
     """Every machine keeps a copy unless it shares the folder with another, so losing one loses no checkpoint."""
-    keeps = world.leads if is_s3(out) else _first_to_see(user_path(out), world)
+    keeps = world.is_main if is_s3(out) else _first_to_see(user_path(out), world)
     run_writer = None
 
     def claim() -> None:
@@ -138,7 +137,7 @@ def appoint_run_writer(out: str | Path, world: World, held: ExitStack) -> RunWri
 
 def _first_to_see(root: Path, world: World) -> bool:
     """Whether no lower rank has the same folder. Each machine leaves a mark in its own, and looks for the others'."""
-    first_here = world.leads or local_rank() == 0
+    first_here = world.is_main or local_rank() == 0
     mark = root / f".mark-{uuid.uuid4().hex}"
 
     def leave_mark() -> str | None:

@@ -120,7 +120,7 @@ def open_run(request: RunRequest) -> Iterator[RunSetup]:
         recording = recording_code(recipe, len(store.classes), absolute(str(out)), start.has_work, world)
         code, in_code = held.enter_context(recording)
         origins = read_origins(start, recipe, world) | world.from_rank(0, in_code)
-        world.from_each(lambda: require_same_inputs(start, code, origins) if world.leads else None)
+        world.from_each(lambda: require_same_inputs(start, code, origins) if world.is_main else None)
         store, record = (store, {}) if start.finished else record_inputs(start, recipe, store, code, origins)
         yield RunSetup(recipe, options, store, out, world, run_writer, start, record, torch_seed, watchdog, started)
 
@@ -284,7 +284,7 @@ class Parts:
         setup.world.from_each(finish_compiling)
         stages = stages_of(self.remaining, self.data)
         if stages:
-            self.prefetcher.prepare(stages, room, setup.world.first_objection)
+            self.prefetcher.prepare(stages, room, setup.world.first_error)
         loaders = announce_paths(self.renderer, stages)
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         start = describe_start(setup.world, setup.options, self.step.dtype, self.renderer, self._path.describe())

@@ -20,7 +20,7 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.inference.validation import VAL_BATCH, warn_if_lossy
 from fastimagenet.recipe import Epoch, Phase, Recipe, plan_epochs
-from fastimagenet.runs.inputs import Pin
+from fastimagenet.runs.inputs import ChosenSize
 from fastimagenet.runs.locate import local_store
 from fastimagenet.runs.metrics import HELD_OUT_NOTICE
 
@@ -77,7 +77,7 @@ def shards_of(process: int, processes: int, ranks: int, batch: int) -> list[Shar
 
 LONG_RATIO, MOST_LONG_SHARE = 1.9, 0.25  # 16:9 passes, and 2:1 does not
 
-Pins = dict[str, dict[str, Pin]]
+ChosenSizes = dict[str, dict[str, ChosenSize]]
 
 
 def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
@@ -85,20 +85,20 @@ def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store
     return subset(local_store(data, recipe, run), recipe.classes or None, recipe.fraction, recipe.holdout)
 
 
-def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> Pins:
+def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> ChosenSizes:
     """Choose the stored size for each that `recipe` asks for. A resumed run reads the same, even if more are packed."""
-    pins: Pins = {}
+    pins: ChosenSizes = {}
     for split, wanted_sizes in recipe.stored_sizes().items():
         pins[split] = {}
         for wanted in sorted_sizes(wanted_sizes):
             size = store.size_at_least(split, wanted, shlex.join(["--for", *schedule_arguments]))
-            pins[split][str(wanted)] = Pin(size=size, checksum=store.split(split).columns[str(size)].index_crc)
+            pins[split][str(wanted)] = ChosenSize(size=size, checksum=store.split(split).columns[str(size)].index_crc)
     return pins
 
 
 class RunData:
     def __init__(
-        self, store: Store, pins: Pins, recipe: Recipe, seed: int, world: World, framing: Framing | None = None
+        self, store: Store, pins: ChosenSizes, recipe: Recipe, seed: int, world: World, framing: Framing | None = None
     ) -> None:
         images = {
             (split, wanted): _open_pinned(store, split, wanted, pin)
@@ -163,7 +163,7 @@ def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
         )
 
 
-def _open_pinned(store: Store, split: str, wanted: str, pin: Pin) -> StoredImages:
+def _open_pinned(store: Store, split: str, wanted: str, pin: ChosenSize) -> StoredImages:
     column = store.split(split).columns.get(str(pin.size))
     if column is None or column.index_crc != pin.checksum:
         raise UserError(

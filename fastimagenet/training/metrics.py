@@ -19,7 +19,7 @@ class MetricsLog:
     """Every rank has one. Only the ranks that have the run folder write it, and only the first prints."""
 
     def __init__(self, setup: RunSetup, rows: list[Row]) -> None:
-        self._start, self._folder, self._prints = setup.start, setup.folder, setup.world.leads
+        self._start, self._folder, self._prints = setup.start, setup.folder, setup.world.is_main
         self._flip_averaged = setup.recipe.flip_average
         self._origin = setup.started - 3600 * setup.start.position.hours
         self._lap_started = time.monotonic()

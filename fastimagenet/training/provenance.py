@@ -41,7 +41,7 @@ def read_origins(start: Start, recipe: Recipe, world: World) -> dict[str, Origin
         named.pop("pretrained", None)  # the checkpoint takes their place
 
     def read() -> dict[str, Origin]:
-        own = {role: name for role, name in named.items() if world.leads or role == "teacher"}
+        own = {role: name for role, name in named.items() if world.is_main or role == "teacher"}
         return {role: read_origin(name) for role, name in own.items() if is_there(name)}
 
     first, *others = world.from_each(read)

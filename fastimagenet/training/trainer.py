@@ -208,7 +208,7 @@ class Trainer:
         # torchrun ends a machine's ranks when the first of them exits, so none may before all have saved.
         self.world.from_each(self.parts.checkpoint_writer.wait)
         log.info("Saved after step %d of epoch %d.", done, epoch.number)
-        reason = self.world.first_objection(self.stop_request.reason)
+        reason = self.world.first_error(self.stop_request.reason)
         return StoppedError(f"{reason} The same command resumes the run." if reason else "")
 
     @contextmanager

@@ -371,7 +371,7 @@ class DeviceRenderer(Renderer):
         sources = {images.name: images for stage in setting.stages for images in stage.sources}.values()
         start = partial(DeviceRenderer.start, self)
         faults = (pixel_fault(each, start, self.transfer, setting.normaliser) for each in filter(on_device, sources))
-        return setting.first_objection(next(filter(None, faults), None))
+        return setting.first_error(next(filter(None, faults), None))
 
     def _resize(
         self, stored: torch.Tensor, layout: Layout, plan: Plan, table: torch.Tensor, normaliser: Normaliser | None

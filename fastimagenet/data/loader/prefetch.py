@@ -113,10 +113,10 @@ class Prefetcher:
         self,
         stages: Sequence[Stage],
         room: int | None = None,
-        first_objection: Callable[[str | None], str | None] = lambda own: own,
+        first_error: Callable[[str | None], str | None] = lambda own: own,
     ) -> None:
         """Have the renderer choose a path for each stage. `Setting` explains the arguments."""
-        self._renderer.prepare(Setting(stages, self._normalise, room, first_objection))
+        self._renderer.prepare(Setting(stages, self._normalise, room, first_error))
 
     def follow(self, plans: Iterable[Plan]) -> None:
         """Drop what is queued and start on `plans`."""

@@ -35,7 +35,7 @@ class Setting(NamedTuple):
     stages: Sequence[Stage]  # in the order in which they come
     normaliser: Normaliser | None
     room: int | None  # bytes of the device's memory that the network leaves, if that was measured
-    first_objection: Callable[[str | None], str | None]  # among all the ranks, so that they choose alike
+    first_error: Callable[[str | None], str | None]  # among all the ranks, so that they choose alike
 
 
 class Renderer:

@@ -104,12 +104,12 @@ class _Benchmark:
         with ExitStack() as held:
             if self.model:
                 held.callback(self.model.release_graphs)
-            progress, feed = held.enter_context(Progress(visible=world.leads)), None
+            progress, feed = held.enter_context(Progress(visible=world.is_main)), None
             if self._images:
                 renderer = make_renderer(options.loader, world.device, options.workers, list(self._images.values()))
                 normalisation = Normalisation(dtype=self.model.dtype) if self.model else Normalisation()
                 feed = WarmLoader(held.enter_context(Prefetcher(renderer, normalisation)), self._recipe, world)
-                feed.prefetcher.prepare([Stage(list(self._images.values()))], None, world.first_objection)
+                feed.prefetcher.prepare([Stage(list(self._images.values()))], None, world.first_error)
             for number, epoch in enumerate(shapes):
                 progress.show(
                     f"measuring {epoch.phase.batch} images of {epoch.phase.size} pixels", number / len(shapes)

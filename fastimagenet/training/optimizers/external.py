@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from fastimagenet import user_code
 from fastimagenet.data.loader.sampling import derive_key
 from fastimagenet.distributed.world import World
-from fastimagenet.errors import UserError, did_you_mean, first_line, require, some_of
+from fastimagenet.errors import UserError, did_you_mean, first_line, raised_by_user, require, some_of
 from fastimagenet.recipe import Recipe
 from fastimagenet.training.optimizers.base import Optimizer, Scalars
 from fastimagenet.training.optimizers.master_weights import MasterWeights
@@ -144,9 +144,7 @@ class External(Optimizer):
         try:
             self._try_out()
         except Exception as error:
-            if isinstance(error, UserError) or (
-                user_code.raised_by_user(error) and not user_code.is_library_code(self._make)
-            ):
+            if isinstance(error, UserError) or (raised_by_user(error) and not user_code.is_library_code(self._make)):
                 raise
             raise UserError(
                 f"{self._name} fails on this network: {first_line(error)}. Check optimizer_options. An optimizer has "

@@ -163,7 +163,7 @@ class Compiling:
         step, passed_over = self._step, []
         # Without graphs, the host's time counts too.
         seconds_of = Shape.seconds_for_passes if captures else Shape.seconds_a_step
-        costs = CompileCosts(step, captures) if self._world.leads else None
+        costs = CompileCosts(step, captures) if self._world.is_main else None
         training = {shape: shape.steps * seconds_of(shape, step) for shape in self._preflight.shapes}
         # The longest first: what it costs and saves is then known for the others.
         for shape in sorted(training, key=training.__getitem__, reverse=True):

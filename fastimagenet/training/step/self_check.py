@@ -147,7 +147,7 @@ class SelfCheck:
 
     def fault(self) -> str | None:
         """What is wrong with the step as it now runs, by any rank's finding. All ranks call this together."""
-        return self._step.world.first_objection(self._compare(self._take_steps()))
+        return self._step.world.first_error(self._compare(self._take_steps()))
 
     def layer_fault(self) -> str | None:
         """Which layer of the step's own kernels differs from torch in fp32, on this rank."""
@@ -222,7 +222,7 @@ class SelfCheck:
             for epoch, number, share in self._trial_steps():
                 shards = self._shape.sample
                 batches = [self._noise(shard.images, generator, disturb_forward) for shard in shards]
-                if share is None and step.world.leads:  # through the loss, so that no layer's own state sees a NaN
+                if share is None and step.world.is_main:  # through the loss, so that no layer's own state sees a NaN
                     shards[0] = shards[0]._replace(weight=math.nan)
                 rate = step.recipe.peak_rate * (share or 1)
                 loss = step(number, rate, shards, iter(batches).__next__, epoch=epoch)

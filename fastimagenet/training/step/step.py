@@ -223,7 +223,7 @@ class Step:
             failure = "trying them ran out of memory"
         except Exception as error:  # whatever importing Triton, or building its launcher with a C compiler, raises
             failure = f"Triton does not run them here: {first_line(error)}"
-        return self.world.first_objection(failure)
+        return self.world.first_error(failure)
 
     def why_not_capturable(self, kinds: Iterable[PassKind]) -> str | None:
         """Why graphs could not repeat passes of these `kinds`, which have all run before. All ranks call this."""
@@ -232,7 +232,7 @@ class Step:
         # Every kind, since a layer may keep a table for one input size and replace it for the next.
         works = (partial(self._pass, self._dry_run_batch(kind.images, kind.size), last=False) for kind in kinds)
         reasons = (graphs.why_not_recordable(self.host_state, work, self.world.device) for work in works)
-        return self.world.first_objection(next(filter(None, reasons), None))
+        return self.world.first_error(next(filter(None, reasons), None))
 
     def noise(self, count: int, shape: tuple[int, int], generator: torch.Generator | None = None) -> Batch:
         """A batch of random images and labels."""
