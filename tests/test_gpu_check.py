@@ -43,7 +43,7 @@ def test_a_missed_speed_target_fails(gpu, verdicts):
         }
 
     assert list(stages.speed_verdicts([timed(96, 2.6), timed(224, 1.8)], gpu).values()) == verdicts
-    assert all(stages.speed_verdicts([timed(224, 1.95)], gpu).values())
+    assert set(stages.speed_verdicts([timed(224, 1.95)], gpu).values()) == {True}
 
 
 def test_refused_kernels_and_a_lower_accuracy_fail():

@@ -103,7 +103,10 @@ def test_code_by_name_resumes_exactly_and_is_the_same_on_any_processes(store, re
     )
     epochs = metrics_of(tmp_path / "resumed", "epoch")
     assert [(each["counted"], each["sum"]) for each in epochs] == [(4, 10), (8, 36), (12, 78), (19, 190)]
-    assert min(each["top1"] for each in epochs) >= 0
+    table = (tmp_path / "resumed/log.tsv").read_text().splitlines()[1:]
+    validated = [float(line.split("\t")[2]) for line in table]
+    assert [each["top1"] for each in epochs] == pytest.approx(validated, abs=1e-3)
+    assert -1 not in validated  # which `Count` wrote over its top-1
     one, two = (
         [(each["at_epoch"], each["mean_index"]) for each in metrics_of(tmp_path / name, "steps")]
         for name in ("one", "two")

@@ -45,7 +45,8 @@ def test_a_dry_run_prints_and_changes_nothing(cli, store, tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     arguments = (store, "--schedule", "demo", "--out", "run", "--seed", 4, "--rescale", "--dry-run")
     _, out, err = cli("launch", "cluster", ROOT / f"launch/{kind}.toml", *arguments).ok()
-    assert {"ssh": "were not checked", "slurm": "Slurm was not asked"}.get(kind, "") in err
+    warnings = {"ssh": "were not checked", "slurm": "Slurm was not asked"}
+    assert {name for name, warning in warnings.items() if warning in err} == {kind} - {"one-machine"}
     assert all(phrase in out for phrase in phrases), out
     assert "hunter2" not in out
     assert not list(tmp_path.iterdir())

@@ -51,7 +51,7 @@ def test_the_dockerfile_passes_hadolint_and_copies_what_a_wheel_needs(tools):
     assert tools("hadolint", "-", text=text)[:2] == (0, "")
     assert tools("hadolint", "-", text=text.replace("WORKDIR", "WORKDIRS")).code
     copied = [word for line in text.splitlines() if line.startswith("COPY") for word in line.split()[1:-1]]
-    assert all((ROOT / each).exists() for each in copied)
+    assert copied and all((ROOT / each).exists() for each in copied)
 
 
 @pytest.mark.parametrize("name", CHECKS)

@@ -1,5 +1,6 @@
 """Kills, signals, hangs and lost machines, on real processes."""
 
+import os
 import random
 import shutil
 import signal
@@ -23,13 +24,26 @@ def command(store, long_recipe):
     return lambda out, *more: ("train", store, "--schedule", long_recipe, "--out", out, "--device", "cpu", *more)
 
 
+def die_halfway_through_the_second_checkpoint():
+    sync, written = os.fsync, []
+
+    def sync_or_die(descriptor):
+        if "/checkpoints/" in (path := os.readlink(f"/proc/self/fd/{descriptor}")):
+            written.append(path)
+            if len(written) == 2:
+                os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+                signal.raise_signal(signal.SIGKILL)
+        sync(descriptor)
+
+    os.fsync = sync_or_die
+
+
 @pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.slow)])
 @pytest.mark.lengthy
 def test_kills_at_random_moments_change_nothing(command, unbroken, tmp_path, kills):
-    chance, run, half_written = random.Random(0), tmp_path / "run", 0
+    chance, run = random.Random(0), tmp_path / "run"
 
     def kill_one(ranks):
-        nonlocal half_written
         before = checkpoints_in(run)[-1:]
         if number % 4 == 0:
             time.sleep(chance.uniform(0, 0.6))  # while it starts, or soon after
@@ -39,12 +53,13 @@ def test_kills_at_random_moments_change_nothing(command, unbroken, tmp_path, kil
         if number % 4 == 1:  # in the middle of a checkpoint
             wait_until(lambda: any(run.glob("checkpoints/*.partial")), pause=0)
         ranks[0 if number % 4 == 1 else chance.randrange(2)].kill()
-        ranks[0].join(0.05)
-        half_written += any(run.glob("checkpoints/*.partial"))
 
+    # Kills from outside may all miss that instant.
+    saving = command(run, "--checkpoint-minutes", 0)
+    assert on_ranks(2, *saving, before=die_halfway_through_the_second_checkpoint).code != 0
+    assert len(checkpoints_in(run)) == len(list(run.glob("checkpoints/*.partial"))) == 1
     for number in range(kills):  # noqa: B007 (read by kill_one)
-        assert on_ranks(2, *command(run, "--checkpoint-minutes", 0), meddle=kill_one).code != 0
-    assert half_written or kills < 20  # a few kills may all miss that instant
+        assert on_ranks(2, *saving, meddle=kill_one).code != 0
     on_ranks(2, *command(run)).ok()
     assert_same_run(run, unbroken)
     records = RunFolder(run).read_metrics()

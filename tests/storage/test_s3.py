@@ -67,7 +67,7 @@ def test_staging_that_breaks_off_fetches_only_what_is_lacking(data, parts_read, 
     assert 32 not in Store(next(tmp_path.glob("scratch/stores/*/*"))).sizes
     parts_read.clear()
     assert verify(Store(stage(data))) == []
-    assert all(start >= 40_000 for name, start in parts_read if name == "train/32.data")
+    assert 40_000 <= min(start for name, start in parts_read if name == "train/32.data") < 50_000
 
 
 @pytest.mark.parametrize("name", ["store.json", "train/32.index", "val/labels.bin"])

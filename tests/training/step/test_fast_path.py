@@ -321,7 +321,8 @@ def test_the_start_after_a_failed_trial_is_plain_unless_it_was_stopped(command, 
     assert_same_run(tmp_path, plain)
     chosen = choice_in(tmp_path)
     assert chosen["captured"] == (not cause)
-    assert cause in "".join(chosen["notes"])
+    notes = "".join(chosen["notes"])
+    assert cause in notes if cause else "died" not in notes
 
 
 @pytest.mark.gpu

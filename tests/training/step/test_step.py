@@ -181,9 +181,9 @@ def test_other_torchvision_classifiers_train(arch, residual):
     step = make_step("cpu", network=network)
     before, after = snapshot(step.state()), advance(step, 1, feed=batches("cpu", size=32))
     assert after["scale.skipped"] == 0
-    assert all(
-        not torch.equal(before[key], after[key]) for key in after if key.startswith("model") and after[key].ndim > 1
-    )
+    weights = [key for key in after if key.startswith("model") and after[key].ndim > 1]
+    assert weights
+    assert [key for key in weights if torch.equal(before[key], after[key])] == []
 
 
 def test_bad_networks_are_explained():
