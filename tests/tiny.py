@@ -64,6 +64,14 @@ def bottlenecks(num_classes):
     return network
 
 
+def five_layers(num_classes):
+    """Learns Imagenette in a minute on one core. It has ReLUs."""
+    layers = []
+    for inputs, outputs, stride in ((3, 24, 2), (24, 48, 2), (48, 48, 1), (48, 96, 2), (96, 96, 1)):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, num_classes))
+
+
 def dropping(num_classes, drop_path=0.0):
     return resnet(num_classes, drop_path)
 

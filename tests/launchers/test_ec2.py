@@ -271,7 +271,7 @@ def test_a_job_saves_and_stops_before_its_machines_time_is_up(store, long_recipe
     assert (tmp_path / "over").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_spot_notice_costs_an_instance_and_no_step(store, long_recipe, unbroken, tmp_path, monkeypatch):
     with region(store, long_recipe, tmp_path, monkeypatch) as here:
         account = here.account

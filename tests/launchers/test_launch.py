@@ -19,7 +19,7 @@ from fastimagenet.errors import LostPeerError
 LAUNCH = ("launch", "one-machine")
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_demo_learns(tmp_path):
     outcome = run(*FASTIMAGENET, "demo", "--out", tmp_path / "my $demo").ok()
     assert "synthetic" in outcome.err
@@ -56,7 +56,7 @@ def test_one_ranks_failure_ends_all_with_its_message_alone(store, recipe, tmp_pa
     assert outcome.err.count("Restarting") == ("kill" in trouble)  # and never for what the user has to mend
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_no_rank_outlives_the_launcher(store, recipe, tmp_path, how):
     command = (*LAUNCH, "--procs", "1", store, "--schedule", recipe, "--out", tmp_path, "--set", "epochs=3000")

@@ -96,7 +96,7 @@ def test_a_job_trains_in_a_container_with_the_users_code_as_it_was_submitted(
     assert "completed" in run(*FASTIMAGENET, "launch", "status", "slurm.toml", "run", cwd=tmp_path).ok().out
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_signal_a_requeue_and_a_stop_leave_the_result_of_two_local_processes(
     slurm, store, long_recipe, unbroken, tmp_path
 ):
@@ -111,6 +111,9 @@ def test_a_signal_a_requeue_and_a_stop_leave_the_result_of_two_local_processes(
 
     def log():
         return (folder / "slurm.log").read_text() if (folder / "slurm.log").exists() else ""
+
+    def ranks():
+        return [each for each in psutil.process_iter(["cmdline"]) if f"--out={folder}" in (each.info["cmdline"] or ())]
 
     def wait_until_training(starts):
         wait_until(lambda: log().count("~~epoch") == starts and checkpoints_in(folder), 120)
@@ -127,10 +130,11 @@ def test_a_signal_a_requeue_and_a_stop_leave_the_result_of_two_local_processes(
     assert "Restarts=1" in run("scontrol", "show", "job", job).ok().out
     assert log().count("Saved after step") == 1
 
+    assert ranks()
     ask("stop")
     assert "cancelled" in ask("status").out
     assert "[node 1] The route to 127.0.0.1" in ask("logs").err
-    assert not [each for each in psutil.process_iter(["cmdline"]) if f"--out={folder}" in (each.info["cmdline"] or ())]
+    assert not ranks()
 
     gate.unlink()
     with start(*launch, cwd=tmp_path) as launcher:

@@ -94,7 +94,7 @@ def test_a_detached_run_trains_with_the_users_code_and_comes_back(network, lapto
     assert not list(network.root.rglob("pwned"))
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_a_killed_rank_a_lost_node_and_a_cut_link_leave_the_result_of_two_local_processes(network, laptop, unbroken):
     first, second = network.machines
     laptop.configure(env={"GLOO_SOCKET_IFNAME": "fabric0"}, max_restarts=5)
@@ -110,7 +110,7 @@ def test_a_killed_rank_a_lost_node_and_a_cut_link_leave_the_result_of_two_local_
     wait_for_progress(launcher, second)
     second.set_link("down")
     ranks = first.processes("train")
-    wait_until(lambda: not set(ranks) & set(first.processes("train")), 60)
+    wait_until(lambda: not set(ranks) & set(first.processes("train")))
     (network.root / "gate").unlink()
     second.set_link("up")
 

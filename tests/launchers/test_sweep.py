@@ -143,7 +143,7 @@ def test_a_divergence_is_kept_and_a_failure_tried_again(cli, words, tmp_path, mo
     assert cli("report", out / "tiny_lr-0.1_seed-0/console.log", "--json").json()[0]["held_out"]
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_stopping_leaves_no_process_and_loses_nothing(cli, words, store, schedule, tmp_path):
     out, gate = tmp_path / "out", tmp_path / "gate"
     command = [*words, "--set=arch=tiny:unhurried", "--epochs=9", "--seeds=3", "--jobs=2"]

@@ -7,6 +7,23 @@ import pytest
 from support import FASTIMAGENET, rows_of, run
 
 
+@pytest.mark.lengthy
+def test_a_small_network_reaches_67_percent_and_names_the_classes_rightly(cli, shared, tmp_path):
+    """Seeds give 70 to 72%. A rate that never falls gives 55%, and training images that are upside down 51%."""
+    with tarfile.open(shared / "imagenette-96.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    images, data, out = (tmp_path / name for name in ("imagenette-96", "data", "run"))
+    cli("prep", "resize-imagenet", images, data, "--for", "imagenette-cpu").ok()
+    cli("train", data, "--schedule=imagenette-cpu", "--set=arch=tiny:five_layers", "--out", out, "--device=cpu").ok()
+    top1 = rows_of(out)[-1].top1
+    assert top1 >= 67
+
+    # Labels that are in the same wrong order in both splits would score as well, so the folders' names judge too.
+    answers = cli("predict", images / "val", "--weights", out, "--arch=tiny:five_layers", "--device=cpu", "--json")
+    right = [each["classes"][0] == each["file"].split("/")[-2] for each in answers.json()]
+    assert (len(right), 100 * np.mean(right)) == (1978, pytest.approx(top1, abs=1))
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(

@@ -223,7 +223,7 @@ main(sys.argv[2:])
 """
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_killed_again_and_again_it_ends_with_the_same_store(cli, shapes, store, data):
     command = (*PREP, shapes, data, "--sizes", "16,32,full")
     reached = []
