@@ -126,13 +126,15 @@ def _sole_run() -> Iterator[None]:
 def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
     start_compiling()
     trackers = trackers_for(request.options)
-    stop, watches = StopRequest(), request.options.watch_spot and local_rank() == 0
+    stop = StopRequest()
+    watches = request.options.watch_spot and local_rank() == 0
     with ExitStack() as held:
         downloads = held.enter_context(ExitStack())
         downloads.enter_context(keeping_downloads())
         setup = held.enter_context(open_run(request))
         held.enter_context(watching_for_notice(stop.ask) if watches else nullcontext())
-        rows, out = setup.start.table, str(request.out)
+        rows = setup.start.table
+        out = str(request.out)
         if setup.start.finished:
             log.info("%s is already finished; nothing to do.", request.out)
         else:
@@ -145,6 +147,7 @@ def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
             rows = setup.world.from_rank(0, parts.run.history)  # each rank has its own clock
             out = setup.folder.name if setup.folder and setup.folder.moved else out
             log.info("Finished. The weights are in %s/model.safetensors.", out)
-    last, best = rows[-1], setup.start.info.best_of(rows) or best_row(rows)
+    last = rows[-1]
+    best = setup.start.info.best_of(rows) or best_row(rows)
     assert best
     return Result(out, last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)

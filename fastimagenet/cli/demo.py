@@ -12,7 +12,8 @@ from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.report import report
 from fastimagenet.launchers.local import run_ranks
 
-TRAIN_PER_CLASS, VAL_PER_CLASS = 160, 40
+TRAIN_PER_CLASS = 160
+VAL_PER_CLASS = 40
 PROCESSES = 2
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,9 @@ def demo(
     from fastimagenet.data.sources.synthetic import CLASSES, draw_image_set
 
     with tempfile.TemporaryDirectory(prefix="fastimagenet-demo-") as scratch:
-        images, data, run = Path(scratch) / "images", (out or Path(scratch)) / "data", (out or Path(scratch)) / "run"
+        images = Path(scratch) / "images"
+        data = (out or Path(scratch)) / "data"
+        run = (out or Path(scratch)) / "run"
         log.info("Drawing a synthetic image set: %d classes of coloured shapes. This is not ImageNet.", len(CLASSES))
         draw_image_set(images, TRAIN_PER_CLASS, VAL_PER_CLASS)
         fastimagenet.pack(images, data, recipes="demo")

@@ -58,7 +58,8 @@ def reporting_failures(owns_process: bool) -> Iterator[None]:
             print("Interrupted. The same command continues a prep, a run or a sweep.", file=sys.stderr)
         raise
     except Exception as error:
-        message, stopped = explain(error), isinstance(error, StoppedError)
+        message = explain(error)
+        stopped = isinstance(error, StoppedError)
         if agent:
             WorkerFailure.from_error(error).report()
         elif message is None:

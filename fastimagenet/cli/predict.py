@@ -88,13 +88,16 @@ def predict(
         raise UserError("Under torchrun, every process would label all the pictures. Run predict by itself.")
     from fastimagenet.inference.predict import Labelling
 
-    labelling, labelled, failed = Labelling(**options), 0, 0
+    labelling = Labelling(**options)
+    labelled = 0
+    failed = 0
 
     def without_failures(batches: Batches) -> Batches:
         nonlocal labelled, failed
         for some in batches:
             good = [each for each in some if not each.error]
-            labelled, failed = labelled + len(good), failed + len(some) - len(good)
+            labelled = labelled + len(good)
+            failed = failed + len(some) - len(good)
             if good:
                 yield good
 

@@ -139,7 +139,8 @@ def _pack_keywords(given: dict[str, Any]) -> dict[str, Any]:
     from fastimagenet.recipe import load_recipe
 
     keywords = {name: value for name, value in given.items() if name not in ("src", "data", "dry_run", "as_json")}
-    schedules, overrides = keywords.pop("schedules") or (), keywords.pop("overrides") or ()
+    schedules = keywords.pop("schedules") or ()
+    overrides = keywords.pop("overrides") or ()
     if overrides and not schedules:
         raise UserError("--set changes the recipe of --for. Add --for SCHEDULE, or leave --set out.")
     sizes = {name: parse_sizes(given[name]) for name in ("sizes", "val_sizes")}

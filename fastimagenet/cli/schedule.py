@@ -52,7 +52,8 @@ def show(
     """
     from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, dump_recipe, load_recipe, override_warnings, plan_epochs
 
-    recipe, images = load_recipe(schedule, overrides or (), epochs), images or IMAGENET_TRAIN_IMAGES
+    recipe = load_recipe(schedule, overrides or (), epochs)
+    images = images or IMAGENET_TRAIN_IMAGES
     for warning in recipe.warnings() + override_warnings(schedule, overrides or ()):
         log.warning("%s", warning)
     planned = plan_epochs(recipe, images)

@@ -124,7 +124,8 @@ def prep_for(
         raise UserError(f"exif cannot be {options['exif']!r}. Make it one of {', '.join(get_args(Exif))}.")
     if options["workers"] is not None and options["workers"] < 1:
         raise UserError(f"workers cannot be {options['workers']}. Make it 1 or more.")
-    root, both = user_path(data), _as_sizes(sizes)
+    root = user_path(data)
+    both = _as_sizes(sizes)
     wanted = {"train": [*both], "val": [*both, *_as_sizes(val_sizes)]}
     loaded = [load_recipe(each) for each in ([recipes] if isinstance(recipes, str | Path | Recipe) else recipes)]
     for recipe in loaded:

@@ -23,7 +23,8 @@ class ImbalanceWarning(Callback):
         self._score: Score | None = None
 
     def on_start(self, run: Run) -> None:
-        most, fewest = self._counts.max(), self._counts[self._counts > 0].min()
+        most = self._counts.max()
+        fewest = self._counts[self._counts > 0].min()
         if most >= IMBALANCE_RATIO * fewest and (run.recipe.sampling, run.recipe.class_weights) == ("shuffle", "none"):
             log.warning(
                 "The classes have from %d to %d training images, so the rare ones may not be learnt. %s "

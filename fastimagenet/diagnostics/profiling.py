@@ -10,7 +10,8 @@ from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.callbacks import Callback, Run
 
 # The first steps allocate memory and fill the prefetcher, and are unlike the rest.
-SKIPPED_STEPS, TRACED_STEPS = 10, 5
+SKIPPED_STEPS = 10
+TRACED_STEPS = 5
 
 log = logging.getLogger(__name__)
 

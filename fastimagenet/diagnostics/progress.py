@@ -52,8 +52,11 @@ class Costs:
 
 class Forecast:
     def __init__(self, epochs: Sequence[Epoch], training: Costs, validation: Costs) -> None:
-        self._epochs, self._training, self._validation = epochs, training, validation
-        self._saves, self._save_seconds = 0, 0.0
+        self._epochs = epochs
+        self._training = training
+        self._validation = validation
+        self._saves = 0
+        self._save_seconds = 0.0
 
     def trained(self, epoch: Epoch, steps: int, seconds: float) -> None:
         self._training.add(training_shape(epoch.phase), steps, seconds)
@@ -62,7 +65,8 @@ class Forecast:
         self._validation.add(validation_shape(phase), 1, seconds)
 
     def saved(self, seconds: float) -> None:
-        self._saves, self._save_seconds = self._saves + 1, self._save_seconds + seconds
+        self._saves = self._saves + 1
+        self._save_seconds = self._save_seconds + seconds
 
     def seconds_left(self, epoch: int, steps_done: int) -> float:
         coming = self._epochs[epoch:]
@@ -78,7 +82,8 @@ class ProgressBar(Callback):
         self._progress = progress
 
     def on_log(self, run: Run, metrics: Metrics) -> None:
-        loss, left = math.nan if metrics["loss"] is None else metrics["loss"], metrics["eta_seconds"]
+        loss = math.nan if metrics["loss"] is None else metrics["loss"]
+        left = metrics["eta_seconds"]
         place = f"epoch {run.epoch} step {run.step}/{run.total_steps}  {metrics['size']}px"
         share_done = metrics["hours"] / (metrics["hours"] + left / 3600)
         self._progress.show(f"{place}  loss {loss:.3f}  {metrics['images_per_second']:,.0f} img/s", share_done, left)
@@ -97,7 +102,9 @@ def measure_step_times(
         # A GPU works while the cores load. Without one, the same cores do both.
         return world.greatest(max(network, loader) if world.device.type == "cuda" else network + loader)
 
-    training, validation, enough = Costs(), Costs(), IMAGES_A_WORKER * prefetcher.workers
+    training = Costs()
+    validation = Costs()
+    enough = IMAGES_A_WORKER * prefetcher.workers
     for shape, phase in {training_shape(epoch.phase): epoch.phase for epoch in epochs}.items():
         shards = data.shards[phase]
         plan = data.training[phase].plan(0, shards[0].start, min(shards[0].images, enough))
@@ -124,11 +131,13 @@ def _seconds_to_load(plan: Plan, prefetcher: Prefetcher, world: World) -> float:
 
 class TimeLeft(Callback):
     def __init__(self, parts: Parts) -> None:
-        self._parts, self._epochs = parts, parts.epochs
+        self._parts = parts
+        self._epochs = parts.epochs
         self._saving: dict[str, float] | None = None
 
     def on_start(self, run: Run) -> None:
-        parts, self._steps_seen = self._parts, run.step
+        parts = self._parts
+        self._steps_seen = run.step
         with parts.step.buffers_kept():
             times = measure_step_times(
                 parts.remaining, parts.preflight, parts.data, parts.prefetcher, parts.setup.world
@@ -139,7 +148,8 @@ class TimeLeft(Callback):
         if self._saving:  # the last epoch's checkpoint came after its on_epoch
             self._forecast.saved(self._saving["save"])
         self._forecast.trained(self._epochs[run.epoch], run.step - self._steps_seen, sum(metrics["seconds"].values()))
-        self._steps_seen, self._saving = run.step, None
+        self._steps_seen = run.step
+        self._saving = None
         metrics["eta_seconds"] = self._forecast.seconds_left(run.epoch, metrics["step"])
 
     def on_epoch(self, run: Run, metrics: Metrics) -> None:

@@ -16,7 +16,8 @@ from fastimagenet.training.context import Parts
 from fastimagenet.utils.limits import available_cpus
 
 # A warning needs this many windows in a row, each this long, so that a hiccup gives none.
-WINDOWS, WINDOW_SECONDS = 3, 4.0
+WINDOWS = 3
+WINDOW_SECONDS = 4.0
 WAIT_SHARE = 0.2
 STRAGGLER_RATIO = 1.3
 # Threads that keep this share of their cores busy are short of cores, and not of bytes.
@@ -64,7 +65,8 @@ class SlownessWatch:
         self._window = self._window + np.array(usages)
         if Usage(*self._window[0]).seconds < WINDOW_SECONDS:
             return
-        self._recent, self._window = [*self._recent, self._window][-WINDOWS:], np.zeros_like(self._window)
+        self._recent = [*self._recent, self._window][-WINDOWS:]
+        self._window = np.zeros_like(self._window)
         if len(self._recent) < WINDOWS:
             return
         windows = [[Usage(*row) for row in window] for window in self._recent]
@@ -87,7 +89,8 @@ class SlownessWatch:
 
     def _warn_of_data(self, usages: Sequence[Usage]) -> None:
         rank = max(range(len(usages)), key=lambda each: usages[each].waiting)
-        usage, own = usages[rank], self._resources[rank]
+        usage = usages[rank]
+        own = self._resources[rank]
         cores = usage.cpu / usage.seconds
         if cores >= BUSY_SHARE * min(own.workers, own.cores):
             cause = (
@@ -112,7 +115,8 @@ class SlownessWarning(Callback):
     """Gathers every rank's usage at each logged step, and has it watched."""
 
     def __init__(self, parts: Parts) -> None:
-        self._world, self._timer = parts.setup.world, parts.timer
+        self._world = parts.setup.world
+        self._timer = parts.timer
         own = RankResources(platform.node(), parts.renderer.workers, cpus_per_rank(), available_cpus())
         self._watch = SlownessWatch(self._world.from_each(lambda: own))
 
@@ -123,7 +127,8 @@ class SlownessWarning(Callback):
         self._before = _counters()  # validation is no part of it
 
     def on_log(self, run: Run, metrics: Metrics) -> None:
-        before, self._before = self._before, _counters()
+        before = self._before
+        self._before = _counters()
         counters = zip(self._world.gather((self._before - before).tolist()), self._timer.laps, strict=True)
         self._watch.observe([Usage(seconds, *lap, cpu, reads) for (seconds, cpu, reads), lap in counters])
 

@@ -8,7 +8,8 @@ import torch
 from fastimagenet.distributed.world import World
 
 # `best_seconds` makes this many tries, or as many as begin within this time.
-TRIES, TRIES_SECONDS = 3, 1.0
+TRIES = 3
+TRIES_SECONDS = 1.0
 _FASTEST_GPU_HERTZ = 3e9
 
 
@@ -27,7 +28,8 @@ def queued_seconds(work: Callable[[], object], host_seconds: float) -> Callable[
 
     The GPU idles for the `host_seconds` that the launches take, and then runs the kernels back to back, as in a graph.
     """
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(int(host_seconds * _FASTEST_GPU_HERTZ))
     start.record()
     work()
@@ -51,11 +53,14 @@ def device_seconds(work: Callable[[], object], world: World) -> float:
 
 def mean_seconds(work: Callable[[], object], seconds: float, world: World) -> float:
     """Return this rank's mean time for `work`, over about `seconds`. All ranks do it equally often, at least twice."""
-    done, own, slowest = 0, 0.0, world.greatest(0.0)
+    done = 0
+    own = 0.0
+    slowest = world.greatest(0.0)
     while slowest < seconds or done < 2:
         # In growing rounds, since a GPU that is waited for after each call would seem slower than it is.
         count = max(1, min(2 * done, int((seconds - slowest) * done / slowest))) if done else 1
-        done, own = done + count, own + seconds_for(work, world, count)
+        done = done + count
+        own = own + seconds_for(work, world, count)
         slowest = world.greatest(own)
     return own / done
 

@@ -33,7 +33,8 @@ def is_lost_peer(error: BaseException) -> bool:
 
 def collective_failure(error: RuntimeError, starting: bool) -> UserError:
     """The error to end with after a collective has failed. NCCL's own account of the cause is kept."""
-    rank, text = rank_and_host(), str(error)
+    rank = rank_and_host()
+    text = str(error)
     cause = re.sub(r"^\[\S+\] ", "", first_line(error)).partition(". ")[0]
     if last_error := re.search(r"Last error:\s*(?!Exception raised)(\S.*)", text):
         cause += f". Last error: {last_error[1].strip().rstrip('.')}"
@@ -144,7 +145,9 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
         if not under_torchrun():
             yield World(device)
             return
-        backend, patience, starting = "nccl" if on_gpu else "gloo", datetime.timedelta(seconds=timeout), True
+        backend = "nccl" if on_gpu else "gloo"
+        patience = datetime.timedelta(seconds=timeout)
+        starting = True
         try:
             store, joins = _rendezvous_store(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), patience)
             # A script may train and then evaluate. Its second group must not find the first one's addresses.

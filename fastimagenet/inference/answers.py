@@ -68,7 +68,8 @@ class Answers:
         answered = self.choices[:, 0] != NO_ANSWER
         if not answered.any():
             return None
-        confidence, right = self.confidence[answered], (self.choices[:, 0] == self.labels)[answered]
+        confidence = self.confidence[answered]
+        right = (self.choices[:, 0] == self.labels)[answered]
         bins = np.digitize(confidence, np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1], right=True)
         return 100 * float(np.abs(np.bincount(bins, confidence - right)).sum()) / len(confidence)
 
@@ -97,7 +98,8 @@ class Answers:
 
     def by_class(self) -> list[ClassRow]:
         """Return a row for each class that has images, worst first."""
-        hits, images = self.choices == self.labels[:, None], np.bincount(self.labels).tolist()
+        hits = self.choices == self.labels[:, None]
+        images = np.bincount(self.labels).tolist()
         top1, top5 = (np.bincount(self.labels, right).tolist() for right in (hits[:, 0], hits.any(1)))
         commonest = {label: (answer, times) for label, answer, times in reversed(self.confusions())}
         rows = (

@@ -30,10 +30,14 @@ class ArrayFile:
     """Rows wait in files that have no name, since an array's header gives its length. So a kill leaves nothing."""
 
     def __init__(self, path: Path, key: str, classes: Sequence[str], held: ExitStack) -> None:
-        self._path, self._key, self._classes = path.absolute(), key, classes
+        self._path = path.absolute()
+        self._key = key
+        self._classes = classes
         with self._naming_errors():
             self._rows, self._names = (held.enter_context(tempfile.TemporaryFile(dir=path.parent)) for _ in range(2))  # noqa: SIM115
-        self._count, self._width, self._longest_name = 0, 0, 1
+        self._count = 0
+        self._width = 0
+        self._longest_name = 1
 
     def append(self, name: str, row: np.ndarray) -> None:
         if self._count and len(row) != self._width:
@@ -41,7 +45,9 @@ class ArrayFile:
         with self._naming_errors():
             self._rows.write(row.astype("<f4").tobytes())
             self._names.write(json.dumps(name).encode() + b"\n")
-        self._count, self._width, self._longest_name = self._count + 1, len(row), max(self._longest_name, len(name))
+        self._count = self._count + 1
+        self._width = len(row)
+        self._longest_name = max(self._longest_name, len(name))
 
     def finish(self) -> None:
         partial = self._path.with_name(f"{secrets.token_hex(4)}{PARTIAL_SUFFIX}")

@@ -40,7 +40,8 @@ log = logging.getLogger(__name__)
 
 class Recorder:
     def __init__(self, planner: ValidationPlanner, world: World) -> None:
-        self._planner, self._world = planner, world
+        self._planner = planner
+        self._world = world
         self._choices: list[torch.Tensor] = []
         self._confidence: list[torch.Tensor] = []
 
@@ -125,7 +126,8 @@ def evaluate(
     stored = store.split("val").sizes
     with join_world(device) as world:
         trained = as_classifier(load_trained(str(weights), arch, size, rect, given), weights)
-        ours, preprocessing = trained.description, trained.preprocessing
+        ours = trained.description
+        preprocessing = trained.preprocessing
         require_same_appearance(ours, store, "val")
         as_in_the_run = ours is not None and size in (None, ours.val_size)
         if source is None:
@@ -179,7 +181,8 @@ def evaluate(
     classes = _names_of(kept, output_of, trained)
     answers = Answers(whole.root.absolute(), source, classes, indices, images.labels, choices, confidence, right_labels)
     result = Evaluation(*score)
-    result.answers, result.calibration_error = answers, answers.calibration_error()
+    result.answers = answers
+    result.calibration_error = answers.calibration_error()
     result.left_out = left_out
     result.multi_label = answers.multi_label_score()
     return result

@@ -199,7 +199,8 @@ class Input(NamedTuple):
 
 def batches_for(sides: Iterable[tuple[int, int]], feeding: Feeding) -> list[ValidationBatch]:
     """Batch pictures of these heights and widths, close to their order. Each one's crop depends on it alone."""
-    size, batch = feeding.preprocessing.size, feeding.batch
+    size = feeding.preprocessing.size
+    batch = feeding.batch
     shapes = (own_rectangle(*each, size) if feeding.rect else (size, size) for each in sides)
     windows: dict[tuple[int, tuple[int, int]], list[int]] = {}
     for sample, shape in enumerate(shapes):
@@ -242,9 +243,12 @@ class LoosePictures:
     """Decodes each picture, shrinks it to the stored size `source` as prep would, and crops it as the loader would."""
 
     def __init__(self, pictures: Sequence[Picture], source: Size, feeding: Feeding) -> None:
-        self._pictures, self._source, self._feeding = pictures, source, feeding
+        self._pictures = pictures
+        self._source = source
+        self._feeding = feeding
         self._preprocessing = feeding.preprocessing
-        self._transfer, self._budget = transfer_to(feeding.device), MemoryBudget()
+        self._transfer = transfer_to(feeding.device)
+        self._budget = MemoryBudget()
         self._normalise = Normaliser(feeding.preprocessing.normalisation(feeding.dtype), self._transfer)
         self._workers = feeding.workers or default_workers(feeding.device)
 
@@ -278,9 +282,12 @@ class LoosePictures:
         return 1, 1  # it gets a square, and fails again
 
     def _start(self, batch: ValidationBatch, threads: ThreadPoolExecutor) -> _Started:
-        affine, dtype, samples = None, torch.uint8, batch.samples
+        affine = None
+        dtype = torch.uint8
+        samples = batch.samples
         if self._normalise.affine.is_cpu and self._normalise.dtype == torch.float32:  # as in the CPU renderer
-            affine, dtype = np.tile(self._normalise.affine.numpy(), batch.shape[1]), torch.float32
+            affine = np.tile(self._normalise.affine.numpy(), batch.shape[1])
+            dtype = torch.float32
         pixels = self._transfer.host_buffer((len(samples), *batch.shape, 3), dtype)
         rows = pixels.numpy().reshape(len(samples), batch.shape[0], -1)
         length = min(8, math.ceil(len(samples) / self._workers))
@@ -297,7 +304,8 @@ class LoosePictures:
             try:
                 rows = self._pictures[sample].pixels(self._budget, self._preprocessing.appearance)
             except UnreadableImageError as error:
-                problems[sample], out[place] = str(error), 0
+                problems[sample] = str(error)
+                out[place] = 0
                 continue
             if (stored := stored_shape(*shape_of(rows), self._source)) != shape_of(rows):
                 rows = resize(rows, 0, 0, *shape_of(rows), stored)

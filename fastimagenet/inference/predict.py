@@ -70,10 +70,12 @@ def names_in_store(trained: Trained, store: Store, split: str) -> list[str]:
 def own_names(trained: Trained) -> list[str]:
     if trained.classes:
         return trained.classes
-    names, taken = [str(output) for output in range(trained.outputs)], "Numbering them from 0"
+    names = [str(output) for output in range(trained.outputs)]
+    taken = "Numbering them from 0"
     if trained.outputs == imagenet.CLASSES:
         with suppress(UserError):  # timm, which has the list, is not installed
-            names, taken = from_timm.imagenet_classes(), "Taking them to be ImageNet's 1,000, sorted by wnid"
+            names = from_timm.imagenet_classes()
+            taken = "Taking them to be ImageNet's 1,000, sorted by wnid"
     log.warning("The weights do not name their classes. %s. To name them, add --classes FILE.", taken)
     return names
 
@@ -114,9 +116,13 @@ class Forward:
         is_multi_label: bool = False,
     ) -> None:
         """A network of no `classes` is a backbone, whose outputs are its features."""
-        self._network, self._classes, self._top, self._flip_average = network.eval(), classes, top, flip_average
+        self._network = network.eval()
+        self._classes = classes
+        self._top = top
+        self._flip_average = flip_average
         self._is_multi_label = is_multi_label
-        self._arrays, self._head_inputs = list(arrays), list[torch.Tensor]()
+        self._arrays = list(arrays)
+        self._head_inputs = list[torch.Tensor]()
         if "features" in self._arrays and classes:
             if not (head := head_names(network, 1 if is_binary else classes)):
                 raise UserError(f"The network has no layer with {classes} outputs to be its head. {_NO_FEATURES}")
@@ -297,7 +303,8 @@ class Labelling:
         parts = given_parts(
             mean, std, size=size, crop_pct=crop_pct, interpolation=interpolation, resize_mode=resize_mode
         )
-        rect, source = cuts_rectangles(rect, resize_mode), parse_size(str(source)) if source else None
+        rect = cuts_rectangles(rect, resize_mode)
+        source = parse_size(str(source)) if source else None
         self._files = _new_files(logits=logits, features=features)
         is_one = isinstance(pictures, str | os.PathLike | Image.Image) or not isinstance(pictures, Iterable)
         given: list = [pictures] if is_one else list(pictures)  # type: ignore[arg-type]
@@ -318,7 +325,8 @@ class Labelling:
         trained = load_trained(weights, arch, size, rect, parts, for_features=for_features)
         if trained.outputs or not for_features:
             trained = as_classifier(trained, weights)
-        ours, size = trained.description, trained.size
+        ours = trained.description
+        size = trained.size
         own_source = parse_size(str(ours.val_source)) if ours and size == ours.val_size else "full"
         rect = bool(ours and ours.rect_val) if rect is None else rect
         flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
@@ -332,11 +340,13 @@ class Labelling:
             )
             store = staged(address, store, {split: [source]})
             images = StoredImages(store, split, source)
-            self._count, self._inputs = len(images), stored_inputs(images, feeding)
+            self._count = len(images)
+            self._inputs = stored_inputs(images, feeding)
             self._names = (entry.name for entry in store.catalog(split, range(len(images))))
         else:
             source = source or own_source
-            self._count, self._inputs = len(loose), LoosePictures(loose, source, feeding).inputs()
+            self._count = len(loose)
+            self._inputs = LoosePictures(loose, source, feeding).inputs()
             self._names = (picture.name for picture in loose)
 
         if not trained.outputs:
@@ -372,7 +382,8 @@ class Labelling:
             yield from some
 
     def in_batches(self) -> Generator[list[Prediction]]:
-        tuning, labelled = torch.backends.cudnn.benchmark, 0
+        tuning = torch.backends.cudnn.benchmark
+        labelled = 0
         with ExitStack() as held:
             files = {key: ArrayFile(path, key, self.classes, held) for key, path in self._files.items()}
             held.callback(setattr, torch.backends.cudnn, "benchmark", tuning)

@@ -91,7 +91,8 @@ def _stop_ranks(ranks: PContext, number: signal.Signals, group: Group) -> None:
     if number == signal.SIGUSR1 and group.seconds_after_usr1 and group.seconds_after_usr1 < seconds:
         seconds = group.seconds_after_usr1
         setting = "signal_seconds"
-    deadline, killed = time.monotonic() + seconds, "The ranks were killed at a second Ctrl-C."
+    deadline = time.monotonic() + seconds
+    killed = "The ranks were killed at a second Ctrl-C."
     with suppress(SignalException):
         ranks.close(number, seconds)
         too_slow = f"The ranks were killed {seconds} s after the stop. If saving takes that long, raise {setting}."

@@ -109,7 +109,8 @@ def make_job(
     cluster: config.Cluster, command: Literal["train", "doctor"], given: Mapping[str, Any], options: list[str]
 ) -> Job:
     """Check what can be checked here. `given` are the command's parsed arguments, and `options` those to pass on."""
-    doctor, overrides = command == "doctor", given["overrides"] or ()
+    doctor = command == "doctor"
+    overrides = given["overrides"] or ()
     recipe = recipe_of_run(None if doctor else given["out"], given["schedule"], overrides, given["epochs"])
     for warning in override_warnings(given["schedule"], overrides):
         log.warning("%s", warning)

@@ -21,7 +21,8 @@ class Fleet:
     is_rented = False  # giving up on rented machines wastes them, so even the first start is tried again
 
     def __init__(self, hosts: Sequence[Host], wait_seconds: float) -> None:
-        self.hosts, self.wait_seconds = list(hosts), wait_seconds
+        self.hosts = list(hosts)
+        self.wait_seconds = wait_seconds
 
     @classmethod
     def listed(cls, cluster: Ssh) -> "Fleet":
@@ -56,7 +57,8 @@ class Fleet:
         """After a loss: wait for the silent hosts, and go on without them if that still trains the same model."""
         if not (silent := self.wait_for(self.hosts)):
             return
-        names, left = some_of(host.name for host in silent), [host for host in self.hosts if host not in silent]
+        names = some_of(host.name for host in silent)
+        left = [host for host in self.hosts if host not in silent]
         if not left or ranks % (len(left) * processes_each):
             raise LostPeerError(
                 f"{names} did not come back within {self.wait_seconds} s, and the other hosts' processes do not divide "
@@ -67,7 +69,9 @@ class Fleet:
 
     def wait_for(self, hosts: Sequence[Host]) -> dict[Host, UnreachableError]:
         """Wait up to `wait_seconds` for ssh to reach `hosts`. Return those that it does not reach, with the reasons."""
-        waiting, deadline, said = list(hosts), time.monotonic() + self.wait_seconds, False
+        waiting = list(hosts)
+        deadline = time.monotonic() + self.wait_seconds
+        said = False
         while True:
             results = zip(waiting, on_each(waiting, Host.ping), strict=True)
             silent = {host: each for host, each in results if isinstance(each, UnreachableError)}
@@ -98,7 +102,9 @@ def print_line(host: str, line: str) -> None:
 class LogFollower:
     def __init__(self, fleet: Fleet, run: str, offsets: Mapping[Host, int], *, wait: bool = True) -> None:
         """Starts printing each host's log from its offset on; without `wait`, only as far as it goes now."""
-        self._fleet, self._run, self._wait = fleet, run, wait
+        self._fleet = fleet
+        self._run = run
+        self._wait = wait
         self._ended: queue.Queue[tuple[Host, Outcome | None]] = queue.Queue()
         self._abandoned = threading.Event()
         self._following = set(offsets)
@@ -137,7 +143,8 @@ class LogFollower:
             try:
                 with host.request("follow", run=self._run, offset=offset, wait=self._wait) as remote:
                     while not (reply := remote.reply()).get("ended") and not self._abandoned.is_set():
-                        offset, heard = reply["offset"], time.monotonic()
+                        offset = reply["offset"]
+                        heard = time.monotonic()
                         for line in reply["lines"]:
                             print_line(host.name, line)
                 return Outcome.model_validate(reply["outcome"]) if reply.get("outcome") else None

@@ -170,8 +170,10 @@ def _start(request: Request) -> None:
 
 
 def _status(request: Request) -> None:
-    daemon, run = _daemon(request), request["run"]
-    outcome, info = daemon.outcome(), None if is_s3(run) else find_run_info(run)
+    daemon = _daemon(request)
+    run = request["run"]
+    outcome = daemon.outcome()
+    info = None if is_s3(run) else find_run_info(run)
     reply(
         cancelled=daemon.cancelled.exists(),
         identity=info and info.identity(),
@@ -183,7 +185,8 @@ def _status(request: Request) -> None:
 
 
 def _follow(request: Request) -> None:
-    daemon, offset = _daemon(request), request["offset"]
+    daemon = _daemon(request)
+    offset = request["offset"]
     while True:
         going = request["wait"] and daemon.running()
         lines = list(daemon.lines(offset))

@@ -31,8 +31,10 @@ Problems = list[tuple["Host", str | UserError]]
 
 # Never a prompt, and a dead link is noticed in 15 s. The user's ssh_options come first, and so win.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
-ANSWER_SECONDS, PATIENCE_SECONDS = 120, 60
-_SSH_FAILED, _NOT_FOUND = 255, 127
+ANSWER_SECONDS = 120
+PATIENCE_SECONDS = 60
+_SSH_FAILED = 255
+_NOT_FOUND = 127
 # By default sshd drops connections at random while ten are logging in (MaxStartups), and a jump host gets them all.
 LOGINS_AT_ONCE = 8
 _LOGGED_IN = "fastimagenet-logged-in"
@@ -145,7 +147,8 @@ def _started(command: Sequence[str]) -> Iterator["RemoteCommand"]:
 class RemoteCommand:
     def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
         assert process.stdin and process.stdout
-        self._process, self._errors = process, errors
+        self._process = process
+        self._errors = errors
         self.input = open(process.stdin.fileno(), "wb", closefd=False)  # noqa: SIM115 (closed with the process)
         self.output = open(process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
 
@@ -232,7 +235,8 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
         except UserError as error:
             return error
 
-    pool, threads = ThreadPoolExecutor(256), set[int]()
+    pool = ThreadPoolExecutor(256)
+    threads = set[int]()
     abandoned = threading.Event()
     try:
         asked = {pool.submit(attempt, host): host for host in hosts}

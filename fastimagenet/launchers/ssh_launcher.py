@@ -112,7 +112,8 @@ class NotSavedError(UserError):
 
 class RunCopies:
     def __init__(self, local: str, on_hosts: str) -> None:
-        self._local, self._on_hosts = RunFolder(user_path(local), shown_as=local), on_hosts
+        self._local = RunFolder(user_path(local), shown_as=local)
+        self._on_hosts = on_hosts
 
     def send_if_ahead(self, statuses: Statuses) -> None:
         """Give the first host the copy that is furthest on, so that a run can move to new machines.
@@ -173,9 +174,12 @@ COPY_PATIENCE_SECONDS = 60  # for which a failing copy is tried again, and Ctrl-
 
 class SshLauncher:
     def __init__(self, fleet: Fleet, run: str) -> None:
-        self._fleet, self._given_run, self._run = fleet, run, fleet.run_on_hosts(run)
+        self._fleet = fleet
+        self._given_run = run
+        self._run = fleet.run_on_hosts(run)
         self._copies = None if is_s3(run) else RunCopies(run, self._run)
-        self._processes_each, self._restarts = 1, 0
+        self._processes_each = 1
+        self._restarts = 0
         self._is_detached = False
 
     def launch(self, job: Job, *, detach: bool) -> None:

@@ -103,7 +103,8 @@ _TORCHRUN = "torchrun --nproc-per-node GPUS -m fastimagenet legacy ..."
 
 def recipe_ranks(line: Namespace) -> int:
     """Return the recipe's `ranks`. The command outranks torchrun, so it keeps its global batch on other hardware."""
-    started, written = declared_world_size(), line.world_size
+    started = declared_world_size()
+    written = line.world_size
     if written in (None, -1):  # the old default
         written = line.launcher.nproc_per_node and line.launcher.nproc_per_node * line.launcher.nnodes
     elif written < 1:
@@ -226,7 +227,8 @@ def _packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterat
         prepare = partial(packing.require_sizes, data, {} if evaluating else sizes)
     else:
         root = user_path(line.packed) if line.packed else packing.place_of_copy(data, sizes)
-        store, prepare = str(root), partial(packing.pack_once, data, root, sizes, [] if evaluating else [recipe])
+        store = str(root)
+        prepare = partial(packing.pack_once, data, root, sizes, [] if evaluating else [recipe])
     with ExitStack() as held:
         if under_torchrun():
             from fastimagenet.legacy.packing import all_machines_ready

@@ -45,7 +45,8 @@ def require_sizes(data: str, sizes: Sizes) -> None:
 
 def place_of_copy(data: str, sizes: Sizes) -> Path:
     """Return where to pack DATA: beside it, or in the scratch folder if that cannot be written."""
-    beside, elsewhere = Path(f"{os.path.abspath(data)}-packed"), scratch_folder("packed", location_of(data))
+    beside = Path(f"{os.path.abspath(data)}-packed")
+    elsewhere = scratch_folder("packed", location_of(data))
     if is_s3(data):
         return elsewhere
     if beside.exists():
@@ -157,12 +158,14 @@ def _prepare_with_heartbeat(prepare: Callable[[], None], store: dist.Store) -> N
 
 def _wait(store: dist.Store, size: int, timeout: int) -> None:
     everyone = [f"ready/{rank}" for rank in range(size)]
-    beats, heard = 0, time.monotonic()
+    beats = 0
+    heard = time.monotonic()
     while not store.check(everyone):
         if store.check([_failure_key()]):
             raise UserError(store.get(_failure_key()).decode())
         if (now := store.add("beats", 0)) != beats:
-            beats, heard = now, time.monotonic()
+            beats = now
+            heard = time.monotonic()
         elif time.monotonic() - heard > timeout:
             raise _lost()
         time.sleep(POLL_SECONDS)

@@ -62,7 +62,8 @@ class Timeline:
         own_validation = any(stage.val_source != stage.source for stage in self.stages)
         tables = []
         for start, end in itertools.pairwise([*cuts, self.epochs]):
-            stage, rate = in_force(self.stages, start), in_force(self.rates, start)
+            stage = in_force(self.stages, start)
+            rate = in_force(self.rates, start)
             table = {key: getattr(stage, key) for key in ("size", "source", "batch", "min_scale", "rect_val")}
             table |= {"val_source": stage.val_source} if own_validation else {}
             ends = [_tidy(rate.at(epoch) * stage.rate_factor, rate.first) for epoch in (start, end)]
@@ -221,7 +222,8 @@ def _stages(entries: dict[str, Entry], notes: list[str]) -> list[Stage]:
         raise RecipeError("--phases gives epoch 0 no images. Add an entry such as {'ep':0,'sz':128,'bs':512}.")
     stages: list[Stage] = []
     for place, entry in sorted(entries.items(), key=lambda named: (named[1].ep[0], named[1].keep_dl)):
-        start, given = entry.ep[0], entry.model_fields_set
+        start = entry.ep[0]
+        given = entry.model_fields_set
         if stages and stages[-1].start == start:
             raise RecipeError(f"{place} is one of two entries with 'bs' for epoch {start}. Remove one of them.")
         if len(entry.ep) == 2:
@@ -232,7 +234,8 @@ def _stages(entries: dict[str, Entry], notes: list[str]) -> list[Stage]:
                 notes.append(f"{place}: 'keep_dl' changes only the batch, so {min(unread)!r} has no effect.")
             stages.append(replace(stages[-1], start=start, batch=entry.bs))
         else:
-            source, val_source = _stored(entry.trndir), _stored(entry.valdir if "valdir" in given else entry.trndir)
+            source = _stored(entry.trndir)
+            val_source = _stored(entry.valdir if "valdir" in given else entry.trndir)
             rect_val = entry.rect_val or entry.use_ar
             stages.append(Stage(start, entry.sz, entry.bs, source, val_source, entry.min_scale, rect_val))
     return stages
@@ -259,7 +262,8 @@ def _rates(entries: dict[str, Entry], epochs: int, notes: list[str]) -> list[Rat
 def _rates_of(entry: Entry, until: int, place: str, notes: list[str]) -> list[Rate]:
     if len(entry.lr) == 1:
         return [Rate(entry.ep[0], entry.lr[0])]
-    (start, end), (first, last) = entry.ep, entry.lr
+    (start, end) = entry.ep
+    (first, last) = entry.lr
     ramp = Rate(start, first, (last - first) / (end - start))
     if until > end and first != last:
         remedy = f"Add {{'ep':{end},'lr':{last}}} after it to hold the rate."

@@ -114,9 +114,11 @@ def _rates(flags: Flags, epochs: int, ranks: int, notes: list[str]) -> list[Rate
     marks = _rising(text)
     if len(marks) == 4 and marks[-1] <= 1:
         # The warm-up ends at a whole epoch, and its slope comes from the unrounded one.
-        starts, span = [int(epochs * mark + 0.5) for mark in marks], epochs * marks[0] + 0.5
+        starts = [int(epochs * mark + 0.5) for mark in marks]
+        span = epochs * marks[0] + 0.5
     elif len(marks) == 4 and marks[0] >= 1 and _are_epochs(marks, epochs):
-        starts, span = [int(mark) + 1 for mark in marks], marks[0]
+        starts = [int(mark) + 1 for mark in marks]
+        span = marks[0]
         notes.append(f"--lr-sched {text} is read as the last epoch of each rate, counted from 0.")
     else:
         raise RecipeError(

@@ -31,7 +31,8 @@ def add_blurpool(network: nn.Module, where: Blurpool) -> int:
 
 def blurpool_in(names: Collection[str], network: nn.Module) -> Blurpool:
     """Return the blurring that a state dict with these `names` has, and that `network` lacks."""
-    own, layers = network.state_dict(), dict(network.named_modules())
+    own = network.state_dict()
+    layers = dict(network.named_modules())
     added = (name.rpartition(".") for name in names if name not in own)
     kinds = {type(layers.get(layer)) for layer, _, last in added if last == FILTER_NAME}
     return nn.MaxPool2d in kinds or ("convs" if kinds else False)
@@ -41,7 +42,8 @@ def _blur_before(conv: Any) -> None:
     conv.blur_stride = (1, 1)
     if conv.kernel_size == (1, 1) and conv.padding == (0, 0):
         # It reads only the pixels that its stride lands on, so only those need blurring.
-        conv.blur_stride, conv.stride = conv.stride, (1, 1)
+        conv.blur_stride = conv.stride
+        conv.stride = (1, 1)
     conv.register_buffer(FILTER_NAME, binomial())
     conv.register_forward_pre_hook(blur_input)
 

@@ -24,7 +24,8 @@ def is_object(arch: str) -> bool:
 
 
 def build_users_model(arch: str, classes: int, options: dict[str, Any]) -> nn.Module:
-    build, arguments = user_code.load("arch", arch), {"num_classes": classes, **copy.deepcopy(options)}
+    build = user_code.load("arch", arch)
+    arguments = {"num_classes": classes, **copy.deepcopy(options)}
     if isinstance(build, nn.Module):
         if options:
             raise UserError(

@@ -70,7 +70,8 @@ def load_stock(about: dict[str, Any], folder: Path) -> nn.Module:
 
 
 def _timm_config(network: Any, about: dict[str, Any], preprocessing: Preprocessing) -> dict[str, Any]:
-    size, classes = preprocessing.size, about["classes"]
+    size = preprocessing.size
+    classes = about["classes"]
     crop_mode = next(theirs for theirs, ours in from_timm.CROP_MODES.items() if ours == preprocessing.resize_mode)
     return {
         "architecture": about["arch"].partition(".")[0],
@@ -89,7 +90,8 @@ def _timm_config(network: Any, about: dict[str, Any], preprocessing: Preprocessi
 
 
 def _save_for_transformers(network: Any, classes: list[str], preprocessing: Preprocessing, folder: Path) -> None:
-    size, side = preprocessing.size, preprocessing.resized_side
+    size = preprocessing.size
+    side = preprocessing.resized_side
     with from_transformers.asking("this network") as library:
         model = _rebuilt_for(network.eval(), size)
         model.config.id2label = dict(enumerate(classes))
@@ -119,7 +121,8 @@ def _rebuilt_for(network: Any, size: int) -> Any:
         network.forward(torch.zeros(1, 3, size, size))
         return network
     vision.image_size = size if isinstance(vision.image_size, int) else [size, size]
-    rebuilt, state = type(network)(config), network.state_dict()
+    rebuilt = type(network)(config)
+    state = network.state_dict()
     for name, wanted in rebuilt.state_dict().items():
         owner = next((each for prefix, each in embeddings.items() if name.startswith(prefix)), None)
         if owner and wanted.shape != state[name].shape:
@@ -225,7 +228,9 @@ def _class_lines(classes: list[str]) -> str:
 
 def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any]:
     """Return the content of preprocessing.json."""
-    library, built_for, preprocessing = library_of(arch), described.built_for or trained.size, trained.preprocessing
+    library = library_of(arch)
+    built_for = described.built_for or trained.size
+    preprocessing = trained.preprocessing
     options: dict[str, Any] = {}
     if library == "timm" and from_timm.takes_one_size(arch):
         resizing = from_timm.resizing_options(trained.network, built_for) if trained.size != built_for else {}

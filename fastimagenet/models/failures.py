@@ -33,7 +33,8 @@ def explained_training(recipe: Recipe, number: int, phase: Phase, rescaled: bool
 
 
 def shape_advice(recipe: Recipe, keys: str) -> str:
-    advice, sizes = f"Change that phase's {keys}, or the arch.", recipe.input_sizes()
+    advice = f"Change that phase's {keys}, or the arch."
+    sizes = recipe.input_sizes()
     if len(sizes) > 1:
         advice += f" If it has a fixed input size, it cannot take all of this recipe's: {some_of(sizes)}."
     return advice

@@ -111,7 +111,8 @@ def layer_depths(network: nn.Module, classes: int) -> dict[str, int]:
         from timm.models import group_parameters
 
         return group_parameters(network, network.group_matcher(coarse=False), reverse=True)  # type: ignore[operator]
-    head, parameters = _required_head(network, classes, "layer_decay"), dict(network.named_parameters())
+    head = _required_head(network, classes, "layer_decay")
+    parameters = dict(network.named_parameters())
     body = [name for name in parameters if name not in head]
     depths: dict[str, int] = {}
     depth = -1

@@ -51,7 +51,8 @@ def read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts)
         if library_of(arch) != "transformers":
             raise UserError(f"{source} is a model of transformers, and {arch} is not. Add --set arch={source}.")
         trained = published_by_transformers(name, for_new_head=True)
-        tensors, config = trained.network.state_dict(), trained.network.config
+        tensors = trained.network.state_dict()
+        config = trained.network.config
         if not trained.outputs:
             tensors = {key: each for key, each in tensors.items() if "classifier" not in key.partition(".")[0]}
         return Pretrained(tensors, trained.classes, from_transformers.options_of(config), trained.preprocessing)
@@ -66,8 +67,10 @@ def read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts)
 
 
 def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: Parts) -> Pretrained:
-    arch, found = recipe.arch, read_weights(file)
-    settings, theirs = found.settings_for(arch), found.description
+    arch = recipe.arch
+    found = read_weights(file)
+    settings = found.settings_for(arch)
+    theirs = found.description
     if (theirs and library_of(theirs.arch) != library_of(arch)) or (
         library_of(arch) == "own" and (theirs or settings).arch != arch
     ):
@@ -87,7 +90,8 @@ def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: 
 
 def load_pretrained(network: nn.Module, found: Pretrained, recipe: Recipe, classes: list[str], size: int) -> None:
     """Give `network` the pretrained tensors. Its head starts afresh unless theirs is for the same classes."""
-    expected, options = network.state_dict(), found.variant | recipe.arch_options
+    expected = network.state_dict()
+    options = found.variant | recipe.arch_options
     offered = {
         name: each
         for name, each in found.tensors.items()
@@ -135,8 +139,10 @@ def model_for_run(
     recipe: Recipe, classes: list[str], seed: int, world: World, resumed: Description | None = None
 ) -> Model:
     """Build the recipe's network. If the run is `resumed`, its checkpoint brings the weights afterwards."""
-    size, rectangles = recipe.phases[-1].val_size, any(phase.rect_val for phase in recipe.phases)
-    given, is_transformers = _parts_in(recipe), library_of(recipe.arch) == "transformers"
+    size = recipe.phases[-1].val_size
+    rectangles = any(phase.rect_val for phase in recipe.phases)
+    given = _parts_in(recipe)
+    is_transformers = library_of(recipe.arch) == "transformers"
 
     def read() -> Pretrained:
         if recipe.pretrained:

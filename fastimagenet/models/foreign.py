@@ -50,7 +50,9 @@ class Wanted(NamedTuple):
 
 def state_dicts_in(content: object) -> list[Tensors]:
     """Return the tensors of each dict within `content`, named by their whole paths."""
-    found, seen, waiting = [], set(), deque([("", content)])
+    found = []
+    seen = set()
+    waiting = deque([("", content)])
     while waiting:
         path, node = waiting.popleft()
         items = list(_items_of(node))
@@ -94,7 +96,8 @@ def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str 
     if not coverage:
         return flat
     copies = _most_complete(coverage)
-    candidates, scope = copies, f"{key}." if key else ""
+    candidates = copies
+    scope = f"{key}." if key else ""
     if key is not None:
         within = Counter({prefix: count for prefix, count in coverage.items() if prefix.startswith(scope)})
         if not within:
@@ -103,7 +106,8 @@ def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str 
     preference = partial(_preference, unscored=_unscored_key(flat))
     prefix = max(candidates, key=preference)
     # Tensors that share a dict with the chosen ones, by the copy that they belong to.
-    owners, owned = sorted({*copies, *candidates}, key=len, reverse=True), dict[str | None, Tensors]()
+    owners = sorted({*copies, *candidates}, key=len, reverse=True)
+    owned = dict[str | None, Tensors]()
     for each in state_dicts:
         if any(prefix + name in each for name in names):
             for name, tensor in each.items():
@@ -183,7 +187,8 @@ def _with_our_blurpool(tensors: Tensors) -> Tensors:
     """FFCV wraps a strided convolution X as `X.conv`, after a filter for each channel in `X.blur_filter`."""
     tensors = dict(tensors)
     for name in [name for name in tensors if name.endswith(".blur_filter")]:
-        layer, taps = name.removesuffix("blur_filter"), tensors[name]
+        layer = name.removesuffix("blur_filter")
+        taps = tensors[name]
         # Composer has the same names and a single filter, which it may apply after the convolution.
         if taps.shape[1:] == (1, 3, 3) and len(taps) > 1 and taps.is_floating_point() and (taps == binomial()).all():
             tensors[layer + FILTER_NAME] = tensors.pop(name)[0, 0]

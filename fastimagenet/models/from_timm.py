@@ -39,7 +39,8 @@ def import_timm() -> ModuleType:
 
 
 def require_known_to_timm(arch: str) -> None:
-    timm, name = import_timm(), arch.removeprefix(PREFIX)
+    timm = import_timm()
+    name = arch.removeprefix(PREFIX)
     if ":" in name or not timm.is_model(name):
         advice = did_you_mean(name, timm.list_models()) or " timm.list_models() gives the names."
         raise UserError(f"arch {arch!r} is not one of timm's models.{advice}")
@@ -95,7 +96,8 @@ def _arguments_of(kind: type) -> Iterator[str]:
 
 
 def create(arch: str, /, **options: Any) -> Any:
-    timm, name = import_timm(), arch.removeprefix(PREFIX)
+    timm = import_timm()
+    name = arch.removeprefix(PREFIX)
     try:
         return timm.create_model(name, **options)
     except Exception as error:  # timm and the hub raise many types

@@ -50,7 +50,8 @@ def build(arch: str, classes: int, size: int, options: dict[str, Any], drop_path
     require_known(arch)
     arguments = needed_options(arch, size) | options
     if drop_path is not None and arch.startswith(("convnext_", "efficientnet_")):
-        arguments["stochastic_depth_prob"], drop_path = drop_path, None
+        arguments["stochastic_depth_prob"] = drop_path
+        drop_path = None
     try:
         network = torchvision.models.get_model(arch, num_classes=classes, **arguments)
     except Exception as error:  # a wrong option can raise anything

@@ -62,7 +62,8 @@ def measure_processor(processor: Any, name: str) -> tuple[Parts, bool]:
     resized_side = round(_RAMP / np.polyfit(middle, ramp.numpy(), 1)[0])
 
     # Their widths leave margins of every remainder, which tells the two roundings apart.
-    height, draw = resized_side + 9, np.random.default_rng(0).integers
+    height = resized_side + 9
+    draw = np.random.default_rng(0).integers
     noise = [draw(256, size=(height, height * 4 // 3 + extra, 3), dtype=np.uint8) for extra in range(5)]
     expected = [levels(each) for each in noise]
 
@@ -104,7 +105,9 @@ def _rounded(values: torch.Tensor) -> tuple[float, ...]:
 class Pooled(nn.Module):
     def __init__(self, backbone: Any, width: int, classes: int) -> None:
         super().__init__()
-        self.config, self.backbone, self.classifier = backbone.config, backbone, nn.Linear(width, classes)
+        self.config = backbone.config
+        self.backbone = backbone
+        self.classifier = nn.Linear(width, classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return self.classifier(self.backbone(images))
@@ -187,7 +190,8 @@ def load(arch: str, for_new_head: bool = False) -> tuple[Any, int, Parts]:
 
     A backbone has no classes, and returns its features. `for_new_head` puts it into a classifier, with a random head.
     """
-    config, name = read_config(arch), _name_of(arch)
+    config = read_config(arch)
+    name = _name_of(arch)
     with asking(arch) as library:
         read = partial(_read, name, config)
         has_classifier = type(config) in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
@@ -257,7 +261,8 @@ def converted(tensors: Tensors, network: Any) -> Tensors:
 
 def freeze_unused(network: nn.Module, size: int) -> None:
     """Some models keep parameters from their pretraining, such as a mask token, that classifying never reads."""
-    trained, was_training = [each for each in network.parameters() if each.requires_grad], network.training
+    trained = [each for each in network.parameters() if each.requires_grad]
+    was_training = network.training
     gradients = torch.autograd.grad(network.eval()(torch.zeros(1, 3, size, size)).sum(), trained, allow_unused=True)
     for parameter, gradient in zip(trained, gradients, strict=True):
         parameter.requires_grad_(gradient is not None)
@@ -273,7 +278,8 @@ def asking(arch: str) -> Iterator[Any]:
     """Yield the library, without its reports on weights, since we check those ourselves."""
     library = import_transformers()
     logs = library.utils.logging
-    verbosity, had_bars = logs.get_verbosity(), logs.is_progress_bar_enabled()
+    verbosity = logs.get_verbosity()
+    had_bars = logs.is_progress_bar_enabled()
     logs.set_verbosity_error()
     logs.disable_progress_bar()
     try:

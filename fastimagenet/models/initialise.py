@@ -45,7 +45,8 @@ class LoadedWeights:
     """
 
     def __init__(self, network: nn.Module, build_again: Callable[[], nn.Module]) -> None:
-        self._network, self._build_again = network, build_again
+        self._network = network
+        self._build_again = build_again
 
     def are_in(self, layers: Iterable[nn.Module]) -> bool:
         varied = {each for layer in layers for each in layer.parameters() if _varies(each)}

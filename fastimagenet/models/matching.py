@@ -76,7 +76,8 @@ def _doubt_about(classes: list[str], numbered: bool) -> str:
 def require_same_appearance(ours: Description | None, store: Store, split: str) -> None:
     if ours is None:
         return
-    trained, stored = ours.appearance, store.manifest.reading.appearance
+    trained = ours.appearance
+    stored = store.manifest.reading.appearance
     if trained.white_level and stored.white_level not in (None, trained.white_level):
         raise UserError(
             f"The weights were trained with {trained.white_level} as the white of 16-bit pictures, and this store has "

@@ -27,7 +27,8 @@ from fastimagenet.utils.files import user_path
 log = logging.getLogger(__name__)
 
 
-_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_ZIP = b"PK\x03\x04"
+_PICKLE = b"\x80"
 _FOLDER_BIT = 0x10
 _RESAVE = "Load it where you trust it, and save it again with torch.save(model.state_dict(), FILE)."
 # What is taken for weights and is none: where its mark lies, the mark, and what to say.
@@ -161,7 +162,8 @@ def read_weights(weights: str | Path) -> Weights:
         if is_folder := path.is_dir():
             content, description = read_run_weights(RunFolder(path))
         elif is_torch_file(path):
-            content, description = read_torch_file(path, file), None
+            content = read_torch_file(path, file)
+            description = None
         else:
             tensors, description, metadata = read_tensors(path)
             content = validated_weights(tensors) if description and "position" in metadata and not key else tensors

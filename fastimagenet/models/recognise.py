@@ -39,7 +39,8 @@ def recognise(found: Weights, arch: str, options: Mapping[str, Any], size: int, 
     """
     network, head = _with_head_names(arch, size, options)
     if (own_size := _size_of(found, network.state_dict(), arch, options, size)) != size:
-        size, network = own_size, build_model(arch, 2, own_size, options=options)
+        size = own_size
+        network = build_model(arch, 2, own_size, options=options)
     expected = network.state_dict()
     convert = partial(converted, arch, options, network=network)
     tensors = found.tensors_for(Wanted(expected, head, convert, for_new_head))
@@ -47,7 +48,8 @@ def recognise(found: Weights, arch: str, options: Mapping[str, Any], size: int, 
     if (variant := revealed | dict(options)) != options:
         with suppress(UserError):  # this family has no such option, and the caller names the difference
             network, head = _with_head_names(arch, size, variant)
-            options, expected = variant, network.state_dict()
+            options = variant
+            expected = network.state_dict()
             log.info("Building %s with %s, as %s has it.", arch, revealed, found.file)
     tensors = _with_own_head(tensors, expected, head)
 

@@ -189,7 +189,8 @@ def settings_within(content: object, file: str) -> Settings:
         arch = arch and from_timm.PREFIX + arch
         options = options | {"global_pool": args["gp"], "bn_eps": args.get("bn_eps")}
     elif isinstance(config := outer.get("pretrained_cfg"), dict):  # a whole model of timm's was saved
-        arch, pooling = f"{from_timm.PREFIX}{config.get('architecture')}", outer.get("global_pool")
+        arch = f"{from_timm.PREFIX}{config.get('architecture')}"
+        pooling = outer.get("global_pool")
         options = {"global_pool": pooling} if isinstance(pooling, str) else {}
     is_checkpoint = any(isinstance(each, dict) for each in outer.values())
     try:

@@ -70,7 +70,8 @@ def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
     """
     trained = load_trained(weights, arch, rect=None)
     parts = trained.preprocessing.model_dump(exclude={"appearance", "centre_rounding"})
-    network, attributes = trained.network, {"classes": trained.classes, "preprocess": trained.preprocessing, **parts}
+    network = trained.network
+    attributes = {"classes": trained.classes, "preprocess": trained.preprocessing, **parts}
     earlier = vars(network).get("_added_attributes", ())  # if `arch` itself came from here
     added = {name: value for name, value in attributes.items() if name in earlier or not hasattr(network, name)}
     vars(network).update(added, _added_attributes=list(added))
@@ -181,7 +182,8 @@ def recognised(
 
 
 def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_features: bool) -> Trained:
-    settings, ours = found.settings_for(arch), found.description
+    settings = found.settings_for(arch)
+    ours = found.description
     if ours and library_of(arch) == "transformers" and "model_type" not in ours.variant:
         raise UserError(f"{found.file} lacks the configuration of {arch}. Check --arch.")
     tensors, outputs, options, built_for = recognised(found, settings, arch, given, {}, for_new_head=for_features)
@@ -192,7 +194,8 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
         network = build(built_for, [f"{size} pixels"] * (size != built_for) + rectangles)
         refusal = None
     except FixedSizeError as error:
-        network, refusal = build(size, rectangles), error
+        network = build(size, rectangles)
+        refusal = error
     if not outputs:
         _remove_head(network, tensors)
     if blurpool := ours.blurpool if ours else blurpool_in(tensors, network):
@@ -217,7 +220,8 @@ def _remove_head(network: nn.Module, tensors: Tensors) -> None:
     if hasattr(network, "reset_classifier"):
         return network.reset_classifier(0)  # type: ignore[operator]
     head = head_names(network, 2)
-    whole, layer = head_module(head), next(iter(head), "").rpartition(".")[0]
+    whole = head_module(head)
+    layer = next(iter(head), "").rpartition(".")[0]
     if layer:
         is_convolution = isinstance(network.get_submodule(layer), nn.Conv2d)
         is_all_gone = whole and not any(name.startswith(f"{whole}.") for name in tensors)

@@ -55,7 +55,8 @@ def file_pieces(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> l
     """Return the header and then each tensor's own memory. The tensors are on the CPU."""
     order = list(DTYPE_NAMES)
     entries: dict[str, object] = {"__metadata__": metadata}
-    pieces, offset = [], 0
+    pieces = []
+    offset = 0
     for name in sorted(tensors, key=lambda name: (order.index(tensors[name].dtype), name)):
         tensor = tensors[name]
         span = [offset, offset + tensor.nbytes]
@@ -69,7 +70,8 @@ def file_pieces(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> l
 
 # Format 2 may have any preprocessing, and a `variant`. Weights that need neither are still written as format 1.
 FORMAT = 2
-TENSORS_CRC, HEADER_CRC = "crc", "fastimagenet_crc"
+TENSORS_CRC = "crc"
+HEADER_CRC = "fastimagenet_crc"
 
 
 class Description(BaseModel):

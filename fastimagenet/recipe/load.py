@@ -107,11 +107,9 @@ def dump_recipe(recipe: Recipe) -> str:
     """Return TOML that reads back as an equal recipe. Validation keys that equal training's are left out."""
     always = _ALWAYS_DUMPED if recipe.optimizer in BUILT_IN_OPTIMIZERS else _ALWAYS_DUMPED - {"momentum"}
     top = recipe.model_dump(include={*always, *recipe.model_dump(exclude_defaults=True)} - {"phases"})
-    blocks, following, size_step = (
-        [_dump_table(top)],
-        {"val_size", "val_source"},
-        Phase.model_fields["size_step"].default,
-    )
+    blocks = [_dump_table(top)]
+    following = {"val_size", "val_source"}
+    size_step = Phase.model_fields["size_step"].default
     for phase in recipe.phases:
         following = {key for key in following if getattr(phase, key) == getattr(phase, FOLLOWS[key])}
         keys = phase.model_dump(exclude={"lr", "start_size", *following})
@@ -128,10 +126,12 @@ def dump_recipe(recipe: Recipe) -> str:
 def override_warnings(schedule: str | Path | Recipe, overrides: Overrides) -> list[str]:
     """Return a warning for each effect of `overrides` that was probably not meant."""
     try:
-        before, after = load_recipe(schedule), load_recipe(schedule, overrides)
+        before = load_recipe(schedule)
+        after = load_recipe(schedule, overrides)
     except RecipeError:
         return []  # the file is only whole with them
-    keys, typed = {key for _, key, _ in _changes(overrides)}, not isinstance(overrides, Mapping)
+    keys = {key for _, key, _ in _changes(overrides)}
+    typed = not isinstance(overrides, Mapping)
     if "phases" in keys:
         return []
     setting = "--set" if typed else "Setting"
@@ -196,7 +196,8 @@ def _apply(place: str, key: str, value: Any, top: dict[str, Any]) -> None:
             raise RecipeError(f"{place}: phases cannot be {value!r}. Make it a list with a dict for each phase.")
         tables = [top]
     elif first in TABLE_KEYS and rest:
-        tables, key = [top], first
+        tables = [top]
+        key = first
         value = (top[first] if isinstance(top.get(first), dict) else {}) | {rest: value}
     elif first in ("phase", "phases"):
         number, _, key = rest.partition(".")

@@ -66,7 +66,10 @@ class Epoch:
 
 def plan_epochs(recipe: Recipe, images: int) -> list[Epoch]:
     epochs: list[Epoch] = []
-    steps_before, images_before, shape, total = 0, 0, Shape(recipe), recipe.epochs
+    steps_before = 0
+    images_before = 0
+    shape = Shape(recipe)
+    total = recipe.epochs
     for phase_number, phase in enumerate(recipe.phases, 1):
         global_batch = recipe.ranks * phase.batch
         steps = math.ceil(images / global_batch)
@@ -86,5 +89,6 @@ def plan_epochs(recipe: Recipe, images: int) -> list[Epoch]:
                     shape=shape,
                 )
             )
-            steps_before, images_before = steps_before + steps, images_before + steps * global_batch
+            steps_before = steps_before + steps
+            images_before = images_before + steps * global_batch
     return epochs

@@ -73,7 +73,8 @@ class Phase(_Table):
 
     def sizes(self) -> list[int]:
         """The size of each epoch. A ramp's ends are exact, and what lies between is a multiple of `size_step`."""
-        first, last = self.start_size or self.size, self.size
+        first = self.start_size or self.size
+        last = self.size
         between = (first + (last - first) * epoch / (self.epochs - 1) for epoch in range(1, self.epochs - 1))
         rounded = (round(size / self.size_step) * self.size_step for size in between)
         return [first, *(sorted((first, size, last))[1] for size in rounded), last][-self.epochs :]
@@ -286,7 +287,8 @@ class Recipe(_Table):
             cause = too_few if epochs < count else f"the limit is {MAX_EPOCHS}"
             raise RecipeError(f"Cannot run {epochs} epochs: {cause}. Give {count} to {MAX_EPOCHS}.")
         factor = epochs / self.epochs
-        phases, begin = [], 0
+        phases = []
+        begin = 0
         ends = itertools.accumulate(phase.epochs for phase in self.phases)
         for number, (phase, written_end) in enumerate(zip(self.phases, ends, strict=True), 1):
             end = min(max(int(written_end * factor + 0.5), begin + 1), epochs - (count - number))
@@ -364,7 +366,8 @@ def fill_recipe(recipe: Recipe, keys: Mapping[str, Any], origin: str) -> None:
         raise RecipeError(f"{origin} has no phases. Give a list of dicts, such as {example}.")
     if isinstance(top.get("classes"), str):
         top["classes"] = _read_classes(top["classes"], origin)
-    phases, carried = [], {}
+    phases = []
+    carried = {}
     for number, own in enumerate(written, 1):
         place = f"{origin}, phase {number}"
         if start := own.pop("start_size", None):  # as a Phase has it
@@ -411,7 +414,8 @@ def check_keys(keys: Iterable[str], allowed: list[str], place: str, *, in_toml: 
         if key in PHASE_KEYS:
             where = "below a [[phase]] line" if in_toml else "into one of the phases"
             raise RecipeError(f"{place}: {key!r} belongs to a phase. Move it {where}.")
-        word, known = str(key).lower(), [*TOP_KEYS, *PHASE_KEYS, "phase" if in_toml else "phases"]
+        word = str(key).lower()
+        known = [*TOP_KEYS, *PHASE_KEYS, "phase" if in_toml else "phases"]
         advice = did_you_mean(_KNOWN_AS.get(word, word), known) or f" The keys here are {', '.join(allowed)}."
         raise RecipeError(f"{place}: unknown key {key!r}.{advice}")
 
@@ -422,7 +426,8 @@ def _initialise(table: Phase | Recipe, keys: dict[str, Any], place: str) -> None
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
     if key in ("start_size", "size") and "start_size" in keys:
-        key, keys = "size", {"size": [keys["start_size"], keys.get("size")]}
+        key = "size"
+        keys = {"size": [keys["start_size"], keys.get("size")]}
     expected = type(table).model_fields[key].description
     if key in TABLE_KEYS:
         expected = f"{expected}, that holds only numbers, text, true and false, and lists of them"

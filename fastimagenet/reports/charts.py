@@ -42,7 +42,9 @@ PART_COLOURS = {
     "other": "#d3d8de",
 }
 INK, FAINT, RULE = "#1f2933", "#5f6b7a", "#d9dee4"
-_MAX_POINTS, _MAX_DOTS, _MAX_TERMS = 600, 24, 8
+_MAX_POINTS = 600
+_MAX_DOTS = 24
+_MAX_TERMS = 8
 LOG_SCALE_RATIO = 20  # of the longest run's hours to the shortest's, above which hours get a log scale
 
 XAxis = Literal["hours", "epochs"]
@@ -128,7 +130,8 @@ def _draw_accuracy(
             axes.plot(*points[reached], color=colour(index), gid=f"run-{index}", zorder=4, **ring)
     if metric == target.metric:
         axes.axhline(target.percent, color=INK, linewidth=0.9, linestyle=(0, (4, 3)), gid="target")
-        label, place = f"target {target.percent:g}%", (0, target.percent)
+        label = f"target {target.percent:g}%"
+        place = (0, target.percent)
         text = axes.annotate(label, place, (4, 4), axes.get_yaxis_transform(), "offset points", fontsize=9, zorder=5)
         text.set_bbox({"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 1})  # a fast curve passes behind it
     highest = max(axes.dataLim.y1, target.percent if metric == target.metric else 1)
@@ -161,7 +164,8 @@ def _line(axes: Axes, index: int, points: Curve) -> None:
 
 def _training_curve(history: History, key: str) -> Curve:
     """Return `key` against epochs done, assuming that an unfinished epoch has as many images as the one before."""
-    epochs, steps = history.of_kind("epoch"), history.of_kind("steps")
+    epochs = history.of_kind("epoch")
+    steps = history.of_kind("steps")
     lengths = {record["epoch"]: record["step"] for record in epochs}
     if steps and (last := steps[-1])["epoch"] not in lengths:
         lengths[last["epoch"]] = last["step"]
@@ -215,7 +219,8 @@ def _shade_phases(axes: Axes, index: int, phases: Sequence[PhaseTimes], x_axis: 
         axes.axvspan(*span(phase), color=colour(index), alpha=0.12 if count % 2 else 0.04, linewidth=0, gid=gid)
     for size, group in itertools.groupby(phases, lambda phase: phase.size_label):
         same = list(group)
-        start, end = along(span(same[0])[0]), along(span(same[-1])[1])
+        start = along(span(same[0])[0])
+        end = along(span(same[-1])[1])
         label = next((text for text in (f"{size} px", size) if end - start > 0.02 * len(text)), None)
         if label and same[0].sizes:
             axes.text(
@@ -270,10 +275,12 @@ def _draw(settings: Sequence[Setting], axes: Axes) -> None:
     hours = [value for setting in settings for value in setting.values("hours")]
     unit, scale = ("hours", 1) if max(hours) > 2 else ("minutes", 60) if max(hours) > 0.05 else ("seconds", 3600)
     front = best_trade_offs(settings)
-    times, scores = [scale * each.mean("hours") for each in front], [each.mean() for each in front]
+    times = [scale * each.mean("hours") for each in front]
+    scores = [each.mean() for each in front]
     axes.plot(times, scores, color=colour(0), linewidth=1.6, gid="best-trade-offs")
     for setting in settings:
-        tint, spread = colour(0) if setting in front else FAINT, setting.spread("final_top1")
+        tint = colour(0) if setting in front else FAINT
+        spread = setting.spread("final_top1")
         place = scale * setting.mean("hours"), setting.mean()
         seeds = [scale * value for value in setting.values("hours")], setting.values("final_top1")
         axes.plot(*seeds, "o", color=tint, alpha=0.3, markersize=3, markeredgewidth=0)

@@ -121,7 +121,8 @@ def target_sentence(result: Result, target: Target) -> str:
     return f"{result.label} has not reached {target}; its best is {best:.3f}%.{so_far}"
 
 
-_MAX_KEY_COLUMNS, _MAX_VALUE = 4, 80
+_MAX_KEY_COLUMNS = 4
+_MAX_VALUE = 80
 
 
 def settings_table(settings: Sequence[Setting], target: Target) -> TextTable:
@@ -176,7 +177,8 @@ def remarks(settings: Sequence[Setting]) -> Iterator[str]:
     if len(groups) > 1:
         firsts = some_of((f"#{rivals[0].number}" for rivals in groups), 20)
         yield f"These settings were scored on different images, and form separate rankings that begin at {firsts}."
-    runs, verdicts = [run for each in settings for run in each.runs], {each.verdict for each in settings}
+    runs = [run for each in settings for run in each.runs]
+    verdicts = {each.verdict for each in settings}
     if all(run.flip_averaged for run in runs):
         yield "These accuracies are flip-averaged."
     yield "Figures are the mean ± standard deviation over finished seeds. * marks a setting that no faster one matches."
@@ -204,7 +206,8 @@ def _value(setting: Setting, key: str) -> str:
 
 
 def _seeds(setting: Setting) -> str:
-    counted, begun = len(setting.counted), len({run.seed for run in setting.runs})
+    counted = len(setting.counted)
+    begun = len({run.seed for run in setting.runs})
     return str(counted) if counted == begun else f"{counted} of {begun}"
 
 

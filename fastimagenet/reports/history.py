@@ -123,9 +123,12 @@ def _read_setup(path: Path, origin: str, notes: list[str]) -> Setup | None:
             first, last = keys["size"] if isinstance(keys["size"], list) else [keys["size"]] * 2
             phases.append(PlannedPhase(int(keys["epochs"]), (int(first), int(last)), int(keys["batch"])))
         start = (info.get("starts") or [{}])[-1]
-        hardware, versions = _describe_hardware(start.get("hardware")), dict(start.get("versions", {}))
-        seed, data = int(info["seed"]) if "seed" in info else None, info.get("data_fingerprint", "")[:8] or None
-        arch, ranks = str(recipe["arch"]), int(recipe["ranks"])
+        hardware = _describe_hardware(start.get("hardware"))
+        versions = dict(start.get("versions", {}))
+        seed = int(info["seed"]) if "seed" in info else None
+        data = info.get("data_fingerprint", "")[:8] or None
+        arch = str(recipe["arch"])
+        ranks = int(recipe["ranks"])
         first = min((int(each["epoch"]) for each in info.get("starts", ()) if "epoch" in each), default=0)
         origin_of_run = info.get("continued_from"), digests_of(info), int(info.get("left_out", 0)), first
         return Setup(arch, ranks, phases, recipe, hardware, versions, seed, data, *origin_of_run)
@@ -167,4 +170,5 @@ def _complete_older_records(records: list[Record], setup: Setup | None) -> None:
             elif steps:
                 seen += round((record.get("images_per_second") or 0) * training_seconds(record))
             record["images_seen"] = seen
-        seen, place = record["images_seen"], (record["epoch"], record["step"])
+        seen = record["images_seen"]
+        place = (record["epoch"], record["step"])

@@ -292,7 +292,10 @@ def read_entries(path: Path, origin: str) -> ParsedFile:
         columns: Columns | Records | None = None if "~~epoch" in text else Records.find(lines)
     except BadLine as problem:
         raise UserError(f"{origin}: {problem}.") from None
-    parsed, header, header_line, without_epoch = ParsedFile(origin), "", 0, []
+    parsed = ParsedFile(origin)
+    header = ""
+    header_line = 0
+    without_epoch = []
     parsed.says_held_out = HELD_OUT_NOTICE in text
     for number, whole in enumerate(lines, 1):
         if not whole:
@@ -305,7 +308,10 @@ def read_entries(path: Path, origin: str) -> ParsedFile:
         lacks_newline = number == len(lines)
         try:
             if not isinstance(columns, Records) and (found := Columns.from_header(line)):
-                columns, header, header_line, parsed.marked = found, line, number, marked
+                columns = found
+                header = line
+                header_line = number
+                parsed.marked = marked
             elif columns and (cells := _cells(columns, line, marked)):
                 if parsed.entries and (columns.layout != parsed.layout or ("hours" in cells) != parsed.timed):
                     raise parsed.error(header_line, "another kind of table begins here. Give each a file of its own.")
@@ -373,12 +379,15 @@ def _entry(cells: dict[str, str], layout: Layout, number: int, header: str, head
     kind, most = ("fractions", 1) if layout.unit == Unit.FRACTION and not says_percent else ("percentages", 100)
     if not all(0 <= values.get(name, 0) <= most for name in METRICS):
         raise BadLine(f"the accuracies in {layout.name} must be {kind} from 0 to {most}")
-    epoch, top1, top5 = values["epoch"], values.get("top1"), values.get("top5")
+    epoch = values["epoch"]
+    top1 = values.get("top1")
+    top5 = values.get("top5")
     if (top1 or 0) > (math.inf if top5 is None else top5):
         raise BadLine(f"top-1 ({cells['top1']}) is above top-5 ({cells['top5']}), so a column is misnamed or cut short")
     row = LoggedRow(int(epoch) if epoch.is_integer() else epoch, values.get("hours"), top1, top5)
     last_cell = list(cells.values())[-1]
-    flip_averaged, held_out = bool(values.get("flipaveraged")), bool(values.get("heldout"))
+    flip_averaged = bool(values.get("flipaveraged"))
+    held_out = bool(values.get("heldout"))
     return ParsedRow(row, number, header_line, says_percent, flip_averaged, held_out, last_cell)
 
 
@@ -446,7 +455,8 @@ def _scaled(score: float | None, scale: int) -> float | None:
 
 
 def _scale(run: list[ParsedRow], parsed: ParsedFile, unit: Unit | None) -> int:
-    top1, top5 = max(entry.row.top1 or 0 for entry in run), max(entry.row.top5 or 0 for entry in run)
+    top1 = max(entry.row.top1 or 0 for entry in run)
+    top5 = max(entry.row.top5 or 0 for entry in run)
     if unit == Unit.PERCENT or not 0 < (top1 or top5) <= 1:
         return 1
     if top5 > _TOP5_IMPLYING_PERCENT:
@@ -509,7 +519,8 @@ class _Run:
 
     def has(self, entry: ParsedRow) -> bool:
         """Whether `entry` repeats a row, as when a table is printed again or the same weights are scored again."""
-        known, last = self._by_scores.get(_scores(entry)), self.entries[-1]
+        known = self._by_scores.get(_scores(entry))
+        last = self.entries[-1]
         if known is None:
             return False
         return known.row == entry.row or not _is_earlier(entry, last) or _is_same_place(entry, last)
@@ -536,7 +547,8 @@ def split_into_runs(parsed: ParsedFile) -> list[list[ParsedRow]]:
     redone: list[int] = []
     for written in entries[1:]:
         run = runs[-1]
-        entry, last = _with_hours_added(written, run.hours_before), run.entries[-1]
+        entry = _with_hours_added(written, run.hours_before)
+        last = run.entries[-1]
         if run.has(entry):
             continue
         clock_falls = _is_earlier(entry, last) and not _is_same_place(entry, last)

@@ -50,10 +50,8 @@ def write_class_csv(answers: Answers, path: Path) -> None:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in answers.by_class():
-        name, other = (
-            answers.classes[row.label],
-            "" if row.mistaken_for == NO_ANSWER else answers.classes[row.mistaken_for],
-        )
+        name = answers.classes[row.label]
+        other = "" if row.mistaken_for == NO_ANSWER else answers.classes[row.mistaken_for]
         title = answers.titles.get(name, "")
         writer.writerow([csv_text(name), csv_text(title), row.images, row.top1, row.top5, csv_text(other), row.times])
     write_atomically(path, f"{CSV_HEADER}\n{text.getvalue()}")
@@ -61,16 +59,21 @@ def write_class_csv(answers: Answers, path: Path) -> None:
 
 PAGE_START = "<!doctype html><!-- fastimagenet evaluate -->"
 PAGE_BYTES, LIST_BYTES = 9_500_000, 4_000_000  # for all the data, and for the mistakes without their pictures
-MAX_PAIRS, MAX_PICTURES = 50_000, 1500
-FIRST_PICTURES, PAIRS_WITH_PICTURES, PICTURES_A_PAIR = 300, 25, 4
-PICTURE_SIDE, PICTURE_QUALITY = 192, 55
+MAX_PAIRS = 50_000
+MAX_PICTURES = 1500
+FIRST_PICTURES = 300
+PAIRS_WITH_PICTURES = 25
+PICTURES_A_PAIR = 4
+PICTURE_SIDE = 192
+PICTURE_QUALITY = 55
 
 
 def write_mistakes_page(
     answers: Answers, title: str, description: str, figures: Sequence[tuple[str, str]], path: Path
 ) -> None:
     """`figures` are the headline numbers, each after its name."""
-    mistakes, pairs = answers.mistakes().tolist(), answers.confusions()
+    mistakes = answers.mistakes().tolist()
+    pairs = answers.confusions()
     # A right label may be a class that the network cannot choose. Those come after its own.
     others = sorted({name for right in answers.right_labels.values() for name in right if right[name] is None})
     names = [*answers.classes, *others]
@@ -82,7 +85,8 @@ def write_mistakes_page(
     }
 
     def described(row: int) -> list:
-        label, answer = int(answers.labels[row]), int(answers.choices[row, 0])
+        label = int(answers.labels[row])
+        answer = int(answers.choices[row, 0])
         plain = [one_line(answers.names[row]), label, answer, round(100 * float(answers.confidence[row]), 1)]
         if not answers.right_labels:
             return plain
@@ -119,7 +123,8 @@ def write_mistakes_page(
 
 def _by_priority(answers: Answers, mistakes: list[int], pairs: list[tuple[int, int, int]]) -> list[int]:
     """Order `mistakes` so that any class or common pair that the reader picks has something to show."""
-    labels, first = answers.labels.tolist(), answers.choices[:, 0].tolist()
+    labels = answers.labels.tolist()
+    first = answers.choices[:, 0].tolist()
     of_pair: dict[tuple[int, int], list[int]] = {pair[:2]: [] for pair in pairs[:PAIRS_WITH_PICTURES]}
     of_class: dict[int, int] = {}
     for row in mistakes:
@@ -149,7 +154,8 @@ def _as_json(value: Any) -> Markup:
 def _picture(images: StoredImages, index: int) -> str:
     """Return the whole image, small, as WebP in base64. A crop could hide the thing that its label names."""
     images.check(np.array([index]))
-    records, crops = images.column.index.take([index]), np.zeros(1, CROP)
+    records = images.column.index.take([index])
+    crops = np.zeros(1, CROP)
     crops["height"], crops["width"] = sides = int(records["height"][0]), int(records["width"][0])
     height, width = (max(round(side * min(PICTURE_SIDE / max(sides), 1)), 1) for side in sides)
     rows = np.empty((1, height, 3 * width), np.uint8)

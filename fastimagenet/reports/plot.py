@@ -98,7 +98,8 @@ def _draw_curves(figure: SubFigure, results: Sequence[Result], charts: Sequence[
 
 
 def _time_split(results: Sequence[Result], axes: Axes) -> None:
-    splits, starts = [shares(result.seconds or {}) for result in results], [0.0] * len(results)
+    splits = [shares(result.seconds or {}) for result in results]
+    starts = [0.0] * len(results)
     for part in RUN_PARTS:
         widths = [split[part] for split in splits]
         axes.barh(range(len(results)), widths, 0.6, left=starts, color=PART_COLOURS[part], label=PART_NAMES[part])

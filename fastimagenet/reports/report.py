@@ -58,7 +58,8 @@ def _read_sweep(folder: Path, hints: Hints | None, origin: str) -> list[Result]:
 
 
 def _read_folder(folder: Path, hints: Hints | None, source: str, origin: str) -> list[Result]:
-    name, table = folder.resolve().name, folder / "log.tsv"
+    name = folder.resolve().name
+    table = folder / "log.tsv"
     # A run that is still compiling has only its lock.
     starting = [entry.name for entry in folder.iterdir()] == [".lock"]
     ours = starting or (folder / "run.json").exists() or (folder / "metrics.jsonl").exists()

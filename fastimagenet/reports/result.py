@@ -73,8 +73,10 @@ def phase_times(history: History) -> list[PhaseTimes]:
     phases: list[PhaseTimes] = []
     planned = dict(enumerate(history.setup.phases, 1)) if history.setup else {}
     for number, group in itertools.groupby(records_without_overlap(history), lambda record: record["phase"]):
-        records, plan = list(group), planned.get(number)
-        first, last = records[0], records[-1]
+        records = list(group)
+        plan = planned.get(number)
+        first = records[0]
+        last = records[-1]
         start = phases[-1].hours[1] if phases else max(first["hours"] - sum(first["seconds"].values()) / 3600, 0)
         sizes = [record["size"] for record in records if record.get("size")]
         phases.append(

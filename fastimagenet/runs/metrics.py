@@ -85,7 +85,8 @@ def _parse(line: bytes) -> Record | None:
     """The lines of earlier versions have no checksum, so the types that readers rely on are checked too."""
     try:
         record = checked(json.loads(line), CHECKSUM)
-        counts, times = (record["epoch"], record["step"]), (record["hours"], *record.setdefault("seconds", {}).values())
+        counts = (record["epoch"], record["step"])
+        times = (record["hours"], *record.setdefault("seconds", {}).values())
         whole = isinstance(record["kind"], str) and all(isinstance(count, int) for count in counts)
         return record if whole and all(map(math.isfinite, (*counts, *times))) else None
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -107,5 +108,6 @@ def console_lines(rows: Sequence[Row], flip_averaged: bool = False, *, header: b
 
 
 def _lines(header: str, mark: str, rows: Sequence[Row], flip_averaged: bool, held_out: bool = False) -> list[str]:
-    column, cell = "\tflipAveraged" * flip_averaged + "\theldOut" * held_out, "\t1" * (flip_averaged + held_out)
+    column = "\tflipAveraged" * flip_averaged + "\theldOut" * held_out
+    cell = "\t1" * (flip_averaged + held_out)
     return [header + column, *(f"{mark}{row}{cell}" for row in rows)]

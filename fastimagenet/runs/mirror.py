@@ -38,7 +38,8 @@ class Mirror:
         self._uploaded: dict[str, tuple[int, int]] = {}
         self._tag: str | None = None
         self._owner = uuid.uuid4().hex.encode()
-        self._renewing, self._closing = threading.Lock(), threading.Event()
+        self._renewing = threading.Lock()
+        self._closing = threading.Event()
         self._held = contextlib.ExitStack()
 
     def __enter__(self) -> Self:

@@ -167,7 +167,9 @@ class RunFolder:
     checkpoints_path = _Member("checkpoints")
 
     def __init__(self, root: Path | HeldFolder, shown_as: str | None = None) -> None:
-        self._place, self._shown_as, self._held_out = root, shown_as, False
+        self._place = root
+        self._shown_as = shown_as
+        self._held_out = False
 
     @property
     def root(self) -> Path:
@@ -214,7 +216,8 @@ class RunFolder:
 
     def progress(self) -> list[int]:
         """Greater for a copy that has come further: finished, its newest checkpoint, its starts, and diverged."""
-        names, info = self.file_names(), self.read_info()
+        names = self.file_names()
+        info = self.read_info()
         places = [[*map(int, match.groups())] for name in names if (match := _CHECKPOINT.fullmatch(name))]
         starts = len(info.starts) if info else 0
         return [has_final_weights(self.root), *max(places, default=[0, 0]), starts, DIVERGED_NAME in names]

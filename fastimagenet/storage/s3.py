@@ -242,7 +242,8 @@ class S3Prefix(NamedTuple):
 
 class _Ranges(io.RawIOBase):
     def __init__(self, file: S3File) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def readable(self) -> bool:
         return True

@@ -60,7 +60,8 @@ class Tracker(Callback, ABC):
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
-        self._unsent, self._wake = deque[Point](), threading.Event()
+        self._unsent = deque[Point]()
+        self._wake = threading.Event()
         self._last_epoch: Metrics | None = None
         self._outcome: Outcome | None = None
         self._caught_up = self._warned = False

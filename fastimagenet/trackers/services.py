@@ -25,7 +25,8 @@ class MLflow(Tracker):
     def __init__(self, experiment: str) -> None:
         super().__init__()
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        self._mlflow, self._experiment = require("mlflow", "mlflow", "--mlflow"), experiment
+        self._mlflow = require("mlflow", "mlflow", "--mlflow")
+        self._experiment = experiment
         self._has_store = self._mlflow.is_tracking_uri_set() or bool(self._mlflow.active_run())
         if self._has_store and is_first_rank():  # the other ranks need no login
             with self.refusing():
@@ -40,7 +41,8 @@ class MLflow(Tracker):
             # SQLAlchemy reads these two as parts of a URL.
             address = "sqlite:///" + str(RunFolder(run.folder).mlflow_path).replace("%", "%25").replace("?", "%3F")
         self._client = self._connect(address)
-        client, active = self._client, self._mlflow.active_run()
+        client = self._client
+        active = self._mlflow.active_run()
         self._owned = active is None
         self._id = (active or self._find_or_create(run)).info.run_id
         before = client.get_run(self._id).data
@@ -59,7 +61,8 @@ class MLflow(Tracker):
         return Logged(max(steps, default=-1), before.metrics.get("epoch/number", -1))
 
     def send(self, point: Point) -> None:
-        metric, milliseconds = self._mlflow.entities.Metric, int(1000 * point.wall_time)
+        metric = self._mlflow.entities.Metric
+        milliseconds = int(1000 * point.wall_time)
         metrics = [metric(tag, value, milliseconds, point.step) for tag, value in point.scalars.items()]
         self._client.log_batch(self._id, metrics, synchronous=True)
 
@@ -68,7 +71,8 @@ class MLflow(Tracker):
             self._client.set_terminated(self._id, _STATUSES[outcome])
 
     def _connect(self, address: str | None = None) -> Any:
-        client, name = self._mlflow.MlflowClient(address), self._experiment
+        client = self._mlflow.MlflowClient(address)
+        name = self._experiment
         found = None if self._mlflow.active_run() else client.get_experiment_by_name(name)
         if found and found.lifecycle_stage == "deleted":
             raise UserError(f"The MLflow experiment {name!r} has been deleted. Restore it, or choose another.")
@@ -152,7 +156,8 @@ class WandB(Tracker):
     def __init__(self, project: str) -> None:
         super().__init__()
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        self._wandb, self._project = require("wandb", "wandb", "--wandb"), project
+        self._wandb = require("wandb", "wandb", "--wandb")
+        self._project = project
         self._defined: set[str] = set()
         self._offline = False
         if self._wandb.run is None:

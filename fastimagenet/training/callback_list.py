@@ -33,7 +33,8 @@ def following_changes(step: Step, hook: str) -> Iterator[None]:
     modes = {module: module.training for module in step.network.modules()}
     tensors = _identify_tensors(step.network)
     is_fast = step.graph_pool or step.kernels != "torch"
-    settings, values = _layer_settings(step.network) if is_fast else {}, step.host_state() if step.graph_pool else None
+    settings = _layer_settings(step.network) if is_fast else {}
+    values = step.host_state() if step.graph_pool else None
     validated = step.published_state() if hook in HOOKS_BEFORE_SAVING else {}
     validated = {name: tensor.clone() for name, tensor in validated.items()}
     yield
@@ -122,7 +123,10 @@ class CallbackList:
     def __init__(
         self, run: Run, step: Step, first: Sequence[Callback], given: Sequence[Callback], last: Sequence[Callback]
     ) -> None:
-        self._run, self._step, self._first, self._last = run, step, first, last
+        self._run = run
+        self._step = step
+        self._first = first
+        self._last = last
         self._callbacks = [*check_callbacks([_build(each) for each in run.recipe.callbacks]), *given]
         # Ranks may have different callbacks, but must all take part in the checks that follow a hook.
         self._used_hooks = set().union(*step.world.from_each(self._overridden_hooks))

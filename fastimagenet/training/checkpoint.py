@@ -224,7 +224,8 @@ class CheckpointWriter:
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
 

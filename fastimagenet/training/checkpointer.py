@@ -12,7 +12,9 @@ from fastimagenet.training.metrics import MetricsLog
 
 class Checkpointer:
     def __init__(self, parts: Parts, metrics: MetricsLog, callbacks: CallbackList) -> None:
-        self._parts, self._metrics, self._callbacks = parts, metrics, callbacks
+        self._parts = parts
+        self._metrics = metrics
+        self._callbacks = callbacks
         self._last_saved = time.monotonic()
 
     def is_due(self) -> bool:
@@ -37,7 +39,8 @@ class Checkpointer:
         )
 
     def _save(self, phase: Phase, epochs_done: int, steps_done: int, is_best: bool) -> None:
-        run, step = self._parts.run, self._parts.step
+        run = self._parts.run
+        step = self._parts.step
         position = Position(
             epoch=epochs_done,
             step=steps_done,
@@ -51,7 +54,8 @@ class Checkpointer:
         self._metrics.add_save()
 
     def _describe(self, phase: Phase) -> Description:
-        setup, model = self._parts.setup, self._parts.model
+        setup = self._parts.setup
+        model = self._parts.model
         return Description(
             arch=with_prefix(setup.recipe.arch),
             classes=setup.store.classes,

@@ -213,7 +213,8 @@ def _name_of(value: object) -> str:
 # A run changes the objects that it is given: a callback may count or schedule something, and a layer may be trained
 # in place. For each run, this maps a digest that it left to the one that it found, so that the same call resumes it.
 _as_found: dict[tuple[str, str, str], str] = {}
-_TENSORS, _TRAINED = "its tensors", "its trained tensors"
+_TENSORS = "its tensors"
+_TRAINED = "its trained tensors"
 
 
 @contextmanager

@@ -97,7 +97,8 @@ class RunSetup:
 @contextmanager
 def open_run(request: RunRequest) -> Iterator[RunSetup]:
     """Within this, the ranks are joined and no other job can write the run folder."""
-    options, out = request.options, request.out
+    options = request.options
+    out = request.out
     started = options.started or time.monotonic()
     with ExitStack() as held:
         # It waits longer than the collectives, whose own error says more.
@@ -199,7 +200,8 @@ def stages_of(epochs: Sequence[Epoch], data: RunData) -> list[Stage]:
 
 def announce_paths(renderer: Renderer, stages: Sequence[Stage]) -> list[dict[str, Any]]:
     """Say which path each stage takes, and return the same for run.json."""
-    record, lines = [], []
+    record = []
+    lines = []
     for number, (sources, phases) in enumerate(stages):
         paths = {images: renderer.path_of(images, number) for images in sources}
         record.append({"phases": phases} | {images.split: path for images, path in paths.items()})
@@ -221,7 +223,10 @@ class Parts:
 
     def __init__(self, setup: RunSetup) -> None:
         self.setup = setup
-        recipe, store, world, start = setup.recipe, setup.store, setup.world, setup.start
+        recipe = setup.recipe
+        store = setup.store
+        world = setup.world
+        start = setup.start
         self.epochs = plan_epochs(recipe, store.split("train").images)
         self.remaining = self.epochs[start.position.epoch :]
         resumed = start.checkpoint.description if start.checkpoint else None
@@ -271,7 +276,8 @@ class Parts:
 
     def prepare(self, show_status: Callable[[str], None]) -> None:
         """Try every shape, choose the paths of the step and the loader, and record this start in run.json."""
-        setup, info = self.setup, self.setup.start.info
+        setup = self.setup
+        info = self.setup.start.info
         mark = TrialMark(str(setup.out), setup.world)
         self._path = PathChoice(self.step, self.preflight, setup.options, mark, setup.watchdog, show_status)
         with self.step.buffers_kept():
@@ -302,7 +308,9 @@ class Parts:
         return {"setup": self._built_at - self.setup.started, "compile": compiling, "rehearsal": trying}
 
     def _describe_run(self) -> Run:
-        setup, position, world = self.setup, self.setup.start.position, self.setup.world
+        setup = self.setup
+        position = self.setup.start.position
+        world = self.setup.world
         return Run(
             id=world.from_rank(0, setup.start.info.run_id()),
             out=str(setup.out),

@@ -17,11 +17,13 @@ from fastimagenet.models.layers import cast_network, logits_of
 from fastimagenet.recipe import Recipe
 
 # From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _USUAL_MMAP_THRESHOLD = 32 << 20  # the most that glibc raises it to by itself
 # A pass has to be this many times as fast in bf16, since the step then also copies to and from master weights. It also
 # has to save more time than a clock's noise could, or two equal runs of a tiny network might choose differently.
-LEAST_BF16_GAIN, LEAST_SECONDS_SAVED = 1.25, 0.01
+LEAST_BF16_GAIN = 1.25
+LEAST_SECONDS_SAVED = 0.01
 TRIAL_IMAGES = 32
 
 log = logging.getLogger(__name__)
@@ -48,9 +50,11 @@ def keeping_freed_memory(device: torch.device) -> Iterator[None]:
 def dtype_on_cpu(network: nn.Module, recipe: Recipe, world: World, earlier: torch.dtype | None) -> torch.dtype:
     """Return bf16 or fp32 for a half-precision recipe. A resumed run keeps its `earlier` one, and so its result."""
     if not all(world.from_each(has_native_bf16)):
-        dtype, reason = torch.float32, "this processor has no half precision"
+        dtype = torch.float32
+        reason = "this processor has no half precision"
     elif earlier in (torch.float32, torch.bfloat16):
-        dtype, reason = earlier, "the run began so"
+        dtype = earlier
+        reason = "the run began so"
     else:
         full, half = (_seconds_a_pass(network, recipe, world, each) for each in (torch.float32, torch.bfloat16))
         dtype = torch.bfloat16 if LEAST_BF16_GAIN * half + LEAST_SECONDS_SAVED < full < math.inf else torch.float32
@@ -74,7 +78,8 @@ def _seconds_a_pass(network: nn.Module, recipe: Recipe, world: World, dtype: tor
         logits_of(trial(images)).float().logsumexp(1).mean().backward()
 
     try:
-        trial, failed = cast_network(copy.deepcopy(network), world.device, dtype), False
+        trial = cast_network(copy.deepcopy(network), world.device, dtype)
+        failed = False
         take_pass()
     # A layer may have no bf16 kernel. Any other error comes again in the preflight, which explains it.
     except Exception:

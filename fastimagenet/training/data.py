@@ -62,7 +62,8 @@ def check_processes(recipes: Sequence[Recipe], processes: int) -> None:
 def shards_of(process: int, processes: int, ranks: int, batch: int) -> list[Shard]:
     """The shards of one process. Where `processes` does not divide `ranks` they are more, and no larger."""
     each = shards_per_process(ranks, processes)
-    count, total = each * processes, ranks * batch
+    count = each * processes
+    total = ranks * batch
     if count != ranks and total < 2 * count:
         raise UserError(
             f"A global batch of {total} is too small to share among {processes} processes. "
@@ -70,7 +71,8 @@ def shards_of(process: int, processes: int, ranks: int, batch: int) -> list[Shar
         )
     shards = []
     for number in range(process * each, (process + 1) * each):
-        start, stop = total * number // count, total * (number + 1) // count
+        start = total * number // count
+        stop = total * (number + 1) // count
         shards.append(Shard(number, start, stop - start, (stop - start) * count / total))
     return shards
 
@@ -105,7 +107,8 @@ class RunData:
             for split, by_size in pins.items()
             for wanted, pin in by_size.items()
         }
-        self.sources, self.classes = list(images.values()), len(store.classes)
+        self.sources = list(images.values())
+        self.classes = len(store.classes)
         if recipe.holdout:
             log.info("Accuracies are on %d %s.", store.split("val").images, HELD_OUT_NOTICE)
         else:
@@ -123,7 +126,8 @@ class RunData:
 
     def plans(self, epochs: Sequence[Epoch], first_step: int) -> Iterator[Plan]:
         for epoch in epochs:
-            training, validation = self.training[epoch.phase], self.validation[epoch.phase]
+            training = self.training[epoch.phase]
+            validation = self.validation[epoch.phase]
             for step in range(first_step if epoch is epochs[0] else 0, epoch.steps):
                 for shard in self.shards[epoch.phase]:
                     plan = training.plan(epoch.number, step * epoch.global_batch + shard.start, shard.images)

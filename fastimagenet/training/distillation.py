@@ -38,12 +38,15 @@ class Distillation(nn.Module):
             self.teacher_size: int | None = teacher.size
         else:
             size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
-            teacher, self.teacher_size = load(size, rect=len(sizes) > 1), None
+            teacher = load(size, rect=len(sizes) > 1)
+            self.teacher_size = None
         teacher = as_classifier(teacher, recipe.teacher)
         self.description = teacher.description
         self._filter = teacher.preprocessing.interpolation
-        self.teacher, self.label_loss = teacher.network.requires_grad_(False), label_loss
-        self.weight, self.temperature = recipe.distill_weight, recipe.distill_temperature
+        self.teacher = teacher.network.requires_grad_(False)
+        self.label_loss = label_loss
+        self.weight = recipe.distill_weight
+        self.temperature = recipe.distill_temperature
         self.register_buffer("outputs", _outputs_for(classes, teacher))
         # From the student's normalisation to the teacher's.
         ours, theirs = (

@@ -19,12 +19,16 @@ class MetricsLog:
     """Every rank has one. Only the ranks that have the run folder write it, and only the first prints."""
 
     def __init__(self, setup: RunSetup, rows: list[Row]) -> None:
-        self._start, self._folder, self._prints = setup.start, setup.folder, setup.world.is_main
+        self._start = setup.start
+        self._folder = setup.folder
+        self._prints = setup.world.is_main
         self._flip_averaged = setup.recipe.flip_average
         self._origin = setup.started - 3600 * setup.start.position.hours
         self._lap_started = time.monotonic()
         self._seconds = Counter[str]()
-        self._images, self._loss_sum, self._losses = 0, 0.0, 0
+        self._images = 0
+        self._loss_sum = 0.0
+        self._losses = 0
         self._score: Score | None = None
         self.rows = rows
 
@@ -34,7 +38,8 @@ class MetricsLog:
 
     def begin(self, epochs: list[Epoch], seconds: dict[str, float]) -> None:
         """Drop the records that a resumed run will make again, and record this start."""
-        position, done = self._start.position, 0
+        position = self._start.position
+        done = 0
         if self._folder:
             self._folder.write_metrics(self._start.metrics)
         self._write_table(console_lines(self.rows, self._flip_averaged))
@@ -70,7 +75,8 @@ class MetricsLog:
         """Return the epoch's record. Its `seconds` go on counting until `end_epoch`, and so include its checkpoint."""
         if skipped:
             log.info("Epoch %d skipped %d steps whose gradients overflowed.", epoch.number, skipped)
-        training, score = self._seconds["data"] + self._seconds["compute"], self._score
+        training = self._seconds["data"] + self._seconds["compute"]
+        score = self._score
         return self._place("epoch", epoch, epoch.steps) | {
             "batch": epoch.phase.batch,
             "loss": self._loss_sum / self._losses if self._losses else None,
@@ -87,8 +93,11 @@ class MetricsLog:
         """A run that is `stopping` early ends with this epoch if it was validated."""
         validated = {TABLE_ROW: str(self.rows[-1]), **({ENDS_EARLY: True} if stopping else {})} if self._score else {}
         self.write(record | {"hours": self.hours} | validated)
-        self._seconds, self._score = Counter(), None
-        self._images, self._loss_sum, self._losses = 0, 0.0, 0
+        self._seconds = Counter()
+        self._score = None
+        self._images = 0
+        self._loss_sum = 0.0
+        self._losses = 0
 
     def write(self, record: Metrics) -> None:
         if self._folder:
@@ -98,10 +107,12 @@ class MetricsLog:
         self._seconds.update(seconds)
         self._images += steps * epoch.global_batch
         if loss is not None:
-            self._loss_sum, self._losses = self._loss_sum + loss * steps, self._losses + steps
+            self._loss_sum = self._loss_sum + loss * steps
+            self._losses = self._losses + steps
 
     def _lap(self) -> float:
-        before, self._lap_started = self._lap_started, time.monotonic()
+        before = self._lap_started
+        self._lap_started = time.monotonic()
         return self._lap_started - before
 
     def _place(self, kind: str, epoch: Epoch, done: int) -> Metrics:

@@ -45,7 +45,9 @@ class RecipeLoss:
     """The built-in objective, which the recipe's `loss`, `label_smoothing` and `class_weights` describe."""
 
     def __init__(self, recipe: Recipe, class_weights: torch.Tensor | None = None) -> None:
-        self._bce, self._smoothing, self._class_weights = recipe.loss == "bce", recipe.label_smoothing, class_weights
+        self._bce = recipe.loss == "bce"
+        self._smoothing = recipe.label_smoothing
+        self._class_weights = class_weights
 
     def __call__(self, network: nn.Module, batch: TrainingBatch) -> torch.Tensor:
         return self.of_logits(logits_of(network(batch.images)).float(), batch.targets)
@@ -111,7 +113,8 @@ class BatchAugmentation:
     """This runs outside the step's CUDA graph, so it may draw random numbers on the CPU."""
 
     def __init__(self, recipe: Recipe, classes: int) -> None:
-        self._recipe, self._classes = recipe, classes
+        self._recipe = recipe
+        self._classes = classes
         self._augment: Augment | None = None
         if recipe.augment:
             self._augment = user_code.load_callable("augment", recipe.augment, "images", "labels")
@@ -120,7 +123,8 @@ class BatchAugmentation:
 
     def __call__(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the images and their targets: the labels or, where they can be mixed, each class's share."""
-        images, targets = batch.images, batch.labels
+        images = batch.images
+        targets = batch.labels
         if self._augment:
             images, targets = self._checked(self._augment(images, targets), batch)
         mix = self._mixup or self._cutmix

@@ -83,7 +83,10 @@ class Preflight:
     """Runs the real step and validation of `epochs` on noise. No weight changes."""
 
     def __init__(self, step: Step, epochs: Sequence[Epoch], data: RunData, rescaled: bool) -> None:
-        self._step, self._recipe, self._data, self._rescaled = step, step.recipe, data, rescaled
+        self._step = step
+        self._recipe = step.recipe
+        self._data = data
+        self._rescaled = rescaled
         self._shapes = shapes_of(epochs, data.shards)
         self._validated = {validation_shape(epoch.phase): epoch for epoch in epochs if epoch.validates}.values()
 

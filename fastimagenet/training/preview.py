@@ -26,7 +26,10 @@ from fastimagenet.training.objective import BatchAugmentation
 
 DEFAULT_SIZE = 224
 MAX_SHEET_PIXELS = 100_000_000
-MIN_CELL, GAP, FONT_SIZE, LINE_HEIGHT = 112, 6, 12, 15
+MIN_CELL = 112
+GAP = 6
+FONT_SIZE = 12
+LINE_HEIGHT = 15
 CPU = World(torch.device("cpu"))
 
 
@@ -130,12 +133,15 @@ def draw_sheet(tiles: list[Tile]) -> Image.Image:
     """Lay the tiles out in a grid, unscaled, each above its class."""
     height, width = np.max([tile.pixels.shape[:2] for tile in tiles], axis=0).tolist()
     width = max(width, MIN_CELL)
-    across, down = width + GAP, height + GAP + LINE_HEIGHT * max(len(tile.captions()) for tile in tiles)
+    across = width + GAP
+    down = height + GAP + LINE_HEIGHT * max(len(tile.captions()) for tile in tiles)
     columns = min(math.ceil(math.sqrt(len(tiles) * 4 / 3)), len(tiles))
     sheet = Image.new("RGB", (GAP + columns * across, GAP + math.ceil(len(tiles) / columns) * down), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(FONT_SIZE)
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(FONT_SIZE)
     for number, tile in enumerate(tiles):
-        left, top = GAP + number % columns * across, GAP + number // columns * down
+        left = GAP + number % columns * across
+        top = GAP + number // columns * down
         sheet.paste(Image.fromarray(tile.pixels), (left, top))
         for line, text in enumerate(tile.captions()):
             caption = _without_accents(" ".join(text.split())[:200])

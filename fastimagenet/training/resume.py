@@ -76,7 +76,8 @@ def agree_on_start(run_writer: RunWriter | None, request: Request, world: World)
 
 
 def _find_start(folder: RunFolder, request: Request) -> Start:
-    store, recipe = request.store, request.recipe
+    store = request.store
+    recipe = request.recipe
     borrowed = request.continue_from
     borrowed = str(user_path(borrowed).resolve()) if borrowed and not is_s3(borrowed) else borrowed
     info = folder.read_info()
@@ -105,7 +106,8 @@ def _find_start(folder: RunFolder, request: Request) -> Start:
     newest = f"{folder.name}/checkpoints/{checkpoint_paths(folder.checkpoints_path)[-1].name}" if checkpoint else None
     if info.continued_from and not has_work:
         checkpoint = _borrowed_checkpoint(info.continued_from, store, recipe)
-    position, metrics = checkpoint.position if checkpoint else Position(), folder.read_metrics()
+    position = checkpoint.position if checkpoint else Position()
+    metrics = folder.read_metrics()
     # Time spent on work that a crash threw away was still spent.
     hours = max([position.hours, *(record["hours"] for record in metrics)])
     kept = [record for record in metrics if _comes_before(record, position)]

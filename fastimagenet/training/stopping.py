@@ -34,7 +34,8 @@ class StopRequest:
     """While open, a stop signal only sets `asked`, so that the ranks can agree on a step at which to save."""
 
     def __init__(self) -> None:
-        self.asked, self.reason = False, ""
+        self.asked = False
+        self.reason = ""
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -47,7 +48,8 @@ class StopRequest:
             signal.signal(number, handler)
 
     def ask(self, reason: str) -> None:
-        self.reason, self.asked = reason, True
+        self.reason = reason
+        self.asked = True
 
     def _note(self, number: int, _: object) -> None:
         if self.asked and number == signal.SIGINT:
@@ -62,7 +64,9 @@ class Watchdog:
     """
 
     def __init__(self, seconds: float, may_exit: bool) -> None:
-        self._seconds, self._may_exit, self._closed = seconds, may_exit, threading.Event()
+        self._seconds = seconds
+        self._may_exit = may_exit
+        self._closed = threading.Event()
         self._watched = threading.get_ident()
         self._fatal = False  # staging and compiling may take any time
         self.beat()
@@ -182,14 +186,16 @@ class EarlyStopping(Callback):
 
     def on_validation(self, run: Run, score: Score) -> None:
         self._stop_at_target(run)
-        best, patience = run.best, run.recipe.patience
+        best = run.best
+        patience = run.recipe.patience
         if best and patience and sum(row.epoch > best.epoch for row in run.history) >= patience:
             log.info("Stopping: top-1 has not improved since epoch %d.", best.epoch)
             run.stop()
 
     def _stop_at_target(self, run: Run) -> None:
         if run.recipe.stop_at:
-            target, row = Target.parse(run.recipe.stop_at), run.history[-1]
+            target = Target.parse(run.recipe.stop_at)
+            row = run.history[-1]
             if getattr(row, target.metric) >= target.percent:
                 label = ", flip-averaged" * run.recipe.flip_average
                 log.info("Stopping: epoch %d reached %s%s.", row.epoch, target, label)

@@ -28,7 +28,8 @@ class Stopwatch:
 
     def lap(self) -> float:
         """Seconds since the last lap. The device must have caught up."""
-        spans, self._spans = self._spans, []
+        spans = self._spans
+        self._spans = []
         return sum(start.elapsed_time(stop) / 1000 if self._on_gpu else stop - start for start, stop in spans)
 
     def _now(self) -> Any:
@@ -53,9 +54,11 @@ class PassTimer:
     """
 
     def __init__(self, step: Step) -> None:
-        self._step, self._passes = step, 0
+        self._step = step
+        self._passes = 0
         self.laps: list[Lap] = []
-        self.waiting, self._working = Stopwatch(step.world.device), Stopwatch(step.world.device)
+        self.waiting = Stopwatch(step.world.device)
+        self._working = Stopwatch(step.world.device)
 
     def __enter__(self) -> Self:
         first = next(parameter for parameter in self._step.network.parameters() if parameter.requires_grad)
@@ -79,6 +82,8 @@ class PassTimer:
         return self.laps
 
     def _working_lap(self) -> float:
-        passes, self._passes, pool = self._passes, 0, self._step.graph_pool
+        passes = self._passes
+        self._passes = 0
+        pool = self._step.graph_pool
         # A graph calls no hook, and keeps only its latest pass's time, which then stands for the others.
         return passes * pool.seconds_to_mark(self._working.started) if pool else self._working.lap()

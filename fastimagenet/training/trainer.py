@@ -59,7 +59,10 @@ class Divergence:
     """Each check raises on all ranks or on none."""
 
     def __init__(self, step: Step, checkpoints: CheckpointWriter, folder: RunFolder | None) -> None:
-        self._world, self._scale, self._checkpoints, self._folder = step.world, step.scale, checkpoints, folder
+        self._world = step.world
+        self._scale = step.scale
+        self._checkpoints = checkpoints
+        self._folder = folder
 
     def check_steps(self, epoch: Epoch) -> None:
         if self._scale.strain >= STRAIN_LIMIT:
@@ -98,8 +101,12 @@ class Trainer:
     """Runs the epochs that remain. Every rank takes the same path through this, since they all reduce together."""
 
     def __init__(self, parts: Parts, callbacks: CallbackList, stop_request: StopRequest) -> None:
-        self.parts, self.callbacks, self.stop_request = parts, callbacks, stop_request
-        self.run, self.step, self.world = parts.run, parts.step, parts.setup.world
+        self.parts = parts
+        self.callbacks = callbacks
+        self.stop_request = stop_request
+        self.run = parts.run
+        self.step = parts.step
+        self.world = parts.setup.world
         self.metrics = MetricsLog(parts.setup, self.run.history)
         self.checkpointer = Checkpointer(parts, self.metrics, callbacks)
         self.divergence = Divergence(self.step, parts.checkpoint_writer, parts.setup.folder)
@@ -120,11 +127,13 @@ class Trainer:
     def _train(self, epoch: Epoch) -> None:
         if self.run.step == epoch.steps_before:
             self.callbacks.call("on_epoch_start")
-        shards, losses = self.parts.data.shards[epoch.phase], []
+        shards = self.parts.data.shards[epoch.phase]
+        losses = []
         for number in range(self.run.step - epoch.steps_before, epoch.steps):
             take = partial(self.parts.timer.take, partial(self._take, Place("train", epoch.number, number)))
             losses.append(self.step(self.run.step, epoch.rate(number), shards, take, epoch=epoch.number))
-            self.run.step, done = self.run.step + 1, number + 1
+            self.run.step = self.run.step + 1
+            done = number + 1
             self.callbacks.call("on_step")
 
             interrupted, save = self._poll() if done % self.poll_every == 0 else (False, False)
@@ -213,7 +222,8 @@ class Trainer:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        parts, start = self.parts, self.parts.setup.start
+        parts = self.parts
+        start = self.parts.setup.start
         # This takes an earlier start's divergence off S3 before the first step.
         self.world.from_each(parts.checkpoint_writer.publish)
         try:

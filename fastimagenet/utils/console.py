@@ -24,7 +24,8 @@ def show_messages(visible: bool, *, unless_configured: bool = False) -> None:
     """With `unless_configured`, a program that has set up logging for itself keeps its own handlers."""
     logger = logging.getLogger("fastimagenet")
     if not (unless_configured and (logger.hasHandlers() or logger.level)):
-        logger.handlers, logger.propagate = [_Messages()], False
+        logger.handlers = [_Messages()]
+        logger.propagate = False
         logger.setLevel(logging.INFO if visible else logging.CRITICAL)
 
 
@@ -79,7 +80,10 @@ class CountingProgress(Progress):
 
     def __init__(self, verb: str, total: int, done: int = 0, *, visible: bool = True) -> None:
         super().__init__(visible=visible)
-        self._verb, self._total, self._done_before, self._done = verb, total, done, done
+        self._verb = verb
+        self._total = total
+        self._done_before = done
+        self._done = done
         self._started = time.monotonic()
 
     def advance(self, count: int) -> None:

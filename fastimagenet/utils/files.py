@@ -92,7 +92,10 @@ def is_unused(folder: Path) -> bool:
 class HeldFolder:
     def __init__(self, path: Path, descriptor: int) -> None:
         # Absolute, since the user's code may change the working directory.
-        self._path, self._descriptor, self.moved, self._held = path.absolute(), descriptor, False, True
+        self._path = path.absolute()
+        self._descriptor = descriptor
+        self.moved = False
+        self._held = True
 
     @property
     def path(self) -> Path:
@@ -105,7 +108,8 @@ class HeldFolder:
                     "written. If it was moved, run the same command with its new name to go on."
                 )
             log.warning("%s was renamed while it was being written. It is now %s.", self._path, now)
-            self._path, self.moved = now, True
+            self._path = now
+            self.moved = True
         return self._path
 
     def let_go(self) -> None:

@@ -25,7 +25,8 @@ Blender = Callable[[torch.Tensor, torch.Tensor], None]
 
 def jitter(pixels: torch.Tensor, blends: np.ndarray, transfer: Transfer) -> torch.Tensor:
     """Return N x H x W x 3 bytes, each image changed by its own 3 x 3 `blends`. `pixels` may be overwritten."""
-    blend, pixels = blender_for_gpu(transfer.device) if pixels.is_cuda else blend_on_cpu, pixels.contiguous()
+    blend = blender_for_gpu(transfer.device) if pixels.is_cuda else blend_on_cpu
+    pixels = pixels.contiguous()
     blend(pixels, transfer.upload(torch.from_numpy(blends)))
     return pixels
 
@@ -48,8 +49,10 @@ def blend_on_cpu(pixels: torch.Tensor, blends: torch.Tensor) -> None:
 
 @kernel
 def _blend_images(pixels: np.ndarray, blends: np.ndarray) -> None:
-    area, single = pixels.shape[1] // 3, np.float32
-    planes, grey = np.empty((3, area), single), np.empty(area, single)
+    area = pixels.shape[1] // 3
+    single = np.float32
+    planes = np.empty((3, area), single)
+    grey = np.empty(area, single)
     for n in range(len(pixels)):
         for i in range(area):
             for channel in range(3):
@@ -104,7 +107,8 @@ def erase_padding(images: torch.Tensor, unpadded: np.ndarray, transfer: Transfer
 def _within(boxes: np.ndarray, images: torch.Tensor, transfer: Transfer) -> torch.Tensor:
     _, height, width, _ = images.shape
     top, left, rows, columns = boxes.T[:, :, None]
-    down, across = np.arange(height) - top, np.arange(width) - left
+    down = np.arange(height) - top
+    across = np.arange(width) - left
     inside = np.hstack([(down >= 0) & (down < rows), (across >= 0) & (across < columns)])
     in_rows, in_columns = transfer.upload(torch.from_numpy(inside)).split([height, width], dim=1)
     return in_rows[:, :, None, None] & in_columns[:, None, :, None]
@@ -136,7 +140,8 @@ def operations(magnitude: int, height: int, width: int) -> list[Operation]:
     """List each of the 14 operations twice: with a positive sign, then with a negative one."""
     strength = magnitude / MAX_MAGNITUDE
     affine = partial(functional.affine, angle=0.0, translate=[0, 0], scale=1.0, shear=[0.0, 0.0])
-    shear, shift = math.degrees(math.atan(0.3 * strength)), 150 / 331 * strength
+    shear = math.degrees(math.atan(0.3 * strength))
+    shift = 150 / 331 * strength
 
     def signed(sign: int) -> list[Operation]:
         factor = 1 + sign * 0.9 * strength

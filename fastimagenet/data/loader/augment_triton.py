@@ -37,18 +37,22 @@ def _jittered(reds: tl.tensor, wanted: tl.tensor, blends: tl.tensor, mean: tl.te
     blue = tl.load(reds + 2, wanted, 0).to(tl.float32)
     before_contrast = tl.zeros_like(red)
     for row in tl.static_range(3):
-        of_image, of_mean = tl.load(blends + 3 * row), tl.load(blends + 3 * row + 1)
+        of_image = tl.load(blends + 3 * row)
+        of_mean = tl.load(blends + 3 * row + 1)
         grey = 0.2989 * red + 0.587 * green + 0.114 * blue
         before_contrast = tl.where(of_mean != 0, grey, before_contrast)
         other = of_mean * mean + tl.load(blends + 3 * row + 2) * grey
-        red, green, blue = _mix(red, of_image, other), _mix(green, of_image, other), _mix(blue, of_image, other)
+        red = _mix(red, of_image, other)
+        green = _mix(green, of_image, other)
+        blue = _mix(blue, of_image, other)
     return red, green, blue, before_contrast
 
 
 @triton.jit(do_not_specialize=["area"])
 def jitter_kernel(pixels: tl.tensor, blends: tl.tensor, area: int, BLOCK: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64)
-    image, own = pixels + 3 * index * area, blends + 9 * index
+    image = pixels + 3 * index * area
+    own = blends + 9 * index
     totals = tl.zeros((BLOCK,), tl.float32)
     start = 0
     while start < area:
@@ -168,15 +172,19 @@ def lookup_kernel(
     area: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, channel = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    image, choice = pixels + 3 * index * area, tl.load(choices + index)
-    kind, level = tl.load(kinds + choice), tl.arange(0, 256)
+    index = tl.program_id(0).to(tl.int64)
+    channel = tl.program_id(1)
+    image = pixels + 3 * index * area
+    choice = tl.load(choices + index)
+    kind = tl.load(kinds + choice)
+    level = tl.arange(0, 256)
     lookup = tl.load(levels + 256 * choice + level).to(tl.float32)
     if kind == CONTRAST:
         lookup = _blend(lookup, _mean_grey(image, area, BLOCK), weights + 2 * choice)
     if (kind == AUTOCONTRAST) | (kind == EQUALIZE):
         counts = _histogram(image + channel, area, BLOCK)
-        darkest, lightest = tl.min(tl.where(counts > 0, level, 255)), tl.max(tl.where(counts > 0, level, 0))
+        darkest = tl.min(tl.where(counts > 0, level, 255))
+        lightest = tl.max(tl.where(counts > 0, level, 0))
         spread = tl.maximum(lightest - darkest, 1).to(tl.float32) * (1 / 255)
         stretched = tl.div_rn((level - darkest).to(tl.float32), spread)
         lookup = tl.where((kind == AUTOCONTRAST) & (lightest > darkest), stretched, lookup)
@@ -209,17 +217,23 @@ def transform_kernel(
     width: int,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, area = tl.program_id(0).to(tl.int64), height * width
-    image, choice = pixels + 3 * index * area, tl.load(choices + index)
-    kind, byte = tl.load(kinds + choice), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    place, channel, inside = byte // 3, byte % 3, byte < 3 * area
+    index = tl.program_id(0).to(tl.int64)
+    area = height * width
+    image = pixels + 3 * index * area
+    choice = tl.load(choices + index)
+    kind = tl.load(kinds + choice)
+    byte = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = byte // 3
+    channel = byte % 3
+    inside = byte < 3 * area
     source = tl.load(sources + choice * area + place, inside, -1)
     level = tl.load(image + 3 * source + channel, source >= 0, 0).to(tl.int32)
     value = tl.load(lookups + 256 * (3 * index + channel) + level).to(tl.float32)
     if kind == SATURATION:
         value = _blend(value, _grey(image + 3 * place, inside), weights + 2 * choice)
     if kind == SHARPNESS:
-        row, column = place // width, place % width
+        row = place // width
+        column = place % width
         interior = (row > 0) & (row < height - 1) & (column > 0) & (column < width - 1)
         blurring = tl.where(interior, _blurred(image + byte, width, interior) - value, 0.0)
         value = tl.fma(blurring, tl.load(weights + 2 * choice + 1), value)

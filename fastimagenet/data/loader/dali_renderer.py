@@ -120,7 +120,8 @@ class DaliRenderer(CpuRenderer):
 
     def _schedule(self, plans: list[Plan]) -> None:
         for plan in plans:
-            regions, data = plan.regions().astype(np.int32), plan.images.column.data
+            regions = plan.regions().astype(np.int32)
+            data = plan.images.column.data
             inputs = (
                 [data[start : start + length] for start, length in plan.records[["offset", "length"]].tolist()],
                 regions[:, [TOP, LEFT]].copy(),
@@ -168,5 +169,6 @@ def _first_with_bad_header(plan: Plan, part: slice) -> int:
     records = plan.records[part]
     corners = np.zeros((len(records), 4), np.int64)
     corners[:, [HEIGHT, WIDTH]] = 1
-    starts, pixel = np.zeros(len(records), np.int64), np.empty(3, np.uint8)
+    starts = np.zeros(len(records), np.int64)
+    pixel = np.empty(3, np.uint8)
     return copy_regions(plan.images.column.data, records, JPEG, corners, starts, pixel)

@@ -53,7 +53,8 @@ def window_table(plan: Plan, regions: np.ndarray, starts: np.ndarray, strides: n
     pixels to an output pixel; and last the method of resizing. Positions count from the first unit. A flipped crop
     steps backwards from its right edge.
     """
-    crops, (height, width) = plan.crops, plan.shape
+    crops = plan.crops
+    (height, width) = plan.shape
     top, left = regions[:, TOP] % side, regions[:, LEFT] % side
     down = (top, top + regions[:, HEIGHT], crops["top"] - (regions[:, TOP] - top), crops["height"] / height)
     origin = crops["left"] - (regions[:, LEFT] - left) + crops["flip"] * crops["width"]
@@ -65,7 +66,8 @@ def window_table(plan: Plan, regions: np.ndarray, starts: np.ndarray, strides: n
 
 def most_taps(plan: Plan) -> tuple[int, int]:
     """Return the most source pixels that an output pixel needs, down and across."""
-    crops, (height, width) = plan.crops, plan.shape
+    crops = plan.crops
+    (height, width) = plan.shape
     support = np.where(crops["bicubic"], 4, 2)
     down, across = (support * np.maximum(scale, 1) for scale in (crops["height"] / height, crops["width"] / width))
     return math.ceil(down.max()), math.ceil(across.max())
@@ -83,11 +85,13 @@ def resize_windows(
 
     `affine` holds a shift and then a scale for each channel. Without it, `out` gets bytes.
     """
-    levels, unpack = torch.empty(out.shape, device=out.device), _from_blocks if layout == BLOCKS else _from_raw
+    levels = torch.empty(out.shape, device=out.device)
+    unpack = _from_blocks if layout == BLOCKS else _from_raw
     methods = table.cpu()[:, 10]
     for method in methods.unique().tolist():
         (chosen,) = torch.where(methods == method)
-        own, bicubic = table[chosen], method != BILINEAR
+        own = table[chosen]
+        bicubic = method != BILINEAR
         rows = [each[:, :, None, None] for each in _taps(own[:, 2:6], out.shape[1], taps[0], bicubic)]
         columns = [each[:, None, :, None] for each in _taps(own[:, 6:10], out.shape[2], taps[1], bicubic)]
         down, across = ([*zip(places.unbind(4), weights.unbind(4), strict=True)] for places, weights in (rows, columns))
@@ -138,8 +142,11 @@ def _from_blocks(
     stored: torch.Tensor, starts: torch.Tensor, strides: torch.Tensor, row: torch.Tensor, column: torch.Tensor
 ) -> torch.Tensor:
     block = starts + strides * (row // SIDE) + BLOCK_BYTES * (column // SIDE)
-    y, x, channel = row % SIDE, column % SIDE, torch.arange(3, device=stored.device)
-    low, high = _bytes_at(stored, block + channel), _bytes_at(stored, block + 3 + channel)
+    y = row % SIDE
+    x = column % SIDE
+    channel = torch.arange(3, device=stored.device)
+    low = _bytes_at(stored, block + channel)
+    high = _bytes_at(stored, block + 3 + channel)
     level = _bytes_at(stored, block + LEVELS_AT + 4 * y + x // 2) >> x % 2 * 4 & 15
     shade = _bytes_at(stored, block + SHADES_AT + y // 2) >> x // 2 * 2 & 3
     tints = _bytes_at(stored, block + TINT_AT) | _bytes_at(stored, block + TINT_AT + 1) << 8
@@ -148,7 +155,8 @@ def _from_blocks(
     return ((total + 7) // TOP_LEVEL).clamp(0, 255)
 
 
-TRIAL_IMAGES, TRIAL_SIZE = 16, 64
+TRIAL_IMAGES = 16
+TRIAL_SIZE = 64
 
 
 def pixel_fault(
@@ -190,9 +198,12 @@ def _trial_plans(images: StoredImages) -> list[Plan]:
     samples = np.linspace(0, len(images) - 1, TRIAL_IMAGES).astype(np.intp)
     plan = TrainingPlanner(images, TRIAL_SIZE, min_scale=0.08, seed=0).crop(samples, epoch=0, start=0)
     wider = plan.crops.copy()
-    plan.crops["bicubic"], wider["bicubic"], wider["confined"] = numbers % 2 == 1, numbers % 2 == 0, False
+    plan.crops["bicubic"] = numbers % 2 == 1
+    wider["bicubic"] = numbers % 2 == 0
+    wider["confined"] = False
     for origin, side in (("top", "height"), ("left", "width")):
-        wider[origin], wider[side] = -0.1 * plan.records[side], 1.2 * plan.records[side]
+        wider[origin] = -0.1 * plan.records[side]
+        wider[side] = 1.2 * plan.records[side]
     wider["width"][numbers % 4 < 2] /= 3
     return [plan, replace(plan, crops=wider, shape=(TRIAL_SIZE, TRIAL_SIZE * 3 // 2))]
 
@@ -220,7 +231,10 @@ class Holder:
         self, transfer: Transfer, stages: Sequence[Stage], room: int, approve: Callable[[StoredImages, Held], bool]
     ) -> None:
         """It never takes more than `room` bytes, and gives out an upload only once `approve` has accepted it."""
-        self._transfer, self._stages, self._room, self._approve = transfer, stages, room, approve
+        self._transfer = transfer
+        self._stages = stages
+        self._room = room
+        self._approve = approve
         self._chosen = [self._fitting(stage.sources) for stage in stages]
         self._held: dict[str, Held] = {}
         self._wanted: dict[str, StoredImages] = {}
@@ -255,14 +269,17 @@ class Holder:
 
     def _fitting(self, sources: Iterable[StoredImages]) -> dict[str, StoredImages]:
         """Return those of `sources` that fit in the room together, preferring the earlier."""
-        chosen, left = {}, self._room
+        chosen = {}
+        left = self._room
         for images in sources:
             if images.layout != JPEG and images.name not in chosen and (nbytes := images.column.nbytes) <= left:
-                chosen[images.name], left = images, left - nbytes
+                chosen[images.name] = images
+                left = left - nbytes
         return chosen
 
     def _begin(self, stage: int) -> None:
-        self._stage, current = stage, self._chosen[stage]
+        self._stage = stage
+        current = self._chosen[stage]
         self._wanted = self._fitting(images for chosen in self._chosen[stage : stage + 2] for images in chosen.values())
         self._current_is_held = self._thread.submit(self._hold, list(current.values()))
         self._uploads += [self._current_is_held, self._thread.submit(self._hold, list(self._wanted.values()))]
@@ -293,19 +310,23 @@ class Holder:
 
     def _upload(self, images: StoredImages) -> Held | None:
         """Return None if `images` stop being wanted on the way."""
-        data, index, copied = images.column.data, images.column.index, None
+        data = images.column.data
+        index = images.column.index
+        copied = None
         ends = np.cumsum(index["length"], dtype=np.int64)
         held = Held(self._transfer.lasting_buffer(int(ends[-1])), ends - index["length"])
         edges = [0, *(np.flatnonzero(np.diff(held.offsets // UPLOAD_BYTES)) + 1).tolist(), len(index)]
         for first, stop in pairwise(edges):
             if images.name not in self._wanted:
                 return None
-            records, begin = index[first:stop].copy(), held.offsets[first]
+            records = index[first:stop].copy()
+            begin = held.offsets[first]
             starts = records["offset"].astype(np.int64)
             request_pages(data, starts, starts + records["length"])
             whole = np.column_stack([np.zeros((len(records), 2), np.int64), records["height"], records["width"]])
             staged = self._transfer.host_buffer((int(records["length"].sum()),))
-            units, places = covering_units(whole, images.layout[0]), np.cumsum(records["length"], dtype=np.int64)
+            units = covering_units(whole, images.layout[0])
+            places = np.cumsum(records["length"], dtype=np.int64)
             failed = copy_regions(data, records, images.layout, units, places - records["length"], staged.numpy())
             if failed >= 0:
                 raise images.damaged(first + failed)
@@ -323,7 +344,8 @@ def resizer_for_gpu(device: torch.device) -> Callable[..., None]:
         return resize_triton.resize_windows
 
     def trial(resize: Callable[..., None], pixels: torch.Tensor) -> torch.Tensor:
-        side, methods = pixels.shape[1], (BILINEAR, ACROSS_FIRST, DOWN_FIRST)
+        side = pixels.shape[1]
+        methods = (BILINEAR, ACROSS_FIRST, DOWN_FIRST)
         out = pixels.new_empty(len(methods), 16, 16, 3)
         rows = [[0, 3 * side, *[0, side, 0, side / 16] * 2, method] for method in methods]
         taps = 4 * side // 16
@@ -347,7 +369,9 @@ class DeviceRenderer(Renderer):
         return "device"
 
     def start(self, plan: Plan, normaliser: Normaliser | None = None) -> Finish:
-        regions, data, layout = plan.regions(), plan.images.column.data, plan.images.layout
+        regions = plan.regions()
+        data = plan.images.column.data
+        layout = plan.images.layout
         side, unit_bytes = copied_as = RAW if layout == JPEG else layout
         units = covering_units(regions, side)
         strides = unit_bytes * units[:, WIDTH]
@@ -449,7 +473,9 @@ class ResidentRenderer(DeviceRenderer):
 
     def _start_held(self, plan: Plan, normaliser: Normaliser | None, held: Held) -> Finish:
         def finish() -> torch.Tensor:
-            regions, strides, (side, unit_bytes) = plan.regions(), plan.row_bytes(), plan.images.layout
+            regions = plan.regions()
+            strides = plan.row_bytes()
+            (side, unit_bytes) = plan.images.layout
             within = regions[:, TOP] // side * strides + regions[:, LEFT] // side * unit_bytes
             table = window_table(plan, regions, held.offsets[plan.samples] + within, strides, side)
             return self._resize(held.stored, plan.images.layout, plan, table, normaliser)

@@ -47,7 +47,9 @@ def finish_compiling() -> None:
 
 def load_kernels() -> None:
     """Call each kernel on no images, with the types that the loader gives it."""
-    data, records, crops = np.frombuffer(b"", np.uint8), np.empty(0, INDEX_RECORD), np.empty(0, CROP)
+    data = np.frombuffer(b"", np.uint8)
+    records = np.empty(0, INDEX_RECORD)
+    crops = np.empty(0, CROP)
     render_crops(data, records, JPEG, crops, None, np.empty((0, 0, 0), np.uint8))
     shuffle(0, 1, 0, np.empty(0, np.intp))
     draw_crops(0, 0, records, 1.0, crops)

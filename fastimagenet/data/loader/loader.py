@@ -51,8 +51,13 @@ class PassPlanner:
         views: int,
         drop_last: bool,
     ) -> None:
-        self._random, self._batch, self._rank, self._world_size = random, batch, rank, world_size
-        self._shuffle, self._augment, self._views = shuffle, augment, views
+        self._random = random
+        self._batch = batch
+        self._rank = rank
+        self._world_size = world_size
+        self._shuffle = shuffle
+        self._augment = augment
+        self._views = views
         self._ordered = ValidationPlanner(random.images, random.size, batch, rect, rank, world_size, framing)
         if drop_last:
             self.steps = len(random.images) // (batch * world_size)
@@ -67,7 +72,8 @@ class PassPlanner:
 
     def plan(self, epoch: int, step: int) -> Plan:
         """Plan one batch. With several views, it holds all the first views, then all the second, and so on."""
-        samples, size = self.samples(epoch, step), self._random.size
+        samples = self.samples(epoch, step)
+        size = self._random.size
         if self._augment:
             return joined([self._random.crop(samples, epoch, self._start(step), view) for view in range(self._views)])
         shape = (size, size) if self._shuffle else self._ordered.batches[step].shape
@@ -91,7 +97,8 @@ class Dataset:
     """Describes a Loader's images on all ranks, in the store's order. Only the Loader gives their pixels."""
 
     def __init__(self, images: StoredImages) -> None:
-        self._images, self.classes = images, images.store.classes
+        self._images = images
+        self.classes = images.store.classes
 
     def __len__(self) -> int:
         return len(self._images)
@@ -111,7 +118,8 @@ class Sampler:
     """Holds a Loader's epoch. Iterating gives this rank's images of the next pass, as positions in `dataset`."""
 
     def __init__(self, planner: PassPlanner, dataset: Dataset) -> None:
-        self._planner, self.dataset = planner, dataset
+        self._planner = planner
+        self.dataset = dataset
         self.start = Position(0, 0)  # of the next pass
         self.reached = Position(0, 0)  # after the last batch that was taken
 
@@ -254,8 +262,12 @@ class Loader:
         )
         store = subset(Store(user_path(data)), classes, fraction)
         images = StoredImages(store, split, _choose_source(store, split, framing, source, augment))
-        self.classes, self.source, self.num_images = store.classes, images.size, len(images)
-        self.batch_size, self.drop_last, self._global_batch = batch, drop_last, batch * world_size
+        self.classes = store.classes
+        self.source = images.size
+        self.num_images = len(images)
+        self.batch_size = batch
+        self.drop_last = drop_last
+        self._global_batch = batch * world_size
         if drop_last and len(images) < self._global_batch:
             raise UserError(
                 f"Loader: {len(images)} images do not fill a batch of {batch} on {world_size} ranks, so drop_last "
@@ -287,7 +299,8 @@ class Loader:
         )
         self.dataset = Dataset(images)
         self.sampler = Sampler(self._planner, self.dataset)
-        self._views, self._with_indices = views, indices
+        self._views = views
+        self._with_indices = indices
 
         normalisation = Normalisation(dtype, mean, std) if normalize else None
         renderer = make_renderer(loader, device, workers, [images])
@@ -369,11 +382,14 @@ class Loader:
 
     def _result(self, batch: Batch) -> LabelledImages | IndexedImages:
         images: Any = batch.images
-        labels, indices = batch.labels, batch.indices
+        labels = batch.labels
+        indices = batch.indices
         if self._views > 1:
             count = len(labels) // self._views
             # With a plain split, changing one view in place would spoil the backward pass through another.
-            images, labels, indices = tuple(images.unsafe_split(count)), labels[:count], indices[:count]
+            images = tuple(images.unsafe_split(count))
+            labels = labels[:count]
+            indices = indices[:count]
         return IndexedImages(images, labels, indices) if self._with_indices else LabelledImages(images, labels)
 
 
@@ -406,9 +422,11 @@ def _weighted(images: StoredImages, weights: Any) -> WeightedImages:
 
 def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
-        own, count = dist.get_rank(), dist.get_world_size()
+        own = dist.get_rank()
+        count = dist.get_world_size()
     else:  # made before init_process_group, every rank would otherwise get the same batches
-        own, count = ranks.global_rank(), ranks.world_size()
+        own = ranks.global_rank()
+        count = ranks.world_size()
     if rank is None and world_size not in (None, 1, count):
         raise UserError(f"Loader: world_size is {world_size}, so rank has to be given too.")
     world_size = count if world_size is None else world_size

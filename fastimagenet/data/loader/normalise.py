@@ -19,8 +19,10 @@ class Normalisation:
 
 class Normaliser:
     def __init__(self, normalisation: Normalisation, transfer: Transfer) -> None:
-        self.dtype, self._transfer = normalisation.dtype, transfer
-        mean, std = torch.tensor(normalisation.mean), torch.tensor(normalisation.std)
+        self.dtype = normalisation.dtype
+        self._transfer = transfer
+        mean = torch.tensor(normalisation.mean)
+        std = torch.tensor(normalisation.std)
         self.affine = torch.stack([-mean / std, 1 / (255 * std)]).float().to(transfer.device)
         self._shift, self._scale = self.affine
 

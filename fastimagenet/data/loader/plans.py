@@ -121,7 +121,8 @@ class TrainingPlanner:
         def key(purpose: str) -> int:
             return derive_key(purpose, self.seed, epoch, *([view] if view else []))
 
-        records, crops = self.images.column.index.take(samples), np.zeros(len(samples), CROP)
+        records = self.images.column.index.take(samples)
+        crops = np.zeros(len(samples), CROP)
         if self.resize_mode == "crop":
             draw_crops(key("crop"), start, records, float(self.min_scale), crops)
         else:
@@ -157,7 +158,8 @@ def _draw_shares(key: int, start: int, records: np.ndarray, min_scale: float, pa
     squares["height"] = squares["width"] = _FINE_SQUARE
     draw_crops(key, start, squares, min_scale, crops)
     for origin, side in (("top", "height"), ("left", "width")):
-        first, share = crops[origin] / _FINE_SQUARE, crops[side] / _FINE_SQUARE
+        first = crops[origin] / _FINE_SQUARE
+        share = crops[side] / _FINE_SQUARE
         if pad:
             crops[side] = share * np.maximum(records["height"], records["width"])
             crops[origin] = (first + share / 2) * records[side] - crops[side] / 2
@@ -169,7 +171,8 @@ def _draw_shares(key: int, start: int, records: np.ndarray, min_scale: float, pa
 
 def filled_boxes(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Return the (top, left, height, width) of the output pixels whose centres lie within each image."""
-    starts, lengths = [], []
+    starts = []
+    lengths = []
     for origin, side, count in (("top", "height", shape[0]), ("left", "width", shape[1])):
         step = crops[side] / count
         starts.append(np.ceil(-crops[origin] / step - 0.5).clip(0, count))
@@ -200,7 +203,9 @@ class ValidationPlanner:
         world_size: int = 1,
         framing: Framing | None = None,
     ) -> None:
-        self.images, self.size, self.framing = images, size, (framing or Framing()).replace(size=size)
+        self.images = images
+        self.size = size
+        self.framing = (framing or Framing()).replace(size=size)
         groups = _by_aspect_ratio(images, size) if rect else [ValidationBatch(np.arange(len(images)), (size, size))]
         self.all_batches = [
             ValidationBatch(samples[start : start + batch], shape)
@@ -226,7 +231,8 @@ def centre_crops(records: np.ndarray, framing: Framing, shape: tuple[int, int]) 
 
     A rectangle can be longer than an image of its group, which then gets black bars.
     """
-    sides, wanted = np.stack([records["height"], records["width"]]).astype(np.int64), np.array(shape)[:, None]
+    sides = np.stack([records["height"], records["width"]]).astype(np.int64)
+    wanted = np.array(shape)[:, None]
     resized = framing.resized(sides)
     crops = np.zeros(len(records), CROP)
     crops["top"], crops["left"] = framing.margins(resized, wanted) * sides / resized
@@ -252,7 +258,8 @@ def _by_aspect_ratio(images: StoredImages, size: int) -> list[ValidationBatch]:
     for start in range(0, len(order), RECT_GROUP):
         group = order[start : start + RECT_GROUP]
         # Banners get rectangles of their own. In the mean, one would give the rest of its group black bars.
-        too_tall, too_wide = ratios[group] < 1 / limit, ratios[group] > limit
+        too_tall = ratios[group] < 1 / limit
+        too_wide = ratios[group] > limit
         for samples in filter(len, (group[too_tall], group[~too_tall & ~too_wide], group[too_wide])):
             ratio = float(ratios[samples].mean())
             long = int(size * min(max(ratio, 1 / ratio), limit)) // RECT_MULTIPLE * RECT_MULTIPLE

@@ -53,9 +53,11 @@ class ReadAhead:
 
 
 def _request(plan: Plan) -> None:
-    starts, lengths = plan.records["offset"].astype(np.int64), plan.records["length"].astype(np.int64)
+    starts = plan.records["offset"].astype(np.int64)
+    lengths = plan.records["length"].astype(np.int64)
     if plan.images.layout != JPEG:
-        units, row_bytes = covering_units(plan.regions(), plan.images.layout[0]), plan.row_bytes()
+        units = covering_units(plan.regions(), plan.images.layout[0])
+        row_bytes = plan.row_bytes()
         checked = plan.images.checked[plan.samples]  # the others are read whole, for their checksums
         starts += np.where(checked, units[:, TOP] * row_bytes, 0)
         lengths = np.where(checked, units[:, HEIGHT] * row_bytes, lengths)
@@ -101,7 +103,8 @@ class Prefetcher:
     """Renders a stream of plans ahead of the loop. The stream runs across epochs, so no epoch begins with a pause."""
 
     def __init__(self, renderer: Renderer, normalisation: Normalisation | None, read_ahead: bool | None = None) -> None:
-        self._renderer, self._transfer = renderer, renderer.transfer
+        self._renderer = renderer
+        self._transfer = renderer.transfer
         self.workers = renderer.workers
         self._normalise = Normaliser(normalisation, self._transfer) if normalisation else None
         self._read_ahead = ReadAhead(read_ahead)

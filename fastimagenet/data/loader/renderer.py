@@ -42,7 +42,8 @@ class Renderer:
     may_hold = False  # images in the device's memory
 
     def __init__(self, transfer: Transfer, workers: int) -> None:
-        self.transfer, self.workers = transfer, workers
+        self.transfer = transfer
+        self.workers = workers
         self._threads = ThreadPoolExecutor(workers, "fastimagenet-worker")
 
     def check(self, sources: Sequence[StoredImages]) -> None:
@@ -94,11 +95,15 @@ class CpuRenderer(Renderer):
         return "cpu"
 
     def start(self, plan: Plan, normaliser: Normaliser | None = None) -> Finish:
-        (height, width), data, layout = plan.shape, plan.images.column.data, plan.images.layout
-        affine, dtype = None, torch.uint8
+        (height, width) = plan.shape
+        data = plan.images.column.data
+        layout = plan.images.layout
+        affine = None
+        dtype = torch.uint8
         # A GPU is sent bytes, and numba has no 16-bit floats.
         if normaliser and normaliser.affine.is_cpu and normaliser.dtype == torch.float32:
-            affine, dtype = np.tile(normaliser.affine.numpy(), width), normaliser.dtype
+            affine = np.tile(normaliser.affine.numpy(), width)
+            dtype = normaliser.dtype
         pixels = self.transfer.host_buffer((len(plan), height, width, 3), dtype)
         rows = pixels.numpy().reshape(len(plan), height, -1)
         wait = self._in_parts(

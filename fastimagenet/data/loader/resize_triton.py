@@ -28,7 +28,9 @@ def resize_windows(
 
 @triton.jit
 def _axis(entry: tl.tensor, index: tl.tensor, REACH: tl.constexpr) -> tuple:
-    low, high, step = tl.load(entry).to(tl.float32), tl.load(entry + 1).to(tl.float32), tl.load(entry + 3)
+    low = tl.load(entry).to(tl.float32)
+    high = tl.load(entry + 1).to(tl.float32)
+    step = tl.load(entry + 3)
     # In fp64 as far as the centre, which decides whether a pixel at the very edge is black.
     exact = tl.load(entry + 2) + (index.to(tl.float64) + 0.5) * step
     radius = REACH * tl.maximum(tl.abs(step).to(tl.float32), 1.0)
@@ -65,8 +67,11 @@ def _from_blocks(
     """A block is 11 words, and a pixel needs 4 of them. docs/formats.md gives the bits."""
     at = (row >> 3) * (stride >> 2) + (column >> 3) * 11
     wanted &= (at >= 0) & (at <= (room >> 2) - 11)
-    block, y, x = first.to(tl.pointer_type(tl.int32)) + at, row & 7, column & 7
-    ends, more = tl.load(block, wanted, 0), tl.load(block + 1, wanted, 0)
+    block = first.to(tl.pointer_type(tl.int32)) + at
+    y = row & 7
+    x = column & 7
+    ends = tl.load(block, wanted, 0)
+    more = tl.load(block + 1, wanted, 0)
     shade = (tl.load(block + 2, wanted, 0) >> ((y >> 1) * 8 + (x & 6))) & 3
     level = (tl.load(block + 3 + y, wanted, 0) >> (4 * x)) & 15
     return (
@@ -125,7 +130,9 @@ def _bilinear(
     first_row, top, bottom, row_centre, row_radius = _axis(entry + 2, y, 1)
     first_column, left, right, column_centre, column_radius = _axis(entry + 6, x, 1)
     weights = tl.zeros(y.shape, tl.float32)
-    reds, greens, blues = weights, weights, weights
+    reds = weights
+    greens = weights
+    blues = weights
     down = 0
     while down < 2 * row_radius:
         row = first_row + down
@@ -160,18 +167,27 @@ def _bicubic(
     swap = 4 * down_first.to(tl.int32)
     first_line, low_line, high_line, line_centre, line_radius = _axis(entry + 2 + swap, tl.where(down_first, x, y), 2)
     first, low, high, centre, radius = _axis(entry + 6 - swap, tl.where(down_first, y, x), 2)
-    line_unit, unit, zeros = 2 / line_radius, 2 / radius, tl.zeros(y.shape, tl.float32)
-    reds, greens, blues, weights = zeros, zeros, zeros, zeros
+    line_unit = 2 / line_radius
+    unit = 2 / radius
+    zeros = tl.zeros(y.shape, tl.float32)
+    reds = zeros
+    greens = zeros
+    blues = zeros
+    weights = zeros
     outer = 0
     while outer < 2 * line_radius:
         line = first_line + outer
         line_weight = _cubic(outer, line, low_line, high_line, line_centre, line_unit)
-        line_reds, line_greens, line_blues, line_weights = zeros, zeros, zeros, zeros
+        line_reds = zeros
+        line_greens = zeros
+        line_blues = zeros
+        line_weights = zeros
         inner = 0
         while inner < 2 * radius:
             along = first + inner
             weight = _cubic(inner, along, low, high, centre, unit)
-            row, column = tl.where(down_first, along, line), tl.where(down_first, line, along)
+            row = tl.where(down_first, along, line)
+            column = tl.where(down_first, line, along)
             wanted = inside & (line_weight != 0) & (weight != 0)
             red, green, blue = _read(start, room, stride, row, column, wanted, IN_BLOCKS)
             line_reds += weight * red
@@ -213,11 +229,14 @@ def resize_kernel(
     inside = place < height * width
     entry = table + 11 * image
     # Only the start needs 64 bits. Whatever the table holds, nothing outside `stored` is read.
-    start, stride = tl.maximum(tl.load(entry).to(tl.int64), 0), tl.load(entry + 1).to(tl.int32)
+    start = tl.maximum(tl.load(entry).to(tl.int64), 0)
+    stride = tl.load(entry + 1).to(tl.int32)
     if IN_BLOCKS:
         start = (start >> 2) << 2
     room = tl.minimum(tl.maximum(stored_bytes - start, 0), 2**31 - 1).to(tl.int32)
-    y, x, method = place // width, place % width, tl.load(entry + 10)
+    y = place // width
+    x = place % width
+    method = tl.load(entry + 10)
     # A program works on one crop, so all its threads take the same branch.
     if method == _BILINEAR:
         reds, greens, blues = _bilinear(stored + start, room, stride, entry, y, x, inside, IN_BLOCKS)

@@ -68,21 +68,28 @@ def draw_crops(key: int, start: int, records: np.ndarray, min_scale: float, out:
     """Fill `out` with random resized crops and flips, distributed as torchvision's, from position `start` on."""
     for i in range(len(out)):
         own = intp(_mix(key, start + i))
-        height, width = intp(records[i]["height"]), intp(records[i]["width"])
+        height = intp(records[i]["height"])
+        width = intp(records[i]["width"])
         for attempt in range(CROP_ATTEMPTS):
             area = height * width * (min_scale + (1 - min_scale) * _uniform(own, 3 + 2 * attempt))
             ratio = math.exp(math.log(MAX_RATIO) * (2 * _uniform(own, 4 + 2 * attempt) - 1))
-            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            rows = round(math.sqrt(area / ratio))
+            columns = round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
                 top = int(_uniform(own, 0) * (height - rows + 1))
                 left = int(_uniform(own, 1) * (width - columns + 1))
                 break
         else:
-            rows, columns = min(height, round(width * MAX_RATIO)), min(width, round(height * MAX_RATIO))
+            rows = min(height, round(width * MAX_RATIO))
+            columns = min(width, round(height * MAX_RATIO))
             top, left = (height - rows) // 2, (width - columns) // 2
         crop = out[i]
-        crop["top"], crop["left"], crop["height"], crop["width"] = top, left, rows, columns
-        crop["flip"], crop["confined"] = _uniform(own, 2) < 0.5, True
+        crop["top"] = top
+        crop["left"] = left
+        crop["height"] = rows
+        crop["width"] = columns
+        crop["flip"] = _uniform(own, 2) < 0.5
+        crop["confined"] = True
 
 
 @kernel
@@ -109,7 +116,8 @@ def uniforms(key: int, counters: np.ndarray, each: int) -> np.ndarray:
 def draw_jitter(key: int, positions: np.ndarray, strength: float) -> np.ndarray:
     """Return the blends that `jitter.py` describes, distributed as `ColorJitter(strength, strength, strength)`."""
     drawn = uniforms(key, positions, 6)
-    factors, order = 1 + strength * (2 * drawn[:, :3] - 1), np.argsort(drawn[:, 3:])
+    factors = 1 + strength * (2 * drawn[:, :3] - 1)
+    order = np.argsort(drawn[:, 3:])
     _brightness, contrast, saturation = (order == kind for kind in range(3))
     return np.stack([factors, (1 - factors) * contrast, (1 - factors) * saturation], axis=2).astype(np.float32)
 

@@ -16,15 +16,19 @@ class StoredImages:
     """One split at one stored size. Each image is compared with its checksum when this process first reads it."""
 
     def __init__(self, store: Store, split: str, size: Size) -> None:
-        self.store, self.split, self.size = store, split, size
+        self.store = store
+        self.split = split
+        self.size = size
         self.name = f"{split}/{size}"  # held-out images share a file with the training ones, but not this
         self.column = store.column(split, size)
-        self.labels, self.layout = store.labels(split), LAYOUTS[str(self.column.encoding)]
+        self.labels = store.labels(split)
+        self.layout = LAYOUTS[str(self.column.encoding)]
         if (outside := first_outside(self.column.index, self.layout, len(self.column.data))) >= 0:
             raise self.damaged(outside)
         if split == "val":  # the splits share their classes, and this is the smaller
             store.check_class_order(split)
-        self.checked, self._last_written = np.zeros(len(self), bool), self.column.file.last_written()
+        self.checked = np.zeros(len(self), bool)
+        self._last_written = self.column.file.last_written()
         self.check(np.empty(0, np.intp))  # loads the kernel now, and not in a worker
 
     def __str__(self) -> str:
@@ -49,7 +53,8 @@ class StoredImages:
             raise self._cut_short()
         if (written := self.column.file.last_written()) != self._last_written:
             # No error by itself: people touch files to keep a scratch disk from deleting them.
-            self.checked, self._last_written = np.zeros(len(self), bool), written
+            self.checked = np.zeros(len(self), bool)
+            self._last_written = written
         self.check(samples)
 
     def damaged(self, sample: int, how: str = "does not decode") -> UserError:

@@ -71,7 +71,8 @@ class Transfer:
 class CudaTransfer(Transfer):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream, self._lasting_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)
+        self._lasting_stream = torch.cuda.Stream(device)
 
     def host_buffer(self, shape: Sequence[int], dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         # torch's pinned allocator reuses blocks, and holds each back until the copies queued from it are done.

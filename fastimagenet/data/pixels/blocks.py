@@ -15,15 +15,19 @@ from fastimagenet.data.pixels.simd import pointer_into, shuffled, vector_of
 
 SIDE = 8
 BLOCK_BYTES = 44
-TOP_LEVEL, TOP_SHADE = 15, 3
+TOP_LEVEL = 15
+TOP_SHADE = 3
 # Where each part of a block starts. The two end colours come first.
-TINT_AT, SHADES_AT, LEVELS_AT = 6, 8, 12
+TINT_AT = 6
+SHADES_AT = 8
+LEVELS_AT = 12
 TINT_BITS = 5
 
 
 # A row of a block is 24 bytes. The other lanes spill into the next block, which then overwrites them.
 _LANES = 32
-_WORDS, _WIDE = vector_of(16, _LANES), vector_of(32, _LANES)
+_WORDS = vector_of(16, _LANES)
+_WIDE = vector_of(32, _LANES)
 _CHANNELS = [lane % 3 for lane in range(_LANES)]
 _COLUMNS = [lane // 3 % SIDE for lane in range(_LANES)]
 # Multiplying by this and dropping 16 bits divides by 15 exactly, for every sum that gives a colour from 0 to 255.
@@ -33,8 +37,10 @@ _FIFTEENTH = 4370
 @kernel
 def unpack_region(content: np.ndarray, width: int, top: int, bottom: int, left: int, right: int) -> np.ndarray:
     """Return rows of RGB bytes that cover a region of an image. They start at the corner of its first block."""
-    rows, columns = range(top // SIDE, -(-bottom // SIDE)), range(left // SIDE, -(-right // SIDE))
-    across, stride = -(-width // SIDE), 3 * SIDE * (len(columns) - 1) + _LANES
+    rows = range(top // SIDE, -(-bottom // SIDE))
+    columns = range(left // SIDE, -(-right // SIDE))
+    across = -(-width // SIDE)
+    stride = 3 * SIDE * (len(columns) - 1) + _LANES
     pixels = np.empty((SIDE * len(rows), stride), np.uint8)
     for down, row in enumerate(rows):
         for along, column in enumerate(columns):
@@ -67,7 +73,8 @@ def _unpack_block(_context: Any, content: Any, _start: Any, out: Any, _corner: A
         tint = builder.mul(tint, builder.select(builder.icmp_signed("<", tint, every(0)), builder.neg(tint), tint))
         # The format's sum, rearranged as: base + step * level + shading * shade.
         base = builder.add(builder.sub(builder.mul(low, every(TOP_LEVEL)), builder.mul(tint, every(6))), every(7))
-        step, shading = builder.sub(high, low), builder.mul(tint, every(4))
+        step = builder.sub(high, low)
+        shading = builder.mul(tint, every(4))
 
         for row in range(SIDE):
             if row % 2 == 0:

@@ -163,7 +163,8 @@ def encode_blocks(rows: np.ndarray) -> bytes:
     pixels = rows.reshape(len(rows), -1, 3)
     height, width, _ = pixels.shape
     padded = np.empty((height + -height % SIDE, width + -width % SIDE, 3), np.uint8)
-    padded[:height, :width], padded[:height, width:] = pixels, pixels[:, -1:]
+    padded[:height, :width] = pixels
+    padded[:height, width:] = pixels[:, -1:]
     padded[height:] = padded[height - 1]
     return _encode(padded).tobytes()
 
@@ -171,18 +172,23 @@ def encode_blocks(rows: np.ndarray) -> bytes:
 @exact_kernel
 def _encode(pixels: np.ndarray) -> np.ndarray:
     out = np.empty((len(pixels) // SIDE, pixels.shape[1] // SIDE, BLOCK_BYTES), np.uint8)
-    levels, shades, stride = np.empty(_PIXELS, np.uint8), np.empty(_PIXELS, np.uint8), pixels.strides[0]
+    levels = np.empty(_PIXELS, np.uint8)
+    shades = np.empty(_PIXELS, np.uint8)
+    stride = pixels.strides[0]
     for row in range(out.shape[0]):
         for column in range(out.shape[1]):
             colours = load_colours(pixels, SIDE * (row * stride + 3 * column), stride)
             low, high, tint, level, shade = _encode_block(colours)
             store_bytes(levels, level)
             store_bytes(shades, shade)
-            block, tints = out[row, column], 0
+            block = out[row, column]
+            tints = 0
             for channel in range(3):
-                block[channel], block[3 + channel] = low[channel], high[channel]
+                block[channel] = low[channel]
+                block[3 + channel] = high[channel]
                 tints |= (int(tint[channel]) & 2**TINT_BITS - 1) << TINT_BITS * channel
-            block[TINT_AT], block[TINT_AT + 1] = tints & 255, tints >> 8
+            block[TINT_AT] = tints & 255
+            block[TINT_AT + 1] = tints >> 8
             for cells in range(SIDE // 2):
                 at = 2 * SIDE * cells
                 block[SHADES_AT + cells] = shades[at] | shades[at + 2] << 2 | shades[at + 4] << 4 | shades[at + 6] << 6
@@ -200,10 +206,13 @@ def _encode_block(colours: Colour) -> tuple[Colour, Colour, Colour, Square, Squa
     along = _dot(centred, direction)
     rest = _minus(centred, _times(direction, along))
     rest = cell_means(rest[0]), cell_means(rest[1]), cell_means(rest[2])
-    level, shade = _spread(along, TOP_LEVEL), _spread(_dot(rest, _main_direction(rest)), TOP_SHADE)
+    level = _spread(along, TOP_LEVEL)
+    shade = _spread(_dot(rest, _main_direction(rest)), TOP_SHADE)
     # Fitting a second time would add 0.2 dB, and half as much time again.
     low, high, tint = _fit(mean, centred, level, shade)
-    rest, step, shading = _minus(colours, low), _times(_minus(high, low), 1 / TOP_LEVEL), _shading(tint)
+    rest = _minus(colours, low)
+    step = _times(_minus(high, low), 1 / TOP_LEVEL)
+    shading = _shading(tint)
     shade = nearest_up_to(cell_means(_steps(_minus(rest, _times(step, level)), shading)) + _MIDDLE_SHADE, TOP_SHADE)
     level = nearest_up_to(_steps(_minus(rest, _times(shading, shade - _MIDDLE_SHADE)), step), TOP_LEVEL)
     return low, high, tint, level, shade
@@ -226,9 +235,13 @@ def _main_direction(centred: Colour) -> Colour:
 @exact_kernel
 def _fit(mean: Colour, centred: Colour, level: Square, shade: Square) -> tuple[Colour, Colour, Colour]:
     """Return the end colours and the tint, rounded as they are stored, that fit these levels and shades best."""
-    mean_level, mean_shade = total(level) / _PIXELS, total(shade) / _PIXELS
-    level, shade = level - mean_level, shade - mean_shade
-    levels, shades, mixed = total(level * level) + _TINY, total(shade * shade) + _TINY, total(level * shade)
+    mean_level = total(level) / _PIXELS
+    mean_shade = total(shade) / _PIXELS
+    level = level - mean_level
+    shade = shade - mean_shade
+    levels = total(level * level) + _TINY
+    shades = total(shade * shade) + _TINY
+    mixed = total(level * shade)
     by_level = total(centred[0] * level), total(centred[1] * level), total(centred[2] * level)
     by_shade = total(centred[0] * shade), total(centred[1] * shade), total(centred[2] * shade)
     shared = mixed / levels

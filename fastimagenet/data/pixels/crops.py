@@ -19,7 +19,8 @@ CROP = np.dtype(
     + [(name, "?") for name in ("flip", "confined", "bicubic")],
     align=True,
 )
-_NO_AFFINE, _NO_FLOATS = np.empty((2, 0), np.float32), np.empty((0, 0, 0), np.float32)
+_NO_AFFINE = np.empty((2, 0), np.float32)
+_NO_FLOATS = np.empty((0, 0, 0), np.float32)
 
 
 def render_crops(
@@ -51,18 +52,26 @@ def crops_kernel(
 
     It is one function with one set of types, since numba compiles all that it calls again for each caller.
     """
-    out_height, out_width = levels.shape[1], levels.shape[2] // 3
+    out_height = levels.shape[1]
+    out_width = levels.shape[2] // 3
     for i in range(len(records)):
-        record, crop, out = records[i], crops[i], levels[0 if len(floats) else i]
+        record = records[i]
+        crop = crops[i]
+        out = levels[0 if len(floats) else i]
         if not is_within(record, layout, len(data)):
             return i
-        height, width, content = intp(record["height"]), intp(record["width"]), bytes_of(data, record, layout)
+        height = intp(record["height"])
+        width = intp(record["width"])
+        content = bytes_of(data, record, layout)
         rows, columns = crop_taps(crop, height, width, out_height, out_width)
         if layout == RAW:
-            pixels, top, left = content.reshape(height, 3 * width), 0, 0
+            pixels = content.reshape(height, 3 * width)
+            top = 0
+            left = 0
         elif layout == BLOCKS:
             pixels = unpack_region(content, width, rows.start, rows.stop, columns.start, columns.stop)
-            top, left = rows.start // SIDE * SIDE, columns.start // SIDE * SIDE
+            top = rows.start // SIDE * SIDE
+            left = columns.start // SIDE * SIDE
         else:
             pixels, left = decode_region(content, height, width, rows.start, rows.stop, columns.start, columns.stop)
             top = rows.start
@@ -87,12 +96,18 @@ def _normalise(pixels: np.ndarray, shift: np.ndarray, scale: np.ndarray, out: np
 
 @kernel
 def crop_taps(crop: np.void, height: int, width: int, out_height: int, out_width: int) -> tuple[Taps, Taps]:
-    top, bottom, left, right = 0, height, 0, width
+    top = 0
+    bottom = height
+    left = 0
+    right = width
     if crop["confined"]:
-        top, bottom = int(crop["top"]), int(crop["top"] + crop["height"])
-        left, right = int(crop["left"]), int(crop["left"] + crop["width"])
+        top = int(crop["top"])
+        bottom = int(crop["top"] + crop["height"])
+        left = int(crop["left"])
+        right = int(crop["left"] + crop["width"])
     unflipped: Any = np.bool_(False)  # a plain False would compile another copy of the function
-    flip, bicubic = bool(crop["flip"]), bool(crop["bicubic"])
+    flip = bool(crop["flip"])
+    bicubic = bool(crop["bicubic"])
     rows = place_taps(crop["top"], crop["height"], top, bottom, out_height, unflipped, bicubic)
     return rows, place_taps(crop["left"], crop["width"], left, right, out_width, flip, bicubic)
 
@@ -107,7 +122,8 @@ BILINEAR, ACROSS_FIRST, DOWN_FIRST = range(3)
 def find_regions(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     regions = np.empty((len(crops), 4), np.int64)
     for i in range(len(crops)):
-        crop, record = crops[i], records[i]
+        crop = crops[i]
+        record = records[i]
         regions[i, TOP], regions[i, HEIGHT] = _reach(crop, crop["top"], crop["height"], shape[0], record["height"])
         regions[i, LEFT], regions[i, WIDTH] = _reach(crop, crop["left"], crop["width"], shape[1], record["width"])
     return regions
@@ -152,8 +168,10 @@ def copy_regions(
     for i in range(len(records)):
         if not is_within(records[i], layout, len(data)):
             return i
-        height, width = intp(records[i]["height"]), intp(records[i]["width"])
-        content, (top, left, rows, columns) = bytes_of(data, records[i], layout), units[i]
+        height = intp(records[i]["height"])
+        width = intp(records[i]["width"])
+        content = bytes_of(data, records[i], layout)
+        (top, left, rows, columns) = units[i]
         if layout == JPEG:
             pixels, first = decode_region(content, height, width, top, top + rows, left, left + columns)
             if first < 0:

@@ -33,7 +33,10 @@ if not PIL.features.check_feature("libjpeg_turbo") or LIBJPEG_API not in DECOMPR
 _STRUCT_BYTES = DECOMPRESS_BYTES[LIBJPEG_API]
 
 # One block holds a decoder: jpeg_decompress_struct, jpeg_error_mgr, a jmp_buf, and our arguments by reference.
-_ERRORS, _JUMP, _COLUMNS, _END = 1024, 1536, 2560, 2576
+_ERRORS = 1024
+_JUMP = 1536
+_COLUMNS = 2560
+_END = 2576
 _FIELDS = {
     **DECOMPRESS_FIELDS,
     **{name: _ERRORS + offset for name, offset in ERROR_FIELDS.items()},
@@ -125,18 +128,22 @@ def decode_region(
     Also returns the image column at which those rows start, or -1 if the JPEG is damaged, has another shape or
     is of a kind (CMYK, 12-bit) that does not decode to RGB. The pixels equal those of a whole decode.
     """
-    left, right = max(left - _CHROMA_MARGIN, 0), min(right + _CHROMA_MARGIN, width)
+    left = max(left - _CHROMA_MARGIN, 0)
+    right = min(right + _CHROMA_MARGIN, width)
     # libjpeg moves the left edge back to a block boundary.
     pixels = np.empty((bottom - top, 3 * (right - max(left - _WIDEST_BLOCK, 0))), np.uint8)
     rows = np.empty(bottom - top, np.intp)
     for row in range(len(rows)):
         rows[row] = pixels.ctypes.data + row * pixels.strides[0]
     decoder = np.zeros(1, _DECODER)
-    address, state = intp(decoder.ctypes.data), decoder[0]
+    address = intp(decoder.ctypes.data)
+    state = decoder[0]
     state["err"] = _std_error(address + _ERRORS)
-    state["error_exit"], state["output_message"] = _error_handler(), _message_handler()
+    state["error_exit"] = _error_handler()
+    state["output_message"] = _message_handler()
     state["client_data"] = address + _JUMP
-    state["first_column"], state["columns"] = left, right - left
+    state["first_column"] = left
+    state["columns"] = right - left
     whole = _decode(state, address, jpeg.ctypes.data, len(jpeg), height, width, top, rows.ctypes.data, len(rows))
     _destroy(address)
     # Reading the arrays here also keeps numba from freeing them while libjpeg holds their addresses.
@@ -171,7 +178,8 @@ def _decode(
 
 def _check_decoder() -> None:
     """Decode a known JPEG, so that a fault of the installation is never taken for damage to the user's images."""
-    side, saved = 16, io.BytesIO()
+    side = 16
+    saved = io.BytesIO()
     Image.frombytes("RGB", (side, side), bytes(range(256)) * 3).save(saved, "JPEG")
     pixels, left = decode_region(np.frombuffer(saved.getvalue(), np.uint8), side, side, 0, side, 0, side)
     if left != 0 or pixels.tobytes() != Image.open(saved).tobytes():

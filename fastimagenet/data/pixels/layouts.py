@@ -9,7 +9,9 @@ from fastimagenet.data.pixels.jpeg import SLACK_BYTES
 
 # The side in pixels and the bytes of a unit. A JPEG has none.
 Layout = tuple[int, int]
-JPEG, RAW, BLOCKS = (0, 0), (1, 3), (SIDE, BLOCK_BYTES)
+JPEG = (0, 0)
+RAW = (1, 3)
+BLOCKS = (SIDE, BLOCK_BYTES)
 LAYOUTS = {"jpeg": JPEG, "raw": RAW, "blocks": BLOCKS}
 
 
@@ -21,7 +23,9 @@ def units_along(pixels: int, side: int) -> int:
 @kernel
 def is_within(record: np.void, layout: Layout, data_bytes: int) -> bool:
     """Whether an index record describes an image that lies within the data. Kernels read no other."""
-    offset, length, (side, unit_bytes) = intp(record["offset"]), intp(record["length"]), layout
+    offset = intp(record["offset"])
+    length = intp(record["length"])
+    (side, unit_bytes) = layout
     if not (0 <= offset <= data_bytes - length and record["height"] and record["width"]):
         return False
     if layout == JPEG:

@@ -23,7 +23,8 @@ def check_items(data: np.ndarray, index: np.ndarray, positions: np.ndarray, soun
     for i in range(len(positions)):
         if not sound[positions[i]]:
             record = index[positions[i]]
-            offset, length = intp(record["offset"]), intp(record["length"])
+            offset = intp(record["offset"])
+            length = intp(record["length"])
             within = 0 <= offset <= len(data) - length
             if within and _crc32(0, intp(data.ctypes.data) + offset, length) == record["crc"]:
                 sound[positions[i]] = True
@@ -33,7 +34,9 @@ def check_items(data: np.ndarray, index: np.ndarray, positions: np.ndarray, soun
 
 
 _madvise = c_function(ctypes.CDLL(None), "madvise", int32(intp, intp, int32))
-_PAGE, _WILLNEED, _RANDOM = mmap.PAGESIZE, mmap.MADV_WILLNEED, mmap.MADV_RANDOM
+_PAGE = mmap.PAGESIZE
+_WILLNEED = mmap.MADV_WILLNEED
+_RANDOM = mmap.MADV_RANDOM
 # Linux cuts a larger request down to the disk's read-ahead size, which is this by default.
 _REQUEST_BYTES = 128 << 10
 

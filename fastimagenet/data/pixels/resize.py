@@ -58,14 +58,18 @@ def place_taps(origin: float, extent: float, low: int, high: int, count: int, fl
     scale = extent / count
     radius = filter_radius(scale, bicubic)
     depth = min(math.ceil(2 * radius), high - low)
-    first, centres, inside = np.empty(count, np.intp), np.empty(count, np.float64), np.empty(count, np.bool_)
-    start, stop = high, low
+    first = np.empty(count, np.intp)
+    centres = np.empty(count, np.float64)
+    inside = np.empty(count, np.bool_)
+    start = high
+    stop = low
     for index in range(count):
         slot = count - 1 - index if flip else index
         centres[slot] = centre = origin + (index + 0.5) * scale
         first[slot] = begin = min(max(math.floor(centre - radius + 0.5), low), high - depth)
         inside[slot] = low - EDGE_SLACK <= centre <= high + EDGE_SLACK
-        start, stop = min(start, begin), max(stop, begin + depth)
+        start = min(start, begin)
+        stop = max(stop, begin + depth)
     return Taps(first, centres, inside, max(scale, 1.0), depth, start, stop)
 
 
@@ -75,14 +79,19 @@ _WHOLE_WEIGHT = 65535
 @kernel
 def _triangle_weights(taps: Taps) -> np.ndarray:
     """Return a row for each output pixel."""
-    weights, radius = np.zeros((len(taps.first), taps.depth), np.uint16), taps.spread
+    weights = np.zeros((len(taps.first), taps.depth), np.uint16)
+    radius = taps.spread
     for i in range(len(weights)):
         if taps.inside[i]:
-            begin, centre, total = taps.first[i], taps.centres[i], 0.0
+            begin = taps.first[i]
+            centre = taps.centres[i]
+            total = 0.0
             for tap in range(taps.depth):
                 total += max(radius - abs(begin + tap + 0.5 - centre), 0.0)
             # Rounding the running sum, and not each weight, keeps their total exact.
-            reached, given, unit = 0.0, 0, _WHOLE_WEIGHT / total
+            reached = 0.0
+            given = 0
+            unit = _WHOLE_WEIGHT / total
             for tap in range(taps.depth):
                 reached += max(radius - abs(begin + tap + 0.5 - centre), 0.0)
                 weights[i, tap] = int(reached * unit + 0.5) - given
@@ -96,9 +105,11 @@ def resample(source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps,
 
     The taps must lie within `source`, which must be contiguous.
     """
-    row_weights, column_weights = _triangle_weights(rows), _triangle_weights(columns)
+    row_weights = _triangle_weights(rows)
+    column_weights = _triangle_weights(columns)
     width, taps = column_weights.shape
-    pairs, offsets = (taps + 1) // 2, 3 * (columns.first - columns.start)
+    pairs = (taps + 1) // 2
+    offsets = 3 * (columns.first - columns.start)
     weights = np.zeros(width * pairs * PAIR, np.uint16)
     for x in range(width):
         for tap in range(taps):
@@ -109,7 +120,9 @@ def resample(source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps,
     done = np.empty(3 * width + PAIR, np.uint16)
     # Half a level, and the half unit that each product loses on average. White leaves room for 255 in all.
     rounding = np.uint16(128 + min((taps + rows.depth) // 2, 127))
-    length, stride, depth = len(tall) - PAIR, source.shape[1], rows.depth
+    length = len(tall) - PAIR
+    stride = source.shape[1]
+    depth = rows.depth
     for y in range(len(out)):
         corner = (rows.first[y] - top) * stride + 3 * (columns.start - left)
         # With a constant count the inner loops unroll; these cover the usual crops.
@@ -137,7 +150,8 @@ def resample(source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps,
 def _blend_rows(
     source: np.ndarray, corner: int, length: int, weights: np.ndarray, y: int, taps: int, tall: np.ndarray
 ) -> None:
-    stride, first = source.shape[1], repeat(weights[y, 0])
+    stride = source.shape[1]
+    first = repeat(weights[y, 0])
     for start in range(0, length, STRETCH):
         x = min(start, length - STRETCH)  # the last stretch overlaps the one before, and so stays within the row
         total = weighted(load_stretch(source, corner + x), first)
@@ -160,7 +174,8 @@ def _blend_short_rows(
 @kernel
 def _blend_columns(tall: np.ndarray, offsets: np.ndarray, weights: np.ndarray, pairs: int, done: np.ndarray) -> None:
     for x in range(len(offsets)):
-        source, own = offsets[x], x * pairs * PAIR
+        source = offsets[x]
+        own = x * pairs * PAIR
         total = weighted(load_pair(tall, source), load_pair(weights, own))
         for pair in range(1, pairs):
             total = add(total, weighted(load_pair(tall, source + 6 * pair), load_pair(weights, own + pair * PAIR)))
@@ -180,9 +195,11 @@ def resize(source: np.ndarray, top: int, left: int, height: int, width: int, sha
 @kernel
 def is_down_first(crop: np.void, height: int, width: int, out_height: int, out_width: int) -> bool:
     """Pillow 13 starts with the pass down if the picture loses over twice as many rows as columns."""
-    rows, columns = crop["height"] - out_height, crop["width"] - out_width
+    rows = crop["height"] - out_height
+    columns = crop["width"] - out_width
     if not crop["confined"]:  # Pillow would be given the whole image
-        rows, columns = rows * height / crop["height"], columns * width / crop["width"]
+        rows = rows * height / crop["height"]
+        columns = columns * width / crop["width"]
     return PILLOW_CHOOSES_ORDER and round(rows) > max(2 * round(columns), 0)
 
 
@@ -191,9 +208,12 @@ def resample_bicubic(
     source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps, down_first: bool, out: np.ndarray
 ) -> None:
     """As `resample.resample`. `out` must be contiguous too."""
-    height, length = rows.stop - rows.start, 3 * (columns.stop - columns.start)
+    height = rows.stop - rows.start
+    length = 3 * (columns.stop - columns.start)
     between = np.empty((len(out), length) if down_first else (height, out.shape[1]), np.uint8)
-    pixels, corner, target = source, (rows.start - top) * source.shape[1] + 3 * (columns.start - left), between
+    pixels = source
+    corner = (rows.start - top) * source.shape[1] + 3 * (columns.start - left)
+    target = between
     for down in (down_first, not down_first):  # a loop, since each call would compile a copy of its pass
         taps = rows if down else columns
         weights = _cubic_weights(taps)
@@ -201,14 +221,18 @@ def resample_bicubic(
             _blend_down(pixels, corner, taps, weights, target)
         else:
             _blend_across(pixels, corner, taps, weights, target)
-        pixels, corner, target = between, 0, out
+        pixels = between
+        corner = 0
+        target = out
 
 
 @kernel
 def _cubic_weights(taps: Taps) -> np.ndarray:
     """Keys's cubic with a = -0.5. There is a row for each tap, which lets these loops be vectorised."""
-    count, unit = len(taps.first), np.float32(1 / taps.spread)
-    weights, totals = np.empty((taps.depth, count), np.float32), np.zeros(count, np.float32)
+    count = len(taps.first)
+    unit = np.float32(1 / taps.spread)
+    weights = np.empty((taps.depth, count), np.float32)
+    totals = np.zeros(count, np.float32)
     for tap in range(taps.depth):
         for i in range(count):
             x = min(abs(np.float32(taps.first[i] + tap + 0.5 - taps.centres[i])) * unit, np.float32(2))
@@ -225,7 +249,8 @@ def _cubic_weights(taps: Taps) -> np.ndarray:
 @kernel
 def _blend_down(source: np.ndarray, corner: int, taps: Taps, weights: np.ndarray, out: np.ndarray) -> None:
     """`corner` is the flat index of the first byte that is read."""
-    stride, length = source.shape[1], out.shape[1]
+    stride = source.shape[1]
+    length = out.shape[1]
     for y in range(len(out)):
         begin = corner + (taps.first[y] - taps.start) * stride
         if length < RUN:
@@ -244,15 +269,19 @@ def _blend_down(source: np.ndarray, corner: int, taps: Taps, weights: np.ndarray
 
 @kernel
 def _blend_across(source: np.ndarray, corner: int, taps: Taps, weights: np.ndarray, out: np.ndarray) -> None:
-    stride, length, out_length = source.shape[1], 3 * (taps.stop - taps.start), out.shape[1]
+    stride = source.shape[1]
+    length = 3 * (taps.stop - taps.start)
+    out_length = out.shape[1]
     # On its side, a band has one run for each column of pixels: their reds, then greens, then blues.
     band = min(TILE, len(out))
-    turned, blended = np.empty((length, TILE), np.uint8), np.empty((out_length, TILE), np.uint8)
+    turned = np.empty((length, TILE), np.uint8)
+    blended = np.empty((out_length, TILE), np.uint8)
     for row in range(0, len(out), band):
         y = min(row, len(out) - band)
         _transpose(source, corner + y * stride, band, length, turned)
         for x in range(len(taps.first)):
-            begin, total = (taps.first[x] - taps.start) * RUN, halves()
+            begin = (taps.first[x] - taps.start) * RUN
+            total = halves()
             for tap in range(taps.depth):
                 total = add_weighted(total, turned, begin + tap * RUN, weights[tap, x])
             store_bytes(blended, x * RUN, total)
@@ -262,7 +291,8 @@ def _blend_across(source: np.ndarray, corner: int, taps: Taps, weights: np.ndarr
 @kernel
 def _transpose(source: np.ndarray, corner: int, rows: int, columns: int, out: np.ndarray) -> None:
     """Write each column of a rectangle of bytes to the start of a row of `out`."""
-    stride, out_stride = source.shape[1], out.shape[1]
+    stride = source.shape[1]
+    out_stride = out.shape[1]
     if min(rows, columns) < TILE:
         for y in range(rows):
             for x in range(columns):

@@ -113,7 +113,9 @@ def store(_context: Any, array: Any, _index: Any, value: Any) -> Any:
 
 TILE = 16  # bytes along each side
 RUN = 3 * TILE  # lanes of a sum
-_FLOATS, _INTEGERS, _BYTES = ir.VectorType(ir.FloatType(), TILE), vector_of(32, TILE), vector_of(8, TILE)
+_FLOATS = ir.VectorType(ir.FloatType(), TILE)
+_INTEGERS = vector_of(32, TILE)
+_BYTES = vector_of(8, TILE)
 _SUMS = ir.ArrayType(_FLOATS, 3)  # LLVM takes a vector apart unless its length is a power of two
 
 
@@ -139,7 +141,8 @@ def add_weighted(_context: Any, sums: Any, array: Any, _index: Any, _weight: Any
     """`sums + weight * array[index : index + RUN]`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        totals, start = arguments[0], pointer_into(context, builder, array, arguments[1:], _BYTES)
+        totals = arguments[0]
+        start = pointer_into(context, builder, array, arguments[1:], _BYTES)
         weight = shuffled(builder, builder.insert_element(_FLOATS(None), arguments[3], ir.IntType(32)(0)), [0] * TILE)
         for part in range(3):
             values = builder.uitofp(builder.load(builder.gep(start, [ir.IntType(32)(part)]), align=1), _FLOATS)
@@ -173,7 +176,8 @@ def transpose_tile(_context: Any, source: Any, _corner: Any, _stride: Any, out: 
             starts = (builder.add(corner, builder.mul(stride, stride.type(row))) for row in range(TILE))
             return [pointer_into(context, builder, kind, (array, start), vector_of(8, TILE)) for start in starts]
 
-        rows, half = [builder.load(each, align=1) for each in rows_of(source, *arguments[:3])], TILE // 2
+        rows = [builder.load(each, align=1) for each in rows_of(source, *arguments[:3])]
+        half = TILE // 2
         zips = [[start + n + side for n in range(half) for side in (0, TILE)] for start in (0, half)]
         # Each round rotates the 8 bits of a byte's row and column by one, so four rounds swap them.
         for _ in range(4):

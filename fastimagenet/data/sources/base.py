@@ -64,7 +64,8 @@ class Source(ABC):
     for_validation = False  # it has no splits, and is published for validation
 
     def __init__(self, form: str, classes: Classes | None = None) -> None:
-        self.form, self.classes = form, classes or Classes()
+        self.form = form
+        self.classes = classes or Classes()
 
     @abstractmethod
     def survey(self) -> Survey: ...

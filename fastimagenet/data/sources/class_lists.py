@@ -88,7 +88,8 @@ class ClassList:
 
 
 def parse_class_list(text: str, location: str) -> ClassList:
-    is_json, numbering = _JSON.match(text), None
+    is_json = _JSON.match(text)
+    numbering = None
     by_number: list[Entries] = []
     if is_json:
         found: Iterable[Entries] = _of_json(parse_json(text, location), location)
@@ -154,7 +155,9 @@ def _split(pattern: re.Pattern[str], lines: Iterable[str]) -> Entries:
 
 
 def _of_numbered(numbering: _Numbering, number_first: bool, lines: list[str]) -> Iterator[Entries]:
-    names, header, first = numbering.names, numbering.header, min(numbering.names)
+    names = numbering.names
+    header = numbering.header
+    first = min(numbering.names)
     rest = [names[number] for number in sorted(names)]
     if number_first:
         if not header and _all_numbers(dict(words := _split(_FIRST_WORD, lines))):
@@ -169,7 +172,8 @@ def _of_numbered(numbering: _Numbering, number_first: bool, lines: list[str]) ->
 
 def _of_names(lines: list[str]) -> Iterator[Entries]:
     """A whole line is one name, unless an identifier, a tab or quotes set a title apart."""
-    words, cells = _split(_FIRST_WORD, lines), _cells(lines)
+    words = _split(_FIRST_WORD, lines)
+    cells = _cells(lines)
     for entries in (words, cells):
         if all(_IDENTIFIER.fullmatch(name) for name, _ in entries) and len(dict(entries)) == len(lines):
             yield entries

@@ -34,7 +34,8 @@ def read_class_list(path: Path) -> ClassList:
 
 def listed_classes(classes: ClassList, found: Found, own: Classes, earlier: list[str]) -> dict[str, str]:
     """Return the listed classes with their titles, in the reading that suits the source."""
-    names, numbered = set[str]().union(*found.values()), are_numbered(found, own)
+    names = set[str]().union(*found.values())
+    numbered = are_numbered(found, own)
     return classes.choose((numbered and own.names) or names - _numbers_beside_names(found, own), numbered, earlier)
 
 
@@ -54,7 +55,8 @@ def label_order(found: Found, own: Classes, listed: list[str] | None, *, gaps_in
     everywhere = set[str]().union(*found.values())
     if listed and listed[0] not in everywhere and _HEADER.match(listed[0]):
         raise UserError(f"The class list has the header {listed[0]!r}, which would shift every label. Remove it.")
-    numbered, numbers = are_numbered(found, own), _numbers_beside_names(found, own)
+    numbered = are_numbered(found, own)
+    numbers = _numbers_beside_names(found, own)
     order = _of_numbers(everywhere, own.names, listed) if numbered else None
     if order is None:
         classes = listed or own.names or sorted(everywhere - numbers, key=int if numbered else str)
@@ -125,7 +127,8 @@ def _of_numbers(found: set[str], own: list[str] | None, listed: list[str] | None
 def tell_meaning_of_numbers(order: LabelOrder, found: Found, own: Classes, titles: Mapping[str, str]) -> None:
     """Say how a class list was read, where the source has only numbers and so cannot confirm it."""
     names = set[str]().union(*found.values()) if are_numbered(found, own) else _numbers_beside_names(found, own)
-    numbers, meanings = sorted(names, key=int), []
+    numbers = sorted(names, key=int)
+    meanings = []
     for number in dict.fromkeys(numbers[:1] + numbers[-1:]):
         name = order.classes[order.label_of[number]]
         meanings.append(f"label {number} is {titles.get(name, name) if name.isdecimal() else name!r}")

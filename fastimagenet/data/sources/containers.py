@@ -181,7 +181,8 @@ class LocalFolder(NamedTuple):
         files: list[File] = []
         with os.scandir(self.location) as entries:
             for entry in entries:
-                is_link, name = entry.is_symlink(), _as_text(entry.name)
+                is_link = entry.is_symlink()
+                name = _as_text(entry.name)
                 if is_link and not is_litter(name) and (fault := self._fault_of(entry)):
                     if not self.skips_bad_links:
                         raise UserError(f"{fault} Mend or remove the link.")
@@ -281,7 +282,8 @@ class ZipMember(NamedTuple):
 
 class ZipFolder:
     def __init__(self, name: str, location: str) -> None:
-        self.name, self._location = name, location
+        self.name = name
+        self._location = location
         self.folders: dict[str, ZipFolder] = {}
         self.files: dict[str, File] = {}
 
@@ -303,12 +305,14 @@ def open_zip(file: File) -> Folder:
         if member.flag_bits & _ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             how = "a password" if member.flag_bits & _ENCRYPTED else "a compression other than deflate"
             raise UserError(f"{file.location} has {how}. Unzip it, and give the folder as SRC.")
-        folder, parts = root, path_parts(member.filename)
+        folder = root
+        parts = path_parts(member.filename)
         name = parts.pop() if parts and not member.filename.endswith(("/", "\\")) else None
         for part in parts:
             folder = folder.folder(part)
         if name and not name.endswith(_NEVER_READ):
-            sizes, deflated = (member.compress_size, member.file_size), member.compress_type == zipfile.ZIP_DEFLATED
+            sizes = (member.compress_size, member.file_size)
+            deflated = member.compress_type == zipfile.ZIP_DEFLATED
             folder.files[name] = ZipMember(file, name, member.header_offset, *sizes, member.CRC, deflated)
     return root
 

@@ -95,8 +95,11 @@ def open_source(
             raise UserError(f"{location} is {source.form}, with no list. Add --labels FILE, or omit --split-column.")
         if isinstance(folder, LocalFolder) and not (file or split_column):
             published.warn_if_beside(folder)
-    source.location, source.label_files, source.label_list = location, paths, label_list
-    source.label_column, source.split_column = label_column, split_column
+    source.location = location
+    source.label_files = paths
+    source.label_list = label_list
+    source.label_column = label_column
+    source.split_column = split_column
     return source
 
 

@@ -12,8 +12,10 @@ from fastimagenet.data.sources.label_lists import LabelList, Row
 from fastimagenet.data.sources.names import is_tar
 from fastimagenet.errors import UserError
 
-_HEADER_BYTES, _LITTLE_ENDIAN_LEVEL_5 = 128, b"\x00\x01IM"
-_COMPRESSED, _CHARACTER_ARRAY = 15, 4
+_HEADER_BYTES = 128
+_LITTLE_ENDIAN_LEVEL_5 = b"\x00\x01IM"
+_COMPRESSED = 15
+_CHARACTER_ARRAY = 4
 # By the file's code for a data type.
 _NUMBERS = {1: "b", 2: "B", 3: "h", 4: "H", 5: "i", 6: "I", 7: "f", 9: "d", 12: "q", 13: "Q"}
 _ENCODINGS = {2: "latin-1", 4: "utf-16-le", 16: "utf-8", 17: "utf-16-le"}
@@ -59,7 +61,8 @@ def _value(array: bytes) -> str | float:
 
 
 NAME = "ILSVRC2012_devkit_t12"
-SYNSETS, GROUND_TRUTH = "meta.mat", "ILSVRC2012_validation_ground_truth.txt"
+SYNSETS = "meta.mat"
+GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 FIELDS = ("ILSVRC2012_ID", "WNID", "words", "num_children")
 
 

@@ -41,7 +41,8 @@ class _Tally:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._drawn: list[_Found] = []
-        self._seen, self._chance = 0, random.Random(0)
+        self._seen = 0
+        self._chance = random.Random(0)
 
     def add(self, found: _Found) -> None:
         self._counts[found.class_name] += 1
@@ -115,7 +116,8 @@ class ListedFolders(Folders):
 def _in_class_folders(listing: Listing) -> Iterator[tuple[str, File]]:
     yield from ((file.name, file) for file in listing.images)
     for class_folder in listing.folders:
-        inner, path = class_folder.listing(), None
+        inner = class_folder.listing()
+        path = None
         for path, file in inner.walk_images(f"{inner.name}/"):
             yield path, file
         if path is None:
@@ -211,7 +213,8 @@ def train_is_a_class(here: Listing, splits: Mapping[str, SplitFolder]) -> bool:
 def without_splits(here: Listing, labels: LabelList | None) -> Source:
     """Read a folder as one split: validation if its name says so, and otherwise training."""
     # A list that names splits knows better than a folder's name.
-    split, names = split_of_whole(here.name), [] if labels and any(labels.counts) else [here.name]
+    split = split_of_whole(here.name)
+    names = [] if labels and any(labels.counts) else [here.name]
     if not labels and not here.images:
         check_are_classes(here.location, [folder.name for folder in here.folders])
         for inner in (folder.listing() for folder in here.folders):

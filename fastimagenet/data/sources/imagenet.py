@@ -49,7 +49,8 @@ def has_imagenet_classes(classes: Collection[str], from_imagenet: bool) -> bool:
 
 def differences(split: str, counts: Mapping[str, int], names: Iterable[str] = ()) -> str | None:
     """Describe how a split differs from ImageNet's, if it does. `counts` are by class, and `names` are images'."""
-    total, (least, most) = sum(counts.values()), IMAGES_A_CLASS[split]
+    total = sum(counts.values())
+    (least, most) = IMAGES_A_CLASS[split]
     short = [f"{name} ({count})" for name, count in counts.items() if count < least]
     long = [f"{name} ({count:,})" for name, count in counts.items() if count > most]
     if total == IMAGES[split] and not short and not long:
@@ -71,7 +72,8 @@ _STANDARD = (65, 970, 230, 809, 516)
 _DEVKIT = (490, 361, 171, 822, 297)
 _WNIDS = ("n01751748", "n09193705", "n02105855", "n04263257", "n03125729")
 _WORDS = ("seasnake", "alp", "shetlandsheepdog", "soupbowl", "cradle")
-_IN_SORTED_ORDER, _TENSORFLOWS = "positions among the sorted wnids", "TensorFlow's labels, which count from 1"
+_IN_SORTED_ORDER = "positions among the sorted wnids"
+_TENSORFLOWS = "TensorFlow's labels, which count from 1"
 _NUMBERINGS = {
     _IN_SORTED_ORDER: _STANDARD,
     _TENSORFLOWS: tuple(label + 1 for label in _STANDARD),

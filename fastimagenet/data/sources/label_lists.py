@@ -76,7 +76,8 @@ def label_rows(
         return
     read_label = _label_reader(table, header, others, column, chosen_by_user) if has_labels else None
     for number, cells in _body(table, header):
-        split, label = None, ""
+        split = None
+        label = ""
         if splits_at is not None and not (split := meanings.get(_number(value := cells[splits_at]).lower())):
             raise UserError(
                 f"Line {number} of {table.location} has {value[:30]!r} under {header.headings[splits_at]}, which is "
@@ -294,7 +295,8 @@ class LabelList:
         for file, rows in lists.items():
             for name, label, split in rows:
                 classes = (self._groups.get(split) or self._groups.setdefault(split, _Rows(split))).classes
-                key, label = composed("/".join(path_parts(name))), sys.intern(composed(label))
+                key = composed("/".join(path_parts(name)))
+                label = sys.intern(composed(label))
                 if classes.setdefault(key, label) != label and split != "test":
                     raise UserError(f"{location} labels {name} both {classes[key]} and {label}. Keep one row.")
                 self._rows_of[file][split].append(key)
@@ -370,7 +372,8 @@ class LabelList:
             return split, group.classes[row]
         if in_split_folder and group.split not in (None, split):
             self._moved.add(path)
-        split, label = group.split or split, group.classes[row]
+        split = group.split or split
+        label = group.classes[row]
         folder = path.rpartition("/")[0].rpartition("/")[2]
         if split == "train" and self._folder_of.setdefault(label, folder) != folder:
             self._folder_of[label] = None
@@ -428,7 +431,8 @@ class LabelList:
         """Return the rows that fit the most of `path`: at most one for each split, with that of `split` first."""
         groups = self._by_preference[split]
         for ending in _endings(path):
-            stem, found = ending.rpartition(".")[0], []
+            stem = ending.rpartition(".")[0]
+            found = []
             for group in groups:
                 if (row := ending if ending in group.classes else stem) and row in group.classes:
                     found.append((group, row))
@@ -453,7 +457,8 @@ def read_label_lists(
 ) -> LabelList:
     """Read lists as one. Each comes with the split of those of its rows that name none, if it is for one split."""
     lists: dict[str, list[Row]] = {}
-    only_paths, has_test_list = True, False
+    only_paths = True
+    has_test_list = False
     for file, split in files.items():
         table = Table(read_text(file), file.location)
         if not column and (paths := table.paths()):
@@ -461,7 +466,8 @@ def read_label_lists(
             split = "val" if split == "test" and len(files) == 1 else split
             rows: Iterable[Row] = (Row(path, _folder_as_class(path, file)) for path in paths)
         else:
-            rows, only_paths = label_rows(table, column, split_column), False
+            rows = label_rows(table, column, split_column)
+            only_paths = False
         lists[file.location] = [row if row.split or not split else row._replace(split=split) for row in rows]
         has_test_list |= split == "test"
     labelled = all(row.label for rows in lists.values() for row in rows)

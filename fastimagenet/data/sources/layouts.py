@@ -58,7 +58,8 @@ class ClassReader:
     """Gives the class of each image of a split from its path within the split."""
 
     def __init__(self, location: str, under_letters: bool = False) -> None:
-        self._location, self._under_letters = location, under_letters
+        self._location = location
+        self._under_letters = under_letters
         self._nested: str | None = None
 
     def class_of(self, path: Sequence[str]) -> str | None:

@@ -156,7 +156,8 @@ class Lmdbs(Source):
         return list(keys)
 
     def _read(self, split: str, keys: Sequence[bytes]) -> Iterator[SourceImage]:
-        path, done = self._paths[split], 0
+        path = self._paths[split]
+        done = 0
         while done < len(keys):
             with self._opened(split) as records:
                 mapped = 0
@@ -165,12 +166,14 @@ class Lmdbs(Source):
                     if (value := records.get(keys[done])) is None:
                         raise UserError(f"{path} lists the record {name} but lacks it. Write or copy it again.")
                     content, label = decode_record(value)
-                    done, mapped = done + 1, mapped + len(value)
+                    done = done + 1
+                    mapped = mapped + len(value)
                     yield SourceImage(split, name, str(label), len(content), content, path)
 
     @contextmanager
     def _opened(self, split: str) -> Iterator[Any]:
-        lmdb, path = require("lmdb", "lmdb", "an LMDB"), self._paths[split]
+        lmdb = require("lmdb", "lmdb", "an LMDB")
+        path = self._paths[split]
         is_folder = os.path.isdir(path)
         try:
             with lmdb.open(path, subdir=is_folder, readonly=True, lock=False) as database:

@@ -24,7 +24,9 @@ class OfficialTars(Source):
 
     def __init__(self, tars: dict[str, File], kit: devkit.Devkit | None, unpacked: Folders) -> None:
         super().__init__("the official ImageNet tars", kit.classes if kit else None)
-        self._tars, self._kit, self._unpacked = tars, kit, unpacked
+        self._tars = tars
+        self._kit = kit
+        self._unpacked = unpacked
 
     def survey(self) -> Survey:
         survey = {split: survey_stream(self._read(split), tar.nbytes) for split, tar in self._tars.items()}
@@ -71,7 +73,8 @@ def find(here: Listing) -> Source | None:
     return source
 
 
-SOLUTION, MAPPING = "LOC_val_solution.csv", "LOC_synset_mapping.txt"
+SOLUTION = "LOC_val_solution.csv"
+MAPPING = "LOC_synset_mapping.txt"
 
 
 def find_kaggle(here: Listing) -> Source | None:
@@ -110,7 +113,9 @@ class ClassTars(Source):
         """`rest` supplies a split that is kept in another way, and `labels` may only be for that split."""
         form = "a tar for each class" + (f", and {rest.form}" if rest else "")
         super().__init__(form, rest.classes if rest else None)
-        self._tars, self._rest, self._labels = tars, rest, labels
+        self._tars = tars
+        self._rest = rest
+        self._labels = labels
 
     def survey(self) -> Survey:
         survey = {
@@ -130,7 +135,8 @@ class ClassTars(Source):
 
     def _read(self, split: str) -> Iterator[SourceImage]:
         for tar in self._tars[split]:
-            stem, name = tar_stem(tar.name), None
+            stem = tar_stem(tar.name)
+            name = None
             for path, nbytes, content, archive in members(tar):
                 if is_image(path[-1]):
                     if path[:-1] not in ([], [stem]):
@@ -189,7 +195,8 @@ class KaggleTar(Source):
 
     def __init__(self, tar: File, labels: LabelList, classes: Classes) -> None:
         super().__init__("Kaggle's ImageNet in a tar", classes)
-        self._tar, self._labels = tar, labels
+        self._tar = tar
+        self._labels = labels
 
     def survey(self) -> Survey:
         guess = survey_stream(self.images(), self._tar.nbytes)

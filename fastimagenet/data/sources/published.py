@@ -80,7 +80,8 @@ def find_sidecars(here: Listing, choices: Choices, *, with_splits: bool) -> Sour
     if not labels:
         return None
     source = (splits and folders.find(here, labels)) or folders.without_splits(here, labels)
-    source.form, source.has_sidecar = f"images with their labels in {sidecars[0].file.name}", True
+    source.form = f"images with their labels in {sidecars[0].file.name}"
+    source.has_sidecar = True
     return source
 
 
@@ -162,12 +163,15 @@ def _beside_class_folders(
 
 
 def _differs(labels: LabelList, places: Mapping[str, SplitFolder]) -> bool:
-    fits, differs, unlisted = False, False, None
+    fits = False
+    differs = False
+    unlisted = None
     for split, (listing, prefix, _) in places.items():
         position = {folder.name: str(label) for label, folder in enumerate(listing.folders)}
         for path, _ in listing.walk_images():
             if found := labels.peek(prefix + path, split):
-                folder, fits = path.partition("/")[0], True
+                folder = path.partition("/")[0]
+                fits = True
                 differs |= found[0] != split or found[1] not in ("", composed(folder), position.get(folder))
             else:
                 unlisted = unlisted or prefix + path
@@ -224,7 +228,8 @@ def pictures_in(root: Listing) -> Listing | None:
     found = list(islice(filter(Listing.has_images, candidates), 2))
     if len(root.folders) < 2 or len(found) != 1 or root.images or split_named(found[0].name):
         return None
-    inner, others = found[0], [each for each in root.folders if each.name != found[0].name]
+    inner = found[0]
+    others = [each for each in root.folders if each.name != found[0].name]
     if inner.name.lower() not in _IMAGES and (inner.images or any(map(_is_empty, others))):
         return None  # a class, beside classes that lack their images
     if inner.images and not inner.folders:

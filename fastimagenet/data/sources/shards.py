@@ -73,7 +73,8 @@ def _missing_numbers(files: list[File]) -> list[int]:
     matches = [match for file in files if (match := _NUMBERED.fullmatch(file.name))]
     if len({match[1] for match in matches}) != 1:
         return []
-    numbers, stated = {int(match[2]) for match in matches}, int(matches[0][3] or 0)
+    numbers = {int(match[2]) for match in matches}
+    stated = int(matches[0][3] or 0)
     first = int(stated in numbers) if stated else min(numbers)
     expected = range(first, first + stated if stated else max(numbers))
     return [number for number in expected if number not in numbers] if len(expected) <= _MOST_SHARDS else []
@@ -186,7 +187,8 @@ def _image_column(table: Any, file: File) -> str:
 
 
 def _label_column(table: Any, file: File, asked: str | None) -> str:
-    types, image = require("pyarrow.types", "parquet", "parquet"), _image_column(table, file)
+    types = require("pyarrow.types", "parquet", "parquet")
+    image = _image_column(table, file)
     names = [field.name for field in table.schema_arrow if field.name != image and not types.is_nested(field.type)]
     if (position := label_column(file.location, names, asked, LABEL_COLUMNS)) is None:
         raise _lacks_columns(table, file)
@@ -268,7 +270,8 @@ def _samples(stream: Iterable[Member]) -> Iterator[list[Member]]:
     key = None
     for (folder, stem), neighbours in groupby(stream, lambda member: (member.path[:-1], _stem(member))):
         run = list({_suffix(member): member for member in neighbours}.values())
-        previous, key = key, (folder, stem.partition(".")[0])
+        previous = key
+        key = (folder, stem.partition(".")[0])
         if runs and (key != previous or len(runs) == _MOST_PARTS or (_is_pair(run) and any(map(_is_pair, runs)))):
             yield list(chain.from_iterable(runs))
             runs = []

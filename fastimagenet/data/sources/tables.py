@@ -101,7 +101,8 @@ class Table:
             split = str.split if labels and all(map(_MORE_COLUMNS.fullmatch, labels)) else _name_and_label
             yield from enumerate(map(split, self._lines), 1)
             return
-        rows, number = csv.reader((f"{line}\n" for line in self._lines), delimiter=separator, skipinitialspace=True), 1
+        rows = csv.reader((f"{line}\n" for line in self._lines), delimiter=separator, skipinitialspace=True)
+        number = 1
         try:
             for row in rows:
                 yield number, row

@@ -119,10 +119,12 @@ class TarredFolders(Source):
         return _Layout(wrapping[:letters_at], split_of_whole(tar.name), letters_at is not None)
 
     def _read(self, tar: File) -> Iterator[SourceImage]:
-        (wrapping, whole_split, under_letters), left_out = self._layouts[tar], set()
+        (wrapping, whole_split, under_letters) = self._layouts[tar]
+        left_out = set()
         for full_path, nbytes, content, archive in self._images_in(tar):
             self._refuse_split_list(tar)
-            inside, path = full_path[: len(wrapping)] == wrapping, full_path[len(wrapping) :]
+            inside = full_path[: len(wrapping)] == wrapping
+            path = full_path[len(wrapping) :]
             split, below = (whole_split, path) if whole_split else (split_named(path[0]) if inside else None, path[1:])
             has_split_folder = any(split_named(folder) in ("train", "val") for folder in full_path[:-1])
             if whole_split:

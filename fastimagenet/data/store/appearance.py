@@ -87,7 +87,8 @@ def top_of_depth(value: int) -> int:
 
 def _brightness(values: np.ndarray) -> Brightness:
     pairs = np.minimum(values[1:], values[:-1]), np.minimum(values[:, 1:], values[:, :-1])
-    lowest, highest = int(values.min()), int(values.max())
+    lowest = int(values.min())
+    highest = int(values.max())
     # Lone dots on pure black are the picture itself.
     return Brightness(lowest, highest, max(int(each.max(initial=0)) for each in pairs) or highest)
 
@@ -117,7 +118,8 @@ def _deep_channels(image: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
         return both[..., 0], (both[..., 1] >> 8).astype(np.uint8)
     # Pillow keeps the high byte of each colour value. Told the other byte order, it keeps the low one.
     big_endian = raw_mode.endswith("B") or (raw_mode.endswith("N") and not np.little_endian)
-    high, low = _decoded_as(image, raw_mode), _decoded_as(image, raw_mode[:-1] + ("L" if big_endian else "B"))
+    high = _decoded_as(image, raw_mode)
+    low = _decoded_as(image, raw_mode[:-1] + ("L" if big_endian else "B"))
     return high[..., :3].astype(np.uint16) << 8 | low[..., :3], high[..., 3] if image.mode == "RGBA" else None
 
 
@@ -165,7 +167,8 @@ def _paper_for(rgba: np.ndarray, background: Colour) -> Colour:
         np.minimum(around[:-2, 1:-1], around[2:, 1:-1]), np.minimum(around[1:-1, :-2], around[1:-1, 2:])
     )
     outline = alpha > lowest
-    weights, colours = alpha[outline] - lowest[outline], rgba[outline][:, :3].astype(np.int16)
+    weights = alpha[outline] - lowest[outline]
+    colours = rgba[outline][:, :3].astype(np.int16)
     for paper in (background, (0, 0, 0), (255, 255, 255), (128, 128, 128)):
         vanishing = (np.abs(colours - np.array(paper, np.int16)) <= _ALIKE).all(axis=1)
         if weights[vanishing].sum() <= _SHARE_THAT_MAY_VANISH * weights.sum():

@@ -9,11 +9,13 @@ from fastimagenet.errors import UserError
 from fastimagenet.recipe import Recipe
 
 DEFAULT_QUALITY = 90
-RAW_CODEC, BLOCKS_CODEC = Codec(encoding="raw"), Codec(encoding="blocks")
+RAW_CODEC = Codec(encoding="raw")
+BLOCKS_CODEC = Codec(encoding="blocks")
 # Raw originals would take ten times the space. Only images that are not ordinary JPEGs are encoded at this quality.
 FULL_CODEC = Codec(encoding="jpeg", quality=98)
 # Any loss in a small validation image costs accuracy. A large one can be a fine JPEG: see docs/encodings.md.
-LARGEST_RAW_VALIDATION, VALIDATION_QUALITY = 256, 98
+LARGEST_RAW_VALIDATION = 256
+VALIDATION_QUALITY = 98
 # From this quality on, subsampling would be most of a validation image's loss. Below it, --val-quality gives the pixels
 # that earlier versions gave.
 FULL_CHROMA_QUALITY = 95

@@ -24,7 +24,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _SMALL_PIXELS = 4_000_000
 _PLAIN_JPEG_PIXEL_BYTES = 5
 _PIXEL_BYTES = 16  # Pillow holds several copies on the way to numpy, and a progressive JPEG all its coefficients
-_JPEG_START, _EXIF_START = b"\xff\xd8", b"Exif\0\0"
+_JPEG_START = b"\xff\xd8"
+_EXIF_START = b"Exif\0\0"
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 # By EXIF orientation: whether to swap rows and columns, and then the step through the rows and through the columns.
 _TURNS = {
@@ -52,7 +53,8 @@ class Traits(NamedTuple):
 def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[np.ndarray, bool]:
     """Return rows of RGB bytes, and whether this is an ordinary JPEG, which the loader decodes to the same."""
     pixels = _decode_ordinary(content)
-    ordinary, orientation = pixels is not None, None
+    ordinary = pixels is not None
+    orientation = None
     if pixels is None:
         pixels, orientation = _decode_with_pillow(content, appearance)
     elif exif == "apply" and _EXIF_START in content:
@@ -60,7 +62,8 @@ def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[
     if exif == "apply" and orientation in _TURNS:
         swap, down, across = _TURNS[orientation]
         pixels = pixels.reshape(len(pixels), -1, 3)
-        pixels, ordinary = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]), False
+        pixels = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
+        ordinary = False
     return pixels.reshape(len(pixels), -1), ordinary
 
 
@@ -228,5 +231,6 @@ def encode(rows: np.ndarray, codec: Codec, *, keep_chroma: bool = False) -> byte
     if codec.encoding == "blocks":
         return encode_blocks(rows)
     # The same library as Pillow's encoder, without the two copies that make that one 70% slower at these sizes.
-    pixels, subsampling = rows.reshape(len(rows), -1, 3), "444" if keep_chroma or codec.full_chroma else "420"
+    pixels = rows.reshape(len(rows), -1, 3)
+    subsampling = "444" if keep_chroma or codec.full_chroma else "420"
     return simplejpeg.encode_jpeg(pixels, codec.quality, colorsubsampling=subsampling, fastdct=False)

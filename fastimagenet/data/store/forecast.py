@@ -87,9 +87,12 @@ def forecast(
     recipes: Sequence[Recipe],
     workers: int,
 ) -> Forecast:
-    sizes, to_write, seconds = [], 0, 0.0
+    sizes = []
+    to_write = 0
+    seconds = 0.0
     for split, codecs in to_make.items():
-        finished, cost = manifest.splits.get(split), cost_of_an_image(survey[split].samples, codecs)
+        finished = manifest.splits.get(split)
+        cost = cost_of_an_image(survey[split].samples, codecs)
         images = finished.images if finished else survey[split].images
         if not images:  # a tar may turn out to have this split, but its start does not show that
             continue

@@ -30,7 +30,8 @@ Exif = Literal["apply", "ignore"]
 SplitBy = Literal["position", "content"]
 Level = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[Level, Level, Level]
-MIN_SIZE, MAX_SIZE = 8, 8192
+MIN_SIZE = 8
+MAX_SIZE = 8192
 
 
 class Codec(BaseModel, frozen=True):

@@ -28,8 +28,11 @@ class HeldOut(Source):
         if not 0 < fraction <= 1:
             raise UserError(f"--val-fraction {fraction} is not a share. Give one from 0 to 1, such as 0.1.")
         super().__init__(whole.form, whole.classes)
-        self.location, self.imagenet = whole.location, whole.imagenet
-        self._whole, self._fraction, self._seed = whole, Fraction(str(fraction)), seed
+        self.location = whole.location
+        self.imagenet = whole.imagenet
+        self._whole = whole
+        self._fraction = Fraction(str(fraction))
+        self._seed = seed
         self._counts: dict[str, int] | None = None
 
     def survey(self) -> Survey:
@@ -59,7 +62,8 @@ class HeldOut(Source):
         seen: Counter[str] = Counter()
         chosen = {name: self._choose(name, count) for name, count in (self._counts or {}).items()}
         for image in self._all_images():
-            name, number = image.class_name, seen[image.class_name]
+            name = image.class_name
+            number = seen[image.class_name]
             seen[name] += 1
             held = self._fraction == 1 or (number in chosen[name] if name in chosen else self._is_held(name, number))
             yield image._replace(split="val" if held else "train")
@@ -83,7 +87,8 @@ class HeldOut(Source):
         """Decide for a class of unknown size. The smaller split gets one of every (1 / its share) images."""
         share = min(self._fraction, 1 - self._fraction)
         run = math.floor(number * share)
-        start, stop = math.ceil(run / share), math.ceil((run + 1) / share)
+        start = math.ceil(run / share)
+        stop = math.ceil((run + 1) / share)
         val_is_smaller = share == self._fraction
         if run == 0:  # the first image trains, so that every class does
             start, stop = (1, stop) if val_is_smaller else (0, 1)

@@ -46,8 +46,12 @@ class PackJob:
         skip_bad: int,
         files: ExitStack,
     ) -> None:
-        self._folder, self._root = folder, (root := folder.path)
-        self._source, self._manifest, self._codecs, self._skip_bad = source, manifest, codecs, skip_bad
+        self._folder = folder
+        self._root = (root := folder.path)
+        self._source = source
+        self._manifest = manifest
+        self._codecs = codecs
+        self._skip_bad = skip_bad
         self.classes_found: dict[str, set[str]] = {}
         self._finds_white_level = journal.finds_white_level
         self._drop_abandoned(journal)
@@ -114,7 +118,8 @@ class PackJob:
         self._writers[image.split].append(entry, result.digest, result.stored, result.traits.transparent)
 
     def _skip(self, task: Task, result: Unreadable) -> None:
-        image, reason = task.image, result.reason
+        image = task.image
+        reason = result.reason
         if not result.may_skip:
             raise UserError(f"Cannot read the image {self._place(image)}. {reason}")
         problem = f"Cannot read the image {self._place(image)}: {reason.rstrip('.')}."
@@ -222,11 +227,15 @@ class _GuessedProgress(Progress):
 
     def __init__(self, guess: int, done: int) -> None:
         super().__init__()
-        self._guess, self._done_before, self._new, self._started = guess, done, 0, time.monotonic()
+        self._guess = guess
+        self._done_before = done
+        self._new = 0
+        self._started = time.monotonic()
 
     def advance(self, count: int) -> None:
         self._new += count
-        done, rate = self._done_before + self._new, self._new / (time.monotonic() - self._started)
+        done = self._done_before + self._new
+        rate = self._new / (time.monotonic() - self._started)
         if done < self._guess:
             text = f"packed {done:,} of roughly {self._guess:,} images  {rate:,.0f}/s"
             self.show(text, done / self._guess, (self._guess - done) / rate)

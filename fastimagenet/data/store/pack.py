@@ -87,8 +87,12 @@ class Prep:
         seed: int | None = None,
         skip_bad: int = 0,
     ) -> None:
-        self._root, self._sizes, self._recipes, self._skip_bad = (root := Path(root)), sizes, recipes, skip_bad
-        self._workers, self._classes = workers or available_cpus(), classes
+        self._root = (root := Path(root))
+        self._sizes = sizes
+        self._recipes = recipes
+        self._skip_bad = skip_bad
+        self._workers = workers or available_cpus()
+        self._classes = classes
         self._asked = {"train": Asked(encoding, quality), "val": Asked(val_encoding, val_quality, "val_")}
         if isinstance(classes, Sequence) and len(set(classes)) < len(classes):
             raise UserError("`classes` has a name more than once. Give each class a name of its own.")
@@ -158,7 +162,8 @@ class Prep:
         return store
 
     def _measure(self) -> None:
-        measured, appearance = measure(self._source, self._workers), self._reading.appearance
+        measured = measure(self._source, self._workers)
+        appearance = self._reading.appearance
         if self._finds_level:
             self._reading.appearance = appearance.model_copy(update={"white_level": find_white_level(measured)})
         elif appearance.white_level and not self._level_is_given and (self._root / MANIFEST_NAME).exists():
@@ -167,7 +172,8 @@ class Prep:
             tell_of_scale(measured, level)
 
     def _pack(self, held: HeldFolder, measured: bool) -> PackJob:
-        root, source = self._root, self._source
+        root = self._root
+        source = self._source
         with ExitStack() as files:
             manifest, journal = self._documents()
             job = PackJob(
@@ -198,7 +204,9 @@ class Prep:
         """Return the manifest and the journal to go on from."""
         manifest = Manifest(source=self._source.location, form=self._source.form, reading=self._reading, classes=[])
         if old := read_document(self._root / MANIFEST_NAME, Manifest):
-            manifest.classes, manifest.titles, manifest.splits = old.classes, old.titles, old.splits
+            manifest.classes = old.classes
+            manifest.titles = old.titles
+            manifest.splits = old.splits
         journal = read_document(self._root / JOURNAL_NAME, Journal) or Journal()
         journal.finds_white_level = self._finds_level
         if journal.reading and (changed := _changed_option(journal.reading, self._reading)):
@@ -300,7 +308,8 @@ def _announce(source: Source, survey: Survey, reading: Reading) -> None:
 
 
 def _label_order(root: Path, source: Source, found: Found, listed: list[str] | None) -> LabelOrder:
-    old, held_out = read_document(root / MANIFEST_NAME, Manifest), isinstance(source, HeldOut)
+    old = read_document(root / MANIFEST_NAME, Manifest)
+    held_out = isinstance(source, HeldOut)
     if old is None:
         return label_order(found, source.classes, listed, gaps_in_val=held_out)
     if listed is not None and listed != old.classes:
@@ -334,7 +343,8 @@ def _lacking(root: Path, manifest: Manifest, split: str, wanted: dict[Size, Code
     """The wanted sizes that the store lacks, or holds in files that are missing or cut short."""
     if split not in manifest.splits:
         return wanted
-    store, columns = Store(root), manifest.splits[split].columns
+    store = Store(root)
+    columns = manifest.splits[split].columns
     store.column(split, CATALOG)  # nothing can be added or rebuilt without a sound catalog
     to_make = {}
     for size, codec in wanted.items():

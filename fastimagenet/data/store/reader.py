@@ -41,7 +41,9 @@ from fastimagenet.data.store.format import (
 from fastimagenet.errors import UserError, some_of
 
 # Linux's values, which x86-64 and AArch64 share.
-_SA_SIGINFO, _MAP_FIXED, _SI_ADDR_OFFSET = 4, 0x10, 16
+_SA_SIGINFO = 4
+_MAP_FIXED = 0x10
+_SI_ADDR_OFFSET = 16
 
 _Handler = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)
 _libc = ctypes.CDLL(None)
@@ -135,7 +137,8 @@ class Column:
 class Store:
     def __init__(self, root: str | Path, manifest: Manifest | None = None) -> None:
         """With a `manifest`, the files may be elsewhere, and `root` only names the store in messages."""
-        self.root, self._shown_as = Path(root), str(root)
+        self.root = Path(root)
+        self._shown_as = str(root)
         if manifest is None and self.root.is_dir():
             manifest = read_document(self.root / MANIFEST_NAME, Manifest)
         if manifest is None:
@@ -186,7 +189,8 @@ class Store:
         data_path, index_path = column_paths(self.root / split, str(size))
         self._check_size(data_path, info.data_bytes, split, size)
         index = self._read(index_path, self.split(split).images * INDEX_RECORD.itemsize, split, size, info.index_crc)
-        file, encoding = MappedFile.open(data_path), info.codec.encoding if info.codec else None
+        file = MappedFile.open(data_path)
+        encoding = info.codec.encoding if info.codec else None
         return Column(data_path, file, file.as_array(), index.view(INDEX_RECORD), encoding)
 
     def labels(self, split: str) -> np.ndarray:
@@ -212,7 +216,8 @@ class Store:
 
     def check_class_order(self, split: str) -> None:
         """Compare the class list with the catalog, since the manifests of earlier versions have no checksum."""
-        examples, label_of = np.full(len(self.classes), -1), {name: label for label, name in enumerate(self.classes)}
+        examples = np.full(len(self.classes), -1)
+        label_of = {name: label for label, name in enumerate(self.classes)}
         labels = self.labels(split)
         if labels.max() >= len(self.classes):
             raise self._wrong_classes(f"it lists {len(self.classes)} classes, and there are images of more")

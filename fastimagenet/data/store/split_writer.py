@@ -39,16 +39,21 @@ class ColumnWriter:
     def __init__(self, folder: Path, name: str, codec: Codec | None, earlier: UnfinishedColumn | None) -> None:
         """Continue the column where the journal says it got to, or from the start if the files do not agree."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.codec, self.images, self._data_bytes, self._index_crc = codec, 0, 0, 0
+        self.codec = codec
+        self.images = 0
+        self._data_bytes = 0
+        self._index_crc = 0
         self._data_path, self._index_path = column_paths(folder, name)
-        self._data, self._index = self._data_path.open("ab"), self._index_path.open("ab")
+        self._data = self._data_path.open("ab")
+        self._index = self._index_path.open("ab")
         self.cut_to(earlier.images if earlier and self._can_continue(earlier) else 0)
 
     def append(self, content: bytes, height: int = 0, width: int = 0) -> None:
         record = _RECORD.pack(self._data_bytes, len(content), height, width, zlib.crc32(content))
         self._data.write(content)
         self._index.write(record)
-        self._data_bytes, self._index_crc = self._data_bytes + len(content), zlib.crc32(record, self._index_crc)
+        self._data_bytes = self._data_bytes + len(content)
+        self._index_crc = zlib.crc32(record, self._index_crc)
         self.images += 1
 
     def cut_to(self, images: int) -> None:
@@ -107,7 +112,9 @@ class SplitWriter:
         first_transparent: int | None,
         files: ExitStack,
     ) -> None:
-        self._folder, self._finished, self._codecs = folder, finished, codecs
+        self._folder = folder
+        self._finished = finished
+        self._codecs = codecs
         to_write: dict[str, Codec | None] = {} if finished else {CATALOG: None}
         to_write.update({str(size): codec for size, codec in codecs.items()})
         self.first_transparent = first_transparent
@@ -196,7 +203,8 @@ class SplitWriter:
 
     def _choices(self, reading: Reading) -> str:
         """Return the choices that shaped the pixels. Ordinary pictures keep the fingerprint that they always had."""
-        background, level = reading.appearance.background, reading.appearance.white_level
+        background = reading.appearance.background
+        level = reading.appearance.white_level
         lines: list[str] = [reading.exif]
         if background and self.first_transparent is not None:
             lines.append("background {} {} {}".format(*background))

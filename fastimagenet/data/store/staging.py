@@ -136,10 +136,12 @@ def _parts(index: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _fetch_part(remote: S3Prefix, name: str, file: int, records: np.ndarray) -> int:
-    start, stop = int(records[0]["offset"]), int(records[-1]["offset"]) + int(records[-1]["length"])
+    start = int(records[0]["offset"])
+    stop = int(records[-1]["offset"]) + int(records[-1]["length"])
 
     def is_whole(content: bytes) -> bool:
-        view, images = memoryview(content), records[["offset", "length", "crc"]].tolist()
+        view = memoryview(content)
+        images = records[["offset", "length", "crc"]].tolist()
         return all(zlib.crc32(view[offset - start :][:length]) == crc for offset, length, crc in images)
 
     if not is_whole(os.pread(file, stop - start, start)):

@@ -130,7 +130,8 @@ class Subset(Store):
 def size_to_read(store: Store, split: str, wanted: Size, held_out: bool, prep_options: str | None = None) -> Size:
     """Held-out images come from the training split, whose largest size stands in for one that only validation has."""
     if held_out and split == "val":
-        split, wanted = "train", min(wanted, store.split("train").sizes[-1], key=size_rank)
+        split = "train"
+        wanted = min(wanted, store.split("train").sizes[-1], key=size_rank)
     return store.size_at_least(split, wanted, prep_options)
 
 

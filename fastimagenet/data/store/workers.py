@@ -41,7 +41,9 @@ class MemoryBudget:
 
     def __init__(self, nbytes: int = SHARED_BYTES) -> None:
         context = multiprocessing.get_context("fork")
-        self._total, self._free, self._changed = nbytes, context.RawValue("q", nbytes), context.Condition()
+        self._total = nbytes
+        self._free = context.RawValue("q", nbytes)
+        self._changed = context.Condition()
 
     @contextmanager
     def holding(self, nbytes: int) -> Iterator[None]:
@@ -200,6 +202,7 @@ def _chunks(tasks: Iterable[Task]) -> Iterator[list[Task]]:
         nbytes += task.image.nbytes
         if len(chunk) == CHUNK_IMAGES or nbytes >= CHUNK_BYTES:
             yield chunk
-            chunk, nbytes = [], 0
+            chunk = []
+            nbytes = 0
     if chunk:
         yield chunk

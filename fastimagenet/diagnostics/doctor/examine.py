@@ -32,7 +32,12 @@ from fastimagenet.training.data import store_for, validation_planner
 from fastimagenet.utils.console import Progress
 
 # Shares of the time for measuring one shape. The rest goes to warming up.
-DISK, LOADER, MODEL, TOGETHER, VALIDATION, ALL_REDUCE = 0.1, 0.1, 0.15, 0.35, 0.05, 0.02
+DISK = 0.1
+LOADER = 0.1
+MODEL = 0.15
+TOGETHER = 0.35
+VALIDATION = 0.05
+ALL_REDUCE = 0.02
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,9 @@ def examine(
 
 class _Benchmark:
     def __init__(self, store: Store | None, recipe: Recipe, world: World, options: Options, with_model: bool) -> None:
-        self._recipe, self._world, self._options = recipe, world, options
+        self._recipe = recipe
+        self._world = world
+        self._options = options
         self._images: dict[tuple[str, object], StoredImages] = {}
         if store:
             for split in ("train", "val") if with_model else ("train",):
@@ -100,11 +107,14 @@ class _Benchmark:
             self.model = TimedModel(network, objective, recipe, len(classes), world, options)
 
     def measure(self, shapes: Sequence[Epoch], seconds: float) -> list[Speeds]:
-        world, options, speeds = self._world, self._options, []
+        world = self._world
+        options = self._options
+        speeds = []
         with ExitStack() as held:
             if self.model:
                 held.callback(self.model.release_graphs)
-            progress, feed = held.enter_context(Progress(visible=world.is_main)), None
+            progress = held.enter_context(Progress(visible=world.is_main))
+            feed = None
             if self._images:
                 renderer = make_renderer(options.loader, world.device, options.workers, list(self._images.values()))
                 normalisation = Normalisation(dtype=self.model.dtype) if self.model else Normalisation()
@@ -119,7 +129,9 @@ class _Benchmark:
         return speeds
 
     def _measure_shape(self, epoch: Epoch, feed: WarmLoader | None, seconds: float) -> Speeds:
-        world, phase, model = self._world, epoch.phase, self.model
+        world = self._world
+        phase = epoch.phase
+        model = self.model
         speeds = Speeds(phase)
         if feed:
             images = self._images["train", phase.source]
@@ -133,7 +145,8 @@ class _Benchmark:
         if not model:
             return speeds
         shards = model.shards_within(phase, MODEL * seconds / 2)
-        batch, count = shards[0].images, len(shards) * shards[0].images
+        batch = shards[0].images
+        count = len(shards) * shards[0].images
         own = count / model.seconds_alone(phase, shards, MODEL * seconds)
         speeds = replace(
             speeds, models=world.from_each(lambda: own), batch_tried=batch if batch < phase.batch else None

@@ -22,7 +22,8 @@ _WIDTH = 116
 
 
 def as_json(diagnosis: Diagnosis) -> dict[str, Any]:
-    prediction, parts = diagnosis.prediction, ("start", "training", "disk", "validation")
+    prediction = diagnosis.prediction
+    parts = ("start", "training", "disk", "validation")
     return {
         "bottleneck": diagnosis.findings[0].bottleneck if diagnosis.findings else None,
         "findings": [finding._asdict() for finding in diagnosis.findings],

@@ -32,7 +32,8 @@ from fastimagenet.utils.limits import cpu_quota, job_affinity, usable_memory
 
 def describe_machine(device: torch.device, workers: int, store: Path | None) -> Machine:
     """Describe this rank's machine. It runs no kernel, so it works on a GPU that torch does not support."""
-    on_gpu, quota = device.type == "cuda", cpu_quota()
+    on_gpu = device.type == "cuda"
+    quota = cpu_quota()
     versions = {name: str(version) for name, version in library_versions(device).items()}
     if driver := _driver_version():
         versions |= {"driver": driver, "cuda": torch.version.cuda or "none"}
@@ -143,7 +144,8 @@ def _cores(machine: Machine) -> Check:
 
 def _device(machine: Machine) -> Check:
     if machine.capability is None:
-        driver, cuda = machine.versions.get("driver", ""), machine.versions.get("cuda", "")
+        driver = machine.versions.get("driver", "")
+        cuda = machine.versions.get("cuda", "")
         if cuda == "none":
             return Check("device", False, "NVIDIA's driver is here, but torch is a CPU build. Install one for CUDA.")
         least = LEAST_DRIVER.get(cuda.partition(".")[0], 0)
@@ -166,11 +168,16 @@ MAX_READS = 50_000
 
 def measure_disk(column: Column, workers: int, seconds: float, world: World) -> Disk:
     """All ranks read at once, each its own blocks. Nothing is dropped from the page cache."""
-    nbytes, image_bytes = column.nbytes, column.nbytes / len(column)
+    nbytes = column.nbytes
+    image_bytes = column.nbytes / len(column)
     if nbytes < CACHEABLE_SHARE * usable_memory():
-        block, threads, images_a_read = READ_AROUND, workers, min(READ_AROUND, nbytes) / image_bytes
+        block = READ_AROUND
+        threads = workers
+        images_a_read = min(READ_AROUND, nbytes) / image_bytes
     else:
-        block, threads, images_a_read = -int(-image_bytes // mmap.PAGESIZE) * mmap.PAGESIZE, READ_AHEAD_DEPTH, 1.0
+        block = -int(-image_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        threads = READ_AHEAD_DEPTH
+        images_a_read = 1.0
     blocks = max(len(column.data) // block, 1)
     # Other blocks at each visit, or a second one would find cached what the first has read.
     drawn = np.random.default_rng(world.from_rank(0, time.time_ns())).permutation(blocks)
@@ -197,7 +204,8 @@ def _read(path: Path, flags: int, offsets: list[int], block: int, threads: int, 
         if error.errno == errno.EINVAL:  # no O_DIRECT, as on tmpfs
             return 0, 0.0
         raise
-    left, started = deque(offsets), time.perf_counter()
+    left = deque(offsets)
+    started = time.perf_counter()
 
     def read(_: int) -> None:
         with mmap.mmap(-1, block) as buffer:  # aligned, as O_DIRECT needs

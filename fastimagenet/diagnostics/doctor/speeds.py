@@ -45,12 +45,14 @@ class WarmLoader:
     world: World
 
     def train_on(self, images: StoredImages, phase: Phase, batch: int, seconds: float) -> None:
-        planner, first = training_planner(images, self.recipe, phase, 0), self.world.rank * WARM_BATCHES
+        planner = training_planner(images, self.recipe, phase, 0)
+        first = self.world.rank * WARM_BATCHES
         self.cycle_over([planner.plan(0, (first + n) * batch, batch) for n in range(WARM_BATCHES)], seconds)
 
     def cycle_over(self, plans: Sequence[Plan], seconds: float) -> None:
         """Read as many of `plans` as `seconds` allow, and from then on repeat those."""
-        warm, deadline = [], time.monotonic() + seconds
+        warm = []
+        deadline = time.monotonic() + seconds
         for plan in plans:
             self.prefetcher.follow([plan])
             self.prefetcher.take()
@@ -82,9 +84,12 @@ class TimedModel:
         world: World,
         options: Options,
     ) -> None:
-        self._recipe, self._world, self._compiles = recipe, world, options.compile != "off"
+        self._recipe = recipe
+        self._world = world
+        self._compiles = options.compile != "off"
         self.captured = options.cuda_graphs is not False
-        self._kernels, self._forced = kernels_to_try(network, options), options.kernels != "auto"
+        self._kernels = kernels_to_try(network, options)
+        self._forced = options.kernels != "auto"
         twin = copy.deepcopy(network) if world.grouped else None
         self._grouped = self._alone = build_step(network, recipe, classes, world, options, 0, objective)
         self.dtype = self._grouped.dtype
@@ -161,7 +166,8 @@ class TimedModel:
 
     def seconds_to_validate(self, planner: ValidationPlanner, feed: WarmLoader, images: int, seconds: float) -> float:
         """Estimate a whole validation's time from that of up to `images` of its largest batch."""
-        batch, network = planner.largest._replace(samples=planner.largest.samples[:images]), self._alone.network
+        batch = planner.largest._replace(samples=planner.largest.samples[:images])
+        network = self._alone.network
         feed.cycle_over([planner.plan(batch)], seconds)
 
         def score() -> None:

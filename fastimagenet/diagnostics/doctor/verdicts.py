@@ -16,7 +16,8 @@ from fastimagenet.training.data import training_shape, validation_shape
 # Of the training time, from which a part is worth mending.
 LOSS_SHARE = WAIT_SHARE
 # Images/s below which a model counts as heavy. At 224 pixels, ResNet-50 in fp16 passes the first on a V100.
-HEAVY_ON_A_GPU, HEAVY_ON_A_CORE = 500, 25
+HEAVY_ON_A_GPU = 500
+HEAVY_ON_A_CORE = 25
 
 _MORE_CORES = (
     "Allow the job more cores: look at taskset, docker's --cpus and --cpuset-cpus, a pod's CPU limit, or srun's "
@@ -61,7 +62,8 @@ def _losses(
 
 def _lost_to_the_loader(prediction: Prediction) -> float:
     """Return the seconds spent waiting for data, or lost to a loader that competes for the model's cores or GPU."""
-    loader, model = max(prediction.loaders), max(prediction.models)
+    loader = max(prediction.loaders)
+    model = max(prediction.models)
     crowding = prediction.training - model - prediction.exposed_all_reduce if loader > model else 0.0
     return max(prediction.waiting, min(crowding, loader))
 
@@ -111,7 +113,8 @@ def _rank(rank: int, ratio: float, machine: Machine) -> Finding:
 def _heavy_model(
     prediction: Prediction, machines: Sequence[Machine], recipe: Recipe, options: Options
 ) -> Iterator[Finding]:
-    machine, seconds = machines[0], max(prediction.models)
+    machine = machines[0]
+    seconds = max(prediction.models)
     speed = prediction.images / seconds
     cores = sum(each.allowed / each.processes for each in machines)
     if speed >= (HEAVY_ON_A_GPU * len(machines) if machine.on_gpu else HEAVY_ON_A_CORE * cores):
@@ -156,7 +159,8 @@ def predict(epochs: Sequence[Epoch], speeds: Sequence[Speeds], start: float, mem
     def in_all(an_image: Callable[[Speeds], float], over: Sequence[Epoch] = epochs) -> float:
         return training_seconds(over, lambda epoch: epoch.global_batch * interpolated(epoch, an_image))
 
-    disk, read = 0.0, set()
+    disk = 0.0
+    read = set()
     for epoch in epochs:
         stored = shares[epoch.number][0][0].disk
         assert stored

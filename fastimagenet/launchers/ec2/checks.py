@@ -36,7 +36,8 @@ _QUOTAS = {
 
 def check_quota(cloud: Cloud, cluster: Ec2, kind: dict[str, Any], run: str) -> None:
     codes = _codes_of(cluster.instance_type, cluster.spot)
-    quotas, failure = [], None
+    quotas = []
+    failure = None
     for code in codes:
         try:
             quotas.append(cloud.look("service-quotas", "get_service_quota", ServiceCode="ec2", QuotaCode=code)["Quota"])
@@ -45,7 +46,8 @@ def check_quota(cloud: Cloud, cluster: Ec2, kind: dict[str, Any], run: str) -> N
     if not quotas:
         log.warning("Your vCPU quota was not checked. %s", failure or f"That of {cluster.instance_type} is not known.")
         return
-    quota, needed = max(quotas, key=lambda each: each["Value"]), cluster.nodes * kind["VCpuInfo"]["DefaultVCpus"]
+    quota = max(quotas, key=lambda each: each["Value"])
+    needed = cluster.nodes * kind["VCpuInfo"]["DefaultVCpus"]
     in_use = _vcpus_in_use(cloud, cluster, run)
     if quota["Value"] < needed + in_use:
         others = f", of which other instances use {in_use:,}. Wait for them, or ask" if in_use else ". Ask"
@@ -154,7 +156,8 @@ def check_launch(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
     kind: dict[str, Any] = {}
     image: dict[str, Any] = {}
     subnets: list[dict[str, Any]] = []
-    reservation, stages_on_nvme = None, False
+    reservation = None
+    stages_on_nvme = False
     with noting("Check instance_type and region."):
         kind = cloud.look("ec2", "describe_instance_types", InstanceTypes=[cluster.instance_type])["InstanceTypes"][0]
     if cluster.reservation:
@@ -191,7 +194,8 @@ def check_launch(cloud: Cloud, cluster: Ec2, job: Job, *, detach: bool) -> Site:
 
 def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
     """Yield what the job needs and new instances would not have."""
-    recipe, options = parse_recipe(job.recipe), dict(each.partition("=")[::2] for each in job.options)
+    recipe = parse_recipe(job.recipe)
+    options = dict(each.partition("=")[::2] for each in job.options)
     if cluster.spot and cluster.reservation:
         yield "Spot instances cannot use a reservation. Remove `spot` or `reservation`."
     if (cluster.spot or detach) and job.command == "train" and not job.run_on_s3:

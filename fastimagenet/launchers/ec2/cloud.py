@@ -71,7 +71,8 @@ class Cloud:
         try:
             return getattr(self._clients[service], operation)(**parameters)
         except ClientError as error:
-            message, code = str(error.response["Error"].get("Message")).rstrip("."), error.response["Error"]["Code"]
+            message = str(error.response["Error"].get("Message")).rstrip(".")
+            code = error.response["Error"]["Code"]
             raise CloudError(f"AWS refused {operation}: {message} ({code}).", code, error.response) from None
         except ResponseParserError:
             raise CloudError(

@@ -49,15 +49,19 @@ _REFUSALS = {
 
 class Renter:
     def __init__(self, resources: Resources, cluster: Ec2, site: Site) -> None:
-        self._resources, self._cluster, self.site = resources, cluster, site
+        self._resources = resources
+        self._cluster = cluster
+        self.site = site
         self._subnet = site.subnets[0]
         self.deadline: float | None = None  # when the instances end themselves; known once the first are rented
 
     def rent(self, count: int, latest: float = math.inf) -> list[str]:
         """Start `count` instances, all or none, and return their ids. It waits for them until `latest` at most."""
-        cluster, replacing = self._cluster, self.deadline is not None
+        cluster = self._cluster
+        replacing = self.deadline is not None
         patience = max(60 * cluster.capacity_wait_minutes, cluster.wait_seconds * replacing)
-        give_up_at, said = min(time.time() + patience, latest), ""
+        give_up_at = min(time.time() + patience, latest)
+        said = ""
         # A replacement has to be in the zone of those that remain, since EFA does not cross zones.
         subnets = [self._subnet] if count < cluster.nodes else list(self.site.subnets)
         refusals: dict[str, str] = {}
@@ -102,12 +106,15 @@ class Renter:
             time.time() + 3600 * (self._cluster.max_hours or math.inf), block_end or math.inf
         )
         rented = self._resources.run_instances(self._request(subnet, count, deadline))
-        self._subnet, self.deadline = subnet, deadline
+        self._subnet = subnet
+        self.deadline = deadline
         log.info("Rented %s in %s.", some_of(rented), subnet["AvailabilityZone"])
         return rented
 
     def _request(self, subnet: dict[str, Any], count: int, deadline: float) -> dict[str, Any]:
-        cluster, site, resources = self._cluster, self.site, self._resources
+        cluster = self._cluster
+        site = self.site
+        resources = self._resources
         in_network = {"SubnetId": subnet["SubnetId"], "Groups": [resources.security_group], "DeleteOnTermination": True}
         disk = {"VolumeSize": cluster.disk_gb, "VolumeType": "gp3", "Iops": 6000, "Throughput": 1000}
         tagged = ("instance", "volume", "network-interface", *["spot-instances-request"] * cluster.spot)
@@ -139,7 +146,8 @@ class Renter:
 
 
 # The largest types, and bare-metal ones, can take 20 minutes to boot.
-BOOT_SECONDS, INSTALL_SECONDS = 1800, 2400
+BOOT_SECONDS = 1800
+INSTALL_SECONDS = 2400
 # The job saves and stops this long before its machines end themselves, which leaves time to fetch RUN.
 MARGIN_SECONDS = 600
 REMINDER_SECONDS = 60.0
@@ -151,7 +159,10 @@ class Ec2Fleet(Fleet):
     def __init__(self, resources: Resources, cluster: Ec2, known_hosts: Path, renter: Renter | None = None) -> None:
         """Without a `renter`, it can only find the instances that a run has."""
         super().__init__([], cluster.wait_seconds)
-        self._resources, self._cluster, self._known_hosts, self._renter = resources, cluster, known_hosts, renter
+        self._resources = resources
+        self._cluster = cluster
+        self._known_hosts = known_hosts
+        self._renter = renter
         self._installed: set[Host] = set()
         self._boot_deadline = 0.0
 
@@ -261,7 +272,8 @@ class Ec2Fleet(Fleet):
                 raise TransientError(f"EC2 ended {each['InstanceId']} while it was starting: {reason.rstrip('.')}.")
 
     def _explain_silence(self, silent: Mapping[Host, UserError]) -> str:
-        cluster, said = self._cluster, str(next(iter(silent.values())))
+        cluster = self._cluster
+        said = str(next(iter(silent.values())))
         if "Permission denied" in said:
             advice = f"Check that ssh has the private key of {cluster.key_name}, and that the user is {cluster.user}."
         else:
@@ -272,7 +284,8 @@ class Ec2Fleet(Fleet):
         return f"ssh did not get into {some_of(host.name for host in silent)}. {advice}\n{said}"
 
     def _host_for(self, instance: dict[str, Any]) -> Host:
-        cluster, name = self._cluster, instance["InstanceId"]
+        cluster = self._cluster
+        name = instance["InstanceId"]
         address = instance.get("PublicIpAddress") if cluster.public_ip else None
         # A new machine's key cannot be known beforehand. It is kept by instance, since addresses are reused.
         known = str(self._known_hosts).replace("%", "%%")

@@ -42,7 +42,8 @@ def in_background(work: Callable[[], None], log_file: Path) -> None:
 class Ec2Launcher:
     def __init__(self, cluster: Ec2, run: str | None, cloud: type[Cloud] = Cloud) -> None:
         """Without `run`, it can only stop, and then releases what any run has in the region."""
-        self._cluster, self._run = cluster, run or ""
+        self._cluster = cluster
+        self._run = run or ""
         self._resources = Resources(cloud(cluster.region), cluster, run and name_of(run))
 
     def launch(self, job: Job, *, detach: bool) -> None:
@@ -141,12 +142,14 @@ class Ec2Launcher:
     @contextmanager
     def _releasing(self, *, only_on_failure: bool = False) -> Iterator[None]:
         """Release everything afterwards, except an instance that has the only copy of RUN."""
-        resources, release = self._resources, True
+        resources = self._resources
+        release = True
         try:
             yield
             release = not only_on_failure
         except NotSavedError as error:
-            release, kept = False, [host.name for host in error.hosts]
+            release = False
+            kept = [host.name for host in error.hosts]
             if others := [each["InstanceId"] for each in resources.instances() if each["InstanceId"] not in kept]:
                 resources.terminate(others)
             raise UserError(

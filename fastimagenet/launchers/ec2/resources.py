@@ -20,7 +20,8 @@ _TRANSIENT = (
 )
 _OWN_SHUTDOWN = "Client.InstanceInitiatedShutdown"
 ALIVE = ["pending", "running", "stopping", "stopped"]
-POLL_SECONDS, RELEASE_SECONDS = 5.0, 900
+POLL_SECONDS = 5.0
+RELEASE_SECONDS = 900
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ def name_of(run: str) -> str:
 class Resources:
     def __init__(self, cloud: Cloud, cluster: Ec2, name: str | None) -> None:
         """Without a `name`, this covers the resources of every run."""
-        self.cloud, self._cluster, self._name = cloud, cluster, name
+        self.cloud = cloud
+        self._cluster = cluster
+        self._name = name
         self._tagged = [{"Name": f"tag:{TAG}", "Values": [name]} if name else {"Name": "tag-key", "Values": [TAG]}]
         self.security_group = ""
         self._placement_by_zone: dict[str, str | None] = {}
@@ -86,7 +89,8 @@ class Resources:
     def placement_group(self, zone: str) -> str | None:
         """Return the name of the run's cluster placement group in `zone`, since one cannot span zones."""
         if zone not in self._placement_by_zone:
-            name, tags = f"{self._name}-{zone}", self.tags("placement-group")
+            name = f"{self._name}-{zone}"
+            tags = self.tags("placement-group")
             try:
                 self.cloud.change("create_placement_group", GroupName=name, Strategy="cluster", TagSpecifications=tags)
                 self._placement_by_zone[zone] = name

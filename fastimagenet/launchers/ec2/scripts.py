@@ -37,7 +37,8 @@ def pip_settings(cluster: Ec2) -> dict[str, str]:
 
 
 def check_requirements(cluster: Ec2, architecture: str) -> None:
-    settings, wanted = pip_settings(cluster), to_install(cluster)
+    settings = pip_settings(cluster)
+    wanted = to_install(cluster)
     if settings.get("PIP_NO_INDEX"):
         return
     try:

@@ -10,7 +10,8 @@ from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import Cloud
 
 # EC2 starts to terminate a block's instances this long before its end, and earlier on UltraServers.
-BLOCK_END_SECONDS, ULTRASERVER_END_SECONDS = 1800, 3600
+BLOCK_END_SECONDS = 1800
+ULTRASERVER_END_SECONDS = 3600
 LEAST_SECONDS = 1800  # to boot, install and stage, and still train
 _NOT_YET = ("pending", "scheduled", "payment-pending", "assessing", "delayed")
 
@@ -42,7 +43,8 @@ class Reservation:
         return self.facts["EndDate"].timestamp() - (ULTRASERVER_END_SECONDS if is_ultraserver else BLOCK_END_SECONDS)
 
     def check(self, cluster: Ec2) -> None:
-        facts, name = self.facts, cluster.reservation
+        facts = self.facts
+        name = cluster.reservation
         if facts["InstanceType"] != cluster.instance_type:
             raise UserError(f"{name} is for {facts['InstanceType']}. Set instance_type to that.")
         if not self.is_active and facts["State"] not in _NOT_YET:
@@ -119,14 +121,17 @@ def find_subnets(cloud: Cloud, cluster: Ec2, reservation: Reservation | None) ->
         raise UserError("The subnets are in different VPCs. List subnets of one VPC.")
     if reservation:
         # By id, since a shared reservation's zone has another name in its owner's account.
-        key, zones, where = "AvailabilityZoneId", [reservation.facts["AvailabilityZoneId"]], "the reservation's zone"
+        key = "AvailabilityZoneId"
+        zones = [reservation.facts["AvailabilityZoneId"]]
+        where = "the reservation's zone"
     else:
         of_type = [{"Name": "instance-type", "Values": [cluster.instance_type]}]
         offers = cloud.look(
             "ec2", "describe_instance_type_offerings", LocationType="availability-zone", Filters=of_type
         )
         zones = sorted(each["Location"] for each in offers["InstanceTypeOfferings"])
-        key, where = "AvailabilityZone", f"a zone that offers {cluster.instance_type}"
+        key = "AvailabilityZone"
+        where = f"a zone that offers {cluster.instance_type}"
     if usable := [each for each in found if each[key] in zones]:
         return usable
     raise UserError(f"Set `subnet` to one in {where}: {', '.join(zones) or 'none here'}.")
@@ -137,7 +142,8 @@ def efa_cards(kind: dict[str, Any]) -> list[int]:
     network = kind["NetworkInfo"]
     if not network.get("EfaSupported"):
         return []
-    cards, most = network["NetworkCards"], network["EfaInfo"]["MaximumEfaInterfaces"]
+    cards = network["NetworkCards"]
+    most = network["EfaInfo"]["MaximumEfaInterfaces"]
     if not any("InterfaceTypes" in card for card in cards):  # an older boto3 drops them
         return [card["NetworkCardIndex"] for card in cards][-most:]
     return [card["NetworkCardIndex"] for card in cards if {"efa", "efa-only"} & set(card["InterfaceTypes"])][:most]

@@ -55,7 +55,8 @@ class QueuedJob:
         self.out = absolute(out)
         self.name = job_name(self.out)
         folder = Path(self.name).resolve() if is_s3(out) else Path(self.out)
-        self.script_path, self.log_path = folder / "slurm.sh", folder / "slurm.log"
+        self.script_path = folder / "slurm.sh"
+        self.log_path = folder / "slurm.log"
 
     def entries(self) -> list[Entry]:
         """Return what Slurm still remembers of the newest job."""
@@ -143,7 +144,8 @@ REQUEUE_SECONDS = 10
 
 class SlurmLauncher:
     def __init__(self, cluster: Slurm, run: str) -> None:
-        self._cluster, self.queued = cluster, QueuedJob(run)
+        self._cluster = cluster
+        self.queued = QueuedJob(run)
 
     def script(self, job: Job) -> str:
         job = job.model_copy(update={"data": absolute(job.data), "run": self.queued.out})
@@ -187,11 +189,14 @@ class SlurmLauncher:
 
     def _follow(self, offset: int) -> str:
         """Print the log until the job is over, and return its last state."""
-        state, asked = "", -POLL_SECONDS
+        state = ""
+        asked = -POLL_SECONDS
         while state not in ENDED:
             time.sleep(LOG_POLL_SECONDS)
             if time.monotonic() - asked >= POLL_SECONDS:
-                before, state, asked = state, self._state(state), time.monotonic()
+                before = state
+                state = self._state(state)
+                asked = time.monotonic()
                 if state != before and state == "PENDING":
                     log.info("The job is waiting in the queue.")
             offset = self._print_log(offset)

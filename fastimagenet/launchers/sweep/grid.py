@@ -101,7 +101,8 @@ class Grid:
 
 def split_values(text: str) -> list[str]:
     """Split at the commas that lie outside lists, tables and quotes."""
-    values, depth = [""], 0
+    values = [""]
+    depth = 0
     for piece in _PIECE.findall(text):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if piece == "," and not depth:

@@ -24,9 +24,14 @@ class ArraySweep:
         self, plan: Plan, cluster: Slurm, at_once: int | None, options: Sequence[str], timeout: int, detach: bool
     ) -> None:
         """`options` are further words for `fastimagenet train`."""
-        self._plan, self._cluster, self._at_once, self._detach = plan, cluster, at_once, detach
-        self._options, self._timeout = options, timeout
-        self._queued, self._runs = queue.QueuedJob(str(plan.out)), plan.remaining()
+        self._plan = plan
+        self._cluster = cluster
+        self._at_once = at_once
+        self._detach = detach
+        self._options = options
+        self._timeout = timeout
+        self._queued = queue.QueuedJob(str(plan.out))
+        self._runs = plan.remaining()
         self._launchers = [SlurmLauncher(cluster, str(run.folder)) for run in self._runs]
 
     def dry_run(self) -> None:
@@ -64,7 +69,8 @@ class ArraySweep:
         return array_script(self._cluster, scripts, self._at_once, self._queued.name, self._queued.log_path)
 
     def _follow(self) -> None:
-        going, was_cancelled = dict(enumerate(self._runs)), False
+        going = dict(enumerate(self._runs))
+        was_cancelled = False
         while going:
             time.sleep(queue.POLL_SECONDS)
             if (entries := self._queued.poll()) is None:

@@ -45,7 +45,8 @@ def run_in_slots(
 
     A stop signal is passed on, so that the runs save, and then raises `StoppedError`. A second Ctrl-C kills them.
     """
-    waiting, stopping = deque(tasks), False
+    waiting = deque(tasks)
+    stopping = False
     running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
     with StopRequest() as stop:
         try:
@@ -122,7 +123,8 @@ def _visible_gpus(device: DeviceChoice) -> list[str]:
 
     if device == "auto" and not torch.cuda.device_count():
         return []
-    count, named = count_processes(None, None), os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = count_processes(None, None)
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [each.strip() for each in named.split(",")][:count] if named else [*map(str, range(count))]
 
 
@@ -131,7 +133,10 @@ class LocalSweep:
 
     def __init__(self, plan: Plan, slots: Sequence[Slot], workers: int | None, options: Sequence[str]) -> None:
         """`options` are further words for `fastimagenet train`."""
-        self._plan, self._slots, self._workers, self._options = plan, slots, workers, options
+        self._plan = plan
+        self._slots = slots
+        self._workers = workers
+        self._options = options
 
     def dry_run(self) -> None:
         runs = self._plan.remaining()
@@ -141,12 +146,14 @@ class LocalSweep:
 
     def run(self) -> None:
         with sole_writer(self._plan.out), tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
-            runs, ended = self._plan.remaining(), []
+            runs = self._plan.remaining()
+            ended = []
             changes: list[str] = []
             log.info("%d of %d runs to do, up to %d at once.", len(runs), len(self._plan.runs), len(self._slots))
 
             def launch(number: int, slot_number: int) -> Launch | None:
-                run, slot = runs[number], self._slots[slot_number]
+                run = runs[number]
+                slot = self._slots[slot_number]
                 if change := self._plan.inputs.changed_for(run.setting):
                     changes.append(change)
                     return None

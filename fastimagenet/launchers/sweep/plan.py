@@ -135,7 +135,10 @@ class Plan:
             raise UserError(f"A sweep cannot write to {out}. Give a local folder as --out, and copy it afterwards.")
         if under_torchrun():
             raise UserError("A sweep starts its own processes. Run it without torchrun, and with --gpus-per-run.")
-        self.data, self.out, settings, store = data, user_path(out), grid.settings(), find_store(data)
+        self.data = data
+        self.out = user_path(out)
+        settings = grid.settings()
+        store = find_store(data)
         self.runs = place_runs(self.out, settings, grid.seeds, store.fingerprint, processes if rescale else None)
         check_settings(data, store, settings)
         if not rescale:

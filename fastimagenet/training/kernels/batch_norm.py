@@ -14,10 +14,13 @@ from torch import nn
 from fastimagenet.training.kernels.launching import first_order, launch, multiprocessors
 
 # A program works on tiles of this many pixels and channels.
-ROWS, CHANNELS = tl.constexpr(32), tl.constexpr(64)
+ROWS = tl.constexpr(32)
+CHANNELS = tl.constexpr(64)
 # Summing programs for each of the GPU's multiprocessors, forwards and backwards: no more than fit there at once.
-MOMENT_PROGRAMS, GRADIENT_PROGRAMS = 8, 4
-TOTAL_ROWS, TOTAL_CHANNELS = tl.constexpr(256), tl.constexpr(8)
+MOMENT_PROGRAMS = 8
+GRADIENT_PROGRAMS = 4
+TOTAL_ROWS = tl.constexpr(256)
+TOTAL_CHANNELS = tl.constexpr(8)
 
 
 def batch_norm(features: torch.Tensor, norm: nn.BatchNorm2d, *, relu: bool) -> torch.Tensor:
@@ -40,7 +43,8 @@ def normalising_terms(x: torch.Tensor, norm: Any) -> torch.Tensor:
     rows, channels, _ = _extent(x)
     if rows < 2:
         raise ValueError("Batch norm needs more than one value for each channel.")
-    sums, terms = _partial_sums(x, MOMENT_PROGRAMS), norm.weight.new_empty(4, channels)
+    sums = _partial_sums(x, MOMENT_PROGRAMS)
+    terms = norm.weight.new_empty(4, channels)
     launch(_sum_moments, (channels // CHANNELS.value, len(sums)), x, sums, rows, channels)
     launch(
         _total_moments,
@@ -62,9 +66,11 @@ def total_gradients(sums: torch.Tensor, x: torch.Tensor, terms: torch.Tensor) ->
 class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Any, residual: Any, weight: Any, bias: Any, norm: Any, relu: bool) -> tuple[Any, Any]:
-        x, residual = dense(x), dense(residual)
+        x = dense(x)
+        residual = dense(residual)
         rows, channels, tiles = _extent(x)
-        terms, y = normalising_terms(x, norm), torch.empty_like(x)
+        terms = normalising_terms(x, norm)
+        y = torch.empty_like(x)
         # With a residual, the input no longer tells where the ReLU was open, so that is kept as one bit a value.
         bits = None if residual is None else x.new_empty(x.numel() // 8, dtype=torch.uint8)
         launch(_normalise, (tiles,), x, residual, terms, y, bits, rows, channels, RELU=relu)
@@ -78,8 +84,10 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         x, terms, bits = ctx.saved_tensors
         gradient, second, *_ = *(dense(each) for each in gradients if each is not None), None
-        (rows, channels, tiles), sums = _extent(x), _partial_sums(x, GRADIENT_PROGRAMS)
-        for_x, for_residual = torch.empty_like(x), None if bits is None else torch.empty_like(x)
+        (rows, channels, tiles) = _extent(x)
+        sums = _partial_sums(x, GRADIENT_PROGRAMS)
+        for_x = torch.empty_like(x)
+        for_residual = None if bits is None else torch.empty_like(x)
         gated = ctx.relu and bits is None
         launch(
             _sum_gradients,
@@ -95,7 +103,8 @@ class _BatchNorm(torch.autograd.Function):
 
 def _extent(x: torch.Tensor) -> tuple[int, int, int]:
     """The matrix's rows, channels and tiles."""
-    rows, channels = x.numel() // x.shape[1], x.shape[1]
+    rows = x.numel() // x.shape[1]
+    channels = x.shape[1]
     return rows, channels, triton.cdiv(rows, ROWS.value) * (channels // CHANNELS.value)
 
 
@@ -135,10 +144,8 @@ def store_sums(sums: tl.tensor, first: tl.tensor, second: tl.tensor, channels: t
 def _totals(sums: tl.tensor, parts: tl.tensor, channels: tl.tensor) -> tuple:
     """This program's channels, and their two totals."""
     channel = tl.program_id(0) * TOTAL_CHANNELS + tl.arange(0, TOTAL_CHANNELS)
-    first, second = (
-        tl.zeros((TOTAL_ROWS, TOTAL_CHANNELS), tl.float32),
-        tl.zeros((TOTAL_ROWS, TOTAL_CHANNELS), tl.float32),
-    )
+    first = tl.zeros((TOTAL_ROWS, TOTAL_CHANNELS), tl.float32)
+    second = tl.zeros((TOTAL_ROWS, TOTAL_CHANNELS), tl.float32)
     start = 0
     while start < parts:
         part = start + tl.arange(0, TOTAL_ROWS)[:, None]
@@ -154,7 +161,8 @@ def _sum_moments(x: tl.tensor, sums: tl.tensor, rows: int, channels: int) -> Non
     across = tl.program_id(0)
     # Measured from the first pixel, a variance survives a large mean.
     origin = by_channel(x, 0, across, channels).to(tl.float32)
-    first, second = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
+    first = tl.zeros((ROWS, CHANNELS), tl.float32)
+    second = tl.zeros((ROWS, CHANNELS), tl.float32)
     # Backwards, since the last kernel has left the end in the cache, and the next one begins at the start.
     down = (rows - 1) // ROWS - tl.program_id(1)
     while down >= 0:
@@ -183,7 +191,8 @@ def _total_moments(
 ) -> None:
     channel, first, second = _totals(sums, parts, channels)
     distance = first / rows
-    mean, variance = tl.load(origin + channel).to(tl.float32) + distance, tl.abs(second / rows - distance * distance)
+    mean = tl.load(origin + channel).to(tl.float32) + distance
+    variance = tl.abs(second / rows - distance * distance)
     inverse = tl.rsqrt(variance + eps)
     tl.store(terms + channel, mean)
     tl.store(terms + channels + channel, tl.load(weight + channel) * inverse)
@@ -196,7 +205,8 @@ def _total_moments(
 def update_running_statistics(
     means: tl.tensor, variances: tl.tensor, mean: tl.tensor, variance: tl.tensor, rows: tl.tensor, momentum: tl.tensor
 ) -> None:
-    old_mean, old_variance = tl.load(means), tl.load(variances)
+    old_mean = tl.load(means)
+    old_variance = tl.load(variances)
     tl.store(means, old_mean + momentum * (mean - old_mean))
     tl.store(variances, old_variance + momentum * (variance * rows / (rows - 1) - old_variance))
 
@@ -212,7 +222,8 @@ def _normalise(
     channels: int,
     RELU: tl.constexpr,
 ) -> None:
-    down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
+    down = tl.program_id(0) // (channels // CHANNELS)
+    across = tl.program_id(0) % (channels // CHANNELS)
     offsets, inside = _tile(down, across, rows, channels)
     centred = tl.load(x + offsets, inside).to(tl.float32) - by_channel(terms, 0, across, channels)
     result = centred * by_channel(terms, 1, across, channels) + by_channel(terms, 2, across, channels)
@@ -242,8 +253,10 @@ def _sum_gradients(
     """With `GATED`, the input tells where the ReLU was open."""
     across = tl.program_id(0)
     mean = by_channel(terms, 0, across, channels)
-    scale, bias = by_channel(terms, 1, across, channels), by_channel(terms, 2, across, channels)
-    first, second = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
+    scale = by_channel(terms, 1, across, channels)
+    bias = by_channel(terms, 2, across, channels)
+    first = tl.zeros((ROWS, CHANNELS), tl.float32)
+    second = tl.zeros((ROWS, CHANNELS), tl.float32)
     down = (rows - 1) // ROWS - tl.program_id(1)
     while down >= 0:
         offsets, inside = _tile(down, across, rows, channels)
@@ -294,10 +307,12 @@ def _input_gradient(
     channels: int,
     GATED: tl.constexpr,
 ) -> None:
-    down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
+    down = tl.program_id(0) // (channels // CHANNELS)
+    across = tl.program_id(0) % (channels // CHANNELS)
     offsets, inside = _tile(down, across, rows, channels)
     centred = tl.load(x + offsets, inside).to(tl.float32) - by_channel(terms, 0, across, channels)
-    slope, scale = tl.load(gradient + offsets, inside).to(tl.float32), by_channel(terms, 1, across, channels)
+    slope = tl.load(gradient + offsets, inside).to(tl.float32)
+    scale = by_channel(terms, 1, across, channels)
     if GATED:
         slope = tl.where(centred * scale + by_channel(terms, 2, across, channels) > 0, slope, 0.0)
     slope -= by_channel(factors, 0, across, channels) + centred * by_channel(factors, 1, across, channels)

@@ -30,7 +30,8 @@ def is_pointwise(conv: nn.Conv2d) -> bool:
 
 def should_fold(branch: Branch) -> bool:
     """Whether folding should be faster than running the convolution and the norm in turn."""
-    conv, (images, _, height, width) = branch.conv, branch.features.shape
+    conv = branch.conv
+    (images, _, height, width) = branch.features.shape
     pixels = images * -(-height // conv.stride[0]) * -(-width // conv.stride[1])
     widens = is_pointwise(conv) and conv.out_channels >= 2 * conv.in_channels
     return widens and pixels * CHANNEL_PAIRS_A_PIXEL >= conv.in_channels**2
@@ -64,7 +65,8 @@ def fold_with(
 class _Fold(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Any, norms: Any, residual: Any, next_weight: Any, *tensors: Any) -> tuple[Any, Any]:
-        inputs, weights = tensors[0::4], tensors[1::4]
+        inputs = tensors[0::4]
+        weights = tensors[1::4]
         pairs = [(_as_rows(x), weight.flatten(1)) for x, weight in zip(inputs, weights, strict=True)]
         scales, shifts = (norms[0].weight.new_empty(len(norms), len(weights[0])) for _ in range(2))
         kept = []
@@ -74,20 +76,24 @@ class _Fold(torch.autograd.Function):
         rows, bits = kernels.product(pairs, scales, shifts, None if residual is None else _as_rows(residual), relu=True)
         y = _as_maps(rows, inputs[0].shape)
         ctx.save_for_backward(y, bits, next_weight, *kept)
-        ctx.kernels, ctx.weight_strides = kernels, [weight.stride() for weight in weights]
+        ctx.kernels = kernels
+        ctx.weight_strides = [weight.stride() for weight in weights]
         return y, None if next_weight is None else F.conv2d(y, next_weight)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         y, bits, next_weight, *kept = ctx.saved_tensors
-        kernels, (gradient, next_gradient), for_next_weight = ctx.kernels, gradients, None
+        kernels = ctx.kernels
+        (gradient, next_gradient) = gradients
+        for_next_weight = None
         if next_weight is None:
             gated = torch.ops.aten.threshold_backward(_as_rows(gradient), _as_rows(y), 0)
         else:
             through_next = (_as_rows(next_gradient), next_weight.flatten(1).T.contiguous())
             gated, _ = kernels.product([through_next], residual=_as_rows(gradient), gate=bits)
-            geometry, only_the_weight = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1), [False, True, False]
+            geometry = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+            only_the_weight = [False, True, False]
             _, for_next_weight, _ = torch.ops.aten.convolution_backward(
                 next_gradient, y, next_weight, None, *geometry, only_the_weight
             )
@@ -109,7 +115,8 @@ class _Subsample(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, stride: tuple[int, int]) -> torch.Tensor:
-        ctx.shape, ctx.taken = x.shape, (..., slice(None, None, stride[0]), slice(None, None, stride[1]))
+        ctx.shape = x.shape
+        ctx.taken = (..., slice(None, None, stride[0]), slice(None, None, stride[1]))
         return x[ctx.taken].clone(memory_format=torch.channels_last)
 
     @staticmethod

@@ -19,7 +19,8 @@ def muon_direction(
     nesterov: bool,
 ) -> None:
     """Move `average` towards the unscaled gradient, and fill `direction` with what is to be orthogonalised."""
-    grid, tensors = (triton.cdiv(len(gradient), VALUES.value),), (gradient, average, direction, divisor, momentum, skip)
+    grid = (triton.cdiv(len(gradient), VALUES.value),)
+    tensors = (gradient, average, direction, divisor, momentum, skip)
     launch(_muon_direction, grid, *tensors, len(gradient), NESTEROV=nesterov)
 
 
@@ -43,7 +44,8 @@ def _muon_direction(
     NESTEROV: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
-    old, share = tl.load(average + place, place < length), 1 - tl.load(momentum)
+    old = tl.load(average + place, place < length)
+    share = 1 - tl.load(momentum)
     # In a skipped step the gradient may be infinite, and the average has to stay as it is.
     slope = tl.where(tl.load(skip), old, tl.load(gradient + place, place < length) / tl.load(divisor))
     new = old + share * (slope - old)

@@ -30,7 +30,8 @@ class _MaxPool(torch.autograd.Function):
         winners = torch.empty_like(y, dtype=torch.uint8)
         launch(_pool, _grid(y), dense(x), y, winners, *_extent(y), *x.shape[2:], STRIDE=stride)
         ctx.save_for_backward(winners)
-        ctx.shape, ctx.stride = x.shape, stride
+        ctx.shape = x.shape
+        ctx.stride = stride
         return y
 
     @staticmethod
@@ -42,7 +43,8 @@ class _MaxPool(torch.autograd.Function):
 class _Blur(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, taps: torch.Tensor, stride: int) -> torch.Tensor:
-        ctx.shape, ctx.stride = x.shape, stride
+        ctx.shape = x.shape
+        ctx.stride = stride
         return blurred(x, taps, stride)
 
     @staticmethod
@@ -95,9 +97,11 @@ def _pool(
 ) -> None:
     """Of equal values the first wins, as in torch. A NaN is dropped: the batch norm before has already seen it."""
     pixel, image, row, column, channel = _place(channels, height, width)
-    best, winner = tl.full((PIXELS, CHANNELS), float("-inf"), tl.float32), tl.full((PIXELS, CHANNELS), 4, tl.int32)
+    best = tl.full((PIXELS, CHANNELS), float("-inf"), tl.float32)
+    winner = tl.full((PIXELS, CHANNELS), 4, tl.int32)
     for tap in tl.static_range(9):
-        x_row, x_column = row * STRIDE + (tap // 3 - 1), column * STRIDE + (tap % 3 - 1)
+        x_row = row * STRIDE + (tap // 3 - 1)
+        x_column = column * STRIDE + (tap % 3 - 1)
         inside = (pixel < pixels) & (x_row >= 0) & (x_row < x_height) & (x_column >= 0) & (x_column < x_width)
         source = ((image * x_height + x_row) * x_width + x_column).to(tl.int64) * channels + channel
         value = tl.load(x + source, inside, float("-inf")).to(tl.float32)
@@ -126,12 +130,15 @@ def _spread(
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
     for up in tl.static_range((2 + STRIDE) // STRIDE):
         for left in tl.static_range((2 + STRIDE) // STRIDE):
-            y_row, y_column = (row + 1) // STRIDE - up, (column + 1) // STRIDE - left
-            tap_row, tap_column = row + 1 - y_row * STRIDE, column + 1 - y_column * STRIDE
+            y_row = (row + 1) // STRIDE - up
+            y_column = (column + 1) // STRIDE - left
+            tap_row = row + 1 - y_row * STRIDE
+            tap_column = column + 1 - y_column * STRIDE
             inside = (pixel < pixels) & (tap_row < 3) & (tap_column < 3)
             inside &= (y_row >= 0) & (y_row < y_height) & (y_column >= 0) & (y_column < y_width)
             source = ((image * y_height + y_row) * y_width + y_column).to(tl.int64) * channels + channel
-            slope, tap = tl.load(gradient + source, inside, 0.0).to(tl.float32), 3 * tap_row + tap_column
+            slope = tl.load(gradient + source, inside, 0.0).to(tl.float32)
+            tap = 3 * tap_row + tap_column
             if winners is not None:
                 total += tl.where(tl.load(winners + source, inside, 0).to(tl.int32) == tap, slope, 0.0)
             else:

@@ -35,7 +35,8 @@ def product(
     """
     (left, right), (second_left, second_right) = (*pairs, (None, None))[:2]
     assert left is not None and right is not None
-    (rows, depth), columns = left.shape, len(right)
+    (rows, depth) = left.shape
+    columns = len(right)
     out = left.new_empty(rows, columns)
     bits = left.new_empty(out.numel() // 8, dtype=torch.uint8) if relu else None
     width = _tile_side(columns)
@@ -55,8 +56,10 @@ def product(
 
 def sums_over_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Return `left.T @ right` and then `left.sum(0)`, in one flat fp32 tensor."""
-    (rows, height), width = left.shape, right.shape[1]
-    tile_height, tile_width = _tile_side(height), _tile_side(width)
+    (rows, height) = left.shape
+    width = right.shape[1]
+    tile_height = _tile_side(height)
+    tile_width = _tile_side(width)
     tiles = (height // tile_height) * (width // tile_width)
     parts = max(min(rows // LEAST_ROWS_TO_SUM, multiprocessors(left) // tiles), 1)
     sums = left.new_empty(parts, height * (width + 1), dtype=torch.float32)
@@ -120,9 +123,12 @@ def _product(
     SLICE: tl.constexpr,
 ) -> None:
     # Neighbouring programs share their rows, and so find them in the cache.
-    down, across = tl.program_id(0) // (columns // COLUMNS), tl.program_id(0) % (columns // COLUMNS)
-    row, column = down.to(tl.int64) * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-    readable, inside = tl.minimum(row, rows - 1), (row < rows)[:, None]
+    down = tl.program_id(0) // (columns // COLUMNS)
+    across = tl.program_id(0) % (columns // COLUMNS)
+    row = down.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = across * COLUMNS + tl.arange(0, COLUMNS)
+    readable = tl.minimum(row, rows - 1)
+    inside = (row < rows)[:, None]
     total = _add_product(tl.zeros((ROWS, COLUMNS), tl.float32), left, right, readable, column, depth, SLICE)
     if scales is not None:
         scale = tl.load(scales + column)
@@ -164,16 +170,21 @@ def _sum_over_rows(
     WIDTH: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    down, across, part = tl.program_id(0) // (width // WIDTH), tl.program_id(0) % (width // WIDTH), tl.program_id(1)
-    first, second = down * HEIGHT + tl.arange(0, HEIGHT)[:, None], across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    total, column_sums = tl.zeros((HEIGHT, WIDTH), tl.float32), tl.zeros((HEIGHT, 16), tl.float32)
+    down = tl.program_id(0) // (width // WIDTH)
+    across = tl.program_id(0) % (width // WIDTH)
+    part = tl.program_id(1)
+    first = down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    second = across * WIDTH + tl.arange(0, WIDTH)[None, :]
+    total = tl.zeros((HEIGHT, WIDTH), tl.float32)
+    column_sums = tl.zeros((HEIGHT, 16), tl.float32)
     # A product with ones keeps the plain sum on the tensor cores too.
     ones = tl.full((SLICE, 16), 1.0, tl.float32).to(left.dtype.element_ty)
     for start in range(part * SLICE, rows, tl.num_programs(1) * SLICE):
         row = (start + tl.arange(0, SLICE)).to(tl.int64)
         lefts = tl.load(left + row[None, :] * height + first, row[None, :] < rows, 0.0)
         rights = tl.load(right + row[:, None] * width + second, row[:, None] < rows, 0.0)
-        total, column_sums = exact_dot(lefts, rights, total), exact_dot(lefts, ones, column_sums)
+        total = exact_dot(lefts, rights, total)
+        column_sums = exact_dot(lefts, ones, column_sums)
     sums += part.to(tl.int64) * height * (width + 1)
     tl.store(sums + first * width + second, total)
     tl.store(sums + height * width + first, tl.sum(column_sums, 1, keep_dims=True) / 16, across == 0)

@@ -75,7 +75,8 @@ def fold_norm(
     weight = _wide(weight)
     squares, x_mean = _split(moments / rows, weight.shape[1])
     spread = weight @ (squares - torch.outer(x_mean, x_mean))
-    mean, variance = weight @ x_mean, (spread * weight).sum(1).abs()
+    mean = weight @ x_mean
+    variance = (spread * weight).sum(1).abs()
     inverse = (variance + norm.eps).rsqrt()
     scale.copy_(norm.weight * inverse)
     shift.copy_(norm.bias - scale * mean)
@@ -98,8 +99,10 @@ def unfold_gradients(
     `crossed` is `sums_over_rows(g, x)`, where g is the gradient of the norm's output. The gradient of x is
     `product([(g, direct), (x, mixing)], scales, shifts)`.
     """
-    dtype, weight = weight.dtype, _wide(weight)
-    (products, for_beta), x_mean = _split(crossed, len(weight)), moments[-weight.shape[1] :] / rows
+    dtype = weight.dtype
+    weight = _wide(weight)
+    (products, for_beta) = _split(crossed, len(weight))
+    x_mean = moments[-weight.shape[1] :] / rows
     centred = products - torch.outer(for_beta, x_mean)
     for_gamma = (centred * weight).sum(1) * inverse
     pull = scale * inverse * for_gamma  # how the gradient acts through each output's variance

@@ -23,7 +23,8 @@ def can_fuse(network: Any) -> bool:
     """Whether `network` is a stock ResNet, ResNeXt or Wide ResNet, apart from blurpool and its head."""
     if type(network) is not ResNet or any(map(_is_altered, network.modules())):
         return False
-    blocks, pool = _blocks(network), network.maxpool.dense if type(network.maxpool) is MaxBlurPool else network.maxpool
+    blocks = _blocks(network)
+    pool = network.maxpool.dense if type(network.maxpool) is MaxBlurPool else network.maxpool
     if any(type(block) not in _BLOCK_PARTS for block in blocks) or type(pool) is not nn.MaxPool2d:
         return False
     parts = [(name, getattr(block, name)) for block in blocks for name in _BLOCK_PARTS[type(block)].split()]
@@ -67,14 +68,16 @@ def fused_forward(network: Any, images: torch.Tensor, *, folded: bool) -> torch.
 
 def fused_features(kernels: Any, network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
     features = shortcut = _stem(kernels, network, images, folded)
-    blocks, convolved = _blocks(network), None
+    blocks = _blocks(network)
+    convolved = None
     for block, following in zip(blocks, [*blocks[1:], None], strict=True):
         depths = (1, 2, 3) if isinstance(block, Bottleneck) else (1, 2)
         *inner, last = ((getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in depths)
         for conv, norm in inner:
             if convolved is None:
                 convolved = conv.forward(_branch(kernels, features, conv, norm).features)
-            features, convolved = kernels.batch_norm(convolved, norm, relu=True), None
+            features = kernels.batch_norm(convolved, norm, relu=True)
+            convolved = None
         branches = [_branch(kernels, features, *last)]
         folds = folded and should_fold(branches[0])
         if block.downsample is not None:
@@ -94,7 +97,8 @@ def fused_features(kernels: Any, network: Any, images: torch.Tensor, *, folded: 
 
 
 def _stem(kernels: Any, network: Any, images: torch.Tensor, folded: bool) -> torch.Tensor:
-    (images, conv, norm), pool = _branch(kernels, images, network.conv1, network.bn1), network.maxpool
+    (images, conv, norm) = _branch(kernels, images, network.conv1, network.bn1)
+    pool = network.maxpool
     taps = pool.blur if isinstance(pool, MaxBlurPool) else None
     if folded:
         return kernels.norm_relu_pool(conv._conv_forward(_padded(images), _padded(conv.weight), conv.bias), norm, taps)

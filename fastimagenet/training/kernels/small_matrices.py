@@ -24,7 +24,8 @@ def fold_norm(
     shift: torch.Tensor,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     wide, narrow = weight.shape
-    spread, inverse = moments.new_empty(wide, narrow), moments.new_empty(wide)
+    spread = moments.new_empty(wide, narrow)
+    inverse = moments.new_empty(wide)
     launch(
         _fold_norm,
         (wide // OUTPUTS.value,),
@@ -44,7 +45,9 @@ def unfold_gradients(
     scale: torch.Tensor,
 ) -> tuple[torch.Tensor, ...]:
     wide, narrow = weight.shape
-    for_weight, for_gamma, for_beta = torch.empty_like(weight), torch.empty_like(scale), torch.empty_like(scale)
+    for_weight = torch.empty_like(weight)
+    for_gamma = torch.empty_like(scale)
+    for_beta = torch.empty_like(scale)
     pulls = scale.new_empty(3, wide)
     launch(
         _parameter_gradients,
@@ -52,8 +55,10 @@ def unfold_gradients(
         *(crossed, moments, weight, spread, inverse, scale, for_weight, for_gamma, for_beta, pulls, rows, wide, narrow),
     )
     tiles = narrow // TILE.value
-    direct, mixing = weight.new_empty(narrow, wide), weight.new_empty(narrow, narrow)
-    scales, shifts = scale.new_empty(2, narrow), scale.new_empty(tiles, narrow)
+    direct = weight.new_empty(narrow, wide)
+    mixing = weight.new_empty(narrow, narrow)
+    scales = scale.new_empty(2, narrow)
+    shifts = scale.new_empty(tiles, narrow)
     launch(
         _input_matrices,
         (tiles, tiles),
@@ -85,10 +90,12 @@ def _fold_norm(
     eps: float,
 ) -> None:
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)
-    mean, variance = tl.zeros((OUTPUTS,), tl.float32), tl.zeros((OUTPUTS,), tl.float32)
+    mean = tl.zeros((OUTPUTS,), tl.float32)
+    variance = tl.zeros((OUTPUTS,), tl.float32)
     for left in range(0, narrow, TILE):
         column = left + tl.arange(0, TILE)[None, :]
-        column_mean, total = _mean(moments, column, rows, narrow), tl.zeros((OUTPUTS, TILE), tl.float32)
+        column_mean = _mean(moments, column, rows, narrow)
+        total = tl.zeros((OUTPUTS, TILE), tl.float32)
         for top in range(0, narrow, TILE):
             row = top + tl.arange(0, TILE)
             covariance = tl.load(moments + row[:, None] * narrow + column) / rows
@@ -128,14 +135,16 @@ def _parameter_gradients(
     """Also fills `pulls` with each output's pull, and the most that it adds to a value of each of the two matrices."""
     output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     slope_sum = tl.load(crossed + wide * narrow + output)
-    along, largest = tl.zeros((OUTPUTS, 1), tl.float32), tl.zeros((OUTPUTS, 1), tl.float32)
+    along = tl.zeros((OUTPUTS, 1), tl.float32)
+    largest = tl.zeros((OUTPUTS, 1), tl.float32)
     for left in range(0, narrow, TILE):
         column = left + tl.arange(0, TILE)[None, :]
         centred = tl.load(crossed + output * narrow + column) - slope_sum * _mean(moments, column, rows, narrow)
         own = tl.load(weight + output * narrow + column).to(tl.float32)
         along += tl.sum(centred * own, 1, keep_dims=True)
         largest = tl.maximum(largest, tl.max(tl.abs(own), 1, keep_dims=True))
-    own_scale, own_inverse = tl.load(scale + output), tl.load(inverse + output)
+    own_scale = tl.load(scale + output)
+    own_inverse = tl.load(inverse + output)
     pull = own_scale * own_inverse * own_inverse * along
     for left in range(0, narrow, TILE):
         column = left + tl.arange(0, TILE)[None, :]
@@ -173,8 +182,10 @@ def _input_matrices(
     narrow: int,
 ) -> None:
     """A program makes a tile of `mixing`, its share of `direct`, and the row of `shifts` that goes with them."""
-    row, column = tl.program_id(0) * TILE + tl.arange(0, TILE), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    direct_unit, mixing_unit = _unit(pulls + wide, wide), _unit(pulls + 2 * wide, wide)
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    direct_unit = _unit(pulls + wide, wide)
+    mixing_unit = _unit(pulls + 2 * wide, wide)
     total = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, wide, TILE):
         output = start + tl.arange(0, TILE)

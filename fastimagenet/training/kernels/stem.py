@@ -38,7 +38,8 @@ class _NormReluPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: Any, bias: Any, norm: Any, blurs: bool) -> torch.Tensor:
         x = dense(x)
-        terms, y = normalising_terms(x, norm), channels_last((*x.shape[:2], *((n + 1) // 2 for n in x.shape[2:])), x)
+        terms = normalising_terms(x, norm)
+        y = channels_last((*x.shape[:2], *((n + 1) // 2 for n in x.shape[2:])), x)
         winners = torch.empty_like(x if blurs else y, dtype=torch.uint8)
         across, down, extent = _plan(x, y)
         launch(_norm_relu_pool, (across * down,), x, terms, y, winners, *extent, BLURS=blurs)
@@ -49,7 +50,8 @@ class _NormReluPool(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        (x, terms, winners), gradient = ctx.saved_tensors, dense(gradients[0])
+        (x, terms, winners) = ctx.saved_tensors
+        gradient = dense(gradients[0])
         across, down, extent = _plan(x, gradient)
         sums = terms.new_empty(min(down, max(multiprocessors(x) * SUMMING_PROGRAMS // across, 1)), 2, x.shape[1])
         launch(_sum_pooled_gradients, (across, len(sums)), x, gradient, winners, terms, sums, *extent, BLURS=ctx.blurs)
@@ -75,9 +77,12 @@ def _squares(
     down: tl.tensor, across: tl.tensor, pixels: tl.tensor, channels: tl.tensor, height: tl.tensor, width: tl.tensor
 ) -> tuple:
     """A tile's squares, on the input's grid and on the output's, as `_at` takes them."""
-    pixel, channel = down * PIXELS + tl.arange(0, PIXELS)[:, None], across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    y_height, y_width = (height + 1) // 2, (width + 1) // 2
-    image, column = pixel // (y_height * y_width), pixel % y_width
+    pixel = down * PIXELS + tl.arange(0, PIXELS)[:, None]
+    channel = across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    y_height = (height + 1) // 2
+    y_width = (width + 1) // 2
+    image = pixel // (y_height * y_width)
+    column = pixel % y_width
     row = tl.where(pixel < pixels, pixel // y_width % y_height, -8)  # so far up that all its places lie outside
     corner = ((image * height + 2 * row) * width + 2 * column).to(tl.int64) * channels + channel
     own = pixel.to(tl.int64) * channels + channel
@@ -130,13 +135,15 @@ def _norm_relu_pool(
     width: int,
     BLURS: tl.constexpr,
 ) -> None:
-    down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
+    down = tl.program_id(0) // (channels // CHANNELS)
+    across = tl.program_id(0) % (channels // CHANNELS)
     inputs, outputs = _squares(down, across, pixels, channels, height, width)
     scale = by_channel(terms, 1, across, channels)
     own = scale, by_channel(terms, 2, across, channels) - by_channel(terms, 0, across, channels) * scale
     target, exists = _at(outputs, 0, 0)
     if BLURS:
-        result, found = tl.zeros((PIXELS, CHANNELS), tl.float32), ()
+        result = tl.zeros((PIXELS, CHANNELS), tl.float32)
+        found = ()
         for row in tl.static_range(-1, 2):
             for column in tl.static_range(-1, 2):
                 best, winner = _maximum(x, inputs, own, row, column)
@@ -222,7 +229,8 @@ def _sum_pooled_gradients(
 ) -> None:
     across = tl.program_id(0)
     mean = by_channel(terms, 0, across, channels)
-    first, second = tl.zeros((PIXELS, CHANNELS), tl.float32), tl.zeros((PIXELS, CHANNELS), tl.float32)
+    first = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    second = tl.zeros((PIXELS, CHANNELS), tl.float32)
     down = (pixels - 1) // PIXELS - tl.program_id(1)
     while down >= 0:
         inputs, outputs = _squares(down, across, pixels, channels, height, width)
@@ -249,10 +257,13 @@ def _pooled_input_gradient(
     width: int,
     BLURS: tl.constexpr,
 ) -> None:
-    down, across = tl.program_id(0) // (channels // CHANNELS), tl.program_id(0) % (channels // CHANNELS)
+    down = tl.program_id(0) // (channels // CHANNELS)
+    across = tl.program_id(0) % (channels // CHANNELS)
     inputs, outputs = _squares(down, across, pixels, channels, height, width)
-    mean, scale = by_channel(terms, 0, across, channels), by_channel(terms, 1, across, channels)
-    by_mean, by_variance = by_channel(factors, 0, across, channels), by_channel(factors, 1, across, channels)
+    mean = by_channel(terms, 0, across, channels)
+    scale = by_channel(terms, 1, across, channels)
+    by_mean = by_channel(factors, 0, across, channels)
+    by_variance = by_channel(factors, 1, across, channels)
     slopes = _square_slopes(gradient, winners, inputs, outputs, BLURS)
     for place in tl.static_range(4):
         offsets, inside = _at(inputs, place // 2, place % 2)

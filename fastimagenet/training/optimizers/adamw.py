@@ -36,9 +36,12 @@ class AdamW(Optimizer):
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         if self._steps and not self._recipe.max_momentum:
             return self._step_fused(self._adamw, divisor, skip)
-        taken, beta1, beta2 = ~skip, self._scalars.momentum, self._recipe.beta2
+        taken = ~skip
+        beta1 = self._scalars.momentum
+        beta2 = self._recipe.beta2
         for block, steps in self._steps.items():
-            gradient, rate = unscaled_gradient(block, divisor, skip), block.scaled(self._scalars.rate) * taken
+            gradient = unscaled_gradient(block, divisor, skip)
+            rate = block.scaled(self._scalars.rate) * taken
             average = self._buffer("average", block).lerp_(gradient, (1 - beta1) * taken)
             squares = self._buffer("square_average", block).lerp_(gradient.square_(), (1 - beta2) * taken)
             count = steps.add_(taken).clamp(min=1).double()

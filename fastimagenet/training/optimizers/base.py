@@ -14,7 +14,8 @@ class Scalars:
     """Each is a tensor on the device, because a captured graph would replay a Python number's first value for ever."""
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self._recipe, self._peak_rate = recipe, recipe.peak_rate
+        self._recipe = recipe
+        self._peak_rate = recipe.peak_rate
         self._all = torch.zeros(9, device=device)
         (
             self.rate,
@@ -54,7 +55,10 @@ class Optimizer:
     fused = False  # whether it may use Triton kernels, which the self-check has to cover
 
     def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: Scalars, world: World) -> None:
-        self._weights, self._recipe, self._scalars, self._world = weights, recipe, scalars, world
+        self._weights = weights
+        self._recipe = recipe
+        self._scalars = scalars
+        self._world = world
         spared_kinds = {"batch norm": recipe.no_bn_wd, "other": recipe.no_bias_wd, "matrix": False}
         self._spared = {block: block.no_decay or spared_kinds[block.kind] for block in weights.blocks}
         self._buffers: dict[str, dict[Block, torch.Tensor]] = {}
@@ -123,7 +127,8 @@ class Optimizer:
         capturing = skip.is_cuda and torch.cuda.is_current_stream_capturing()
         for group in optimizer.param_groups:
             group.update(lr=group["block"].scaled(self._scalars.rate), capturable=capturing)
-        optimizer.grad_scale, optimizer.found_inf = divisor, skip.float()
+        optimizer.grad_scale = divisor
+        optimizer.found_inf = skip.float()
         optimizer.step()
 
 

@@ -40,7 +40,8 @@ def find_optimizer(reference: str, options: Collection[str]) -> Callable[..., An
                 f"torch has no optimizer {name!r}.{did_you_mean(name, classes)} It has {', '.join(classes)}."
             )
     elif library == "timm":
-        timm, name = require("timm.optim", "timm", "a timm: optimizer"), name.lower()
+        timm = require("timm.optim", "timm", "a timm: optimizer")
+        name = name.lower()
         if (plain := name.removeprefix("lookahead_")) not in (known := timm.list_optimizers()):
             advice = did_you_mean(plain, known) or " timm.optim.list_optimizers() gives the names."
             raise UserError(f"timm has no optimizer {name!r}.{advice}")
@@ -111,7 +112,8 @@ class External(Optimizer):
     waits_for_the_device = True
 
     def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: Scalars, world: World, seed: int) -> None:
-        self._seed, self._name = seed, f"optimizer {recipe.optimizer!r}"
+        self._seed = seed
+        self._name = f"optimizer {recipe.optimizer!r}"
         super().__init__(weights, recipe, scalars, world)
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -123,7 +125,8 @@ class External(Optimizer):
         if found.get("settings") != self._settings():  # torch would bring the old settings back with the state
             log.info("The checkpoint had another optimizer or other settings, so %s starts afresh.", self._name)
             return
-        optimizer, state = self._optimizer, found["state"]
+        optimizer = self._optimizer
+        state = found["state"]
         optimizer.load_state_dict(state)
         if type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict:
             # That casts every tensor to its parameter's type, be it a count or a bf16 average.
@@ -191,7 +194,8 @@ class External(Optimizer):
                 f"{self._name} leaves out {some_of(left_out, 3)}. Give it every parameter in the groups that it is "
                 "called with, and use the recipe's freeze for those that are not to train."
             )
-        self._optimizer, self._factors = optimizer, []
+        self._optimizer = optimizer
+        self._factors = []
         for group in optimizer.param_groups:
             ours = {factor_of.get(each, 1.0) for each in group["params"]} or {1.0}
             if len(ours) > 1:
@@ -234,7 +238,9 @@ class External(Optimizer):
 
     def _report(self) -> None:
         """Say what the optimizer was built with, and where that is not what its author may think."""
-        kind, defaults, decay = type(self._optimizer), self._optimizer.defaults, self._recipe.weight_decay
+        kind = type(self._optimizer)
+        defaults = self._optimizer.defaults
+        decay = self._recipe.weight_decay
         shown = ", ".join(f"{key}={defaults[key]}" for key in ("momentum", "nesterov", "betas") if key in defaults)
         log.info("The optimizer is %s(%s). It runs without CUDA graphs.", kind.__name__, shown)
         bound = getattr(self._make, "keywords", {})  # by functools.partial

@@ -27,7 +27,10 @@ class Block:
     def __init__(
         self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float, no_decay: bool
     ) -> None:
-        self.parameters, self.kind, self.rate_factor, self.no_decay = parameters, kind, rate_factor, no_decay
+        self.parameters = parameters
+        self.kind = kind
+        self.rate_factor = rate_factor
+        self.no_decay = no_decay
         lengths = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in parameters.values())
         *self._offsets, length = 0, *itertools.accumulate(lengths)
         self.master = torch.zeros(length, device=next(iter(parameters.values())).device)

@@ -36,7 +36,8 @@ class Orthogonaliser:
         on_gpu = world.device.type == "cuda"
         longest = max(sum(map(torch.numel, share)) for share in shares)
         self._exchanged = torch.zeros(machine.size, longest, dtype=working_dtype(world.device), device=world.device)
-        self._matrices, self._own = [each for share in shares for each in share], shares[machine.rank]
+        self._matrices = [each for share in shares for each in share]
+        self._own = shares[machine.rank]
         stacks = [_lay_out(share, row) for share, row in zip(shares, self._exchanged, strict=True)]
         self._slots = [slot for own in stacks for stack in own for slot in stack]
         self._own_slots = [slot for stack in stacks[machine.rank] for slot in stack]
@@ -88,7 +89,8 @@ def multiplications(matrix: torch.Tensor) -> int:
 
 def _lay_out(matrices: Sequence[torch.Tensor], flat: torch.Tensor) -> list[torch.Tensor]:
     """Room in `flat` for `matrices`, as one stack for each run of equal shapes."""
-    stacks, start = [], 0
+    stacks = []
+    start = 0
     for shape, run in itertools.groupby(matrices, lambda each: each.shape):
         stop = start + len(list(run)) * shape.numel()
         stacks.append(flat[start:stop].view(-1, *shape))
@@ -126,7 +128,9 @@ class Muon(AdamW):
                 self._matrices.append((block, self._buffer("muon_average", block), direction, orthogonalise))
 
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        rate, momentum, nesterov = self._scalars.rate * ~skip, self._scalars.momentum, self._recipe.nesterov
+        rate = self._scalars.rate * ~skip
+        momentum = self._scalars.momentum
+        nesterov = self._recipe.nesterov
         for block, average, direction, orthogonalise in self._matrices:
             if self.fused:
                 from fastimagenet.training.kernels.muon import muon_direction, muon_step

@@ -21,7 +21,8 @@ class Sgd(Optimizer):
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         if not self._recipe.max_momentum:
             return self._step_fused(self._sgd, divisor, skip)
-        rate, momentum = self._scalars.rate * ~skip, self._scalars.momentum.masked_fill(skip, 1)
+        rate = self._scalars.rate * ~skip
+        momentum = self._scalars.momentum.masked_fill(skip, 1)
         for block in self._weights.blocks:
             gradient = unscaled_gradient(block, divisor, skip).addcmul_(block.master, self._decay(block) * ~skip)
             velocity = self._buffer("momentum", block)
@@ -47,7 +48,8 @@ class Lars(Sgd):
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         for block, masters, gradients in self._matrices:
             decay = super()._decay(block)
-            sizes, slopes = torch.stack(torch._foreach_norm(masters)), torch.stack(torch._foreach_norm(gradients))
+            sizes = torch.stack(torch._foreach_norm(masters))
+            slopes = torch.stack(torch._foreach_norm(gradients))
             trust = self._recipe.lars_trust * sizes / (slopes / divisor + decay * sizes)
             block.gradient.addcmul_(block.master, divisor, value=decay)
             torch._foreach_mul_(gradients, torch.where((sizes > 0) & (slopes > 0), trust, 1.0).unbind())
@@ -75,7 +77,8 @@ class ApexSgd(Optimizer):
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         if skip:
             return
-        rate, momentum = float(self._scalars.rate), float(self._scalars.momentum)
+        rate = float(self._scalars.rate)
+        momentum = float(self._scalars.momentum)
         for block, group in zip(self._weights.blocks, self._sgd.param_groups, strict=True):
             block.gradient.div_(divisor)
             group.update(lr=rate * block.rate_factor, momentum=momentum)

@@ -20,8 +20,10 @@ class RunningStatistics:
         norms = [norm for norm in batch_norms(network) if norm.track_running_stats and not is_frozen(norm)]
         moments = [each for norm in norms for each in (norm.running_mean, norm.running_var) if each is not None]
         counters = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
-        self._moments, self._counters = _Mirror(moments, world.device), _Mirror(counters, world.device)
-        self.moments, self._sum = self._moments.flat, torch.zeros_like(self._moments.flat)
+        self._moments = _Mirror(moments, world.device)
+        self._counters = _Mirror(counters, world.device)
+        self.moments = self._moments.flat
+        self._sum = torch.zeros_like(self._moments.flat)
         name_of = {buffer: name for name, buffer in network.named_buffers()}
         self._lengths = {name_of[moment]: len(moment) for moment in moments}
 
@@ -88,7 +90,8 @@ class _Mirror:
 
 class MovingAverage:
     def __init__(self, weights: MasterWeights, statistics: RunningStatistics) -> None:
-        self._weights, self._statistics = weights, statistics
+        self._weights = weights
+        self._statistics = statistics
         self._live = [*(block.master for block in weights.blocks), statistics.moments]
         self._averages = [flat.clone() for flat in self._live]
 

@@ -48,7 +48,9 @@ class CompileCosts:
     """The figures are kept within torch's cache of compiled code, so that they are deleted with it."""
 
     def __init__(self, step: Step, captured: bool) -> None:
-        self._step, self._captured, world = step, captured, step.world
+        self._step = step
+        self._captured = captured
+        world = step.world
         parts = (step.network, step.dtype, world.grouped, describe_device(world.device), torch.__version__)
         self._path = cache_location() / "costs" / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.json"
         self._measured = _Measured()
@@ -77,7 +79,8 @@ class CompileCosts:
         block = copy.deepcopy(block)
         # The compiler's own start comes once, whatever it compiles.
         compile_static(torch.neg)(step.scalars.rate)
-        eager, compiled = _pass_of(block, block, arguments), _pass_of(compile_static(block), block, arguments)
+        eager = _pass_of(block, block, arguments)
+        compiled = _pass_of(compile_static(block), block, arguments)
         eager()
         seconds = seconds_for(compiled, step.world) * _layers(step.network) / _layers(block)
         alone = World(step.world.device)
@@ -97,7 +100,8 @@ def _typical_block(network: nn.Module) -> nn.Module | None:
     """The middle one of the repeated kind of module that holds the most layers between its copies."""
     containers = nn.Sequential | nn.ModuleList | nn.ModuleDict
     blocks = [each for each in network.modules() if _layers(each) > 1 and not isinstance(each, containers)]
-    copies, layers = Counter(map(type, blocks)), Counter[type]()
+    copies = Counter(map(type, blocks))
+    layers = Counter[type]()
     for block in blocks:
         layers[type(block)] += _layers(block) * (copies[type(block)] > 1)
     kind = max(+layers, key=layers.__getitem__, default=None)
@@ -143,8 +147,13 @@ class Compiling:
         note: Callable[[str], None],
         say: Callable[[str], None],
     ) -> None:
-        self._step, self._preflight, self._world = step, preflight, step.world
-        self._check_of, self._fault, self._note, self._say = check_of, fault, note, say
+        self._step = step
+        self._preflight = preflight
+        self._world = step.world
+        self._check_of = check_of
+        self._fault = fault
+        self._note = note
+        self._say = say
         self.seconds = 0.0
 
     def covers(self, shape: Shape) -> bool:
@@ -160,7 +169,8 @@ class Compiling:
                 return self._give_up(f"the compiled step {fault}")
 
     def where_it_pays(self, captures: bool) -> None:
-        step, passed_over = self._step, []
+        step = self._step
+        passed_over = []
         # Without graphs, the host's time counts too.
         seconds_of = Shape.seconds_for_passes if captures else Shape.seconds_a_step
         costs = CompileCosts(step, captures) if self._world.is_main else None
@@ -209,7 +219,8 @@ class Compiling:
         self, shape: Shape, costs: CompileCosts | None, seconds_of: Callable[[Shape, Step], float], eager: float
     ) -> str | None:
         """Compile `shape`, and keep that if it is faster. Returns why nothing more should be compiled, if so."""
-        check, misses = self._check_of(shape, other_kernels=True), counters["inductor"]["fxgraph_cache_miss"]
+        check = self._check_of(shape, other_kernels=True)
+        misses = counters["inductor"]["fxgraph_cache_miss"]
         cost, failure = self._on_all_ranks(lambda: self._compile(shape))
         if not failure and (fault := self._fault(check)):
             failure = f"the compiled step {fault}"

@@ -122,7 +122,8 @@ def compiling_ahead(step: Step, kinds: Sequence[Kernels], shapes: Sequence[Shape
 def _launch_on_meta(step: Step, kinds: Sequence[Kernels], shapes: Sequence[Shape]) -> None:
     tensors = (*step.network.parameters(), *step.network.buffers())
     stand_ins = {id(each): torch.empty_like(each, device="meta").requires_grad_(each.requires_grad) for each in tensors}
-    network, kernels = copy.deepcopy(step.network, stand_ins), kernels_for(torch.device("meta"))
+    network = copy.deepcopy(step.network, stand_ins)
+    kernels = kernels_for(torch.device("meta"))
     for kind in kinds:
         for shape in shapes if kind == "folded" else shapes[:1]:  # which blocks are folded depends on the shape
             images = torch.empty(shape.shards[-1].images, shape.size, shape.size, 3, dtype=step.dtype, device="meta")
@@ -142,7 +143,11 @@ class PathChoice:
         watchdog: Watchdog,
         say: Callable[[str], None],
     ) -> None:
-        self._step, self._preflight, self._options, self._mark, self._say = step, preflight, options, mark, say
+        self._step = step
+        self._preflight = preflight
+        self._options = options
+        self._mark = mark
+        self._say = say
         self._watchdog = watchdog  # NCCL's own timeout does not cover graphs
         self._shapes = preflight.shapes
         self._kinds = [kind for shape in self._shapes for kind in shape.kinds]
@@ -168,7 +173,8 @@ class PathChoice:
             self._say("building the kernels")
 
     def make(self) -> None:
-        step, options = self._step, self._options
+        step = self._step
+        options = self._options
         if not self._paths:
             return
         with self._mark.trying("torch"):
@@ -199,7 +205,8 @@ class PathChoice:
             | {"seconds": self._step_seconds[shape], "pass_seconds": self._pass_seconds[shape]}
             for shape in self._shapes
         ]
-        captured, fused = bool(self._step.graph_pool), self._step.kernels != "torch"
+        captured = bool(self._step.graph_pool)
+        fused = self._step.kernels != "torch"
         return {
             "captured": captured,
             "fused": fused,

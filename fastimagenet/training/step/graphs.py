@@ -22,7 +22,8 @@ from fastimagenet.errors import some_of
 from fastimagenet.training.optimizers.master_weights import Block, MasterWeights
 
 # How many attributes, closures and containers deep the search goes, and the most items that it reads of a container.
-DEPTH, ITEMS = 4, 256
+DEPTH = 4
+ITEMS = 256
 
 
 class HostState:
@@ -106,7 +107,8 @@ class GradientBuckets:
     """Averages gradients over the ranks in the network's precision, a bucket at a time, during the backward pass."""
 
     def __init__(self, weights: MasterWeights, ranks: int) -> None:
-        self._ranks, limit = ranks, bucket_bytes(weights)
+        self._ranks = ranks
+        limit = bucket_bytes(weights)
         # Matrices come first. Biases and norms are small, and complete only when the pass ends.
         self._buckets = [bucket for block in weights.blocks for bucket in _cut(block, limit)]
         self._sent: list[dist.Work] = []
@@ -136,7 +138,8 @@ class GradientBuckets:
 
     def receive(self) -> None:
         """Put the averages into the fp32 gradients. The device waits for them, and the host does not."""
-        sent, self._sent = self._sent, []
+        sent = self._sent
+        self._sent = []
         for bucket, work in zip(self._buckets, sent, strict=True):
             work.wait()
             bucket.master_gradient.copy_(bucket.gradient)
@@ -152,7 +155,8 @@ class GradientBuckets:
 def _cut(block: Block, limit: int) -> Iterator[_Bucket]:
     """Cut `block` into buckets of about `limit` bytes from its end, where the backward pass begins."""
     flat = torch.zeros_like(block.weights)
-    slots, stop = block.views(flat), len(flat)
+    slots = block.views(flat)
+    stop = len(flat)
     names: list[str] = []
     for name in reversed(slots):
         names.append(name)
@@ -160,7 +164,8 @@ def _cut(block: Block, limit: int) -> Iterator[_Bucket]:
         if not start or flat[start:stop].nbytes >= limit:
             parameters = [block.parameters[each] for each in names]
             yield _Bucket(parameters, [slots[each] for each in names], flat[start:stop], block.gradient[start:stop])
-            names, stop = [], start
+            names = []
+            stop = start
 
 
 # Each pass that the host queues ahead of the GPU keeps a batch in memory.
@@ -171,7 +176,8 @@ class GraphPool:
     """Records CUDA graphs that share one pool of memory. They must run one at a time, and leave no output behind."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._memory = device, torch.cuda.graph_pool_handle()
+        self._device = device
+        self._memory = torch.cuda.graph_pool_handle()
         self._queued: deque[torch.cuda.Event] = deque()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._kept: list[object] = []
@@ -183,7 +189,8 @@ class GraphPool:
 
     def record(self, work: Callable[[], object]) -> Callable[[], None]:
         """Return a function that replays `work`. Recording runs its Python, but none of its kernels."""
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.current_stream(self._device)
         self._graphs.append(graph)
         recordable = None if stream == torch.cuda.default_stream(self._device) else stream
         # The loader's and NCCL's threads go on using CUDA meanwhile.
@@ -234,7 +241,8 @@ def why_not_recordable(
     Trying to record it is no way to find out: a failed recording can leave CUDA unusable, and a graph that lacks the
     host's part of the work records without complaint.
     """
-    generators, before = _host_generators(device), host_state()
+    generators = _host_generators(device)
+    before = host_state()
     try:
         with _waits_forbidden(device):
             work()

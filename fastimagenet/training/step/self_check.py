@@ -47,7 +47,8 @@ class _ComparingKernels:
     """Stands in for the module `kernels`, and runs each of its layers beside the reference."""
 
     def __init__(self, kernels: Any, names: dict[nn.Module, str]) -> None:
-        self._kernels, self._names = kernels, names
+        self._kernels = kernels
+        self._names = names
         self.errors: list[tuple[str, torch.Tensor]] = []
 
     def __getattr__(self, layer: str) -> Callable[..., Any]:
@@ -86,9 +87,11 @@ def _with_gradients(outputs: Any, inputs: list[torch.Tensor], slopes: list[torch
 @contextmanager
 def _exact_products() -> Iterator[None]:
     """A user's program may have allowed tf32. Tuning convolutions that only the reference runs would waste seconds."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
     before = matmul.fp32_precision, cudnn.benchmark
-    matmul.fp32_precision, cudnn.benchmark = "ieee", False
+    matmul.fp32_precision = "ieee"
+    cudnn.benchmark = False
     try:
         yield
     finally:
@@ -104,10 +107,13 @@ FEWEST_VALUES = 32
 MANY_VALUES = 2049
 # A tensor's change may be off by this many times what rounding did to it. Its length, which rounding moves less, may
 # be off by fewer. Both may also be off by a share of the change itself.
-ERROR_MARGIN, GROWTH_MARGIN, LEAST_TOLERANCE = 3.0, 1.5, 0.02
+ERROR_MARGIN = 3.0
+GROWTH_MARGIN = 1.5
+LEAST_TOLERANCE = 0.02
 # Where rounding moves a gradient by more than this share, the margins would let even a lost one through. A few are
 # always that noisy, since they nearly cancel, so this has to hold for nine in ten.
-MOST_ROUNDING, SHARP_SHARE = 0.6, 0.9
+MOST_ROUNDING = 0.6
+SHARP_SHARE = 0.9
 BRANCH_SCALE = 0.2  # of each residual branch, where `init_bn0` would start it at 0
 # BatchNorm's outputs are raised by this many deviations. A value that rounding moves across a ReLU's kink changes its
 # gradient completely, so few should lie there.
@@ -124,7 +130,8 @@ class SelfCheck:
     """Make it while `step` is on the plain path for `shape`, and ask for its `fault` on the fast one."""
 
     def __init__(self, step: Step, shape: Shape, *, other_kernels: bool) -> None:
-        self._step, self._shape = step, shape
+        self._step = step
+        self._shape = shape
         self._before, self._drift = self._change_without_gradients()
         self._expected = self._take_steps()
         # A graph runs the same kernels, and only sums the ranks in another order. Other kernels round otherwise.
@@ -151,7 +158,8 @@ class SelfCheck:
 
     def layer_fault(self) -> str | None:
         """Which layer of the step's own kernels differs from torch in fp32, on this rank."""
-        step, count = self._step, self._shape.shards[-1].images
+        step = self._step
+        count = self._shape.shards[-1].images
 
         def compare(count: int) -> str | None:
             images = self._noise(count, _generator(step, step.world.rank), disturbed=False).images
@@ -179,13 +187,16 @@ class SelfCheck:
         return ordered[int(SHARP_SHARE * (len(ordered) - 1))] if ordered else 0.0
 
     def _agrees(self, name: str, change: torch.Tensor) -> bool:
-        size, rounding, least = self._size(name), self._rounding[name], LEAST_TOLERANCE * self._size(name)
+        size = self._size(name)
+        rounding = self._rounding[name]
+        least = LEAST_TOLERANCE * self._size(name)
         if name in self._before:  # a change can be as small as the rounding of what it is added to
             least += torch.finfo(torch.float32).eps * self._before[name].norm().item()
         margin = GROWTH_MARGIN
         if len(change) >= MANY_VALUES and size:  # among so many values, rounding is nearly at right angles to it
             margin = min(margin, max(0.15, 2.5 / math.sqrt(_carrying(self._expected[name]))) + rounding / size)
-        error, growth = (change - self._expected[name]).norm().item(), abs(change.norm().item() - size)
+        error = (change - self._expected[name]).norm().item()
+        growth = abs(change.norm().item() - size)
         return error <= ERROR_MARGIN * rounding + least and growth <= margin * rounding + least
 
     def _compare(self, changes: Samples) -> str | None:
@@ -214,7 +225,9 @@ class SelfCheck:
 
     def _take_steps(self, disturb_backward: bool = False, disturb_forward: bool = False) -> Samples:
         """Train on noise from the trial state, and return a sample of how each tensor changed."""
-        step, generator, losses = self._step, _generator(self._step, self._step.world.rank), []
+        step = self._step
+        generator = _generator(self._step, self._step.world.rank)
+        losses = []
         with _trial_state(step, RELU_SHIFT) as state:
             if disturb_backward:
                 step.scale.value.mul_(0.9)
@@ -257,10 +270,13 @@ def _kind(name: str) -> tuple[str, ...]:
 def _trial_state(step: Step, relu_shift: float) -> Iterator[Samples]:
     """Within this, every branch of the network counts. It then puts everything back."""
     state = step.state()
-    original, scale = {name: tensor.clone() for name, tensor in state.items()}, step.scale.value.clone()
-    masters, generator = step.weights.master_of, _generator(step, 0)
+    original = {name: tensor.clone() for name, tensor in state.items()}
+    scale = step.scale.value.clone()
+    masters = step.weights.master_of
+    generator = _generator(step, 0)
     with step.buffers_kept():
-        closing, done = set(closing_norms(step.network)), set()
+        closing = set(closing_norms(step.network))
+        done = set()
         for norm in (norms := batch_norms(step.network)):
             if norm.training and norm.weight in masters and norm.bias in masters:
                 size = BRANCH_SCALE if norm in closing else masters[norm.weight].abs().mean().clamp(min=BRANCH_SCALE)
@@ -287,7 +303,8 @@ def _redraw(parameters: list[torch.Tensor], generator: torch.Generator, matrices
     """
     norms = torch.stack(torch._foreach_norm(parameters)).tolist() if parameters else []
     for parameter, norm in zip(parameters, norms, strict=True):
-        size, inputs = norm / math.sqrt(parameter.numel()), parameter[0].numel() if parameter.ndim else 1
+        size = norm / math.sqrt(parameter.numel())
+        inputs = parameter[0].numel() if parameter.ndim else 1
         if size < FAINT / math.sqrt(inputs):
             parameter.normal_(0, BRANCH_SCALE / math.sqrt(inputs), generator=generator)
         elif matrices and inputs > 1 and math.isfinite(size):

@@ -53,7 +53,8 @@ class _Loss(nn.Module):
     def __init__(self, forward: Forward, objective: Objective) -> None:
         super().__init__()
         # A partial keeps a teacher's weights out of DDP's sight.
-        self.run_network, self._objective = forward, partial(objective)
+        self.run_network = forward
+        self._objective = partial(objective)
 
     def forward(self, batch: TrainingBatch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         wrapper = self.run_network
@@ -80,7 +81,11 @@ class Step:
         objective: Objective | None = None,
         no_decay: Collection[str] = (),
     ) -> None:
-        self.recipe, self.world, self.dtype, self.classes, self._seed = recipe, world, dtype, classes, seed
+        self.recipe = recipe
+        self.world = world
+        self.dtype = dtype
+        self.classes = classes
+        self._seed = seed
         self.weights = MasterWeights(network, world.device, dtype, rate_factors(network, recipe, classes), no_decay)
         self.network = self.weights.network
         self.forward = Forward(self.network)
@@ -123,7 +128,8 @@ class Step:
         for shard in shards:
             self.scalars.set(number, rate, shard.weight, len(shards), dry_run, epoch)
             self._seed_generators(derive_key("dropout", self._seed, number, shard.number))
-            batch, last = self._training_batch(take()), shard is shards[-1]
+            batch = self._training_batch(take())
+            last = shard is shards[-1]
             if captured := self._graphs.get(PassKind(len(batch.images), batch.images.shape[-1], last)):
                 inputs, replay = captured
                 inputs.images.copy_(batch.images)
@@ -176,7 +182,10 @@ class Step:
         """Go back to the plain path. NCCL cannot shut down while a graph holds its collectives."""
         if self.graph_pool and graphs.has_failed_for_good(self.world.device):
             return  # destroying a graph would then abort the process, and the error would be lost
-        pool, self._graphs, self.graph_pool, self._buckets = self.graph_pool, {}, None, None
+        pool = self.graph_pool
+        self._graphs = {}
+        self.graph_pool = None
+        self._buckets = None
         if pool:
             pool.close()
 
@@ -300,7 +309,8 @@ class Step:
         after_backward: Callable[[], None] = lambda: None,
     ) -> None:
         """The work that a graph records. Whatever differs between two passes of one kind has to be in a tensor."""
-        by_ddp, by_buckets = bool(last and self._ddp and not buckets), buckets if last else None
+        by_ddp = bool(last and self._ddp and not buckets)
+        by_buckets = buckets if last else None
         passes = self.scalars.passes if self._accumulates else None
         try:
             with (
