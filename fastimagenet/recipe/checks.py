@@ -1,23 +1,19 @@
-"""Keys that are each valid, but do not go together."""
+"""Keys that are each valid, but do not go together or were probably not meant."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from fastimagenet.errors import some_of
+from fastimagenet.recipe.keys import BUILT_IN_OPTIMIZERS, RecipeKeys
 from fastimagenet.user_code import is_reference
 
-if TYPE_CHECKING:
-    from fastimagenet.recipe.recipe import Recipe
-
-BUILT_IN_OPTIMIZERS = ("sgd", "apex-sgd", "adamw", "lars", "muon")
 # Ten times what AdamW and Muon are usually given, and below what SGD is.
 _ADAPTIVE_RATE_LIMIT = 0.1
 _LARGEST_STD = 10
 
 
-def contradictions(recipe: "Recipe") -> Iterator[str]:
+def contradictions(recipe: RecipeKeys) -> Iterator[str]:
     """Yield each reason why the recipe cannot run."""
     if recipe.warmup_epochs >= recipe.epochs:
         yield f"warmup_epochs is {recipe.warmup_epochs:g}, and the run has {recipe.epochs} epochs. Make it fewer."
@@ -56,7 +52,7 @@ def scale_fault(mean: Sequence[float], std: Sequence[float]) -> str | None:
     return "mean and std are for pixels from 0 to 1. Divide them by 255: mean = {}, std = {}.".format(*meant)
 
 
-def doubts(recipe: "Recipe") -> Iterator[str]:
+def likely_mistakes(recipe: RecipeKeys) -> Iterator[str]:
     """Yield a warning for each setting that can run, but was probably not meant."""
     for number, (before, phase) in enumerate(itertools.pairwise(recipe.phases), 2):
         if phase.lr == before.lr and phase.lr[0] != phase.lr[1]:

@@ -2,43 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
-from fastimagenet.recipe.recipe import Phase, Recipe
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What each phase's `lr` is multiplied by. It goes by epochs, so a change of batch does not bend it."""
-
-    recipe: Recipe
-
-    def at(self, epochs_done: float) -> float:
-        recipe = self.recipe
-        if epochs_done < self._warmup:
-            return epochs_done / self._warmup
-        left = 1 - (epochs_done - self._warmup) / (self._epochs - self._warmup)
-        match recipe.lr_shape:
-            case "constant":
-                return 1.0
-            case "step":
-                return recipe.lr_step_factor ** sum(epochs_done > epoch for epoch in recipe.lr_steps)
-            case "cosine":
-                height = (1 - math.cos(math.pi * left)) / 2
-            case "polynomial":
-                height = left**recipe.lr_power
-            case "linear" | "triangular":
-                height = left
-        return recipe.lr_floor + (1 - recipe.lr_floor) * height
-
-    @cached_property
-    def _epochs(self) -> int:
-        return self.recipe.epochs
-
-    @cached_property
-    def _warmup(self) -> float:
-        return self.recipe.warmup_epochs or (self._epochs / 2 if self.recipe.lr_shape == "triangular" else 0.0)
-
+from fastimagenet.recipe.keys import Phase
+from fastimagenet.recipe.recipe import Recipe
 
 IMAGENET_TRAIN_IMAGES = 1_281_167
 
@@ -54,21 +20,20 @@ class Epoch:
     images_before: int = 0
     phase_number: int = 1
     validates: bool = True
-    shape: Shape | None = None
+    recipe: Recipe | None = None  # for its lr_shape
 
     def rate(self, step: int) -> float:
         """The learning rate of this epoch's `step`, counted from 0. A ramp reaches its end on its last step."""
         first, last = self.phase.lr
         done = self.number_in_phase * self.steps + step + 1
         rate = max(first + (last - first) * done / (self.phase.epochs * self.steps), 0.0)
-        return rate * self.shape.at(self.number + (step + 1) / self.steps) if self.shape else rate
+        return rate * _lr_shape(self.recipe, self.number + (step + 1) / self.steps) if self.recipe else rate
 
 
 def plan_epochs(recipe: Recipe, images: int) -> list[Epoch]:
     epochs: list[Epoch] = []
     steps_before = 0
     images_before = 0
-    shape = Shape(recipe)
     total = recipe.epochs
     for phase_number, phase in enumerate(recipe.phases, 1):
         global_batch = recipe.ranks * phase.batch
@@ -86,9 +51,30 @@ def plan_epochs(recipe: Recipe, images: int) -> list[Epoch]:
                     images_before=images_before,
                     phase_number=phase_number,
                     validates=done % recipe.val_every == 0 or done == total,
-                    shape=shape,
+                    recipe=recipe,
                 )
             )
-            steps_before = steps_before + steps
-            images_before = images_before + steps * global_batch
+            steps_before += steps
+            images_before += steps * global_batch
     return epochs
+
+
+def _lr_shape(recipe: Recipe, epochs_done: float) -> float:
+    """Return what a phase's `lr` is multiplied by. It goes by epochs, so a change of batch does not bend it."""
+    epochs = recipe.epochs
+    warmup = recipe.warmup_epochs or (epochs / 2 if recipe.lr_shape == "triangular" else 0.0)
+    if epochs_done < warmup:
+        return epochs_done / warmup
+    left = 1 - (epochs_done - warmup) / (epochs - warmup)
+    match recipe.lr_shape:
+        case "constant":
+            return 1.0
+        case "step":
+            return recipe.lr_step_factor ** sum(epochs_done > epoch for epoch in recipe.lr_steps)
+        case "cosine":
+            height = (1 - math.cos(math.pi * left)) / 2
+        case "polynomial":
+            height = left**recipe.lr_power
+        case "linear" | "triangular":
+            height = left
+    return recipe.lr_floor + (1 - recipe.lr_floor) * height
