@@ -1,4 +1,4 @@
-"""A recipe as people write it: TOML, keyword arguments and overrides, with errors that name the place and the remedy."""
+"""A recipe as people write it: TOML, keyword arguments and overrides. Errors name the place and the remedy."""
 
 import os
 import re
