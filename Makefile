@@ -18,7 +18,7 @@ SITE_PACKAGES := 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PILLOW_TESTS := tests/data/pixels/test_jpeg.py tests/data/store/test_encodings.py tests/runs/test_released_formats.py \
 	tests/test_installation.py::test_a_pack_and_a_train
 
-.PHONY: setup demo test test-lengthy test-slow test-oldest test-oldest-triton test-conda-pillow lint bench bench-cold gpu-check gpu-bundle
+.PHONY: setup demo test test-lengthy test-slow test-oldest test-oldest-triton test-conda-pillow lint docs bench bench-cold gpu-check gpu-bundle
 
 setup: .venv/.dev
 
@@ -98,6 +98,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# A broken link or anchor is a warning, and any warning fails the build.
+docs: setup
+	$(BIN)/python docs/generate.py
+	$(BIN)/sphinx-build --quiet --fresh-env --nitpicky --fail-on-warning docs site
 
 bench: .venv-peers/.installed
 	$(BIN)/python -m benchmarks.loader "$(PHOTOGRAPHS)" --peers .venv-peers/bin/python

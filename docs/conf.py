@@ -1,0 +1,8 @@
+"""Sphinx's settings for `make docs`."""
+
+project = "fastimagenet"
+extensions = ["myst_parser"]
+html_theme = "furo"
+html_title = project
+html_show_copyright = False
+myst_heading_anchors = 4  # GitHub's anchors, so that a link works both there and on the site
