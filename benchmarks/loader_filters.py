@@ -30,7 +30,7 @@ IMAGES = 200
 
 
 def kernels_of(commit: str, scratch: Path) -> ModuleType:
-    """Import that commit's `pixels.crops`, from a package of another name."""
+    """Import that commit's crop kernels, from a package of another name."""
     command = ["git", "-C", str(Path(__file__).parents[1]), "archive", f"{commit}:fastimagenet"]
     (package := scratch / "earlier").mkdir()
     subprocess.run(["tar", "-xC", package], input=subprocess.check_output(command), check=True)
@@ -38,7 +38,7 @@ def kernels_of(commit: str, scratch: Path) -> ModuleType:
         path.write_text(path.read_text().replace("fastimagenet", package.name))
     (package / "__init__.py").write_text("")
     sys.path.append(str(scratch))
-    return importlib.import_module(f"{package.name}.pixels.crops")
+    return importlib.import_module(f"{package.name}.data.pixels.crops")
 
 
 def renderer(kernels: ModuleType, plan: Plan, out: np.ndarray, bicubic: bool = False) -> Callable[[], int]:

@@ -10,8 +10,7 @@ from PIL import Image, ImageDraw
 from fastimagenet.data.loader import gpu_renderer
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.pixels.blocks import unpack_region
-from fastimagenet.data.pixels.crops import CROP, LEFT, TOP, render_crops
-from fastimagenet.data.pixels.layouts import BLOCKS, RAW
+from fastimagenet.data.pixels.crops import BLOCKS, CROP, LEFT, RAW, TOP, render_crops
 from fastimagenet.data.store.format import INDEX_RECORD
 
 
@@ -33,9 +32,7 @@ class Case(NamedTuple):
         starts = regions[:, TOP] // side * strides + regions[:, LEFT] // side * unit_bytes
         table = gpu_renderer.window_table(self.plan, regions, starts, strides, side).to(device)
         out = torch.empty(1, *self.expected.shape, dtype=torch.uint8, device=device)
-        resize(
-            torch.tensor(self.content, device=device), self.layout, table, gpu_renderer.most_taps(self.plan), None, out
-        )
+        resize(torch.tensor(self.content, device=device), self.layout, table, None, out)
         return out[0].cpu().numpy()
 
 

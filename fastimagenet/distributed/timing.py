@@ -45,10 +45,10 @@ def queued_seconds(work: Callable[[], object], host_seconds: float) -> Callable[
 def device_seconds(work: Callable[[], object], world: World) -> float:
     """Return about how long `work` would take as a CUDA graph, on the slowest rank."""
     launching = min(seconds_for(work, world), TRIES_SECONDS / 4)  # a first call may also load or tune kernels
-    timer = (
-        (lambda: queued_seconds(work, launching)()) if world.device.type == "cuda" else lambda: seconds_for(work, world)
-    )
-    return world.greatest(min(timer(), timer()))  # a host that stalls would add to the GPU's time
+    on_gpu = world.device.type == "cuda"
+    # The better of two, since a host that stalls would add to the GPU's time.
+    tries = (queued_seconds(work, launching)() if on_gpu else seconds_for(work, world) for _ in range(2))
+    return world.greatest(min(tries))
 
 
 def mean_seconds(work: Callable[[], object], seconds: float, world: World) -> float:
@@ -59,8 +59,8 @@ def mean_seconds(work: Callable[[], object], seconds: float, world: World) -> fl
     while slowest < seconds or done < 2:
         # In growing rounds, since a GPU that is waited for after each call would seem slower than it is.
         count = max(1, min(2 * done, int((seconds - slowest) * done / slowest))) if done else 1
-        done = done + count
-        own = own + seconds_for(work, world, count)
+        done += count
+        own += seconds_for(work, world, count)
         slowest = world.greatest(own)
     return own / done
 

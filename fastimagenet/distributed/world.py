@@ -1,4 +1,4 @@
-"""This process among the others that torchrun started, and its device."""
+"""This process among the others that torchrun started: joining them, working with them, and losing them."""
 
 import datetime
 import itertools
@@ -25,37 +25,17 @@ from fastimagenet.distributed.ranks import (
 )
 from fastimagenet.errors import LostPeerError, UserError, first_line
 
-
-def is_lost_peer(error: BaseException) -> bool:
-    """Whether this is only the echo of another rank's failure. Gloo's errors have no type of their own."""
-    return isinstance(error, torch.distributed.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
-
-
-def collective_failure(error: RuntimeError, starting: bool) -> UserError:
-    """The error to end with after a collective has failed. NCCL's own account of the cause is kept."""
-    rank = rank_and_host()
-    text = str(error)
-    cause = re.sub(r"^\[\S+\] ", "", first_line(error)).partition(". ")[0]
-    if last_error := re.search(r"Last error:\s*(?!Exception raised)(\S.*)", text):
-        cause += f". Last error: {last_error[1].strip().rstrip('.')}"
-    if "/dev/shm" in cause:
-        remedy = "Give it more shared memory: in Docker, with --shm-size=8g or --ipc=host."
-        return UserError(f"{rank} could not set up NCCL: {cause}. {remedy}")
-    if starting and "NCCL error" in text and "ncclRemoteError" not in text:
-        return UserError(f"{rank} could not set up NCCL: {cause}. Run again with NCCL_DEBUG=INFO to learn more.")
-    return LostPeerError(
-        f"{rank} lost the other ranks: {cause}. Look for an earlier error on another machine, or raise --timeout if "
-        "they are only slow. The same command resumes the run."
-    )
-
-
 Value = TypeVar("Value")
 # Later versions of torch have renamed it.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+# By address and port: the store at which the ranks meet, which stays open, and a count of the groups made on it.
+_stores: dict[tuple[str | None, str | None], tuple[dist.Store, Iterator[int]]] = {}
 
 
 @dataclass(frozen=True)
 class World:
+    """The ranks of a run. Every rank has to make the same calls, in the same order."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -124,7 +104,7 @@ class World:
         return results
 
     def first_error(self, own: str | None) -> str | None:
-        """The objection of the lowest rank that has one."""
+        """The error of the lowest rank that has one."""
         return next(filter(None, self.from_each(lambda: own)), None)
 
     def synchronize(self) -> None:
@@ -149,11 +129,15 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
         patience = datetime.timedelta(seconds=timeout)
         starting = True
         try:
-            store, joins = _rendezvous_store(os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT"), patience)
-            # A script may train and then evaluate. Its second group must not find the first one's addresses.
-            fresh = dist.PrefixStore(f"fastimagenet/{next(joins)}", store)
-            place: dict[str, Any] = {"rank": global_rank(), "world_size": world_size(), "store": fresh}
-            dist.init_process_group(backend, timeout=patience, device_id=device if on_gpu else None, **place)
+            store = _fresh_store(patience)
+            dist.init_process_group(
+                backend,
+                timeout=patience,
+                world_size=world_size(),
+                rank=global_rank(),
+                store=store,
+                device_id=device if on_gpu else None,
+            )
             world = World(device, dist.get_rank(), dist.get_world_size(), grouped=True)
             world.greatest(0.0)  # NCCL opens its connections for the first collective
             starting = False
@@ -166,13 +150,33 @@ def join_world(choice: DeviceChoice = "auto", timeout: int = DEFAULT_TIMEOUT) ->
         dist.destroy_process_group()
 
 
-_stores: dict[tuple[str | None, str | None], tuple[dist.Store, Iterator[int]]] = {}
+def _fresh_store(patience: datetime.timedelta) -> dist.Store:
+    """A script may train and then evaluate. Its second group must not find the first one's addresses."""
+    address = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if address not in _stores:
+        _stores[address] = next(dist.rendezvous("env://", timeout=patience))[0], itertools.count()
+    store, joins = _stores[address]
+    return dist.PrefixStore(f"fastimagenet/{next(joins)}", store)
 
 
-def _rendezvous_store(
-    address: str | None, port: str | None, patience: datetime.timedelta
-) -> tuple[dist.Store, Iterator[int]]:
-    """Return the store at which the ranks meet, which stays open, and a count of the groups made on it."""
-    if (address, port) not in _stores:
-        _stores[address, port] = next(dist.rendezvous("env://", timeout=patience))[0], itertools.count()
-    return _stores[address, port]
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether this is only the echo of another rank's failure. Gloo's errors have no type of their own."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+
+
+def collective_failure(error: RuntimeError, starting: bool) -> UserError:
+    """The error to end with after a collective has failed. NCCL's own account of the cause is kept."""
+    rank = rank_and_host()
+    text = str(error)
+    cause = re.sub(r"^\[\S+\] ", "", first_line(error)).partition(". ")[0]
+    if last_error := re.search(r"Last error:\s*(?!Exception raised)(\S.*)", text):
+        cause += f". Last error: {last_error[1].strip().rstrip('.')}"
+    if "/dev/shm" in cause:
+        remedy = "Give it more shared memory: in Docker, with --shm-size=8g or --ipc=host."
+        return UserError(f"{rank} could not set up NCCL: {cause}. {remedy}")
+    if starting and "NCCL error" in text and "ncclRemoteError" not in text:
+        return UserError(f"{rank} could not set up NCCL: {cause}. Run again with NCCL_DEBUG=INFO to learn more.")
+    return LostPeerError(
+        f"{rank} lost the other ranks: {cause}. Look for an earlier error on another machine, or raise --timeout if "
+        "they are only slow. The same command resumes the run."
+    )

@@ -1,27 +1,50 @@
-"""The augmentations of augment.py as Triton kernels.
+"""Colour jitter and RandAugment as Triton kernels. augment.py has their references in plain torch.
 
-The first makes each image's look-up tables. The second moves its pixels, looks them up and blends them. The arithmetic
-is in torchvision's order, since results are truncated and a later operation can magnify one grey level.
+RandAugment takes two. The first makes each image's look-up tables, and the second moves its pixels, looks them up and
+blends them. Their arithmetic is in torchvision's order, since results are truncated and a later operation can magnify
+one grey level.
 """
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from fastimagenet.data.loader.augment import Kind, operations
-from fastimagenet.data.loader.plans import Augmentation
+from fastimagenet.data.loader.plans import OperationKind
 from fastimagenet.data.loader.transfer import Transfer
 
 JITTER_BLOCK = 2048  # pixels that a program takes at once
+BLOCK = 1024  # pixels that a program counts at once, and bytes that a program transforms
+
+CONTRAST = tl.constexpr(OperationKind.CONTRAST.value)
+AUTOCONTRAST = tl.constexpr(OperationKind.AUTOCONTRAST.value)
+EQUALIZE = tl.constexpr(OperationKind.EQUALIZE.value)
+SATURATION = tl.constexpr(OperationKind.SATURATION.value)
+SHARPNESS = tl.constexpr(OperationKind.SHARPNESS.value)
 
 
-def blend_with_kernel(pixels: torch.Tensor, blends: torch.Tensor) -> None:
+def jitter(pixels: torch.Tensor, blends: torch.Tensor) -> None:
     count, height, width, _ = pixels.shape
     jitter_kernel[(count,)](pixels, blends, height * width, JITTER_BLOCK, num_warps=8)
+
+
+def randaugment(
+    pixels: torch.Tensor, drawn: np.ndarray, tables: Sequence[torch.Tensor], transfer: Transfer
+) -> torch.Tensor:
+    """Apply each image's `drawn` operations, which are rows of the `tables` of `augment.tabulate`."""
+    count, height, width, _ = pixels.shape
+    kinds, weights, sources, levels = tables
+    lookups = transfer.device_buffer((count, 3, 256), torch.uint8)
+    out = transfer.device_buffer(pixels.shape, torch.uint8)
+    for choices in transfer.upload(drawn.T.astype(np.int32, order="C")):
+        lookup_kernel[count, 3](pixels, choices, kinds, weights, levels, lookups, height * width, BLOCK)
+        transform_kernel[count, triton.cdiv(3 * height * width, BLOCK)](
+            pixels, choices, kinds, weights, sources, lookups, out, height, width, BLOCK
+        )
+        pixels, out = out, pixels
+    return pixels
 
 
 @triton.jit
@@ -68,55 +91,6 @@ def jitter_kernel(pixels: tl.tensor, blends: tl.tensor, area: int, BLOCK: tl.con
         for channel in tl.static_range(3):
             tl.store(image + 3 * place + channel, (colours[channel] + 0.5).to(tl.int32).to(tl.uint8), place < area)
         start += BLOCK
-
-
-class Tables(NamedTuple):
-    """Each has a row for each of the 28 choices."""
-
-    kinds: torch.Tensor
-    weights: torch.Tensor  # of the image, and of what it is blended with
-    sources: torch.Tensor  # for each pixel, the pixel that it comes from, or -1 for black
-    levels: torch.Tensor  # what each grey level becomes, unless that depends on the image
-
-
-# Sizes follow one another, so old ones are dropped. Each transfer has its own, as only its stream follows the upload.
-@lru_cache(maxsize=2)
-def tabulate(magnitude: int, height: int, width: int, transfer: Transfer) -> Tables:
-    listed = operations(magnitude, height, width)
-    # Counted from 1, since torchvision fills with 0.
-    numbered = torch.arange(1, height * width + 1, dtype=torch.float32).view(1, height, width)
-    ramp = torch.arange(256, dtype=torch.uint8).view(1, 1, 256)
-    tables = Tables(
-        kinds=torch.tensor([each.kind for each in listed], dtype=torch.int32),
-        weights=torch.tensor([[each.factor, 1 - each.factor] for each in listed], dtype=torch.float32),
-        sources=torch.cat([each.apply(numbered) if each.kind == Kind.MOVE else numbered for each in listed]).int() - 1,
-        levels=torch.cat([each.apply(ramp) if each.kind == Kind.RELEVEL else ramp for each in listed]),
-    )
-    return Tables(*map(transfer.upload, tables))
-
-
-BLOCK = 1024  # pixels that a program counts at once, and bytes that a program transforms
-
-CONTRAST = tl.constexpr(Kind.CONTRAST.value)
-AUTOCONTRAST = tl.constexpr(Kind.AUTOCONTRAST.value)
-EQUALIZE = tl.constexpr(Kind.EQUALIZE.value)
-SATURATION = tl.constexpr(Kind.SATURATION.value)
-SHARPNESS = tl.constexpr(Kind.SHARPNESS.value)
-
-
-def augment_with_kernels(pixels: torch.Tensor, augmentation: Augmentation, transfer: Transfer) -> torch.Tensor:
-    count, height, width, _ = pixels.shape
-    kinds, weights, sources, levels = tabulate(augmentation.magnitude, height, width, transfer)
-    rounds = transfer.upload(torch.from_numpy(augmentation.choices.T.astype(np.int32, order="C")))
-    lookups = transfer.device_buffer((count, 3, 256), torch.uint8)
-    pixels, out = pixels.contiguous(), transfer.device_buffer(pixels.shape, torch.uint8)
-    for choices in rounds:
-        lookup_kernel[count, 3](pixels, choices, kinds, weights, levels, lookups, height * width, BLOCK)
-        transform_kernel[count, triton.cdiv(3 * height * width, BLOCK)](
-            pixels, choices, kinds, weights, sources, lookups, out, height, width, BLOCK
-        )
-        pixels, out = out, pixels
-    return pixels
 
 
 @triton.jit

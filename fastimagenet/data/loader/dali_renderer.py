@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,10 @@ import torch
 
 from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import Plan
-from fastimagenet.data.loader.renderer import CpuRenderer, Finish
+from fastimagenet.data.loader.renderer import Finish, Renderer
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.loader.transfer import Transfer
-from fastimagenet.data.pixels.crops import HEIGHT, LEFT, TOP, WIDTH, copy_regions
-from fastimagenet.data.pixels.layouts import JPEG
+from fastimagenet.data.pixels.crops import HEIGHT, JPEG, LEFT, TOP, WIDTH, copy_regions
 from fastimagenet.errors import UserError
 from fastimagenet.options import RendererName
 
@@ -33,7 +32,7 @@ _INPUTS = ("jpeg", "start", "extent", "size", "flip")
 log = logging.getLogger(__name__)
 
 
-class DaliRenderer(CpuRenderer):
+class DaliRenderer(Renderer):
     """Validation and centre crops stay on the CPU path, so that an accuracy never depends on DALI's decoder and filter.
 
     So does a batch with any bicubic crop, since DALI's cubic filter is up to tens of grey levels from Pillow's.
@@ -49,11 +48,7 @@ class DaliRenderer(CpuRenderer):
         self._being_copied: deque[tuple[Any, Any]] = deque()  # DALI's outputs, each with its copy's event
         self._met_bicubic = False
 
-    def check(self, sources: Sequence[StoredImages]) -> None:
-        if (layouts := {images.layout for images in sources if images.split == "train"}) and JPEG not in layouts:
-            log.warning("DALI decodes only JPEGs, and these images are not. The cpu loader takes its place.")
-
-    def path_of(self, images: StoredImages, stage: int) -> RendererName:
+    def path_of(self, images: StoredImages, group: int) -> RendererName:
         return "dali" if _is_for_dali(images) else "cpu"
 
     def start(self, plan: Plan, normaliser: Normaliser | None = None) -> Finish:
@@ -81,7 +76,8 @@ class DaliRenderer(CpuRenderer):
             images = self._take_output(stream)
             self._fed -= 1
         except Exception:
-            self._pipeline, self._fed = None, 0  # it may be unusable now, so a new one gets the later plans again
+            self._pipeline = None  # it may be unusable now, so a new one gets the later plans again
+            self._fed = 0
             super().start(plan)()  # if an image is damaged, this names it
             raise
         finally:

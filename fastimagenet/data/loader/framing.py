@@ -47,9 +47,8 @@ class Framing(BaseModel):
         return crop_pct_for(self.size, self.resized_side)
 
     def in_words(self) -> str:
-        return f"crop_pct {self.crop_pct:.3g}, {self.interpolation}" + f", {self.resize_mode}" * (
-            self.resize_mode != "crop"
-        )
+        words = f"crop_pct {self.crop_pct:.3g}, {self.interpolation}"
+        return words if self.resize_mode == "crop" else f"{words}, {self.resize_mode}"
 
     def resized(self, sides: np.ndarray) -> np.ndarray:
         """Return the resized height and width of pictures, for `sides` of shape 2 x N."""

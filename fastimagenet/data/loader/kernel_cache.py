@@ -12,6 +12,7 @@ import numpy as np
 from fastimagenet.data.loader.sampling import draw_crops, shuffle
 from fastimagenet.data.pixels.crops import (
     CROP,
+    JPEG,
     copy_regions,
     covering_units,
     crops_kernel,
@@ -20,7 +21,6 @@ from fastimagenet.data.pixels.crops import (
     render_crops,
 )
 from fastimagenet.data.pixels.jit import CAN_CACHE, is_cached
-from fastimagenet.data.pixels.layouts import JPEG
 from fastimagenet.data.store.format import INDEX_RECORD
 from fastimagenet.distributed.ranks import local_rank
 

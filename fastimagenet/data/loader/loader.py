@@ -7,6 +7,7 @@ import operator
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self, SupportsInt, get_args
 
@@ -17,9 +18,9 @@ from numpy.typing import ArrayLike
 
 from fastimagenet.data.loader.framing import Framing, centre_filter
 from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
-from fastimagenet.data.loader.plans import Plan, TrainingPlanner, ValidationBatch, ValidationPlanner, joined
+from fastimagenet.data.loader.plans import Plan, TrainingPlanner, ValidationBatch, ValidationPlanner
 from fastimagenet.data.loader.prefetch import Batch, Prefetcher, make_renderer
-from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.sampling import WeightedImages
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.store.format import Size, parse_size, size_rank
@@ -31,117 +32,9 @@ from fastimagenet.options import RendererName
 from fastimagenet.recipe.recipe import Interpolation, ResizeMode
 from fastimagenet.utils.files import user_path
 
+EpochAndStep = tuple[int, int]
+
 log = logging.getLogger(__name__)
-
-
-class PassPlanner:
-    """Combines either order, shuffled or stored, with either kind of crop, random or central."""
-
-    def __init__(
-        self,
-        random: TrainingPlanner,
-        framing: Framing,
-        batch: int,
-        rank: int,
-        world_size: int,
-        *,
-        shuffle: bool,
-        augment: bool,
-        rect: bool,
-        views: int,
-        drop_last: bool,
-    ) -> None:
-        self._random = random
-        self._batch = batch
-        self._rank = rank
-        self._world_size = world_size
-        self._shuffle = shuffle
-        self._augment = augment
-        self._views = views
-        self._ordered = ValidationPlanner(random.images, random.size, batch, rect, rank, world_size, framing)
-        if drop_last:
-            self.steps = len(random.images) // (batch * world_size)
-        else:
-            self.steps = math.ceil(len(random.images) / (batch * world_size)) if shuffle else len(self._ordered.batches)
-        self.images = self.steps * batch if shuffle or drop_last else sum(len(b.samples) for b in self._ordered.batches)
-
-    def samples(self, epoch: int, step: int) -> np.ndarray:
-        if self._shuffle:
-            return self._random.samples(epoch, self._start(step), self._batch)
-        return self._ordered.batches[step].samples
-
-    def plan(self, epoch: int, step: int) -> Plan:
-        """Plan one batch. With several views, it holds all the first views, then all the second, and so on."""
-        samples = self.samples(epoch, step)
-        size = self._random.size
-        if self._augment:
-            return joined([self._random.crop(samples, epoch, self._start(step), view) for view in range(self._views)])
-        shape = (size, size) if self._shuffle else self._ordered.batches[step].shape
-        return self._ordered.plan(ValidationBatch(samples, shape))
-
-    def plans_from(self, first_epoch: int, first_step: int) -> Iterator[Plan]:
-        for epoch in itertools.count(first_epoch):
-            for step in range(first_step if epoch == first_epoch else 0, self.steps):
-                yield self.plan(epoch, step)
-
-    def _start(self, step: int) -> int:
-        return (step * self._world_size + self._rank) * self._batch
-
-
-class Position(NamedTuple):
-    epoch: int
-    step: int
-
-
-class Dataset:
-    """Describes a Loader's images on all ranks, in the store's order. Only the Loader gives their pixels."""
-
-    def __init__(self, images: StoredImages) -> None:
-        self._images = images
-        self.classes = images.store.classes
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    @cached_property
-    def targets(self) -> torch.Tensor:
-        """The label of each image."""
-        return torch.from_numpy(self._images.labels.astype(np.int64))
-
-    @cached_property
-    def indices(self) -> torch.Tensor:
-        """The position of each image in its split of the whole store."""
-        return torch.from_numpy(self._images.store.indices(self._images.split, np.arange(len(self))))
-
-
-class Sampler:
-    """Holds a Loader's epoch. Iterating gives this rank's images of the next pass, as positions in `dataset`."""
-
-    def __init__(self, planner: PassPlanner, dataset: Dataset) -> None:
-        self._planner = planner
-        self.dataset = dataset
-        self.start = Position(0, 0)  # of the next pass
-        self.reached = Position(0, 0)  # after the last batch that was taken
-
-    def set_epoch(self, epoch: Any) -> None:
-        """Choose the order and crops of the next pass."""
-        try:
-            whole = int(epoch) == epoch
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            whole = False
-        if not whole:
-            raise UserError(f"The epoch cannot be {epoch!r}. Give set_epoch a whole number.")
-        if int(epoch) != self.start.epoch:  # or a loaded state would lose its place within the epoch
-            self.start = Position(int(epoch), 0)
-        self.reached = self.start
-
-    def __len__(self) -> int:
-        return self._planner.images
-
-    def __iter__(self) -> Iterator[int]:
-        epoch, first_step = self.start
-        for step in range(first_step, self._planner.steps):
-            yield from self._planner.samples(epoch, step).tolist()
 
 
 class LabelledImages(NamedTuple):
@@ -156,39 +49,92 @@ class IndexedImages(NamedTuple):
 
 
 class Loader:
-    """Batches of (images, labels) from a packed store; images are N x 3 x H x W and channels_last.
+    """Gives batches from a packed store to a training loop of your own.
 
-    `split="train"` shuffles globally, cuts random resized crops, flips, and fills the last batch by wrapping
-    round. Each pass is the next epoch unless `set_epoch` says otherwise. `split="val"` gives the centre crop of
-    each image exactly once, with a short last batch.
+    It takes the place of torchvision's `ImageFolder`, its transforms and the `DataLoader`. A batch is `(images,
+    labels)`, already on `device`. The images are N x 3 x H x W, in the channels_last memory format.
+
+    ```python
+    loader = fastimagenet.Loader(DATA, split="train", size=128, batch=512, device="cuda")
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        for images, labels in loader:
+            ...
+    ```
+
+    You may keep a batch for as long as you like, and leave a loop early. The loader's threads do not survive a fork, so
+    make it in the process that uses it. They end when it is closed or collected.
 
     Args:
-        size: The side of the crops.
-        source: The stored size to cut them from, or else the smallest above it. Defaults to `size`, and for
-            centre crops to one that needs no enlarging, if there is one.
-        batch: Images in a batch of this rank.
-        workers: Threads. Defaults to this rank's share of the cores, less one on a GPU.
-        normalize: Whether to give `dtype` floats, less `mean` and over `std`, or uint8.
-        augment: Whether to cut random crops and flip them, or cut centre crops. Defaults to yes for "train".
-        shuffle: Whether to shuffle, or give each image once in the store's order. Defaults to yes for "train".
-        drop_last: Leave out the images that do not fill a last batch on every rank.
-        indices: Give (images, labels, indices), with each image's position in its split of the whole store.
-        views: The number of random crops of each image. With more than one, `images` is a tuple.
-        classes: The names of the classes to keep. Labels count from 0 in this order.
-        fraction: The share of each class's training images to keep.
-        weights: How often to draw each image, relative to the others, or "balanced" for each class equally often.
+        data: The folder of a store that `fastimagenet prep` or `fastimagenet.pack` made.
+        split: `"train"` or `"val"`. It also sets the defaults of `augment` and `shuffle`.
+        size: The side of the crops, in pixels.
+        source: The stored size to cut the crops from, such as `160` or `"full"`. If the store lacks it, the next size
+            up is read. The default is `size` for random crops. For centre crops it is `size / crop_pct`, or the
+            largest size if none is that large.
+        batch: The number of images in a batch, on this rank.
+        workers: The number of threads. The default is this rank's share of the cores, less one on a GPU.
+        device: Where the batches are delivered: `"cpu"`, `"cuda"` or `"cuda:N"`.
+        normalize: Whether to scale pixels to the range 0 to 1, subtract `mean` and divide by `std`. If not, the images
+            are uint8.
+        dtype: The float type of normalised images.
+        mean: The mean of red, green and blue, for pixels from 0 to 1. The default is ImageNet's.
+        std: Their standard deviations, likewise.
+        augment: Whether to cut random crops, as torchvision's `RandomResizedCrop` does, and flip half of them. If not,
+            each image is resized and its centre is cut out. The default is true for `"train"`.
+        shuffle: Whether each epoch has a new order. The last batch is then filled with images from the start of the
+            epoch, so that every batch is full and every rank has as many. If not, each image comes exactly once, in
+            the store's order, so the last batch is short and one rank may get fewer batches than another. The default
+            is true for `"train"`.
+        drop_last: Whether to leave out the images that do not fill a last batch on every rank.
+        indices: Whether a batch is `(images, labels, indices)`. An index is the image's position in its split of the
+            store, and is the same in every epoch and every subset.
+        views: The number of random crops of each image. With 2 or more, `images` is a tuple of that many batches, each
+            with its own crops, flips and augmentation.
+        classes: The names of the classes to keep. Their labels count from 0 in this order. The default is all.
+        fraction: The share of each class's training images to keep. They are the same images for every seed, and
+            those of a smaller fraction are among those of a larger one. It does not change validation.
+        weights: How often to draw each image. `"balanced"` draws each class equally often. Or give a number for each
+            image of the subset, or of the whole split: an image is drawn in proportion to it, and never if it is 0.
+            An epoch keeps its length. It needs `shuffle`.
         min_scale: The least share of an image's area that a random crop covers.
-        color_jitter: How far brightness, contrast and saturation may change, such as 0.4.
-        random_erasing: The share of images in which a random box is set to zero.
-        rect: Cut centre crops as rectangles that follow the images' aspect ratios.
-        crop_pct: The share of the resized image that a centre crop keeps. Defaults to 1 / 1.14, or to 1 with
-            "squash" and "pad".
-        interpolation: "bilinear", "bicubic", or "random" for either in random crops and bicubic in centre crops.
-        resize_mode: "crop" cuts off a long image's ends, "squash" makes it a square, and "pad" fills it out to one.
-        rank, world_size: This process's share of each epoch. They default to torch.distributed's or torchrun's.
-        loader: Where the pixels are made: "auto", "cpu", "device", "dali" or "resident". All get the same crops.
-            The attribute `path` says which is in use.
-        read_ahead: Whether to request images from the disk early. Defaults to yes for a store too large to cache.
+        color_jitter: With a value S, brightness, contrast and saturation are each scaled by a random factor from 1 - S
+            to 1 + S, as by torchvision's `ColorJitter(S, S, S)`. It needs `augment`.
+        random_erasing: The share of the images in which a random box is set to zero, after normalising, as by
+            torchvision's `RandomErasing`. It needs `augment`.
+        rect: Whether centre crops are rectangles with a short side of `size`. The images are then sorted by aspect
+            ratio into groups of 128, and each group is cropped to its mean shape.
+        crop_pct: The share of the resized image that a centre crop keeps: the short side is resized to `size /
+            crop_pct`. The default is 1 / 1.14, or 1 with `"squash"` and `"pad"`.
+        interpolation: The filter for resizing, `"bilinear"` or `"bicubic"`. `"random"` takes either for each random
+            crop, and bicubic for centre crops.
+        resize_mode: How a long image becomes a square. `"crop"` cuts off its ends, `"squash"` resizes both sides to
+            the same length, and `"pad"` fits the long side and fills the rest with the mean colour.
+        seed: Decides the order, the crops and the augmentation, together with the epoch. The numbers of threads and
+            ranks and the batch size do not change them.
+        rank: This process's number, from 0. Each rank gets its own share of the images, in validation too. The default
+            is torch.distributed's, or else torchrun's.
+        world_size: The number of ranks, with the same default. Give 1 for all the images on this rank.
+        loader: Where the pixels are made. Every choice gets the same order and crops. `"cpu"` decodes and resizes in
+            the threads. `"device"` copies each crop's stored bytes to the GPU and resizes there. `"resident"` keeps
+            all the images on the GPU if they fit in 80% of its free memory, and needs a store in blocks or raw pixels.
+            `"dali"` decodes JPEGs with NVIDIA DALI, and needs the `dali` extra. `"auto"` takes `"device"` for blocks
+            and raw pixels on a GPU, if its pixels agree with the CPU's, and otherwise `"cpu"`.
+        read_ahead: Whether to ask the disk for each batch's bytes a few batches early. The default is true where the
+            stored size takes over half of the memory.
+
+    Attributes:
+        classes: The class names, in the order of their labels.
+        source: The stored size that is read.
+        path: Where the pixels are made: `"cpu"`, `"device"`, `"resident"` or `"dali"`.
+        num_images: The number of images, on all ranks together.
+        batch_size: The argument `batch`.
+        drop_last: The argument of that name.
+        dataset: Has a length, `classes`, and the `targets` and `indices` of all the images. It cannot give pixels.
+        sampler: Has `set_epoch` and a length, and lists this rank's next epoch as positions in `dataset`.
+
+    Raises:
+        UserError: If an argument or the store is unusable, and later if an image turns out to be damaged.
     """
 
     batch_sampler = None  # Lightning reads this from anything that has a sampler
@@ -285,51 +231,57 @@ class Loader:
             interpolation=interpolation,
             resize_mode=resize_mode,
         )
-        self._planner = PassPlanner(
-            random,
-            framing,
-            batch,
-            rank,
-            world_size,
-            shuffle=shuffle,
-            augment=augment,
-            rect=rect,
-            views=views,
-            drop_last=drop_last,
-        )
+        ordered = ValidationPlanner(images, size, batch, rect, rank, world_size, framing)
         self.dataset = Dataset(images)
-        self.sampler = Sampler(self._planner, self.dataset)
-        self._views = views
+        self.sampler = Sampler(
+            self.dataset, random, ordered, batch, rank, world_size, shuffle, augment, views, drop_last
+        )
         self._with_indices = indices
 
         normalisation = Normalisation(dtype, mean, std) if normalize else None
         renderer = make_renderer(loader, device, workers, [images])
         self._prefetcher = Prefetcher(renderer, normalisation, read_ahead)
         self._stop_threads = weakref.finalize(self, self._prefetcher.close, False)
-        self._prefetcher.prepare([Stage([images])])
+        self._prefetcher.prepare([PhaseGroup([images])])
         self.path = renderer.path_of(images, 0)
         self._process = os.getpid()
-        self._queued: Position | None = None  # of the batch that the prefetcher gives next
+        self._queued: EpochAndStep | None = None  # of the batch that the prefetcher gives next
         self._current_pass = object()
 
     def set_epoch(self, epoch: SupportsInt) -> None:
-        """Choose the order and crops of the next pass, or of an iterator that has not given a batch yet."""
+        """Choose the order and crops of the next loop over the loader, or of one that has not given a batch yet.
+
+        Without this call, each loop is the next epoch.
+
+        Args:
+            epoch: The epoch's number, from 0. Give every rank the same.
+        """
         self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, int]:
-        """Return the place after the last batch that was taken, which `load_state_dict` goes on from."""
+        """Return the place after the last batch that was taken, to save with a checkpoint.
+
+        Returns:
+            The `epoch`, and how many of its `images` all the ranks together have taken.
+        """
         epoch, step = self.sampler.reached
         return {"epoch": epoch, "images": step * self._global_batch}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Begin the next pass where `state_dict` was called, unless `set_epoch` then names another epoch."""
+        """Make the next loop go on from a saved place, unless `set_epoch` then names another epoch.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         step = min(int(state["images"]) // self._global_batch, len(self))
-        self.sampler.start = self.sampler.reached = Position(int(state["epoch"]), step)
+        self.sampler.start = self.sampler.reached = (int(state["epoch"]), step)
 
     def __len__(self) -> int:
-        return self._planner.steps
+        """Return the number of batches in an epoch, on this rank."""
+        return self.sampler.steps
 
     def __iter__(self) -> Iterator[Any]:
+        """Begin a loop over one epoch. This ends any earlier loop over the same loader."""
         self._current_pass = object()
         self._check(self._current_pass)
         if self._default_share and self._default_share[1] < _share(None, None)[1]:
@@ -342,7 +294,7 @@ class Loader:
         return self._pass(self._current_pass)
 
     def close(self) -> None:
-        """Stop the threads now, rather than when the loader is collected."""
+        """Stop the threads now, rather than when the loader is collected. Leaving a `with` block does the same."""
         self._stop_threads.detach()
         if self._process == os.getpid():  # a fork has no threads to stop, and may have copied a held lock
             self._prefetcher.close()
@@ -357,19 +309,19 @@ class Loader:
         # The epoch is settled only at the first batch, since Lightning calls `set_epoch` after `iter`.
         self._check(this_pass)
         epoch, first_step = self.sampler.start
-        self.sampler.start = Position(epoch + 1, 0)
+        self.sampler.start = (epoch + 1, 0)
         for step in range(first_step, len(self)):
             self._check(this_pass)
-            self._queue(Position(epoch, step))
+            self._queue((epoch, step))
             self._queued = None  # in case the batch fails
             batch = self._prefetcher.take()
-            following = Position(epoch, step + 1) if step + 1 < len(self) else Position(epoch + 1, 0)
+            following = (epoch, step + 1) if step + 1 < len(self) else (epoch + 1, 0)
             self._queued = self.sampler.reached = following
             yield self._result(batch)
 
-    def _queue(self, position: Position) -> None:
+    def _queue(self, position: EpochAndStep) -> None:
         if len(self) and self._queued != position:
-            self._prefetcher.follow(self._planner.plans_from(*position))
+            self._prefetcher.follow(self.sampler.plans_from(*position))
             self._queued = position
 
     def _check(self, this_pass: object) -> None:
@@ -382,15 +334,115 @@ class Loader:
 
     def _result(self, batch: Batch) -> LabelledImages | IndexedImages:
         images: Any = batch.images
-        labels = batch.labels
-        indices = batch.indices
-        if self._views > 1:
-            count = len(labels) // self._views
+        count = len(images) // self.sampler.views
+        if self.sampler.views > 1:
             # With a plain split, changing one view in place would spoil the backward pass through another.
             images = tuple(images.unsafe_split(count))
-            labels = labels[:count]
-            indices = indices[:count]
-        return IndexedImages(images, labels, indices) if self._with_indices else LabelledImages(images, labels)
+        if self._with_indices:
+            return IndexedImages(images, batch.labels[:count], batch.indices[:count])
+        return LabelledImages(images, batch.labels[:count])
+
+
+class Dataset:
+    """Describes a Loader's images on all ranks, in the store's order. Only the Loader gives their pixels."""
+
+    def __init__(self, images: StoredImages) -> None:
+        self._images = images
+        self.classes = images.store.classes
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    @cached_property
+    def targets(self) -> torch.Tensor:
+        """The label of each image."""
+        return torch.from_numpy(self._images.labels.astype(np.int64))
+
+    @cached_property
+    def indices(self) -> torch.Tensor:
+        """The position of each image in its split of the whole store."""
+        return torch.from_numpy(self._images.store.indices(self._images.split, np.arange(len(self))))
+
+
+@dataclass(eq=False, repr=False)
+class Sampler:
+    """A Loader's batches on this rank: in shuffled or stored order, with random or centre crops.
+
+    Iterating gives the images of the next pass, as positions in `dataset`.
+    """
+
+    dataset: Dataset
+    random: TrainingPlanner
+    ordered: ValidationPlanner
+    batch: int
+    rank: int
+    world_size: int
+    shuffle: bool
+    augment: bool
+    views: int
+    drop_last: bool
+    start: EpochAndStep = (0, 0)  # of the next pass
+    reached: EpochAndStep = (0, 0)  # after the last batch that was taken
+
+    @cached_property
+    def steps(self) -> int:
+        batches = len(self.dataset) / (self.batch * self.world_size)
+        if self.drop_last:
+            return math.floor(batches)
+        return math.ceil(batches) if self.shuffle else len(self.ordered.batches)
+
+    def set_epoch(self, epoch: Any) -> None:
+        """Choose the order and crops of the next pass."""
+        try:
+            whole = int(epoch) == epoch
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            whole = False
+        if not whole:
+            raise UserError(f"The epoch cannot be {epoch!r}. Give set_epoch a whole number.")
+        if int(epoch) != self.start[0]:  # or a loaded state would lose its place within the epoch
+            self.start = (int(epoch), 0)
+        self.reached = self.start
+
+    def __len__(self) -> int:
+        if self.shuffle or self.drop_last:
+            return self.steps * self.batch
+        return sum(len(each.samples) for each in self.ordered.batches)
+
+    def __iter__(self) -> Iterator[int]:
+        epoch, first_step = self.start
+        for step in range(first_step, self.steps):
+            yield from self._batch_at(epoch, step).samples.tolist()
+
+    def plans_from(self, first_epoch: int, first_step: int) -> Iterator[Plan]:
+        for epoch in itertools.count(first_epoch):
+            for step in range(first_step if epoch == first_epoch else 0, self.steps):
+                batch = self._batch_at(epoch, step)
+                if self.augment:
+                    position = self._position(step)
+                    yield _joined(
+                        [self.random.crop(batch.samples, epoch, position, view) for view in range(self.views)]
+                    )
+                else:
+                    yield self.ordered.plan(batch)
+
+    def _batch_at(self, epoch: int, step: int) -> ValidationBatch:
+        if self.shuffle:
+            return ValidationBatch(
+                self.random.samples(epoch, self._position(step), self.batch), (self.random.size,) * 2
+            )
+        return self.ordered.batches[step]
+
+    def _position(self, step: int) -> int:
+        return (step * self.world_size + self.rank) * self.batch
+
+
+def _joined(views: list[Plan]) -> Plan:
+    """Return one plan with all the first views, then all the second, and so on."""
+    if len(views) == 1:
+        return views[0]
+    names = [name for name, value in vars(views[0]).items() if isinstance(value, np.ndarray)]
+    fields: dict = {name: np.concatenate([getattr(plan, name) for plan in views]) for name in names}
+    return replace(views[0], **fields)
 
 
 def _plain(number: Any) -> Any:

@@ -1,8 +1,8 @@
 """What each batch holds: which images, and which crop of each. No pixel is touched here."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,19 @@ class Augmentation(NamedTuple):
     choices: np.ndarray  # for each image, the operations to apply, in order
 
 
+class OperationKind(IntEnum):
+    """What a kernel has to do for one of RandAugment's operations."""
+
+    IDENTITY = auto()
+    MOVE = auto()  # each pixel is another pixel, or black
+    RELEVEL = auto()  # each grey level becomes another, whatever the image
+    CONTRAST = auto()
+    AUTOCONTRAST = auto()
+    EQUALIZE = auto()
+    SATURATION = auto()
+    SHARPNESS = auto()
+
+
 class Place(NamedTuple):
     """Where a batch belongs in a run."""
 
@@ -47,6 +60,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """All that decides one batch's pixels."""
+
     images: StoredImages
     samples: np.ndarray  # positions in `images`
     records: np.ndarray  # of the store's index, one for each sample
@@ -62,6 +77,7 @@ class Plan:
         return len(self.samples)
 
     def regions(self) -> np.ndarray:
+        """Return the (top, left, height, width) of the stored pixels that each crop reads."""
         return find_regions(self.records, self.crops, self.shape)
 
     def row_bytes(self) -> np.ndarray:
@@ -78,17 +94,10 @@ class Plan:
         return self.images.store.indices(self.images.split, self.samples)
 
 
-def joined(plans: Sequence[Plan]) -> Plan:
-    """Return one plan with the images of all `plans`, which come from one planner without RandAugment."""
-    if len(plans) == 1:
-        return plans[0]
-    names = [name for name, value in vars(plans[0]).items() if isinstance(value, np.ndarray)]
-    fields: dict = {name: np.concatenate([getattr(plan, name) for plan in plans]) for name in names}
-    return replace(plans[0], **fields)
-
-
 @dataclass(frozen=True)
 class TrainingPlanner:
+    """Plans random crops of shuffled images. Any part of any epoch can be planned without the rest."""
+
     images: StoredImages
     size: int
     min_scale: float
@@ -145,7 +154,7 @@ class TrainingPlanner:
         if self.random_erasing:
             erased = draw_erased_boxes(key("erase"), positions, self.random_erasing, self.size)
         shape = (self.size, self.size)
-        unpadded = filled_boxes(records, crops, shape) if self.resize_mode == "pad" else None
+        unpadded = _filled_boxes(records, crops, shape) if self.resize_mode == "pad" else None
         return Plan(self.images, samples, records, crops, shape, augmentation, None, jitter, erased, unpadded)
 
 
@@ -169,7 +178,7 @@ def _draw_shares(key: int, start: int, records: np.ndarray, min_scale: float, pa
     crops["confined"] = not pad
 
 
-def filled_boxes(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+def _filled_boxes(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     """Return the (top, left, height, width) of the output pixels whose centres lie within each image."""
     starts = []
     lengths = []
@@ -238,7 +247,7 @@ def centre_crops(records: np.ndarray, framing: Framing, shape: tuple[int, int]) 
     crops["top"], crops["left"] = framing.margins(resized, wanted) * sides / resized
     crops["height"], crops["width"] = wanted * (sides / resized)
     crops["bicubic"] = framing.interpolation == "bicubic"
-    return crops, filled_boxes(records, crops, shape) if framing.resize_mode == "pad" else None
+    return crops, _filled_boxes(records, crops, shape) if framing.resize_mode == "pad" else None
 
 
 def own_rectangle(height: int, width: int, size: int) -> tuple[int, int]:

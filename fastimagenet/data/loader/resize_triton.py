@@ -1,11 +1,10 @@
-"""`windows.resize_windows` as one Triton kernel, from the stored bytes to the normalised batch."""
+"""`gpu_renderer.resize_windows` as one Triton kernel, from the stored bytes to the normalised batch."""
 
 import torch
 import triton
 import triton.language as tl
 
-from fastimagenet.data.pixels.crops import BILINEAR, DOWN_FIRST
-from fastimagenet.data.pixels.layouts import BLOCKS, Layout
+from fastimagenet.data.pixels.crops import BILINEAR, BLOCKS, DOWN_FIRST, Layout
 from fastimagenet.data.pixels.resize import EDGE_SLACK
 
 PIXELS = 256  # of the output, for each program
@@ -13,14 +12,8 @@ _BILINEAR, _DOWN_FIRST, _EDGE_SLACK = map(tl.constexpr, (BILINEAR, DOWN_FIRST, E
 
 
 def resize_windows(
-    stored: torch.Tensor,
-    layout: Layout,
-    table: torch.Tensor,
-    taps: tuple[int, int],
-    affine: torch.Tensor | None,
-    out: torch.Tensor,
+    stored: torch.Tensor, layout: Layout, table: torch.Tensor, affine: torch.Tensor | None, out: torch.Tensor
 ) -> None:
-    """Each crop takes only its own number of taps, so `taps` is not needed."""
     count, height, width, _ = out.shape
     grid = count, triton.cdiv(height * width, PIXELS)
     resize_kernel[grid](stored, len(stored), table, affine, out, height, width, layout == BLOCKS, PIXELS)

@@ -15,7 +15,8 @@ from fastimagenet.data.pixels.jit import kernel
 MAX_RATIO = 4 / 3
 CROP_ATTEMPTS = 10
 RANDAUGMENT_CHOICES = 28  # 14 operations, each with two signs
-ERASED_AREA, ERASED_RATIO = (0.02, 0.33), (0.3, 3.3)  # torchvision's defaults
+ERASED_AREA = (0.02, 0.33)  # torchvision's defaults
+ERASED_RATIO = (0.3, 3.3)
 _FEISTEL_ROUNDS = 6
 _MIN_HALF_BITS = 4  # narrower halves shuffle tiny sets unevenly
 
@@ -93,7 +94,7 @@ def draw_crops(key: int, start: int, records: np.ndarray, min_scale: float, out:
 
 
 @kernel
-def draw_integers(key: int, counters: np.ndarray, below: int, out: np.ndarray) -> None:
+def _draw_integers(key: int, counters: np.ndarray, below: int, out: np.ndarray) -> None:
     """Fill a row of `out` for each counter, with numbers from 0 up to `below`."""
     for i in range(len(out)):
         own = intp(_mix(key, counters[i]))
@@ -104,7 +105,7 @@ def draw_integers(key: int, counters: np.ndarray, below: int, out: np.ndarray) -
 def integers(key: int, counters: np.ndarray, below: int, each: int) -> np.ndarray:
     """Return a row of `each` numbers, from 0 up to `below`, for each counter."""
     drawn = np.empty((len(counters), each), np.intp)
-    draw_integers(key, counters, below, drawn)
+    _draw_integers(key, counters, below, drawn)
     return drawn
 
 
@@ -114,7 +115,11 @@ def uniforms(key: int, counters: np.ndarray, each: int) -> np.ndarray:
 
 
 def draw_jitter(key: int, positions: np.ndarray, strength: float) -> np.ndarray:
-    """Return the blends that `jitter.py` describes, distributed as `ColorJitter(strength, strength, strength)`."""
+    """Return three blends for each position, distributed as `ColorJitter(strength, strength, strength)`.
+
+    Brightness, contrast and saturation each blend an image with something else: black, its mean grey, or its grey copy.
+    So a blend is the weights of (the image, its mean grey, its grey copy), and the three are applied in turn.
+    """
     drawn = uniforms(key, positions, 6)
     factors = 1 + strength * (2 * drawn[:, :3] - 1)
     order = np.argsort(drawn[:, 3:])

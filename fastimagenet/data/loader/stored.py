@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from fastimagenet.data.loader.sampling import WeightedImages, balanced_weights
-from fastimagenet.data.pixels.layouts import LAYOUTS, first_outside
+from fastimagenet.data.pixels.crops import LAYOUTS, first_outside
 from fastimagenet.data.pixels.pages import check_items
 from fastimagenet.data.store.format import Size
 from fastimagenet.data.store.reader import Store

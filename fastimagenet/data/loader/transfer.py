@@ -49,20 +49,16 @@ class Transfer:
     def return_freed_memory(self) -> None:
         """Give the device back what torch's allocator has kept. This waits for the device, so it has to be rare."""
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor
+    def upload(self, values: torch.Tensor | np.ndarray) -> torch.Tensor:
+        """Return `values` on the device, without waiting for the copy."""
+        return torch.as_tensor(values, device="cpu")
 
     def side_stream(self) -> AbstractContextManager[Any]:
         """Return a context in which device work runs beside the training step, on a stream of its own."""
         return nullcontext()
 
     def ready_event(self) -> Any:
-        return None
-
-    def wait_for(self, ready: Any) -> None:
-        """Make this thread wait for an event of `ready_event`, if it is given one."""
-        if ready:
-            ready.synchronize()
+        """Return an event for the side stream's work so far, or None where work is done at once."""
 
     def hand_over(self, tensors: Sequence[torch.Tensor], ready: Any) -> None:
         """Make `tensors`, which are complete at the event `ready`, safe to use on the caller's stream."""
@@ -96,8 +92,8 @@ class CudaTransfer(Transfer):
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.pin_memory().to(self.device, non_blocking=True)
+    def upload(self, values: torch.Tensor | np.ndarray) -> torch.Tensor:
+        return super().upload(values).pin_memory().to(self.device, non_blocking=True)
 
     def side_stream(self) -> AbstractContextManager[Any]:
         # A new thread starts on GPU 0, and would leave a context of every rank there.

@@ -1,4 +1,8 @@
-"""Cutting many crops out of stored images in one call."""
+"""Cutting many crops out of stored images in one call, whatever their encoding.
+
+`render_crops` resizes them too. For the GPU renderer, `copy_regions` only gathers the bytes that they cover.
+Raw pixels and blocks are both grids of units that have a fixed size, so a region is found without decoding.
+"""
 
 import math
 from typing import Any
@@ -6,11 +10,17 @@ from typing import Any
 import numpy as np
 from numba import intp
 
-from fastimagenet.data.pixels.blocks import SIDE, unpack_region
+from fastimagenet.data.pixels.blocks import BLOCK_BYTES, SIDE, unpack_region
 from fastimagenet.data.pixels.jit import kernel
-from fastimagenet.data.pixels.jpeg import decode_region
-from fastimagenet.data.pixels.layouts import BLOCKS, JPEG, RAW, Layout, bytes_of, is_within, units_along
+from fastimagenet.data.pixels.jpeg import SLACK_BYTES, decode_region
 from fastimagenet.data.pixels.resize import Taps, filter_radius, is_down_first, place_taps, resample, resample_bicubic
+
+# The side in pixels and the bytes of a unit. A JPEG has none.
+Layout = tuple[int, int]
+JPEG = (0, 0)
+RAW = (1, 3)
+BLOCKS = (SIDE, BLOCK_BYTES)
+LAYOUTS = {"jpeg": JPEG, "raw": RAW, "blocks": BLOCKS}
 
 # A window of a stored image, in its pixels. The filter reads beyond the window's edge unless it is `confined`:
 # cropping and then resizing confines it, resizing and then cropping does not.
@@ -19,6 +29,10 @@ CROP = np.dtype(
     + [(name, "?") for name in ("flip", "confined", "bicubic")],
     align=True,
 )
+# Columns of the table of regions, in whole pixels of the stored image.
+TOP, LEFT, HEIGHT, WIDTH = range(4)
+# How a crop is resized: bilinear, or bicubic with one pass or the other first.
+BILINEAR, ACROSS_FIRST, DOWN_FIRST = range(3)
 _NO_AFFINE = np.empty((2, 0), np.float32)
 _NO_FLOATS = np.empty((0, 0, 0), np.float32)
 
@@ -62,8 +76,8 @@ def crops_kernel(
             return i
         height = intp(record["height"])
         width = intp(record["width"])
-        content = bytes_of(data, record, layout)
-        rows, columns = crop_taps(crop, height, width, out_height, out_width)
+        content = _bytes_of(data, record, layout)
+        rows, columns = _crop_taps(crop, height, width, out_height, out_width)
         if layout == RAW:
             pixels = content.reshape(height, 3 * width)
             top = 0
@@ -95,7 +109,7 @@ def _normalise(pixels: np.ndarray, shift: np.ndarray, scale: np.ndarray, out: np
 
 
 @kernel
-def crop_taps(crop: np.void, height: int, width: int, out_height: int, out_width: int) -> tuple[Taps, Taps]:
+def _crop_taps(crop: np.void, height: int, width: int, out_height: int, out_width: int) -> tuple[Taps, Taps]:
     top = 0
     bottom = height
     left = 0
@@ -112,14 +126,9 @@ def crop_taps(crop: np.void, height: int, width: int, out_height: int, out_width
     return rows, place_taps(crop["left"], crop["width"], left, right, out_width, flip, bicubic)
 
 
-# Columns of the table of regions, in whole pixels of the stored image.
-TOP, LEFT, HEIGHT, WIDTH = range(4)
-# How a crop is resized: bilinear, or bicubic with one pass or the other first.
-BILINEAR, ACROSS_FIRST, DOWN_FIRST = range(3)
-
-
 @kernel
 def find_regions(records: np.ndarray, crops: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the pixels of each image that its crop's filter reads."""
     regions = np.empty((len(crops), 4), np.int64)
     for i in range(len(crops)):
         crop = crops[i]
@@ -153,7 +162,7 @@ def covering_units(regions: np.ndarray, side: int) -> np.ndarray:
     for i in range(len(regions)):
         for start, extent in ((TOP, HEIGHT), (LEFT, WIDTH)):
             units[i, start] = regions[i, start] // side
-            units[i, extent] = units_along(regions[i, start] + regions[i, extent], side) - units[i, start]
+            units[i, extent] = _units_along(regions[i, start] + regions[i, extent], side) - units[i, start]
     return units
 
 
@@ -170,8 +179,8 @@ def copy_regions(
             return i
         height = intp(records[i]["height"])
         width = intp(records[i]["width"])
-        content = bytes_of(data, records[i], layout)
-        (top, left, rows, columns) = units[i]
+        content = _bytes_of(data, records[i], layout)
+        top, left, rows, columns = units[i]
         if layout == JPEG:
             pixels, first = decode_region(content, height, width, top, top + rows, left, left + columns)
             if first < 0:
@@ -179,7 +188,7 @@ def copy_regions(
             _copy(pixels, 3 * (left - first), 3 * columns, out[starts[i] :])
         else:
             side, unit_bytes = layout
-            grid = content.reshape(units_along(height, side), -1)
+            grid = content.reshape(_units_along(height, side), -1)
             _copy(grid[top : top + rows], unit_bytes * left, unit_bytes * columns, out[starts[i] :])
     return -1
 
@@ -189,3 +198,37 @@ def _copy(source: np.ndarray, begin: int, count: int, out: np.ndarray) -> None:
     for row in range(len(source)):
         for x in range(np.uintp(count)):
             out[np.uintp(row * count) + x] = source[row, np.uintp(begin) + x]
+
+
+@kernel
+def _units_along(pixels: int, side: int) -> int:
+    return (intp(pixels) + side - 1) // side
+
+
+@kernel
+def is_within(record: np.void, layout: Layout, data_bytes: int) -> bool:
+    """Whether an index record describes an image that lies within the data. Kernels read no other."""
+    offset = intp(record["offset"])
+    length = intp(record["length"])
+    side, unit_bytes = layout
+    if not (0 <= offset <= data_bytes - length and record["height"] and record["width"]):
+        return False
+    if layout == JPEG:
+        return max(record["height"], record["width"]) < 1 << 16
+    # Dividing, since the product of two damaged sides can wrap round to the right length.
+    rows, rest = divmod(length, _units_along(record["width"], side) * unit_bytes)
+    return rest == 0 and rows == _units_along(record["height"], side)
+
+
+@kernel
+def first_outside(records: np.ndarray, layout: Layout, data_bytes: int) -> int:
+    """Return the position of the first record that fails `is_within`, or -1."""
+    for i in range(len(records)):
+        if not is_within(records[i], layout, data_bytes):
+            return i
+    return -1
+
+
+@kernel
+def _bytes_of(data: np.ndarray, record: np.void, layout: Layout) -> np.ndarray:
+    return data[intp(record["offset"]) :][: intp(record["length"]) + (SLACK_BYTES if layout == JPEG else 0)]

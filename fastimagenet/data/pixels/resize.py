@@ -1,9 +1,10 @@
 """Antialiased bilinear and bicubic resizing, with Pillow's filters.
 
-It works in 16-bit fixed point, which puts twice as many values in an instruction as floats would: pixels in 256ths
-of a grey level, and weights in 65536ths.
+The bilinear filter works in 16-bit fixed point, which puts twice as many values in an instruction as floats would:
+pixels in 256ths of a grey level, and weights in 65536ths.
 
-SIMD lanes can blend rows but not neighbours in a row, so the pass across works on bands that are turned on their side.
+The bicubic filter works in floats, and rounds to bytes between its two passes as Pillow does. SIMD lanes can blend rows
+but not neighbours in a row, so its pass across works on bands that are turned on their side.
 """
 
 import math
@@ -32,6 +33,7 @@ from fastimagenet.data.pixels.simd import (
 
 # A pixel whose centre is on the image's edge is not black, however a renderer's arithmetic rounds.
 EDGE_SLACK = 2**-20
+_WHOLE_WEIGHT = 65535
 
 
 class Taps(NamedTuple):
@@ -44,6 +46,16 @@ class Taps(NamedTuple):
     depth: int
     start: int
     stop: int  # the source pixels that are read
+
+
+@kernel
+def resize(source: np.ndarray, top: int, left: int, height: int, width: int, shape: tuple[int, int]) -> np.ndarray:
+    """The whole of an image, given as rows of RGB bytes, at `shape`."""
+    out = np.empty((shape[0], 3 * shape[1]), np.uint8)
+    rows = place_taps(0.0, float(height), 0, height, shape[0], False, False)
+    columns = place_taps(0.0, float(width), 0, width, shape[1], False, False)
+    resample(np.ascontiguousarray(source), top, left, rows, columns, out)
+    return out
 
 
 @kernel
@@ -71,9 +83,6 @@ def place_taps(origin: float, extent: float, low: int, high: int, count: int, fl
         start = min(start, begin)
         stop = max(stop, begin + depth)
     return Taps(first, centres, inside, max(scale, 1.0), depth, start, stop)
-
-
-_WHOLE_WEIGHT = 65535
 
 
 @kernel
@@ -183,16 +192,6 @@ def _blend_columns(tall: np.ndarray, offsets: np.ndarray, weights: np.ndarray, p
 
 
 @kernel
-def resize(source: np.ndarray, top: int, left: int, height: int, width: int, shape: tuple[int, int]) -> np.ndarray:
-    """The whole of an image, given as rows of RGB bytes, at `shape`."""
-    out = np.empty((shape[0], 3 * shape[1]), np.uint8)
-    rows = place_taps(0.0, float(height), 0, height, shape[0], False, False)
-    columns = place_taps(0.0, float(width), 0, width, shape[1], False, False)
-    resample(np.ascontiguousarray(source), top, left, rows, columns, out)
-    return out
-
-
-@kernel
 def is_down_first(crop: np.void, height: int, width: int, out_height: int, out_width: int) -> bool:
     """Pillow 13 starts with the pass down if the picture loses over twice as many rows as columns."""
     rows = crop["height"] - out_height
@@ -207,7 +206,7 @@ def is_down_first(crop: np.void, height: int, width: int, out_height: int, out_w
 def resample_bicubic(
     source: np.ndarray, top: int, left: int, rows: Taps, columns: Taps, down_first: bool, out: np.ndarray
 ) -> None:
-    """As `resample.resample`. `out` must be contiguous too."""
+    """As `resample`. `out` must be contiguous too."""
     height = rows.stop - rows.start
     length = 3 * (columns.stop - columns.start)
     between = np.empty((len(out), length) if down_first else (height, out.shape[1]), np.uint8)

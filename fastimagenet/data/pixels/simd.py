@@ -1,8 +1,7 @@
-"""SIMD values of 16-bit lanes. Left to itself, LLVM widens a resize's products to 32 bits, or stays scalar.
+"""SIMD values for the kernels. Left to itself, LLVM widens a resize's products to 32 bits, or stays scalar.
 
-Arrays must be contiguous, and their bounds are the caller's to keep.
-
-Arrays must be contiguous, and their bounds are the caller's to keep.
+The bilinear filter works on 16-bit lanes, and the bicubic one on sums of floats. Arrays must be contiguous, and their
+bounds are the caller's to keep.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,16 +15,18 @@ PAIR = 8  # lanes: two neighbouring RGB pixels, and two that are ignored
 STRETCH = 32  # lanes: a stretch of a row
 
 
-class _Lanes(types.Type):
-    def __init__(self, count: int) -> None:
-        super().__init__(f"Lanes{count}")
-        self.count = count
+class Vector(types.Type):
+    """A numba type for values that stay in SIMD registers, as LLVM's type `held_as`."""
+
+    def __init__(self, name: str, held_as: Any) -> None:
+        super().__init__(name)
+        self.held_as = held_as
 
 
-@register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: _Lanes) -> None:
-        super().__init__(manager, lanes, vector_of(16, lanes.count))
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.held_as)
 
 
 def vector_of(bits: int, count: int) -> Any:
@@ -44,12 +45,22 @@ def shuffled(builder: Any, first: Any, lanes: Iterable[int], second: Any = None)
     return builder.shuffle_vector(first, second or first.type(None), vector_of(32, len(order))(order))
 
 
+def broadcast(builder: Any, number: Any, count: int) -> Any:
+    """Return a vector with `number` in each of `count` lanes."""
+    one = builder.insert_element(ir.VectorType(number.type, count)(None), number, ir.IntType(32)(0))
+    return shuffled(builder, one, [0] * count)
+
+
+_PAIR = Vector("Pair", vector_of(16, PAIR))
+_STRETCH = Vector("Stretch", vector_of(16, STRETCH))
+
+
 @intrinsic
 def load_pair(_context: Any, array: Any, _index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(pointer_into(context, builder, array, arguments, vector_of(16, PAIR)), align=2)
 
-    return _Lanes(PAIR)(array, types.intp), generate
+    return _PAIR(array, types.intp), generate
 
 
 @intrinsic
@@ -62,18 +73,13 @@ def load_stretch(_context: Any, array: Any, _index: Any) -> Any:
         interleaved = shuffled(builder, content, [each for n in range(STRETCH) for each in (STRETCH, n)])
         return builder.bitcast(interleaved, vector_of(16, STRETCH))
 
-    return _Lanes(STRETCH)(array, types.intp), generate
+    return _STRETCH(array, types.intp), generate
 
 
 @intrinsic
 def repeat(_context: Any, _value: Any) -> Any:
     """A stretch with `value` in every lane."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        one = builder.insert_element(ir.Constant(vector_of(16, STRETCH), None), arguments[0], ir.IntType(32)(0))
-        return shuffled(builder, one, [0] * STRETCH)
-
-    return _Lanes(STRETCH)(types.uint16), generate
+    return _STRETCH(types.uint16), lambda context, builder, signature, values: broadcast(builder, values[0], STRETCH)
 
 
 @intrinsic
@@ -81,9 +87,9 @@ def weighted(_context: Any, values: Any, _weights: Any) -> Any:
     """`values * weights / 65536`, which is one instruction."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        wide = vector_of(32, values.count)
+        wide = vector_of(32, values.held_as.count)
         product = builder.mul(*(builder.zext(each, wide) for each in arguments))
-        return builder.trunc(builder.lshr(product, ir.Constant(wide, [16] * values.count)), arguments[0].type)
+        return builder.trunc(builder.lshr(product, ir.Constant(wide, [16] * wide.count)), arguments[0].type)
 
     return values(values, values), generate
 
@@ -100,7 +106,7 @@ def fold_pair(_context: Any, _pixels: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.add(arguments[0], shuffled(builder, arguments[0], range(3, 3 + PAIR)))
 
-    return _Lanes(PAIR)(_Lanes(PAIR)), generate
+    return _PAIR(_PAIR), generate
 
 
 @intrinsic
@@ -116,24 +122,13 @@ RUN = 3 * TILE  # lanes of a sum
 _FLOATS = ir.VectorType(ir.FloatType(), TILE)
 _INTEGERS = vector_of(32, TILE)
 _BYTES = vector_of(8, TILE)
-_SUMS = ir.ArrayType(_FLOATS, 3)  # LLVM takes a vector apart unless its length is a power of two
-
-
-class _Sums(types.Type):
-    def __init__(self) -> None:
-        super().__init__("Sums")
-
-
-@register_model(_Sums)
-class _SumsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, sums: _Sums) -> None:
-        super().__init__(manager, sums, _SUMS)
+_SUMS = Vector("Sums", ir.ArrayType(_FLOATS, 3))  # LLVM takes a vector apart unless its length is a power of two
 
 
 @intrinsic
 def halves(_context: Any) -> Any:
     """Sums that start at a half, so that truncating rounds them."""
-    return _Sums()(), lambda context, builder, signature, arguments: _SUMS([_FLOATS([0.5] * TILE)] * 3)
+    return _SUMS(), lambda context, builder, signature, arguments: _SUMS.held_as([_FLOATS([0.5] * TILE)] * 3)
 
 
 @intrinsic
@@ -143,7 +138,7 @@ def add_weighted(_context: Any, sums: Any, array: Any, _index: Any, _weight: Any
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         totals = arguments[0]
         start = pointer_into(context, builder, array, arguments[1:], _BYTES)
-        weight = shuffled(builder, builder.insert_element(_FLOATS(None), arguments[3], ir.IntType(32)(0)), [0] * TILE)
+        weight = broadcast(builder, arguments[3], TILE)
         for part in range(3):
             values = builder.uitofp(builder.load(builder.gep(start, [ir.IntType(32)(part)]), align=1), _FLOATS)
             product = builder.fmul(values, weight, flags=["contract"])

@@ -1,6 +1,5 @@
 """Properties of the Triton kernel. They run on a GPU, or in a process that has Triton's interpreter turned on."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -11,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastimagenet.data.loader import gpu_renderer, resize_triton
-from fastimagenet.data.loader.gpu_renderer import resizer_for_gpu
 from fastimagenet.data.loader.normalise import Normalisation, Normaliser
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.sampling import draw_crops
+from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.loader.transfer import transfer_to
-from fastimagenet.data.pixels.crops import CROP, LEFT, TOP, render_crops
-from fastimagenet.data.pixels.layouts import BLOCKS, RAW
+from fastimagenet.data.pixels.crops import BLOCKS, CROP, LEFT, RAW, TOP, render_crops
 from fastimagenet.data.store.format import INDEX_RECORD
+from fastimagenet.data.store.reader import Store
 
 # Around the offsets at which 32 bits run out, with and without a sign.
 OFFSETS = [0, 44, 2**31 - 200, 2**32 - 200, 2**32 + 2**20]
@@ -63,8 +62,8 @@ def matches_the_cpu(device, examples):
         normaliser = Normaliser(Normalisation(dtype), transfer_to(device))
         for resize in (resize_triton.resize_windows, gpu_renderer.resize_windows):
             pixels, floats = (torch.empty(2, *shape, 3, dtype=each, device=device) for each in (torch.uint8, dtype))
-            resize(stored, layout, table, gpu_renderer.most_taps(plan), None, pixels)
-            resize(stored, layout, table, gpu_renderer.most_taps(plan), normaliser.affine, floats)
+            resize(stored, layout, table, None, pixels)
+            resize(stored, layout, table, normaliser.affine, floats)
             errors = np.abs(pixels.flatten(2).cpu().numpy().astype(int) - expected).max((1, 2))
             assert (errors <= 1 + crops["bicubic"]).all()
             torch.testing.assert_close(floats, normaliser(pixels))
@@ -75,10 +74,17 @@ def matches_the_cpu(device, examples):
 
 
 def matches_pillow(device, cases):
-    """Also that the trial before the kernel's first use accepts it."""
     assert_like_pillow(lambda case: case.on_device(resize_triton.resize_windows, device), drawn_cases(cases, 16))
-    with mock.patch("torch.cuda.device", nullcontext) if device == "cpu" else nullcontext():
-        assert resizer_for_gpu(torch.device(device)) is resize_triton.resize_windows
+
+
+def passes_the_check(device, data):
+    """The comparison with the CPU that comes before the kernel's first use accepts it."""
+    renderer = gpu_renderer.GpuRenderer(transfer_to(device), 1, "device")
+    renderer._resize_windows = resize_triton.resize_windows
+    with mock.patch.multiple(gpu_renderer, TRIAL_IMAGES=4, TRIAL_SIZE=16):  # the interpreter is slow
+        images = StoredImages(Store(data), "train", 16)
+        normaliser = Normaliser(Normalisation(), renderer.transfer)
+        assert gpu_renderer.pixel_fault(images, renderer.start, renderer.transfer, normaliser) is None
 
 
 def stays_in_bounds(cases):
@@ -90,4 +96,4 @@ def stays_in_bounds(cases):
         axes = [[-100, 2**20, chance.choice([-9, 0, 30, 2**19]), chance.uniform(-1.5, 1.5)] for _ in range(2)]
         table = torch.tensor([[start, stride, *axes[0], *axes[1], case % 3]], dtype=torch.float64)
         for resize in (resize_triton.resize_windows, gpu_renderer.resize_windows):
-            resize(stored, (BLOCKS, RAW)[case % 2], table, (3, 3), None, torch.empty(1, 16, 16, 3, dtype=torch.uint8))
+            resize(stored, (BLOCKS, RAW)[case % 2], table, None, torch.empty(1, 16, 16, 3, dtype=torch.uint8))

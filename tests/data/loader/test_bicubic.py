@@ -11,10 +11,9 @@ from fastimagenet.data.loader import gpu_renderer
 from fastimagenet.data.loader.gpu_renderer import pixel_fault
 from fastimagenet.data.loader.plans import TrainingPlanner
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
-from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.pixels.crops import BILINEAR
-from fastimagenet.data.pixels.layouts import RAW
+from fastimagenet.data.pixels.crops import BILINEAR, RAW
 from fastimagenet.data.store.reader import Store
 from fastimagenet.utils.console import show_messages
 
@@ -28,17 +27,17 @@ def mixed_plan(data, size=20):
 def pixels_of(name, plan, device="cpu"):
     renderer = make_renderer(name, device, 2, [plan.images])
     with Prefetcher(renderer, None) as prefetcher:
-        prefetcher.prepare([Stage([plan.images])], 10**9)
+        prefetcher.prepare([PhaseGroup([plan.images])], 10**9)
         assert renderer.holds(plan.images) == (name == "resident")
         with renderer.transfer.side_stream():
             return renderer.start(plan)().cpu().numpy()
 
 
-def test_the_torch_twin_is_like_pillow(device):
+def test_the_torch_reference_is_like_pillow(device):
     assert_like_pillow(lambda case: case.on_device(gpu_renderer.resize_windows, device), drawn_cases(80, 30))
 
 
-def test_the_twin_agrees_on_which_pixels_are_black_when_their_centres_lie_on_the_edge():
+def test_the_reference_agrees_on_which_pixels_are_black_when_their_centres_lie_on_the_edge():
     case = drawn_case(1, 30, RAW, bicubic=True)
     (crop,), (record,) = case.plan.crops, case.plan.records
     for count in range(3, 30):

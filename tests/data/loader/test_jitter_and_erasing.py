@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as reference
 
 from fastimagenet import Loader
-from fastimagenet.data.loader.augment import blend_on_cpu, blend_with_torch, blender_for_gpu, erase, erase_with_mask
+from fastimagenet.data.loader.augment import erase, erase_padding, jitter_for_gpu, jitter_with_numba, jitter_with_torch
 from fastimagenet.data.loader.plans import TrainingPlanner
 from fastimagenet.data.loader.sampling import draw_erased_boxes, draw_jitter
 from fastimagenet.data.loader.stored import StoredImages
@@ -44,7 +44,7 @@ def check_blender(blend, device="cpu"):
         scales = torch.rand(6, 1, 1, 3, generator=generator).sqrt()
         pixels = (torch.rand(6, height, width, 3, generator=generator) * 256 * scales).byte()
         expected = jittered_by_torchvision(pixels.permute(0, 3, 1, 2), blends)
-        blend(pixels := pixels.to(device), torch.from_numpy(blends).to(device))
+        pixels = blend(pixels.to(device), blends, transfer_to(device))
         torch.testing.assert_close(pixels.permute(0, 3, 1, 2).float().cpu(), expected, rtol=0, atol=0.52)
 
 
@@ -56,11 +56,17 @@ def assert_same_distribution(ours, theirs):
 
 
 def test_jitter_is_torchvisions_rounded_once(device):
-    check_blender(blender_for_gpu(torch.device("cuda", 0)) if device == "cuda" else blend_on_cpu, device)
-    check_blender(blend_with_torch, device)
+    check_blender(jitter_for_gpu(torch.device("cuda", 0)) if device == "cuda" else jitter_with_numba, device)
+    check_blender(jitter_with_torch, device)
 
 
-@pytest.mark.parametrize("eraser", [erase, erase_with_mask])
+def erase_by_mask(images, boxes, transfer):
+    """The mask that `erase` uses on a GPU."""
+    erase_padding(inside := images.clone(), boxes, transfer)
+    images -= inside
+
+
+@pytest.mark.parametrize("eraser", [erase, erase_by_mask])
 def test_erasing_is_torchvisions(device, eraser):
     images, boxes = torch.rand(40, 12, 12, 3) + 1, draw_erased_boxes(0, np.arange(40), 0.7, 12)
     expected = [
@@ -116,21 +122,20 @@ def test_the_kernel_compiles_for_an_h100():
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from fastimagenet.data.loader.augment_triton import BLOCK, jitter_kernel
+    from fastimagenet.data.loader.augment_triton import JITTER_BLOCK, jitter_kernel
 
     signature = {"pixels": "*u8", "blends": "*fp32", "area": "i32", "BLOCK": "constexpr"}
-    source = triton.compiler.ASTSource(jitter_kernel, signature, {"BLOCK": BLOCK})
+    source = triton.compiler.ASTSource(jitter_kernel, signature, {"BLOCK": JITTER_BLOCK})
     assert triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 8}).asm["cubin"].startswith(b"\x7fELF")
 
 
 ON_THE_NULL_GPU = """
 import json, sys, null_gpu
 from fastimagenet.data.loader.normalise import Normalisation
-from fastimagenet.loading.plans import TrainingPlanner
-from fastimagenet.loading.stored import StoredImages
-from fastimagenet.data.loader.prefetch import Prefetcher
-from fastimagenet.data.loader.prefetch import make_renderer
-from fastimagenet.store.reader import Store
+from fastimagenet.data.loader.plans import TrainingPlanner
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
+from fastimagenet.data.store.reader import Store
 
 null_gpu.trust_the_loader()
 images, seen = StoredImages(Store(sys.argv[1]), "train", 32), []

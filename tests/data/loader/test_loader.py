@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import shutil
+import sys
 import threading
 import time
 
@@ -11,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import difference, stored_pixels, wait_until
+from support import difference, run, stored_pixels, wait_until
 from torchvision.transforms import functional as reference
 
 from benchmarks.first_batch import first_batch, write_store
@@ -245,6 +246,14 @@ def test_a_forked_loader_or_iterator_says_so_and_does_not_hang(store):
     child.join(60)
     assert child.exitcode == 0
     assert len(list(begun)) == 49
+
+
+def test_it_imports_neither_torchvision_nor_tritons_kernels(store):
+    program = (
+        "import sys, fastimagenet; next(iter(fastimagenet.Loader(sys.argv[1], size=16, color_jitter=0.4)));"
+        "print([name for name in sys.modules if name.endswith(('torchvision', 'resize_triton', 'augment_triton'))])"
+    )
+    assert run(sys.executable, "-c", program, store).ok().out == "[]\n"
 
 
 def test_misuse_is_explained(store):

@@ -9,9 +9,7 @@ import torch
 from support import run
 from torchvision.transforms import InterpolationMode, v2
 
-from fastimagenet.data.loader import augment as randaugment
-from fastimagenet.data.loader.augment import augment_in_groups
-from fastimagenet.data.loader.augment_triton import tabulate
+from fastimagenet.data.loader.augment import randaugment_for_gpu, randaugment_with_torch, tabulate
 from fastimagenet.data.loader.plans import Augmentation, TrainingPlanner
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
 from fastimagenet.data.loader.sampling import RANDAUGMENT_CHOICES
@@ -58,6 +56,10 @@ def by_torchvision(pixels, magnitude, choices):
     return torch.stack(results).permute(0, 2, 3, 1)
 
 
+def randaugment_on(device):
+    return randaugment_for_gpu(torch.device("cuda", 0)) if device == "cuda" else randaugment_with_torch
+
+
 def augmented(augment, device, pixels, magnitude, *turns):
     augmentation = Augmentation(magnitude, np.stack(turns, axis=1))
     return augment(pixels.to(device, copy=True), augmentation, transfer_to(device)).cpu()
@@ -78,11 +80,11 @@ def check_two_turns(augment, device, first, second):
 
 @pytest.mark.parametrize("case", [*CASES.values(), (noise, 9, 224, 224)], ids=[*CASES, "full size"])
 def test_every_choice_is_torchvisions(device, case):
-    check_every_choice(randaugment.augment, device, *case)
+    check_every_choice(randaugment_on(device), device, *case)
 
 
 def test_any_choice_can_follow_any_other(device):
-    check_two_turns(randaugment.augment, device, *(each.ravel() for each in np.meshgrid(EVERY_CHOICE, EVERY_CHOICE)))
+    check_two_turns(randaugment_on(device), device, *(each.ravel() for each in np.meshgrid(EVERY_CHOICE, EVERY_CHOICE)))
 
 
 def test_the_prefetcher_augments_through_a_change_of_size(store, device):
@@ -108,7 +110,7 @@ def test_tables_do_not_pile_up_along_a_ramp_of_sizes():
 def test_torchvision_stands_in_where_triton_cannot_launch(caplog):
     if torch.cuda.is_available():
         pytest.skip("Triton works here")
-    assert randaugment.augmenter_for_gpu.__wrapped__(torch.device("cpu")) is augment_in_groups
+    assert randaugment_for_gpu.__wrapped__(torch.device("cpu")) is randaugment_with_torch
     assert "Running RandAugment with plain torch" in caplog.text
 
 
@@ -116,10 +118,10 @@ def test_torchvision_stands_in_where_triton_cannot_launch(caplog):
 def test_the_kernels_really_run_and_never_wait():
     pytest.importorskip("triton")
     transfer, pixels = transfer_to("cuda"), noise(28, 40, 40).cuda()
-    assert randaugment.augmenter_for_gpu(transfer.device) is not augment_in_groups
+    assert randaugment_for_gpu(transfer.device) is not randaugment_with_torch
     torch.cuda.set_sync_debug_mode("error")
     try:
-        randaugment.augment(pixels, Augmentation(9, np.stack([EVERY_CHOICE] * 2, axis=1)), transfer)
+        randaugment_for_gpu(transfer.device)(pixels, Augmentation(9, np.stack([EVERY_CHOICE] * 2, axis=1)), transfer)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -127,13 +129,13 @@ def test_the_kernels_really_run_and_never_wait():
 IN_TRITONS_INTERPRETER = """
 import numpy as np
 from data.loader.test_randaugment import CASES, EVERY_CHOICE, check_every_choice, check_two_turns
-from fastimagenet.data.loader.augment_triton import augment_with_kernels
+from fastimagenet.data.loader.augment import randaugment_with_triton
 for case in CASES.values():
-    check_every_choice(augment_with_kernels, "cpu", *case)
-check_two_turns(augment_with_kernels, "cpu", EVERY_CHOICE, np.roll(EVERY_CHOICE, 5))
+    check_every_choice(randaugment_with_triton, "cpu", *case)
+check_two_turns(randaugment_with_triton, "cpu", EVERY_CHOICE, np.roll(EVERY_CHOICE, 5))
 from data.loader.test_jitter_and_erasing import check_blender
-from fastimagenet.data.loader.augment_triton import blend_with_kernel
-check_blender(blend_with_kernel)
+from fastimagenet.data.loader.augment import jitter_with_triton
+check_blender(jitter_with_triton)
 print("agreed")
 """
 

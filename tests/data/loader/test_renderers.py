@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from support import difference, wait_until
 
 from fastimagenet import Loader, UserError
-from fastimagenet.data.loader import gpu_renderer, prefetch
+from fastimagenet.data.loader import prefetch
 from fastimagenet.data.loader.plans import TrainingPlanner, ValidationPlanner
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
 from fastimagenet.data.loader.stored import StoredImages
@@ -68,17 +68,11 @@ def test_it_agrees_on_photographs_with_black_bars(photograph_store, device):
     assert errors_of("device", photograph_store, device, **options).max() <= 1
 
 
-def test_the_torch_twin_stands_in_where_triton_cannot_launch():
-    """Without a GPU it really cannot, as with no compiler or no Python headers."""
-    if torch.cuda.is_available():
-        pytest.skip("Triton works here")
-    assert gpu_renderer.resizer_for_gpu(torch.device("cpu")) is gpu_renderer.resize_windows
-
-
 @pytest.mark.gpu
-def test_triton_really_runs():
+def test_triton_really_runs(stores, caplog):
     pytest.importorskip("triton")
-    assert gpu_renderer.resizer_for_gpu(torch.device("cuda")) is not gpu_renderer.resize_windows
+    assert Loader(stores["blocks"], size=16, device="cuda", loader="device").path == "device"
+    assert "plain torch" not in caplog.text
 
 
 def test_dali_agrees_on_photographs(photographs, tmp_path, device):
@@ -226,10 +220,11 @@ def test_a_store_too_large_to_cache_is_read_ahead_and_nothing_more(store, tmp_pa
         pytest.skip("this file system keeps its files in memory")
     monkeypatch.setattr(prefetch, "usable_memory", lambda: memory)
     planner = TrainingPlanner(StoredImages(Store(tmp_path / "data"), "train", "full"), 16, 0.08, seed=0)
-    plans, reader = [planner.plan(0, start, 2) for start in range(0, 100, 2)], prefetch.ReadAhead()
-    assert next(reader.over(plans)) is plans[0]
+    plans = [planner.plan(0, start, 2) for start in range(0, 100, 2)]
+    prefetcher = Prefetcher(make_renderer("cpu", "cpu", 1, []), None)
+    assert next(prefetcher._reading_ahead(plans)) is plans[0]
     spans = (each for plan in plans[:5] for each in plan.records[["offset", "length"]].tolist())
     pages = {byte // mmap.PAGESIZE for start, length in spans for byte in range(start, start + length)}
     wait_until(lambda: cached_pages(path) >= (pages if memory == 10**4 else set()), 30)
-    reader.close(wait=True)
+    prefetcher.close()
     assert cached_pages(path) == (pages if memory == 10**4 else set())

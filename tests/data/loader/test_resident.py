@@ -6,21 +6,22 @@ import json
 import sys
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
-from support import assert_same_run, wait_until
+from support import assert_same_run, difference, wait_until
 
 import fastimagenet as fi
-from fastimagenet import options as renderers
+from fastimagenet.data import loader as loader_package
 from fastimagenet.data.loader import gpu_renderer, prefetch
-from fastimagenet.data.loader.gpu_renderer import AutoRenderer, ResidentRenderer
+from fastimagenet.data.loader.gpu_renderer import GpuRenderer, ImageCache
 from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.data.loader.plans import Place, TrainingPlanner
 from fastimagenet.data.loader.prefetch import Prefetcher
-from fastimagenet.data.loader.renderer import CpuRenderer, Stage
+from fastimagenet.data.loader.renderer import PhaseGroup, Renderer
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.loader.transfer import Transfer, transfer_to
 from fastimagenet.data.store.reader import Store
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.utils.console import show_messages
@@ -32,16 +33,16 @@ class Phases:
     def __init__(self, stores, kind, sizes, room, device="cpu", **options):
         show_messages(True)
         self.images = {size: StoredImages(Store(stores["blocks"]), "train", size) for size in (16, 32, "full")}
-        self.renderer = kind(transfer_to(device), 2)
+        self.renderer = Renderer(transfer_to(device), 2) if kind == "cpu" else GpuRenderer(transfer_to(device), 2, kind)
         self.prefetcher = Prefetcher(self.renderer, Normalisation(torch.float16), **options)
-        self._stages = [Stage([self.images[size]]) for size in sizes]
-        self.prefetcher.prepare(self._stages, sum(self.images[size].column.nbytes for size in room))
+        self._groups = [PhaseGroup([self.images[size]]) for size in sizes]
+        self.prefetcher.prepare(self._groups, sum(self.images[size].column.nbytes for size in room))
 
     def paths(self):
-        return [self.renderer.path_of(stage.sources[0], number) for number, stage in enumerate(self._stages)]
+        return [self.renderer.path_of(group.sources[0], number) for number, group in enumerate(self._groups)]
 
     def held(self):
-        self.renderer._holder._thread.submit(int).result()
+        self.renderer._cache._thread.submit(int).result()
         return {size for size, images in self.images.items() if self.renderer.holds(images)}
 
     def take(self, size):
@@ -60,15 +61,15 @@ def phases(stores):
 
 @pytest.mark.parametrize("encoding", ["blocks", "raw"])
 def test_held_images_leave_the_cpu_no_pixels_and_the_disk_no_reads(stores, monkeypatch, device, encoding):
-    monkeypatch.setattr(gpu_renderer, "copy_regions", None)
     requests = []
     monkeypatch.setattr(prefetch, "_request", requests.append)
     with fi.Loader(stores[encoding], size=16, batch=10, device=device, loader="resident", read_ahead=True) as loader:
+        monkeypatch.setattr(gpu_renderer, "copy_regions", None)
         assert (loader.path, sum(len(labels) for _, labels in loader)) == ("resident", 100)
     assert requests == []
 
 
-@pytest.mark.parametrize("kind", [ResidentRenderer, AutoRenderer])
+@pytest.mark.parametrize("kind", ["resident", "auto"])
 @pytest.mark.parametrize(
     ("room", "held"),
     [
@@ -80,8 +81,8 @@ def test_held_images_leave_the_cpu_no_pixels_and_the_disk_no_reads(stores, monke
 def test_each_phase_holds_what_fits_and_gets_the_same_pixels(phases, monkeypatch, device, kind, room, held):
     monkeypatch.setattr(gpu_renderer, "UPLOAD_BYTES", 5000)
     sizes = (16, 32, "full", 16)
-    run, copying = phases(kind, sizes, room, device), phases(ResidentRenderer, sizes, (), device)
-    on_jpeg = "device" if kind is ResidentRenderer else "cpu"
+    run, copying = phases(kind, sizes, room, device), phases("resident", sizes, (), device)
+    on_jpeg = "device" if kind == "resident" else "cpu"
     assert run.paths() == ["resident", "resident" if 32 in room else "device", on_jpeg, "resident"]
     for size, expected in zip(sizes, held, strict=True):
         first = run.take(size)
@@ -91,16 +92,14 @@ def test_each_phase_holds_what_fits_and_gets_the_same_pixels(phases, monkeypatch
 
 
 def test_a_finished_phase_is_freed_before_the_next_is_uploaded(phases, monkeypatch, device):
-    run = phases(ResidentRenderer, (16, 32), (32,), device)
-    first, upload, alive = weakref.ref(run.renderer._holder.get(run.images[16]).stored), gpu_renderer.Holder._upload, []
-    monkeypatch.setattr(
-        gpu_renderer.Holder, "_upload", lambda *given: alive.append(first() is not None) or upload(*given)
-    )
+    run = phases("resident", (16, 32), (32,), device)
+    first, upload, alive = weakref.ref(run.renderer._cache.held["train/16"].stored), ImageCache._upload, []
+    monkeypatch.setattr(ImageCache, "_upload", lambda *given: alive.append(first() is not None) or upload(*given))
     gc.disable()
     try:
         run.take(16), run.take(32)
         assert (run.held(), alive) == ({32}, [False])
-        second = weakref.ref(run.renderer._holder.get(run.images[32]).stored)
+        second = weakref.ref(run.renderer._cache.held["train/32"].stored)
         run.prefetcher.close()
         assert second() is None
     finally:
@@ -111,7 +110,7 @@ def test_batches_do_not_wait_for_an_upload_and_closing_ends_it(phases, monkeypat
     gate, pieces = threading.Event(), []
     monkeypatch.setattr(gpu_renderer, "UPLOAD_BYTES", 1000)
     monkeypatch.setattr(gpu_renderer, "request_pages", lambda *_: (pieces.append(1), gate.wait(60)))
-    run = phases(AutoRenderer, (32,), (32,))
+    run = phases("auto", (32,), (32,))
     wait_until(lambda: pieces)
     assert (len(run.take(32)), run.renderer.holds(run.images[32])) == (50, False)
     run.prefetcher.close(wait=False)
@@ -124,17 +123,17 @@ def test_memory_that_has_gone_since_it_was_measured_is_no_error(phases, monkeypa
     def upload(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(gpu_renderer.Holder, "_upload", upload)
-    run = phases(ResidentRenderer, (32,), (32,))
+    monkeypatch.setattr(ImageCache, "_upload", upload)
+    run = phases("resident", (32,), (32,))
     assert (run.held(), len(run.take(32))) == (set(), 50)
     assert capsys.readouterr().err.count("train/32 no longer fits") == 1
 
 
-def one_pixel_off(stored, layout, table, taps, affine, out):
+def one_pixel_off(stored, layout, table, affine, out):
     out[-1, -1, -1, 0] += 3
 
 
-def wrongly_normalised(stored, layout, table, taps, affine, out):
+def wrongly_normalised(stored, layout, table, affine, out):
     if affine is not None:
         out *= 1.01
 
@@ -150,41 +149,63 @@ def not_built(*_):
 def test_auto_leaves_a_wrong_kernel_for_the_cpu(phases, monkeypatch, capsys, fault, cause):
     resize = gpu_renderer.resize_windows
     monkeypatch.setattr(gpu_renderer, "resize_windows", lambda *given: (resize(*given), fault(*given)))
-    run = phases(AutoRenderer, (32,), (32,))
+    run = phases("auto", (32,), (32,))
     assert run.paths() == ["cpu"]
     assert cause in capsys.readouterr().err
-    assert torch.equal(run.take(32), phases(CpuRenderer, (32,), ()).take(32))
+    assert torch.equal(run.take(32), phases("cpu", (32,), ()).take(32))
 
 
 def test_auto_never_uses_an_upload_that_went_wrong(phases, monkeypatch, capsys):
-    def upload(self, images, upload=gpu_renderer.Holder._upload):
+    def upload(self, images, upload=ImageCache._upload):
         held = upload(self, images)
         held.stored[held.offsets[-1] :] = 0
         return held
 
-    monkeypatch.setattr(gpu_renderer.Holder, "_upload", upload)
-    assert phases(AutoRenderer, (32,), (32,)).held() == set()
+    monkeypatch.setattr(ImageCache, "_upload", upload)
+    assert phases("auto", (32,), (32,)).held() == set()
     assert "instead of holding the images, because" in capsys.readouterr().err
 
 
-def test_auto_without_triton_takes_the_cpu_and_says_so_once(stores, monkeypatch, capsys):
+def without_triton(name, monkeypatch):
+    """A renderer that takes itself to be on a GPU, though its buffers are on the CPU."""
     show_messages(True)
-    images, renderer = StoredImages(Store(stores["blocks"]), "train", 32), AutoRenderer(transfer_to("cpu"), 1)
-    monkeypatch.setitem(sys.modules, "fastimagenet.data.loader.resize_triton", None)
-    monkeypatch.delattr(renderers, "windows_triton", raising=False)
-    renderer.transfer.device = torch.device("cuda")  # its buffers stay on the CPU
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "fastimagenet.data.loader.resize_triton", raising=False)
+    monkeypatch.delattr(loader_package, "resize_triton", raising=False)
+    return GpuRenderer(Transfer(torch.device("cuda")), 1, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "phrase"),
+    [("auto", "cpu", "The CPU makes all the pixels"), ("device", "device", "Resizing with plain torch")],
+)
+def test_without_triton_the_same_crops_are_made_and_it_is_said_once(stores, monkeypatch, capsys, name, path, phrase):
+    images, renderer = StoredImages(Store(stores["blocks"]), "train", 32), without_triton(name, monkeypatch)
+    plan = TrainingPlanner(images, 24, 0.08, 0).plan(0, 0, 8)
     with Prefetcher(renderer, None) as prefetcher:
-        prefetcher.prepare([Stage([images])], 10**9)
-        assert renderer.path_of(images, 0) == "cpu"
+        prefetcher.prepare([PhaseGroup([images])], 10**9)
+        assert renderer.path_of(images, 0) == path
+        assert difference(renderer.start(plan)().numpy(), Renderer.start(renderer, plan)().numpy()).max() <= 1
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "The CPU makes all the pixels" in warning
-    assert "windows_triton" in warning
+    assert phrase in warning
+    assert "import of triton halted" in warning
 
 
-def test_auto_follows_another_ranks_objection(stores):
-    images, renderer = StoredImages(Store(stores["blocks"]), "train", 32), AutoRenderer(transfer_to("cpu"), 1)
+@pytest.mark.parametrize("name", ["device", "resident"])
+def test_a_loader_that_was_named_refuses_wrong_pixels(stores, monkeypatch, name):
+    resize = gpu_renderer.resize_windows
+    monkeypatch.setattr(gpu_renderer, "resize_windows", lambda *given: (resize(*given), one_pixel_off(*given)))
+    with (
+        Prefetcher(without_triton(name, monkeypatch), None) as prefetcher,
+        pytest.raises(fi.UserError, match=r"grey levels\. Use --loader cpu"),
+    ):
+        prefetcher.prepare([PhaseGroup([StoredImages(Store(stores["blocks"]), "train", 32)])])
+
+
+def test_auto_follows_another_ranks_error(stores):
+    images, renderer = StoredImages(Store(stores["blocks"]), "train", 32), GpuRenderer(transfer_to("cpu"), 1, "auto")
     with Prefetcher(renderer, None) as prefetcher:
-        prefetcher.prepare([Stage([images])], 10**9, lambda own: own or "rank 3 disagreed")
+        prefetcher.prepare([PhaseGroup([images])], 10**9, lambda own: own or "rank 3 disagreed")
         assert renderer.path_of(images, 0) == "cpu"
 
 
@@ -194,20 +215,20 @@ def test_a_loader_in_your_own_loop_takes_no_gpu_memory_unasked(stores, device):
 
 
 def test_timing_the_later_phases_does_not_free_the_first(stores, recipe, tmp_path, monkeypatch):
-    copied, start = set(), ResidentRenderer._start_unheld
+    copied, start = set(), GpuRenderer._start_copied
 
-    def start_unheld(self, plan, normaliser):
+    def start_copied(self, plan, normaliser):
         if plan.place:
             copied.add(plan.images.name)
         return start(self, plan, normaliser)
 
-    monkeypatch.setattr(ResidentRenderer, "_start_unheld", start_unheld)
+    monkeypatch.setattr(GpuRenderer, "_start_copied", start_copied)
     fi.train(stores["blocks"], recipe, tmp_path, device="cpu", loader="resident")
     assert copied == {"train/full", "val/full"}
 
 
 def test_a_run_says_its_paths_and_does_not_depend_on_its_room(cli, stores, recipe, tmp_path, monkeypatch, device):
-    monkeypatch.setattr(prefetch, "CpuRenderer", AutoRenderer)  # as on a GPU
+    monkeypatch.setattr(prefetch, "Renderer", partial(GpuRenderer, name="auto"))  # as on a GPU
     said = {}
     for name, room in (("ample", 10**9), ("none", 0)):
         monkeypatch.setattr(Preflight, "spare_bytes", lambda _, room=room: room)

@@ -28,8 +28,8 @@ def test_it_agrees_with_the_cpu_on_a_gpu():
 
 
 @pytest.mark.lengthy
-def test_it_agrees_with_pillow_in_tritons_interpreter():
-    interpreted("matches_pillow('cpu', 12)")
+def test_it_agrees_with_pillow_in_tritons_interpreter(stores):
+    interpreted(f"matches_pillow('cpu', 12); passes_the_check('cpu', {str(stores['blocks'])!r})")
 
 
 @pytest.mark.gpu

@@ -17,8 +17,17 @@ from support import difference, read_blocks, run
 from fastimagenet.data.loader.sampling import draw_crops, integers
 from fastimagenet.data.pixels.blocks import unpack_region
 from fastimagenet.data.pixels.blocks_encoder import encode_blocks
-from fastimagenet.data.pixels.crops import CROP, copy_regions, covering_units, find_regions, render_crops
-from fastimagenet.data.pixels.layouts import BLOCKS, JPEG, RAW, is_within
+from fastimagenet.data.pixels.crops import (
+    BLOCKS,
+    CROP,
+    JPEG,
+    RAW,
+    copy_regions,
+    covering_units,
+    find_regions,
+    is_within,
+    render_crops,
+)
 from fastimagenet.data.store.decoding import stored_shape
 from fastimagenet.data.store.format import INDEX_RECORD
 
@@ -101,7 +110,7 @@ def test_every_machine_writes_the_same_bytes():
 @pytest.mark.slow
 def test_a_processor_without_wide_registers_gives_the_same(tmp_path):
     program = (
-        "from pixels.test_blocks import *; print(checksum_of_a_known_image());"
+        "from data.pixels.test_blocks import *; print(checksum_of_a_known_image());"
         "test_any_bytes_unpack_as_the_manual_says_in_any_region()"
     )
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
@@ -146,7 +155,7 @@ def read_damaged_images(cases):
 
 def test_no_damage_makes_a_kernel_read_out_of_bounds():
     def outcome(statement):
-        return run(sys.executable, "-c", f"from pixels.test_blocks import *; {statement}")
+        return run(sys.executable, "-c", f"from data.pixels.test_blocks import *; {statement}")
 
     assert 900 < int(outcome("read_damaged_images(3000)").ok().out) <= 1000
     planted = outcome("unpack_region(guarded(noise(0, 44), True), 16, 0, 8, 0, 16)")

@@ -5,8 +5,7 @@ import pytest
 from crop_cases import Case, assert_like_pillow, drawn_cases, harsh_picture
 from PIL import Image
 
-from fastimagenet.data.pixels.crops import CROP, render_crops
-from fastimagenet.data.pixels.layouts import BLOCKS, JPEG, RAW
+from fastimagenet.data.pixels.crops import BLOCKS, CROP, JPEG, RAW, render_crops
 from fastimagenet.data.store.format import INDEX_RECORD
 
 
