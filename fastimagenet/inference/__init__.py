@@ -1,1 +1,1 @@
-"""Measuring a network's accuracy, during a run or afterwards."""
+"""Running trained weights: validation during a run, `evaluate` and `predict`."""

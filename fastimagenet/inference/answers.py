@@ -55,13 +55,7 @@ class Answers:
     @cached_property
     def titles(self) -> dict[str, str]:
         """Words for the classes whose names are codes."""
-        titles = Store(self.store).manifest.titles
-        if any(imagenet.WNID.fullmatch(name) and name not in titles for name in self.classes):
-            with suppress(ImportError):
-                from timm.data import ImageNetInfo
-
-                return dict(ImageNetInfo().label_descriptions(as_dict=True)) | titles
-        return titles
+        return class_titles(self.classes, Store(self.store))
 
     def calibration_error(self) -> float | None:
         """Return the expected calibration error (Guo et al., 2017) in percent, or None if no image has an answer."""
@@ -108,3 +102,17 @@ class Answers:
             if count
         )
         return sorted(rows, key=lambda row: (row.top1, row.top5))
+
+
+def class_titles(classes: list[str], store: Store | None) -> dict[str, str]:
+    """Return words for classes whose names are codes: the store's, or for wnids timm's, if it is installed."""
+    titles = dict(store.manifest.titles) if store else {}
+    if untitled := [name for name in classes if imagenet.WNID.fullmatch(name) and name not in titles]:
+        with suppress(ImportError):
+            from timm.data import ImageNetInfo
+
+            known = ImageNetInfo()
+            for name in (*known.label_names(), *untitled):
+                with suppress(KeyError):
+                    titles.setdefault(name, known.label_name_to_description(name))
+    return titles

@@ -2,43 +2,178 @@
 
 import logging
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Unpack
 
 import numpy as np
 import torch
-from torch import nn
 
-from fastimagenet.data.loader.framing import Filter
 from fastimagenet.data.loader.plans import ValidationPlanner
-from fastimagenet.data.loader.prefetch import Batch, Prefetcher, make_renderer
-from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.prefetch import Batch
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset
-from fastimagenet.distributed.ranks import DeviceChoice, is_first_rank
+from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.distributed.world import World, join_world
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import some_of
 from fastimagenet.inference.answers import NO_ANSWER, Answers, MultiLabelScore
+from fastimagenet.inference.options import InferenceOptions, completed, spelling_out_options
 from fastimagenet.inference.right_labels import match_labels, read_labels_file
-from fastimagenet.inference.validation import VAL_BATCH, Score, best_five, validate, warn_if_lossy
-from fastimagenet.models.failures import explained
-from fastimagenet.models.layers import DTYPES, cast_network, logits_of
-from fastimagenet.models.matching import outputs_by_class, require_same_appearance
-from fastimagenet.models.preprocessing import given_parts
-from fastimagenet.models.trained import Trained, as_classifier, load_trained
-from fastimagenet.recipe.recipe import ResizeMode
-from fastimagenet.runs.locate import find_store, keeping_downloads, staged
+from fastimagenet.inference.setup import InferenceSetup
+from fastimagenet.inference.validation import Score, best_five, validate, warn_if_lossy
+from fastimagenet.models.layers import logits_of
+from fastimagenet.models.matching import output_names, outputs_by_class
+from fastimagenet.models.trained import Trained
+from fastimagenet.runs.locate import find_store, keeping_downloads
 from fastimagenet.runs.origin import read_origin, without_seen
-from fastimagenet.utils.console import CountingProgress, show_messages
+from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
 
+class Evaluation(Score):
+    """What `evaluate` returns: a `Score` with some more attributes. As a tuple, it unpacks as a `Score` does.
+
+    Attributes:
+        calibration_error: How far the network's confidence is from its accuracy, in percent: the expected calibration
+            error over 15 bins. It is None if no image gave finite outputs.
+        multi_label: The `images`, `top1` and `top5` against the file `labels`, or None without that file.
+        answers: What the network answered for each image: its `choices`, best first, and its `confidence`, beside
+            the image's `labels` and `names`. `answers.mistakes()` gives the wrong rows, most confident first.
+        left_out: How many validation images the weights had trained on. No figure counts them.
+    """
+
+    calibration_error: float | None
+    multi_label: MultiLabelScore | None
+    answers: Answers
+    left_out: int
+
+
+@spelling_out_options()
+@keeping_downloads()
+def evaluate(
+    data: str | os.PathLike[str],
+    weights: str | Path,
+    *,
+    own_classes: bool = False,
+    labels: str | os.PathLike[str] | None = None,
+    **options: Unpack[InferenceOptions],
+) -> Evaluation:
+    """Measure the accuracy of trained weights on a store's validation images, alone or under torchrun.
+
+    By default, a run's weights are scored as its last phase validated them, and other weights as their file or their
+    library says. Images that the weights have trained on are left out. The weights of a run with the recipe key
+    `classes` are scored on those classes only.
+
+    Args:
+        data: A store that `pack` made: a folder, or an `s3://` address.
+        weights: A run folder, a weights file, `"timm:NAME"` or `"hf:NAME"`. The file may be another program's
+            checkpoint, and `"FILE#key"` chooses among several networks in it.
+        own_classes: Let the network choose only among the classes that have validation images, as the published
+            scores of ImageNet-R and ImageNet-A do.
+        labels: A JSON file that gives each image several right labels, such as `{"cat/1.jpg": ["cat", "sofa"]}` or
+            ImageNet-ReaL's `real.json`. It adds a second score, `multi_label`.
+
+    Keyword Args:
+        size (int | None): The side of the crops that the network sees, in pixels. By default it is the weights' own.
+        source (int | str | None): The stored size to cut the crops from: a short side in pixels, or `"full"`. By
+            default it is the one that the run validated on. For other weights or another `size`, it is the largest.
+        rect (bool | None): Cut rectangles that follow the images' shapes, in place of squares. By default it is as
+            the run validated.
+        flip_average (bool | None): Average each image's outputs with its mirror image's. By default it is as the run
+            validated.
+        arch (str | Callable | None): The network, for a file that does not name it: a name such as `"resnet50"` or
+            `"timm:convnext_tiny"`. A network of your own always needs it, since a weights file never chooses which
+            code runs. Give `"module:function"`, or what you gave to `train` as `network`.
+        crop_pct (float | None): The crop's share of the resized picture, as in timm: the short side is resized to
+            `size / crop_pct`. By default, this and the next four are the weights' own.
+        interpolation (str | None): The resizing filter, `"bilinear"` or `"bicubic"`.
+        resize_mode (str | None): How a picture is made square. `"crop"` cuts off its ends, `"squash"` resizes both
+            sides, and `"pad"` fits the long side and fills the rest with the mean colour.
+        mean (Sequence[float] | None): What is subtracted from red, green and blue, for pixels from 0 to 1. Give
+            `std` with it.
+        std (Sequence[float] | None): What they are then divided by.
+        batch (int): How many images the network takes at a time. The default is 128.
+        precision (str): The format that the network computes in: `"fp32"`, the default, `"fp16"` or `"bf16"`.
+        device (str): `"cpu"`, `"cuda"`, or the default `"auto"`, which takes a GPU if there is one.
+        workers (int | None): The loader's threads in each process. By default it is the process's share of the cores.
+
+    Returns:
+        The score, which is the same on every rank.
+
+    Raises:
+        UserError: If the weights or the store cannot be read, or their classes cannot be matched.
+    """
+    show_messages(is_first_rank(), unless_configured=True)
+    options = completed(options)
+    labels_path = None if labels is None else user_path(labels)
+    listed = read_labels_file(labels_path) if labels_path else {}
+    store = find_store(os.fspath(data))
+    store.split("val")  # a store without one is refused before any weights are read
+    with join_world(options["device"]) as world:
+        setup = InferenceSetup(weights, options, world.device)
+        trained = setup.trained
+        whole, source = setup.stage(os.fspath(data), store, "val")
+        store, left_out = without_seen(_part_for(trained, whole), [read_origin(str(weights))])
+        images = StoredImages(store, "val", source)
+        warn_if_lossy(images)
+        if left_out:
+            log.warning("Leaving out %s validation images that the weights have trained on.", f"{left_out:,}")
+        output_of = outputs_by_class(store.classes, [store.classes[n] for n in np.unique(images.labels)], trained)
+        kept = _match_outputs(setup, images, output_of, own_classes)
+        indices = store.indices("val", np.arange(len(images)))
+        right = match_labels(labels_path, listed, whole, indices, output_of) if labels_path else {}
+        right_labels = _with_choices(right, output_of, kept)
+        log.info("Evaluating %s, from the stored size %s.", setup.in_words(), images.size)
+        score, choices, confidence = _score(setup, images, world)
+    if score.not_finite:
+        log.warning("%d images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
+    classes = output_names(trained, output_of, "output {}")
+    answers = Answers(
+        whole.root.absolute(),
+        source,
+        [classes[n] for n in kept],
+        indices,
+        images.labels,
+        choices,
+        confidence,
+        right_labels,
+    )
+    result = Evaluation(*score)
+    result.answers = answers
+    result.calibration_error = answers.calibration_error()
+    result.left_out = left_out
+    result.multi_label = answers.multi_label_score()
+    return result
+
+
+def _score(setup: InferenceSetup, images: StoredImages, world: World) -> tuple[Score, np.ndarray, np.ndarray]:
+    """Return the score, and each image's choices and confidence."""
+    preprocessing = setup.preprocessing
+    planner = ValidationPlanner(
+        images, preprocessing.size, setup.batch, setup.rect, world.rank, world.size, preprocessing
+    )
+    recorder = Recorder(planner, world)
+    own_images = sum(len(each.samples) for each in planner.batches)
+    with (
+        setup.running("evaluated", own_images, visible=world.is_main) as progress,
+        setup.prefetching(images, map(planner.plan, planner.batches), world.first_error) as prefetcher,
+    ):
+
+        def take(_: int) -> Batch:
+            taken = prefetcher.take()
+            progress.advance(len(taken.labels))
+            return taken
+
+        score = validate(setup.network, planner, take, world, flip_average=setup.flip_average, watch=recorder.add)
+    assert score  # nothing asks it to stop
+    return score, *recorder.gather()
+
+
 class Recorder:
+    """Keeps what the network answered for each image."""
+
     def __init__(self, planner: ValidationPlanner, world: World) -> None:
         self._planner = planner
         self._world = world
@@ -66,139 +201,11 @@ class Recorder:
         return samples, torch.cat(self._choices).cpu().numpy(), torch.cat(self._confidence).cpu().numpy()
 
 
-class Evaluation(Score):
-    """A `Score`, with what only `evaluate` measures. These are no fields of the tuple, which unpacks as a `Score`."""
-
-    calibration_error: float | None  # in percent; None if no image gave finite outputs
-    multi_label: MultiLabelScore | None  # against the file `labels`
-    answers: Answers
-    left_out: int  # validation images that the weights had trained on, and that no figure counts
-
-
-@keeping_downloads()
-def evaluate(
-    data: str | os.PathLike[str],
-    weights: str | Path,
-    *,
-    size: int | None = None,
-    source: Size | None = None,
-    rect: bool | None = None,
-    arch: str | None = None,
-    flip_average: bool | None = None,
-    own_classes: bool = False,
-    labels: str | os.PathLike[str] | None = None,
-    crop_pct: float | None = None,
-    interpolation: Filter | None = None,
-    resize_mode: ResizeMode | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    batch: int = VAL_BATCH,
-    precision: str = "fp32",
-    device: DeviceChoice = "auto",
-    workers: int | None = None,
-) -> Evaluation:
-    """Score `weights` on the validation images of the store `data`, alone or under torchrun.
-
-    Args:
-        weights: A run folder, a weights file, "timm:NAME" or "hf:NAME". By default, our own weights are scored as
-            their run validated them. Those of a run with `classes` are scored on those classes only.
-        size: The side of the crops, in pixels.
-        source: The stored size to cut them from.
-        rect: Cut rectangles that follow the images' aspect ratios.
-        arch: The network, for a file that does not name it, or to allow importing a `module:function` one.
-        flip_average: Average each image's outputs with its mirror image's.
-        own_classes: Choose only among the classes that have validation images, as ImageNet-R and -A are scored.
-        labels: A JSON file of several right labels an image, such as ImageNet-ReaL's, for `multi_label`.
-        crop_pct, interpolation, resize_mode, mean, std: These take the place of the weights' own preprocessing.
-    """
-    show_messages(is_first_rank(), unless_configured=True)
-    for name, value, allowed in (("precision", precision, list(DTYPES)), ("device", device, get_args(DeviceChoice))):
-        if value not in allowed:
-            raise UserError(f"{name} cannot be {value!r}. Make it one of {', '.join(allowed)}.")
-    for name, number in (("batch", batch), ("size", size), ("workers", workers)):
-        if number is not None and number < 1:
-            raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
-    given = given_parts(mean, std, size=size, crop_pct=crop_pct, interpolation=interpolation, resize_mode=resize_mode)
-    rect = cuts_rectangles(rect, resize_mode)
-    labels_path = None if labels is None else user_path(labels)
-    listed = read_labels_file(labels_path) if labels_path else {}
-    store = find_store(data := os.fspath(data))
-    stored = store.split("val").sizes
-    with join_world(device) as world:
-        trained = as_classifier(load_trained(str(weights), arch, size, rect, given), weights)
-        ours = trained.description
-        preprocessing = trained.preprocessing
-        require_same_appearance(ours, store, "val")
-        as_in_the_run = ours is not None and size in (None, ours.val_size)
-        if source is None:
-            source = (
-                parse_size(str(ours.val_source)) if ours and as_in_the_run and ours.val_source in stored else stored[-1]
-            )
-        rect = bool(ours and ours.rect_val) if rect is None else rect
-        flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
-        source = store.size_at_least("val", source)
-        store = whole = staged(data, store, {"val": [source]})
-        if ours and ours.subset:
-            store = _only_classes(store, ours.classes)
-        store, left_out = without_seen(store, [read_origin(str(weights))])
-        images = StoredImages(store, "val", source)
-        warn_if_lossy(images)
-        if left_out:
-            log.warning("Leaving out %s validation images that the weights have trained on.", f"{left_out:,}")
-        output_of = outputs_by_class(store.classes, [store.classes[n] for n in np.unique(images.labels)], trained)
-        network, kept, images.labels = _matched(trained, store, images.labels, output_of, own_classes)
-        indices = store.indices("val", np.arange(len(images)))
-        right = match_labels(labels_path, listed, whole, indices, output_of) if labels_path else {}
-        right_labels = _with_choices(right, output_of, kept)
-        planner = ValidationPlanner(images, trained.size, batch, rect, world.rank, world.size, preprocessing)
-        log.info(
-            "Evaluating %s crops of %d pixels, from the stored size %s (%s).",
-            *("rectangular" if rect else "centre", planner.size, images.size, preprocessing.in_words()),
-        )
-
-        network = cast_network(network, world.device, DTYPES[precision])
-        normalisation = preprocessing.normalisation(DTYPES[precision])
-        recorder = Recorder(planner, world)
-        own_images = sum(len(each.samples) for each in planner.batches)
-        with (
-            Prefetcher(make_renderer("auto", world.device, workers, [images]), normalisation) as prefetcher,
-            CountingProgress("evaluated", own_images, visible=world.is_main) as progress,
-            explained(f"Evaluating at {planner.size} pixels", "Lower --batch.", "Change --size, or leave out --rect."),
-        ):
-
-            def take(_: int) -> Batch:
-                taken = prefetcher.take()
-                progress.advance(len(taken.labels))
-                return taken
-
-            prefetcher.prepare([Stage([images])], None, world.first_error)
-            prefetcher.follow(map(planner.plan, planner.batches))
-            score = validate(network, planner, take, world, flip_average=flip_average, watch=recorder.add)
-        choices, confidence = recorder.gather()
-    assert score  # nothing asks it to stop
-    if score.not_finite:
-        log.warning("%d images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
-    classes = _names_of(kept, output_of, trained)
-    answers = Answers(whole.root.absolute(), source, classes, indices, images.labels, choices, confidence, right_labels)
-    result = Evaluation(*score)
-    result.answers = answers
-    result.calibration_error = answers.calibration_error()
-    result.left_out = left_out
-    result.multi_label = answers.multi_label_score()
-    return result
-
-
-def cuts_rectangles(rect: bool | None, resize_mode: ResizeMode | None) -> bool | None:
-    """Return whether to cut rectangles, or None for as the weights say. "squash" and "pad" make squares."""
-    if resize_mode in (None, "crop"):
-        return rect
-    if rect:
-        raise UserError(f"--resize-mode {resize_mode} makes every picture a square. Leave out --rect.")
-    return False
-
-
-def _only_classes(store: Store, classes: list[str]) -> Store:
-    """Return the part of `store` that weights trained on a subset are scored on."""
+def _part_for(trained: Trained, store: Store) -> Store:
+    """Return the part of `store` that the weights are scored on, which is all unless they were trained on a subset."""
+    if not (trained.description and trained.description.subset):
+        return store
+    classes = trained.description.classes
     shared = set(classes).intersection(store.classes)
     if len(shared) in (0, len(store.classes)):  # with none, `outputs_by_class` explains
         return store
@@ -210,29 +217,26 @@ def _only_classes(store: Store, classes: list[str]) -> Store:
     return subset(store, shared)
 
 
-def _matched(
-    trained: Trained, store: Store, labels: np.ndarray, output_of: dict[str, int], own_classes: bool
-) -> tuple[nn.Module, np.ndarray, np.ndarray]:
-    """Return the network to score, the outputs that it keeps, and which of those is right for each of `labels`."""
-    distinct, positions = np.unique(labels, return_inverse=True)
-    outputs = np.array([output_of[store.classes[label]] for label in distinct])
+def _match_outputs(
+    setup: InferenceSetup, images: StoredImages, output_of: dict[str, int], own_classes: bool
+) -> np.ndarray:
+    """Return the outputs that the network is to choose among, and turn the images' labels into places among those."""
+    distinct, positions = np.unique(images.labels, return_inverse=True)
+    outputs = np.array([output_of[images.store.classes[label]] for label in distinct])
+    kept = np.arange(setup.trained.outputs)
     if own_classes:
-        log.info("Choosing among the %d of the network's %d classes that have images.", len(outputs), trained.outputs)
-        # In the network's order, so that a tie goes the same way as among all outputs.
-        kept = np.sort(outputs)
-        return _SomeOutputs(trained.network, kept), kept, np.searchsorted(kept, outputs)[positions]
-    if len(outputs) < trained.outputs:
+        log.info("Choosing among the %d of the network's %d classes that have images.", len(outputs), len(kept))
+        kept = np.sort(outputs)  # in the network's order, so that a tie goes the same way as among all outputs
+        columns = torch.from_numpy(kept).to(setup.device)
+        setup.network.register_forward_hook(lambda _, __, output: logits_of(output)[:, columns])
+    elif len(outputs) < len(kept):
         log.info(
             "Only %d of the network's %d classes have images. To choose among those alone, as the published scores "
             "of ImageNet-R and -A do, add --own-classes.",
-            *(len(outputs), trained.outputs),
+            *(len(outputs), len(kept)),
         )
-    return trained.network, np.arange(trained.outputs), outputs[positions]
-
-
-def _names_of(kept: np.ndarray, output_of: dict[str, int], trained: Trained) -> list[str]:
-    names = dict(enumerate(trained.classes or ())) | {output: name for name, output in output_of.items()}
-    return [names.get(output, f"output {output}") for output in kept.tolist()]
+    images.labels = np.searchsorted(kept, outputs)[positions]
+    return kept
 
 
 def _with_choices(
@@ -241,18 +245,6 @@ def _with_choices(
     """Add to each right label its place among the `kept` outputs."""
     places = {output: place for place, output in enumerate(kept.tolist())}
     place_of = {name: places[output] for name, output in output_of.items() if output in places}
-    if hopeless := sum(place_of.keys().isdisjoint(names) for names in right.values()):
-        log.warning("%d images have only right labels that the network cannot choose, and count as wrong.", hopeless)
+    if unreachable := sum(place_of.keys().isdisjoint(names) for names in right.values()):
+        log.warning("%d images have only right labels that the network cannot choose, and count as wrong.", unreachable)
     return {row: {name: place_of.get(name) for name in names} for row, names in right.items()}
-
-
-class _SomeOutputs(nn.Module):
-    kept: torch.Tensor
-
-    def __init__(self, network: nn.Module, kept: np.ndarray) -> None:
-        super().__init__()
-        self.network = network
-        self.register_buffer("kept", torch.from_numpy(kept))
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return logits_of(self.network(images))[:, self.kept]

@@ -21,8 +21,8 @@ from fastimagenet.data.loader.augment import erase_padding
 from fastimagenet.data.loader.framing import Framing
 from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import ValidationBatch, centre_crops, centre_plan, own_rectangle
-from fastimagenet.data.loader.prefetch import Prefetcher, default_workers, make_renderer
-from fastimagenet.data.loader.renderer import BATCHES_AHEAD, Stage
+from fastimagenet.data.loader.prefetch import default_workers
+from fastimagenet.data.loader.renderer import BATCHES_AHEAD
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.loader.transfer import transfer_to
 from fastimagenet.data.pixels.crops import render_crops
@@ -31,27 +31,58 @@ from fastimagenet.data.pixels.resize import resize
 from fastimagenet.data.sources.containers import LocalFile, LocalFolder, UnreadableImageError, read_content
 from fastimagenet.data.store.appearance import Brightness, as_rgb, brightness_of, is_deep
 from fastimagenet.data.store.decoding import brightness, decode, memory_needed, orientation_of, stored_shape
-from fastimagenet.data.store.format import INDEX_RECORD, JOURNAL_NAME, MANIFEST_NAME, Appearance, Exif, Size
+from fastimagenet.data.store.format import INDEX_RECORD, JOURNAL_NAME, MANIFEST_NAME, Appearance, Exif
 from fastimagenet.data.store.workers import MemoryBudget
 from fastimagenet.errors import UserError, first_line, some_of
-from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.storage.s3 import is_s3
 from fastimagenet.utils.console import CountingProgress
-
-log = logging.getLogger(__name__)
-
 
 Given = str | os.PathLike[str] | Image.Image
 # A picture in a wnid's folder, or with one of ImageNet's file names. Prep leaves those as they lie.
 _FROM_IMAGENET = re.compile(r"(^|/)(n\d{8}/|ILSVRC201\d_|n\d{8}_\d)[^/]*$")
 _ON_THEIR_SIDE = (5, 6, 7, 8)  # EXIF orientations
+# Pictures are sorted by rectangle only within this many batches, since their answers wait to be put back in order.
+WINDOW_BATCHES = 32
+
+log = logging.getLogger(__name__)
 
 
-class ScaleCheck:
+class Input(NamedTuple):
+    samples: np.ndarray  # positions among all the pictures
+    images: torch.Tensor
+    problems: dict[int, str]  # why a sample could not be read
+
+
+def stored_inputs(images: StoredImages, setup: InferenceSetup) -> Generator[Input]:
+    index = images.column.index
+    batches = _batches_for(zip(map(int, index["height"]), map(int, index["width"]), strict=True), setup)
+    with setup.prefetching(images, (centre_plan(images, setup.preprocessing, batch) for batch in batches)) as ahead:
+        for batch in batches:
+            yield Input(batch.samples, ahead.take().images, {})
+
+
+def _batches_for(sides: Iterable[tuple[int, int]], setup: InferenceSetup) -> list[ValidationBatch]:
+    """Batch pictures of these heights and widths, close to their order. Each one's crop depends on it alone."""
+    size = setup.preprocessing.size
+    batch = setup.batch
+    shapes = (own_rectangle(*each, size) if setup.rect else (size, size) for each in sides)
+    windows: dict[tuple[int, tuple[int, int]], list[int]] = {}
+    for sample, shape in enumerate(shapes):
+        windows.setdefault((sample // (WINDOW_BATCHES * batch), shape), []).append(sample)
+    batches = [
+        ValidationBatch(np.array(samples[start : start + batch]), shape)
+        for (_, shape), samples in windows.items()
+        for start in range(0, len(samples), batch)
+    ]
+    return sorted(batches, key=lambda each: each.samples[0])
+
+
+class _ScaleCheck:
     """Warns of the first 16-bit picture that the weights' scale clips, and of the first that it leaves black."""
 
     def __init__(self) -> None:
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._lock = threading.Lock()
 
     def __call__(self, name: str, measure: Callable[[], Brightness | None], appearance: Appearance) -> None:
@@ -59,8 +90,8 @@ class ScaleCheck:
             return
         fault = "clipped" if found.is_clipped(level) else "nearly black" if found.is_nearly_black(level) else None
         with self._lock:
-            if fault and fault not in self._told:
-                self._told.add(fault)
+            if fault and fault not in self._warned:
+                self._warned.add(fault)
                 log.warning(
                     "%s reaches %s, and these weights take %s for white, so it is %s, as others may be. "
                     "Give 16-bit pictures on the scale of the training set.",
@@ -71,7 +102,7 @@ class ScaleCheck:
 class PictureFile(NamedTuple):
     name: str
     exif: Exif
-    check: ScaleCheck
+    check: _ScaleCheck
 
     def shape(self, budget: MemoryBudget, appearance: Appearance) -> tuple[int, int]:
         """Return the height and width of `pixels`. A JPEG's header is enough for that."""
@@ -81,7 +112,7 @@ class PictureFile(NamedTuple):
                     return image.height, image.width
                 if "exif" in image.info:  # Pillow also finds an orientation in XMP, which prep may not apply
                     return image.width, image.height
-        return shape_of(self.pixels(budget, appearance))
+        return _shape_of(self.pixels(budget, appearance))
 
     def pixels(self, budget: MemoryBudget, appearance: Appearance) -> np.ndarray:
         """Return rows of RGB bytes, or raise UnreadableImageError."""
@@ -102,10 +133,10 @@ class OpenPicture(NamedTuple):
     exif: Exif
     image: Image.Image
     lock: threading.Lock  # Pillow loads on first use, and one image may be given twice
-    check: ScaleCheck
+    check: _ScaleCheck
 
     def shape(self, budget: MemoryBudget, appearance: Appearance) -> tuple[int, int]:
-        return shape_of(self.pixels(budget, appearance))
+        return _shape_of(self.pixels(budget, appearance))
 
     def pixels(self, budget: MemoryBudget, appearance: Appearance) -> np.ndarray:
         with self.lock:
@@ -125,7 +156,7 @@ class OpenPicture(NamedTuple):
 Picture = PictureFile | OpenPicture
 
 
-def shape_of(rows: np.ndarray) -> tuple[int, int]:
+def _shape_of(rows: np.ndarray) -> tuple[int, int]:
     return len(rows), rows.shape[1] // 3
 
 
@@ -141,7 +172,7 @@ def find_pictures(given: Iterable[Given], exif: Exif | None) -> list[Picture]:
     found: list[Picture] = []
     locks: dict[int, threading.Lock] = {}
     empty = []
-    check = ScaleCheck()
+    check = _ScaleCheck()
     for position, each in enumerate(given):
         if isinstance(each, Image.Image):
             name = os.fsdecode(getattr(each, "filename", None) or f"image {position}")
@@ -178,60 +209,6 @@ def _usual_exif(name: str) -> Exif:
     return "ignore" if _FROM_IMAGENET.search(os.path.abspath(name)) else "apply"
 
 
-# Pictures are sorted by rectangle only within this many batches, since their answers wait to be put back in order.
-WINDOW_BATCHES = 32
-
-
-class Feeding(NamedTuple):
-    preprocessing: Preprocessing
-    rect: bool
-    batch: int
-    dtype: torch.dtype
-    device: torch.device
-    workers: int | None
-
-
-class Input(NamedTuple):
-    samples: np.ndarray  # positions among all the pictures
-    images: torch.Tensor
-    problems: dict[int, str]  # why a sample could not be read
-
-
-def batches_for(sides: Iterable[tuple[int, int]], feeding: Feeding) -> list[ValidationBatch]:
-    """Batch pictures of these heights and widths, close to their order. Each one's crop depends on it alone."""
-    size = feeding.preprocessing.size
-    batch = feeding.batch
-    shapes = (own_rectangle(*each, size) if feeding.rect else (size, size) for each in sides)
-    windows: dict[tuple[int, tuple[int, int]], list[int]] = {}
-    for sample, shape in enumerate(shapes):
-        windows.setdefault((sample // (WINDOW_BATCHES * batch), shape), []).append(sample)
-    batches = [
-        ValidationBatch(np.array(samples[start : start + batch]), shape)
-        for (_, shape), samples in windows.items()
-        for start in range(0, len(samples), batch)
-    ]
-    return sorted(batches, key=lambda each: each.samples[0])
-
-
-def stored_inputs(images: StoredImages, feeding: Feeding) -> Generator[Input]:
-    index = images.column.index
-    batches = batches_for(zip(map(int, index["height"]), map(int, index["width"]), strict=True), feeding)
-    renderer = make_renderer("auto", feeding.device, feeding.workers, [images])
-    with Prefetcher(renderer, feeding.preprocessing.normalisation(feeding.dtype)) as ahead:
-        ahead.prepare([Stage([images])])
-        ahead.follow(centre_plan(images, feeding.preprocessing, batch) for batch in batches)
-        for batch in batches:
-            yield Input(batch.samples, ahead.take().images, {})
-
-
-@functools.lru_cache(maxsize=4096)  # planning holds the GIL, and pictures share a few shapes
-def _planned(
-    stored: tuple[int, int], framing: Framing, shape: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    record = np.array([(0, 3 * math.prod(stored), *stored, 0)], INDEX_RECORD)
-    return record, *centre_crops(record, framing, shape)
-
-
 class _Started(NamedTuple):
     samples: np.ndarray
     pixels: torch.Tensor
@@ -240,17 +217,16 @@ class _Started(NamedTuple):
 
 
 class LoosePictures:
-    """Decodes each picture, shrinks it to the stored size `source` as prep would, and crops it as the loader would."""
+    """Decodes each picture, shrinks it as prep would, and crops it as the loader would."""
 
-    def __init__(self, pictures: Sequence[Picture], source: Size, feeding: Feeding) -> None:
+    def __init__(self, pictures: Sequence[Picture], setup: InferenceSetup) -> None:
         self._pictures = pictures
-        self._source = source
-        self._feeding = feeding
-        self._preprocessing = feeding.preprocessing
-        self._transfer = transfer_to(feeding.device)
+        self._setup = setup
+        self._preprocessing = setup.preprocessing
+        self._transfer = transfer_to(setup.device)
         self._budget = MemoryBudget()
-        self._normalise = Normaliser(feeding.preprocessing.normalisation(feeding.dtype), self._transfer)
-        self._workers = feeding.workers or default_workers(feeding.device)
+        self._normalise = Normaliser(setup.normalisation, self._transfer)
+        self._workers = setup.workers or default_workers(setup.device)
 
     def inputs(self) -> Generator[Input]:
         threads = ThreadPoolExecutor(self._workers, "fastimagenet-worker")
@@ -259,8 +235,8 @@ class LoosePictures:
             warnings.filterwarnings("ignore", module="PIL")
             try:
                 pending: deque[_Started] = deque()
-                sides = self._measured(threads) if self._feeding.rect else [(1, 1)] * len(self._pictures)
-                for batch in batches_for(sides, self._feeding):
+                sides = self._measured(threads) if self._setup.rect else [(1, 1)] * len(self._pictures)
+                for batch in _batches_for(sides, self._setup):
                     pending.append(self._start(batch, threads))
                     if len(pending) == BATCHES_AHEAD:
                         yield self._finish(pending.popleft())
@@ -278,7 +254,7 @@ class LoosePictures:
 
     def _stored_shape(self, picture: Picture) -> tuple[int, int]:
         with suppress(UnreadableImageError):
-            return stored_shape(*picture.shape(self._budget, self._preprocessing.appearance), self._source)
+            return stored_shape(*picture.shape(self._budget, self._preprocessing.appearance), self._setup.source)
         return 1, 1  # it gets a square, and fails again
 
     def _start(self, batch: ValidationBatch, threads: ThreadPoolExecutor) -> _Started:
@@ -307,9 +283,9 @@ class LoosePictures:
                 problems[sample] = str(error)
                 out[place] = 0
                 continue
-            if (stored := stored_shape(*shape_of(rows), self._source)) != shape_of(rows):
-                rows = resize(rows, 0, 0, *shape_of(rows), stored)
-            record, crop, box = _planned(stored, self._preprocessing, shape_of(out[place]))
+            if (stored := stored_shape(*_shape_of(rows), self._setup.source)) != _shape_of(rows):
+                rows = resize(rows, 0, 0, *_shape_of(rows), stored)
+            record, crop, box = _planned(stored, self._preprocessing, _shape_of(out[place]))
             if box is not None:
                 unpadded[place] = box[0]
             data = rows.reshape(-1)
@@ -329,3 +305,11 @@ class LoosePictures:
             ready = self._transfer.ready_event()
         self._transfer.hand_over([images], ready)
         return Input(samples, images.permute(0, 3, 1, 2), problems)
+
+
+@functools.lru_cache(maxsize=4096)  # planning holds the GIL, and pictures share a few shapes
+def _planned(
+    stored: tuple[int, int], framing: Framing, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    record = np.array([(0, 3 * math.prod(stored), *stored, 0)], INDEX_RECORD)
+    return record, *centre_crops(record, framing, shape)

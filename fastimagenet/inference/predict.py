@@ -1,225 +1,58 @@
 """`predict`: the likeliest classes of pictures, and their logits or features."""
 
+import json
 import logging
 import os
+import shutil
+import tempfile
+import zipfile
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import IO, Any, NamedTuple, Unpack, get_args
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 
-from fastimagenet.data.loader.framing import Filter
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.sources import imagenet
-from fastimagenet.data.sources.classes import read_class_list
-from fastimagenet.data.store.format import Exif, Size, parse_size
-from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.format import Exif
 from fastimagenet.distributed.gpus import claim_device
-from fastimagenet.distributed.ranks import DeviceChoice, is_first_rank
-from fastimagenet.errors import UserError, some_of
-from fastimagenet.inference.array_file import ArrayFile, check_free
-from fastimagenet.inference.evaluate import cuts_rectangles
-from fastimagenet.inference.inputs import Feeding, Given, Input, LoosePictures, find_pictures, is_store, stored_inputs
-from fastimagenet.inference.validation import VAL_BATCH
-from fastimagenet.models import from_timm
-from fastimagenet.models.failures import explained
+from fastimagenet.distributed.ranks import is_first_rank
+from fastimagenet.errors import UserError
+from fastimagenet.inference.answers import class_titles
+from fastimagenet.inference.inputs import Given, Input, LoosePictures, find_pictures, is_store, stored_inputs
+from fastimagenet.inference.options import (
+    InferenceOptions,
+    completed,
+    require_choice,
+    require_count,
+    spelling_out_options,
+)
+from fastimagenet.inference.setup import InferenceSetup
+from fastimagenet.inference.validation import logits_for, tuning_if
 from fastimagenet.models.fine_tuning import head_names
-from fastimagenet.models.layers import DTYPES, cast_network, logits_of
-from fastimagenet.models.matching import outputs_by_class, require_same_appearance
-from fastimagenet.models.preprocessing import given_parts
-from fastimagenet.models.trained import Arch, Trained, as_classifier, load_trained
-from fastimagenet.recipe.recipe import ResizeMode
-from fastimagenet.runs.locate import find_store, staged
-from fastimagenet.utils.console import CountingProgress, show_messages
-from fastimagenet.utils.files import user_path
+from fastimagenet.models.matching import listed_names, names_in_store, own_names
+from fastimagenet.runs.locate import find_store
+from fastimagenet.utils.console import show_messages
+from fastimagenet.utils.files import checked_file, require_distinct, writing_atomically
+
+_NO_FEATURES = "Leave out --features, or end the network with an nn.Linear that takes one vector a picture."
 
 log = logging.getLogger(__name__)
 
 
-def listed_names(trained: Trained, classes: str | os.PathLike[str] | Sequence[str]) -> list[str]:
-    if isinstance(classes, str | os.PathLike):
-        names = list(read_class_list(user_path(classes)).choose(set(trained.classes or ()), False, []))
-    else:
-        names = [str(name) for name in classes]
-    if len(names) != trained.outputs:
-        raise UserError(
-            f"The network has {trained.outputs} outputs, and the class list has {len(names)} names. List one for each."
-        )
-    own = {name: output for output, name in enumerate(trained.classes or ())}
-    if moved := [name for output, name in enumerate(names) if own.get(name, output) != output]:
-        raise UserError(
-            f"The weights have {some_of(moved, 3)} in other places than the class list. Leave the list out."
-        )
-    return names
-
-
-def names_in_store(trained: Trained, store: Store, split: str) -> list[str]:
-    """Name the outputs as `evaluate` matches them. Unlike there, a store of other classes is no error."""
-    present = [store.classes[label] for label in np.unique(store.labels(split))]
-    try:
-        name_of = {output: name for name, output in outputs_by_class(store.classes, present, trained).items()}
-    except UserError:
-        return own_names(trained)
-    return [name_of.get(output, str(own)) for output, own in enumerate(trained.classes or range(trained.outputs))]
-
-
-def own_names(trained: Trained) -> list[str]:
-    if trained.classes:
-        return trained.classes
-    names = [str(output) for output in range(trained.outputs)]
-    taken = "Numbering them from 0"
-    if trained.outputs == imagenet.CLASSES:
-        with suppress(UserError):  # timm, which has the list, is not installed
-            names = from_timm.imagenet_classes()
-            taken = "Taking them to be ImageNet's 1,000, sorted by wnid"
-    log.warning("The weights do not name their classes. %s. To name them, add --classes FILE.", taken)
-    return names
-
-
-def titles_of(names: Sequence[str], store: Store | None) -> dict[str, str]:
-    """Return words for classes whose names are codes, from the store, or for wnids from timm if it is installed."""
-    if store and store.manifest.titles:
-        return store.manifest.titles
-    if all(map(imagenet.WNID.fullmatch, names)):
-        with suppress(ImportError, KeyError):
-            from timm.data import ImageNetInfo
-
-            known = ImageNetInfo()
-            return {name: known.label_name_to_description(name) for name in names}
-    return {}
-
-
-_NO_FEATURES = "Leave out --features, or end the network with an nn.Linear that takes one vector a picture."
-
-
-class Output(NamedTuple):
-    problem: str | None  # if there is one, the rest means nothing
-    best: list[int]
-    probabilities: list[float]
-    arrays: dict[str, np.ndarray]  # the logits and the features, where they are wanted
-
-
-class Forward:
-    def __init__(
-        self,
-        network: nn.Module,
-        classes: int,
-        top: int,
-        flip_average: bool,
-        arrays: Iterable[str],
-        *,
-        is_binary: bool = False,
-        is_multi_label: bool = False,
-    ) -> None:
-        """A network of no `classes` is a backbone, whose outputs are its features."""
-        self._network = network.eval()
-        self._classes = classes
-        self._top = top
-        self._flip_average = flip_average
-        self._is_multi_label = is_multi_label
-        self._arrays = list(arrays)
-        self._head_inputs = list[torch.Tensor]()
-        if "features" in self._arrays and classes:
-            if not (head := head_names(network, 1 if is_binary else classes)):
-                raise UserError(f"The network has no layer with {classes} outputs to be its head. {_NO_FEATURES}")
-            name = head[0].rpartition(".")[0].partition(".parametrizations.")[0]
-            network.get_submodule(name).register_forward_pre_hook(self._keep_head_input)
-
-    def over(self, inputs: Iterable[Input]) -> Iterator[list[Output]]:
-        """After each batch, yield the outputs that come next in order, which may be none."""
-        waiting: dict[int, Output] = {}
-        given = 0
-        for outputs in self._by_batch(inputs):
-            waiting.update(outputs)
-            ready = []
-            while given in waiting:
-                ready.append(waiting.pop(given))
-                given += 1
-            yield ready
-
-    def _by_batch(self, inputs: Iterable[Input]) -> Iterator[dict[int, Output]]:
-        previous = None
-        for samples, images, problems in inputs:
-            results = {name: each.to("cpu", non_blocking=True) for name, each in self._compute(images).items()}
-            if images.is_cpu:
-                yield self._outputs(samples, problems, results, None)
-                continue
-            # A GPU works on this batch while the host deals with the one before.
-            copied = torch.cuda.current_stream(images.device).record_event()
-            if previous:
-                yield self._outputs(*previous)
-            previous = samples, problems, results, copied
-        if previous:
-            yield self._outputs(*previous)
-
-    @torch.no_grad()
-    def _compute(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        self._head_inputs.clear()
-        logits = logits_of(self._network(images)).float()
-        if self._flip_average:
-            logits = (logits + logits_of(self._network(images.flip(3))).float()) / 2
-        if not self._classes:
-            features = logits.mean((2, 3)) if logits.ndim == 4 else logits
-            none = features[:, :0]
-            return {
-                "best": none,
-                "probabilities": none,
-                "finite": features.isfinite().flatten(1).all(1),
-                "features": features,
-            }
-        if logits.shape != (len(images), self._classes):
-            raise UserError(
-                f"The network returned scores of shape {list(logits.shape)} for {len(images)} pictures, and its "
-                f"weights have {self._classes} classes. Return one score for each picture and class."
-            )
-        # Of five at least, so that a tie goes as it does in validation.
-        best = logits.topk(min(max(self._top, 5), self._classes)).indices[:, : self._top].contiguous()
-        probabilities = logits.sigmoid() if self._is_multi_label else logits.softmax(1)
-        results = {"best": best, "probabilities": probabilities.gather(1, best), "finite": logits.isfinite().all(1)}
-        if "logits" in self._arrays:
-            results["logits"] = logits
-        if "features" in self._arrays:
-            if not self._head_inputs or any(each.shape[:-1] != (len(images),) for each in self._head_inputs):
-                raise UserError(f"The network does not call its head with one vector for each picture. {_NO_FEATURES}")
-            # The head runs again for the mirror image, and in a spiking network for each time step.
-            results["features"] = torch.stack(self._head_inputs).mean(0)
-        return results
-
-    def _keep_head_input(self, head: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        for features in arguments[:1]:
-            features = features.to(torch.float32, copy=True)
-            self._head_inputs.append(features.mean((2, 3)) if isinstance(head, nn.Conv2d) else features)
-
-    def _outputs(
-        self,
-        samples: np.ndarray,
-        problems: dict[int, str],
-        results: dict[str, torch.Tensor],
-        copied: torch.cuda.Event | None,
-    ) -> dict[int, Output]:
-        if copied:
-            copied.synchronize()
-        arrays = {name: results[name].numpy().copy() for name in self._arrays}  # out of pinned memory
-        rows = zip(
-            samples.tolist(), *(results[name].tolist() for name in ("finite", "best", "probabilities")), strict=True
-        )
-        return {
-            sample: Output(
-                problems.get(sample, None if finite else "the network's outputs for it are NaN or infinite"),
-                best,
-                probabilities,
-                {name: array[place] for name, array in arrays.items()},
-            )
-            for place, (sample, finite, best, probabilities) in enumerate(rows)
-        }
-
-
 class Prediction(NamedTuple):
-    """One picture's likeliest classes, best first. If it could not be labelled, there are none and `error` says why."""
+    """What `predict` found for one picture.
+
+    Attributes:
+        file: The picture's path, or its name in the store. A PIL image without a file name is called by its position,
+            as in `"image 1"`.
+        classes: The likeliest classes, best first. It is empty if there is an `error`, or the weights have no head.
+        probabilities: The probability of each of those classes, from 0 to 1.
+        error: Why the picture could not be labelled, such as that it is missing or damaged. Otherwise it is None.
+    """
 
     file: str
     classes: list[str]
@@ -227,6 +60,7 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
+@spelling_out_options()
 def predict(
     pictures: Given | Iterable[Given],
     weights: str | Path,
@@ -237,34 +71,40 @@ def predict(
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
     split: str | None = None,
     exif: Exif | None = None,
-    size: int | None = None,
-    source: Size | None = None,
-    rect: bool | None = None,
-    arch: Arch | None = None,
-    flip_average: bool | None = None,
-    crop_pct: float | None = None,
-    interpolation: Filter | None = None,
-    resize_mode: ResizeMode | None = None,
-    mean: Sequence[float] | None = None,
-    std: Sequence[float] | None = None,
-    batch: int = VAL_BATCH,
-    precision: str = "fp32",
-    device: DeviceChoice = "auto",
-    workers: int | None = None,
+    **options: Unpack[InferenceOptions],
 ) -> list[Prediction]:
-    """Return a Prediction for each of `pictures`, in order. The arguments from `size` on are those of `evaluate`.
+    """Label pictures with trained weights.
+
+    Pictures are prepared as `evaluate` prepares a store's, and an answer never depends on the other pictures. Each call
+    loads the weights, so give it many pictures at once. For a network to keep, use `load_model`.
 
     Args:
-        pictures: A file, a folder or a PIL image, or several of them, or a store.
-        weights: A run folder, a weights file, "timm:NAME" or "hf:NAME".
+        pictures: A file, a folder or a PIL image, or several of them, or one store. A folder is searched at every
+            depth, and its pictures are sorted by path.
+        weights: A run folder, a weights file, `"timm:NAME"` or `"hf:NAME"`. The file may be another program's
+            checkpoint, and `"FILE#key"` chooses among several networks in it.
         top: How many classes to give for each picture.
-        logits, features: A new .npz file for the network's outputs, or for its head's inputs. A backbone without a
-            head gives only features, and no classes.
-        classes: Names for the network's outputs, or a file that lists them.
-        split: Which of a store's splits to label. By default it is "val", if the store has that.
-        exif: Whether to "apply" or "ignore" the pictures' EXIF orientation. By default it is as prep chooses.
+        logits: A new `.npz` file for the network's outputs. Its array `logits` has a row of fp32 for each labelled
+            picture, `files` names the rows, and `classes` names the outputs.
+        features: The same for the input of the network's head, as the array `features`. Weights without a head, such
+            as DINO's, give only these.
+        classes: A name for each of the network's outputs, in their order, or a file with one name a line. By default
+            they have the names that the weights or the store give them.
+        split: Which of a store's splits to label, `"train"` or `"val"`. By default it is `"val"`, if there is one.
+        exif: Whether to `"apply"` or `"ignore"` the orientation that a camera noted in a picture. By default it is
+            applied, except to ImageNet's own files, as prep does.
+        **options: `size`, `source`, `rect`, `flip_average`, `arch`, `crop_pct`, `interpolation`, `resize_mode`, `mean`,
+            `std`, `batch`, `precision`, `device` and `workers`, which `evaluate` explains. A picture that is not in a
+            store is first shrunk to the size `source`, as prep would have stored it.
+
+    Returns:
+        A `Prediction` for each picture, in order. One that cannot be read gets a warning, and has an `error`.
+
+    Raises:
+        UserError: If there are no pictures, the weights cannot be read, or a file cannot be written.
     """
-    return list(Labelling(**locals()))
+    own: dict[str, Any] = {"top": top, "classes": classes, "split": split, "exif": exif}
+    return list(Labelling(pictures, weights, logits=logits, features=features, **own, **options))
 
 
 class Labelling:
@@ -281,130 +121,91 @@ class Labelling:
         classes: str | os.PathLike[str] | Sequence[str] | None = None,
         split: str | None = None,
         exif: Exif | None = None,
-        size: int | None = None,
-        source: Size | None = None,
-        rect: bool | None = None,
-        arch: Arch | None = None,
-        flip_average: bool | None = None,
-        crop_pct: float | None = None,
-        interpolation: Filter | None = None,
-        resize_mode: ResizeMode | None = None,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
-        batch: int = VAL_BATCH,
-        precision: str = "fp32",
-        device: DeviceChoice = "auto",
-        workers: int | None = None,
+        **options: Unpack[InferenceOptions],
     ) -> None:
         show_messages(is_first_rank(), unless_configured=True)
-        _check_choices(precision=(precision, DTYPES), device=(device, get_args(DeviceChoice)))
-        _check_choices(exif=(exif or "apply", get_args(Exif)))
-        _check_counts(top=top, batch=batch, size=size, workers=workers)
-        parts = given_parts(
-            mean, std, size=size, crop_pct=crop_pct, interpolation=interpolation, resize_mode=resize_mode
-        )
-        rect = cuts_rectangles(rect, resize_mode)
-        source = parse_size(str(source)) if source else None
-        self._files = _new_files(logits=logits, features=features)
+        options = completed(options)
+        require_choice("exif", exif or "apply", get_args(Exif))
+        require_count("top", top)
+        wanted = {"logits": logits, "features": features}
+        self._files = {key: checked_file(f"--{key}", path, ".npz") for key, path in wanted.items() if path is not None}
+        require_distinct({f"--{key}": path for key, path in self._files.items()})
         is_one = isinstance(pictures, str | os.PathLike | Image.Image) or not isinstance(pictures, Iterable)
-        given: list = [pictures] if is_one else list(pictures)  # type: ignore[arg-type]
-        self._store = store = None
+        given: list[Any] = [pictures] if is_one else list(pictures)  # type: ignore[arg-type]
+        store = None
         if len(given) == 1 and is_store(given[0]):
             if exif:
                 raise UserError("A store's images were turned or not when it was packed. Leave out --exif.")
-            self._store = store = find_store(address := os.fspath(given[0]))
+            store = find_store(os.fspath(given[0]))
             split = split or ("val" if "val" in store.manifest.splits else "train")
-            stored_sizes = store.split(split).sizes
+            store.split(split)  # a split that it lacks is refused before any weights are read
         elif split:
             raise UserError("--split is for a store, and these pictures are not one. Give the split's folder itself.")
         else:
             loose = find_pictures(given, exif)
 
-        chosen = claim_device(device)
         for_features = list(self._files) == ["features"]
-        trained = load_trained(weights, arch, size, rect, parts, for_features=for_features)
-        if trained.outputs or not for_features:
-            trained = as_classifier(trained, weights)
-        ours = trained.description
-        size = trained.size
-        own_source = parse_size(str(ours.val_source)) if ours and size == ours.val_size else "full"
-        rect = bool(ours and ours.rect_val) if rect is None else rect
-        flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
-        self._feeding = feeding = Feeding(trained.preprocessing, rect, batch, DTYPES[precision], chosen, workers)
-        self._names: Iterator[str]
-        self._inputs: Generator[Input]
+        setup = InferenceSetup(weights, options, claim_device(options["device"]), for_features=for_features)
+        trained = setup.trained
         if store and split:
-            require_same_appearance(ours, store, split)
-            source = store.size_at_least(
-                split, source or (own_source if own_source in stored_sizes else stored_sizes[-1])
-            )
-            store = staged(address, store, {split: [source]})
+            store, source = setup.stage(os.fspath(given[0]), store, split)
             images = StoredImages(store, split, source)
             self._count = len(images)
-            self._inputs = stored_inputs(images, feeding)
+            self._inputs = stored_inputs(images, setup)
             self._names = (entry.name for entry in store.catalog(split, range(len(images))))
+            log.info("Labelling %s, from the store's %s images at the size %s.", setup.in_words(), split, source)
         else:
-            source = source or own_source
             self._count = len(loose)
-            self._inputs = LoosePictures(loose, source, feeding).inputs()
+            self._inputs = LoosePictures(loose, setup).inputs()
             self._names = (picture.name for picture in loose)
+            log.info("Labelling %s, from the pictures at the size %s.", setup.in_words(), setup.source)
 
         if not trained.outputs:
             self.classes = []
         elif classes is not None:
             self.classes = listed_names(trained, classes)
-        elif store and split:
-            self.classes = names_in_store(trained, store, split)
         else:
-            self.classes = own_names(trained)
+            self.classes = names_in_store(trained, store, split) if store and split else own_names(trained)
         self.top = min(top, trained.outputs)
-        network = cast_network(trained.network, chosen, DTYPES[precision])
-        self._forward = Forward(
-            network,
-            trained.outputs,
-            self.top,
-            flip_average,
-            self._files,
-            is_binary=trained.is_binary,
-            is_multi_label=trained.is_multi_label,
-        )
-        log.info(
-            "Labelling %s crops of %d pixels%s, from %s at the size %s (%s).",
-            *("rectangular" if rect else "centre", size, ", flip-averaged" * flip_average),
-            *(f"the store's {split} images" if store else "the pictures", source, trained.preprocessing.in_words()),
-        )
+        self._store = store
+        self._setup = setup
+        self._predictor = _Predictor(setup, self.top, list(self._files))
 
     def titles(self) -> dict[str, str]:
-        return titles_of(self.classes, self._store)
+        return class_titles(self.classes, self._store)
 
     def __iter__(self) -> Iterator[Prediction]:
         for some in self.in_batches():
             yield from some
 
     def in_batches(self) -> Generator[list[Prediction]]:
-        tuning = torch.backends.cudnn.benchmark
+        """After each batch, yield the predictions that come next in order, which may be none."""
+        setup = self._setup
+        waiting: dict[int, _Answer] = {}
+        done = 0
         labelled = 0
-        with ExitStack() as held:
-            files = {key: ArrayFile(path, key, self.classes, held) for key, path in self._files.items()}
-            held.callback(setattr, torch.backends.cudnn, "benchmark", tuning)
-            # Tuning convolutions pays only for a shape that recurs many times.
-            recurs = not self._feeding.rect and self._count > 16 * self._feeding.batch
-            torch.backends.cudnn.benchmark = tuning and recurs
-            held.enter_context(closing(self._inputs))
-            progress = held.enter_context(CountingProgress("labelled", self._count))
-            doing = f"Labelling at {self._feeding.preprocessing.size} pixels"
-            held.enter_context(explained(doing, "Lower --batch.", "Change --size, or add --no-rect."))
-            for outputs in self._forward.over(_counted(self._inputs, progress)):
+        with (
+            ExitStack() as held,
+            tuning_if(not setup.rect and self._count > 16 * setup.batch),
+            closing(self._inputs),
+            setup.running("labelled", self._count) as progress,
+        ):
+            files = {key: _ArrayFile(path, key, self.classes, held) for key, path in self._files.items()}
+            for answers in self._predictor.over(self._inputs):
+                progress.advance(len(answers))
+                waiting |= answers
                 some = []
-                for output, name in zip(outputs, self._names, strict=False):
-                    if output.problem:
-                        log.warning("%s is not labelled: %s.", name.replace("\n", "\\n"), output.problem.rstrip("."))
-                        some.append(Prediction(name, [], [], output.problem))
+                while answer := waiting.pop(done, None):
+                    done += 1
+                    name = next(self._names)
+                    if answer.problem:
+                        log.warning("%s is not labelled: %s.", name.replace("\n", "\\n"), answer.problem.rstrip("."))
+                        some.append(Prediction(name, [], [], answer.problem))
                         continue
                     labelled += 1
-                    some.append(Prediction(name, [self.classes[each] for each in output.best], output.probabilities))
+                    some.append(Prediction(name, [self.classes[each] for each in answer.best], answer.probabilities))
                     for key, file in files.items():
-                        file.append(name, output.arrays[key])
+                        file.append(name, answer.arrays[key])
                 yield some
             if files and not labelled:
                 raise UserError("No picture could be labelled, so no file is written. The warnings above say why.")
@@ -412,28 +213,161 @@ class Labelling:
                 file.finish()
 
 
-def _counted(inputs: Iterable[Input], progress: CountingProgress) -> Iterator[Input]:
-    for each in inputs:
-        yield each
-        progress.advance(len(each.samples))
+class _Answer(NamedTuple):
+    problem: str | None  # if there is one, the rest means nothing
+    best: list[int]
+    probabilities: list[float]
+    arrays: dict[str, np.ndarray]  # the logits and the features, where they are wanted
 
 
-def _check_choices(**choices: tuple[str, Iterable[str]]) -> None:
-    for name, (value, allowed) in choices.items():
-        if value not in allowed:
-            raise UserError(f"{name} cannot be {value!r}. Make it one of {', '.join(allowed)}.")
+class _Predictor:
+    """Runs the network on batches. One without classes is a backbone, whose outputs are its features."""
+
+    def __init__(self, setup: InferenceSetup, top: int, arrays: list[str]) -> None:
+        self._setup = setup
+        self._top = top
+        self._arrays = arrays
+        self._head_inputs = list[torch.Tensor]()
+        if "features" in arrays and (classes := setup.trained.outputs):
+            if not (head := head_names(setup.network, 1 if setup.trained.is_binary else classes)):
+                raise UserError(f"The network has no layer with {classes} outputs to be its head. {_NO_FEATURES}")
+            name = head[0].rpartition(".")[0].partition(".parametrizations.")[0]
+            setup.network.get_submodule(name).register_forward_pre_hook(self._keep_head_input)
+
+    def over(self, inputs: Iterable[Input]) -> Iterator[dict[int, _Answer]]:
+        """Yield each batch's answers, by the pictures' positions."""
+        previous = None
+        for samples, images, problems in inputs:
+            results = {name: each.to("cpu", non_blocking=True) for name, each in self._compute(images).items()}
+            if images.is_cpu:
+                yield self._answers(samples, problems, results, None)
+                continue
+            # A GPU works on this batch while the host deals with the one before.
+            copied = torch.cuda.current_stream(images.device).record_event()
+            if previous:
+                yield self._answers(*previous)
+            previous = samples, problems, results, copied
+        if previous:
+            yield self._answers(*previous)
+
+    @torch.no_grad()
+    def _compute(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
+        self._head_inputs.clear()
+        trained = self._setup.trained
+        logits = logits_for(self._setup.network, images, self._setup.flip_average)
+        if not trained.outputs:
+            features = logits.mean((2, 3)) if logits.ndim == 4 else logits
+            none = features[:, :0]
+            return {
+                "best": none,
+                "probabilities": none,
+                "finite": features.isfinite().flatten(1).all(1),
+                "features": features,
+            }
+        if logits.shape != (len(images), trained.outputs):
+            raise UserError(
+                f"The network returned scores of shape {list(logits.shape)} for {len(images)} pictures, and its "
+                f"weights have {trained.outputs} classes. Return one score for each picture and class."
+            )
+        # Of five at least, so that a tie goes as it does in validation.
+        best = logits.topk(min(max(self._top, 5), trained.outputs)).indices[:, : self._top].contiguous()
+        probabilities = logits.sigmoid() if trained.is_multi_label else logits.softmax(1)
+        results = {"best": best, "probabilities": probabilities.gather(1, best), "finite": logits.isfinite().all(1)}
+        if "logits" in self._arrays:
+            results["logits"] = logits
+        if "features" in self._arrays:
+            if not self._head_inputs or any(each.shape[:-1] != (len(images),) for each in self._head_inputs):
+                raise UserError(f"The network does not call its head with one vector for each picture. {_NO_FEATURES}")
+            # The head runs again for the mirror image, and in a spiking network for each time step.
+            results["features"] = torch.stack(self._head_inputs).mean(0)
+        return results
+
+    def _keep_head_input(self, head: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        for features in arguments[:1]:
+            features = features.to(torch.float32, copy=True)
+            self._head_inputs.append(features.mean((2, 3)) if isinstance(head, nn.Conv2d) else features)
+
+    def _answers(
+        self,
+        samples: np.ndarray,
+        problems: dict[int, str],
+        results: dict[str, torch.Tensor],
+        copied: torch.cuda.Event | None,
+    ) -> dict[int, _Answer]:
+        if copied:
+            copied.synchronize()
+        arrays = {name: results[name].numpy().copy() for name in self._arrays}  # out of pinned memory
+        rows = zip(
+            samples.tolist(), *(results[name].tolist() for name in ("finite", "best", "probabilities")), strict=True
+        )
+        return {
+            sample: _Answer(
+                problems.get(sample, None if finite else "the network's outputs for it are NaN or infinite"),
+                best,
+                probabilities,
+                {name: array[place] for name, array in arrays.items()},
+            )
+            for place, (sample, finite, best, probabilities) in enumerate(rows)
+        }
 
 
-def _check_counts(**counts: int | None) -> None:
-    for name, number in counts.items():
-        if number is not None and number < 1:
-            raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
+class _ArrayFile:
+    """An .npz file with a row for each picture.
+
+    An array's header gives its length, so rows wait on the disk, in files without names that a kill cannot leave.
+    """
+
+    def __init__(self, path: Path, key: str, classes: Sequence[str], held: ExitStack) -> None:
+        self._path = path
+        self._key = key
+        self._classes = classes
+        with self._naming_errors():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._rows, self._names = (held.enter_context(tempfile.TemporaryFile(dir=path.parent)) for _ in range(2))  # noqa: SIM115
+        self._count = 0
+        self._width = 0
+        self._longest_name = 1
+
+    def append(self, name: str, row: np.ndarray) -> None:
+        if self._count and len(row) != self._width:
+            raise UserError(f"The {self._key} of {name} differ in length from the first picture's. Add --no-rect.")
+        with self._naming_errors():
+            self._rows.write(row.astype("<f4").tobytes())
+            self._names.write(json.dumps(name).encode() + b"\n")
+        self._count += 1
+        self._width = len(row)
+        self._longest_name = max(self._longest_name, len(name))
+
+    def finish(self) -> None:
+        text = f"<U{self._longest_name}"
+        with (
+            self._naming_errors(),
+            writing_atomically(self._path, replace=False) as file,
+            zipfile.ZipFile(file, "w") as archive,
+        ):
+            self._rows.seek(0)
+            self._names.seek(0)
+            with _array_in(archive, self._key, "<f4", (self._count, self._width)) as array:
+                shutil.copyfileobj(self._rows, array)
+            with _array_in(archive, "files", text, (self._count,)) as array:
+                for line in self._names:
+                    array.write(np.array(json.loads(line), text).tobytes())
+            with archive.open("classes.npy", "w", force_zip64=True) as array:
+                np.save(array, np.array(self._classes))
+
+    @contextmanager
+    def _naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"{self._path} cannot be written: {error.strerror}. Choose a folder that you may write to, with room "
+                f"for twice the {self._key}."
+            ) from None
 
 
-def _new_files(**given: str | os.PathLike[str] | None) -> dict[str, Path]:
-    files = {key: user_path(path) for key, path in given.items() if path is not None}
-    for path in files.values():
-        check_free(path)
-    if len({path.resolve() for path in files.values()}) < len(files):
-        raise UserError("--logits and --features name the same file. Give each its own.")
-    return files
+@contextmanager
+def _array_in(archive: zipfile.ZipFile, key: str, dtype: str, shape: tuple[int, ...]) -> Iterator[IO[bytes]]:
+    with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
+        yield file

@@ -13,7 +13,8 @@ import numpy as np
 from fastimagenet.data.sources import imagenet
 from fastimagenet.data.sources.names import composed, path_parts
 from fastimagenet.data.store.reader import Store
-from fastimagenet.errors import UserError, did_you_mean, first_line, require, some_of
+from fastimagenet.errors import UserError, did_you_mean, first_line, some_of
+from fastimagenet.models import from_timm
 
 FORMS = 'Give ImageNet-ReaL\'s real.json, or JSON such as {"cat/1.jpg": ["cat", "sofa"]}.'
 _NUMBERED_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})(?!\d)")
@@ -86,11 +87,11 @@ def _by_name(path: Path, found: dict[str, list], names: list[str], classes: set[
             ends[end.removesuffix(PurePosixPath(end).suffix)].add(index)
     spelt = {composed(name): name for name in classes}
     right: dict[int, list[str]] = {}
-    strangers = []
+    unmatched = []
     for key, labels in found.items():
         plain = "/".join(path_parts(composed(key)))
         if not (meant := sorted(whole.get(plain) or ends.get(plain, set()))):
-            strangers.append(key)
+            unmatched.append(key)
             continue
         if len(meant) > 1:
             raise UserError(
@@ -104,8 +105,8 @@ def _by_name(path: Path, found: dict[str, list], names: list[str], classes: set[
                 f"{did_you_mean(str(unknown[0]), classes)} Use their names, such as {some_of(sorted(classes), 3)}."
             )
         right[meant[0]] = [spelt[composed(str(label))] for label in labels]
-    if strangers:
-        log.warning("%d names in %s match no validation image: %s.", len(strangers), path, some_of(strangers, 3))
+    if unmatched:
+        log.warning("%d names in %s match no validation image: %s.", len(unmatched), path, some_of(unmatched, 3))
     return right
 
 
@@ -131,13 +132,13 @@ def _by_number(
     labels = store.labels("val")
     agree = [store.classes[labels[index]] in listed for index, listed in right.items() if listed]
     if 2 * sum(agree) < len(agree):
-        doubt = (
+        warning = (
             f"{path} has the store's label for only {sum(agree):,} of {len(agree):,} images, and ImageNet-ReaL keeps 9 "
             "in 10 of ImageNet's labels. Check the file, and pack the images with wnids as their classes."
         )
         if not by_wnid:
-            raise UserError(doubt)
-        log.warning("%s", doubt)
+            raise UserError(warning)
+        log.warning("%s", warning)
     return right
 
 
@@ -145,8 +146,7 @@ def _wnids(*candidates: Collection[str]) -> list[str]:
     for classes in candidates:
         if imagenet.has_imagenet_classes(classes, from_imagenet=False):
             return sorted(classes)
-    purpose = "ImageNet-ReaL's labels, where neither the store nor the weights name all 1,000 classes,"
-    return list(require("timm.data", "timm", purpose).ImageNetInfo().label_names())
+    return from_timm.imagenet_classes()
 
 
 def _assumed_order(path: Path, classes: list[str]) -> list[str]:

@@ -18,7 +18,6 @@ from fastimagenet.data.store.codecs import FULL_CHROMA_QUALITY
 from fastimagenet.distributed.world import World
 from fastimagenet.models.layers import logits_of
 
-VAL_BATCH = 128
 # Losses are added up as integers, in units this small, so that their order does not matter.
 LOSS_UNIT = 2.0**-24
 
@@ -26,44 +25,30 @@ log = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
-    """How a network did on the validation images. Accuracies are in percent."""
+    """How a network did on the validation images. Callbacks get one after each validation.
+
+    Attributes:
+        images: How many images were scored. Each counts once, on any number of processes.
+        top1: The percentage of them whose label was the network's first choice.
+        top5: The percentage whose label was among its first five choices.
+        not_finite: How many images gave NaN or infinite outputs. They count as wrong, and `loss` leaves them out.
+        flip_averaged: Whether each image's outputs were averaged with its mirror image's.
+        loss: The mean cross-entropy, without label smoothing.
+        per_class: The top-1 accuracy in percent by class name, for the classes that have validation images.
+    """
 
     images: int
     top1: float
     top5: float
-    not_finite: int  # images with NaN or infinite outputs, which count as wrong
+    not_finite: int
     flip_averaged: bool
-    loss: float  # the mean cross-entropy, without label smoothing
-    per_class: dict[str, float]  # top-1 by class name, for the classes that have validation images
+    loss: float
+    per_class: dict[str, float]
 
     @property
     def mean_per_class(self) -> float:
+        """The mean of `per_class`, in which a rare class counts as much as a common one."""
         return statistics.fmean(self.per_class.values())
-
-
-@contextmanager
-def eval_mode(network: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is in the mode that it had, so that a frozen one stays frozen."""
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
-
-
-@contextmanager
-def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]:
-    tuning = torch.backends.cudnn.benchmark
-    # Tuning convolutions pays for a shape that recurs, and not for dozens of rectangles.
-    torch.backends.cudnn.benchmark = tuning and len({batch.shape for batch in planner.all_batches}) == 1
-    try:
-        with eval_mode(network):
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = tuning
 
 
 def validate(
@@ -88,9 +73,7 @@ def validate(
             if stop_asked():
                 break
             batch = take(number)
-            logits = logits_of(network(batch.images)).float()
-            if flip_average:
-                logits = (logits + logits_of(network(batch.images.flip(3))).float()) / 2
+            logits = logits_for(network, batch.images, flip_average)
             totals.index_add_(1, batch.labels, _figures_by_image(logits, batch.labels))
             if watch:
                 watch(logits)
@@ -109,6 +92,41 @@ def validate(
     return Score(seen, 100 * top1 / seen, 100 * top5 / seen, not_finite, flip_average, mean_loss, per_class)
 
 
+@contextmanager
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Afterwards each layer is in the mode that it had, so that a frozen one stays frozen."""
+    modes = {module: module.training for module in network.modules()}
+    network.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def tuning_if(shape_recurs: bool) -> Iterator[None]:
+    """Tuning convolutions pays for a shape that recurs, and not for dozens of rectangles."""
+    tuning = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = tuning and shape_recurs
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = tuning
+
+
+@contextmanager
+def evaluating(network: nn.Module, planner: ValidationPlanner) -> Iterator[None]:
+    with tuning_if(len({batch.shape for batch in planner.all_batches}) == 1), eval_mode(network):
+        yield
+
+
+def logits_for(network: nn.Module, images: torch.Tensor, flip_average: bool) -> torch.Tensor:
+    logits = logits_of(network(images)).float()
+    return (logits + logits_of(network(images.flip(3))).float()) / 2 if flip_average else logits
+
+
 def best_five(logits: torch.Tensor) -> torch.Tensor:
     return logits.topk(min(5, logits.shape[1])).indices
 
@@ -122,7 +140,7 @@ def _figures_by_image(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tenso
 
 
 def warn_if_lossy(images: StoredImages) -> None:
-    """Warn of validation JPEGs that prep encoded coarsely, as earlier versions did by default."""
+    """Warn of validation JPEGs that prep encoded coarsely."""
     codec = images.store.manifest.splits[images.split].columns[str(images.size)].codec
     if not (codec and codec.quality and codec.quality < FULL_CHROMA_QUALITY):
         return

@@ -3,9 +3,7 @@
 import copy
 import json
 import logging
-import os
 import re
-import shutil
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -24,43 +22,146 @@ from fastimagenet.models.build import library_of
 from fastimagenet.models.from_transformers import Pooled
 from fastimagenet.models.layers import logits_of
 from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.models.settings import EXPORT_FORMAT, EXPORT_NAME
 from fastimagenet.models.trained import Trained, load_trained
 from fastimagenet.models.weight_files import Description, with_checksums
 from fastimagenet.runs import TRAINED_ON_KEY
 from fastimagenet.utils.checksums import with_checksum
-from fastimagenet.utils.files import sole_writer, user_path
+from fastimagenet.utils.files import checked_folder, replacing_files, sole_writer
+
+_WEIGHTS = "model.safetensors"
+_NAMES = (
+    EXPORT_NAME,  # first, since it marks a folder as an export
+    "classes.txt",
+    "config.json",
+    "preprocessor_config.json",
+    _WEIGHTS,
+    "model.pth",
+    "model.onnx.data",
+    "model.onnx",
+)
+_LARGEST_IN_ONE_FILE = 1536 * 2**20  # bytes of weights; an ONNX file ends at 2 GiB
+_NOT_FOR_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 log = logging.getLogger(__name__)
 
 
-WEIGHTS = "model.safetensors"
+def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = False) -> list[str]:
+    """Write the weights of a run, or of one of its files, into `out`. Returns the names of the files."""
+    out = checked_folder("--out", out)
+    _require_free(out)
+    for module in ("onnx", "onnxscript") if onnx else ():
+        require(module, "onnx", "--onnx")
+    trained = load_trained(weights, arch)
+    described = trained.description
+    if described is None:
+        raise UserError(f"{weights} was not trained here. Give a run folder, its model.safetensors or a checkpoint.")
+    arch = arch or described.arch
+    lacking = "its blurpool" if described.blurpool else "a head" if isinstance(trained.network, Pooled) else None
+    if lacking and not onnx:
+        raise UserError(
+            f"The stock {arch} cannot give the answers of {weights}, since it lacks {lacking}. Add --onnx, whose graph "
+            "has that, or load it with fastimagenet.load_model."
+        )
+    about = _about(trained, described, arch)
+    with sole_writer(out), replacing_files(out, _NAMES) as staging:
+        _require_free(out)
+        (staging / EXPORT_NAME).write_text(json.dumps(with_checksum(about), indent=1) + "\n")
+        (staging / "classes.txt").write_text(_class_lines(described.classes), encoding="utf-8")
+        if not lacking:
+            _write_stock_files(trained, about, described.trained_on, staging)
+            _require_same_network(trained, about, staging)
+        if onnx:
+            _write_onnx(trained, about, staging / "model.onnx")
+    _point_out_other_pixels(described)
+    return [name for name in _NAMES if (out / name).exists()]
 
 
-def write_stock_files(
-    network: nn.Module, about: dict[str, Any], preprocessing: Preprocessing, trained_on: str, folder: Path
-) -> None:
-    """`about` is the content of preprocessing.json, and `trained_on` the run's record of its images."""
+def _point_out_other_pixels(described: Description) -> None:
+    appearance = described.appearance
+    is_rescaled = appearance.white_level not in (None, PLAIN.white_level)
+    if is_rescaled or (described.had_transparency and appearance.background):
+        log.warning(
+            "The run was trained on transparent or 16-bit pictures, which Pillow's convert() turns into other pixels. "
+            "Prepare them as `appearance` in %s says.",
+            EXPORT_NAME,
+        )
+    if described.rect_val or described.flip_average or described.val_source != "full":
+        log.info(
+            "The run did not validate on plain centre crops of unresized images. For the score with the exported "
+            "preprocessing, evaluate with --source full --no-rect --no-flip-average."
+        )
+
+
+def _require_free(out: Path) -> None:
+    present = [name for name in _NAMES if (out / name).exists()]
+    if present and EXPORT_NAME not in present:
+        raise UserError(f"{out} has {some_of(present)}, and is not an earlier export. Choose another --out.")
+
+
+def _class_lines(classes: list[str]) -> str:
+    """A line break in a name would shift every later label, and a name that is not UTF-8 cannot be written."""
+    lines = [_NOT_FOR_A_LINE.sub(lambda found: ascii(found[0])[1:-1], name) for name in classes]
+    if changed := [line for line, name in zip(lines, classes, strict=True) if line != name]:
+        log.warning(
+            "classes.txt spells out the line breaks, control characters or bytes that are not UTF-8 in %s. "
+            "preprocessing.json has the exact names.",
+            some_of(changed, 3),
+        )
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any]:
+    """Return the content of preprocessing.json."""
+    library = library_of(arch)
+    built_for = described.built_for
+    preprocessing = trained.preprocessing
+    options: dict[str, Any] = {}
+    if library == "timm" and from_timm.takes_one_size(arch):
+        resizing = from_timm.resizing_options(trained.network, built_for) if trained.size != built_for else {}
+        options = {"img_size": built_for, **resizing}
+    elif library == "torchvision":
+        options = from_torchvision.needed_options(arch, built_for)
+    side = preprocessing.resized_side
+    return {
+        "format": EXPORT_FORMAT,
+        "library": library,
+        "arch": arch.removeprefix(from_timm.PREFIX).removeprefix(from_transformers.PREFIX),
+        "options": {"num_classes": trained.outputs, **options, **described.variant, **described.arch_options},
+        "channels": "RGB",
+        "resize": [side, side] if preprocessing.resize_mode == "squash" else side,
+        "antialias": True,
+        "crop": trained.size,
+        **preprocessing.model_dump(mode="json", exclude={"size"}),
+        "classes": described.classes,
+    }
+
+
+def _write_stock_files(trained: Trained, about: dict[str, Any], trained_on: str, folder: Path) -> None:
+    """Write the network as its own library keeps it. `trained_on` is the run's record of its images."""
+    network = trained.network
+    preprocessing = trained.preprocessing
     tensors = network.state_dict()
     if about["library"] == "transformers":
         _save_for_transformers(network, about["classes"], preprocessing, folder)
-        tensors = safetensors.torch.load((folder / WEIGHTS).read_bytes())  # under the names that it keeps on disk
+        tensors = safetensors.torch.load((folder / _WEIGHTS).read_bytes())  # under the names that it keeps on disk
     elif about["library"] == "timm":
         (folder / "config.json").write_text(json.dumps(_timm_config(network, about, preprocessing), indent=1) + "\n")
     else:
         with (folder / "model.pth").open("wb") as file:
             torch.save(tensors, file)
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    (folder / WEIGHTS).unlink(missing_ok=True)
+    (folder / _WEIGHTS).unlink(missing_ok=True)
     metadata = {"format": "pt"} | ({TRAINED_ON_KEY: trained_on} if trained_on else {})
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors, with_checksums(tensors, metadata)))
+    (folder / _WEIGHTS).write_bytes(safetensors.torch.save(tensors, with_checksums(tensors, metadata)))
 
 
-def load_stock(about: dict[str, Any], folder: Path) -> nn.Module:
+def _load_stock(about: dict[str, Any], folder: Path) -> nn.Module:
     """Return the network that a user of its library gets from `folder`."""
     if about["library"] == "timm":
         return from_timm.import_timm().create_model(f"local-dir:{folder}", pretrained=True)
     if about["library"] == "transformers":
-        with from_transformers.asking("the export") as library:
+        with from_transformers.library_for("the export") as library:
             model = library.AutoModelForImageClassification.from_pretrained(folder)
         model.register_forward_hook(lambda _, __, outputs: outputs[0])
         return model
@@ -92,7 +193,7 @@ def _timm_config(network: Any, about: dict[str, Any], preprocessing: Preprocessi
 def _save_for_transformers(network: Any, classes: list[str], preprocessing: Preprocessing, folder: Path) -> None:
     size = preprocessing.size
     side = preprocessing.resized_side
-    with from_transformers.asking("this network") as library:
+    with from_transformers.library_for("this network") as library:
         model = _rebuilt_for(network.eval(), size)
         model.config.id2label = dict(enumerate(classes))
         model.config.label2id = {name: output for output, name in enumerate(classes)}
@@ -132,126 +233,6 @@ def _rebuilt_for(network: Any, size: int) -> Any:
     return rebuilt
 
 
-FORMAT = 1
-_MARK = "preprocessing.json"
-_NAMES = (
-    *(_MARK, "classes.txt", "config.json", "preprocessor_config.json"),
-    *("model.safetensors", "model.pth", "model.onnx.data", "model.onnx"),
-)
-_LARGEST_IN_ONE_FILE = 1536 * 2**20  # bytes of weights; an ONNX file ends at 2 GiB
-_STAGING = ".unfinished-export"
-_NOT_FOR_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-
-
-def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = False) -> list[str]:
-    """Write the weights of a run, or of one of its files, into `out`. Returns the names of the files."""
-    out = user_path(out)
-    _require_free(out)
-    for module in ("onnx", "onnxscript") if onnx else ():
-        require(module, "onnx", "--onnx")
-    trained = load_trained(weights, arch)
-    described = trained.description
-    if described is None:
-        raise UserError(f"{weights} was not trained here. Give a run folder, its model.safetensors or a checkpoint.")
-    arch = arch or described.arch
-    lacking = "its blurpool" if described.blurpool else "a head" if isinstance(trained.network, Pooled) else None
-    if lacking and not onnx:
-        raise UserError(
-            f"The stock {arch} cannot give the answers of {weights}, since it lacks {lacking}. Add --onnx, whose graph "
-            "has that, or load it with fastimagenet.load_model."
-        )
-    about = _about(trained, described, arch)
-    with sole_writer(out):
-        _require_free(out)
-        staging = out / _STAGING
-        shutil.rmtree(staging, ignore_errors=True)
-        staging.mkdir()
-        try:
-            (staging / _MARK).write_text(json.dumps(with_checksum(about), indent=1) + "\n")
-            (staging / "classes.txt").write_text(_class_lines(described.classes), encoding="utf-8")
-            if not lacking:
-                write_stock_files(trained.network, about, trained.preprocessing, described.trained_on, staging)
-                _require_same_network(trained, about, staging)
-            if onnx:
-                _write_onnx(trained, about, staging / "model.onnx")
-            names = _move_in(staging, out)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    appearance = described.appearance
-    if (described.had_transparency and appearance.background) or appearance.white_level not in (
-        None,
-        PLAIN.white_level,
-    ):
-        log.warning(
-            "The run was trained on transparent or 16-bit pictures, which Pillow's convert() turns into other pixels. "
-            "Prepare them as `appearance` in %s says.",
-            _MARK,
-        )
-    if described.rect_val or described.flip_average or described.val_source != "full":
-        log.info(
-            "The run did not validate on plain centre crops of unresized images. For the score with the exported "
-            "preprocessing, evaluate with --source full --no-rect --no-flip-average."
-        )
-    return names
-
-
-def _require_free(out: Path) -> None:
-    present = [name for name in _NAMES if (out / name).exists()]
-    if present and _MARK not in present:
-        raise UserError(f"{out} has {some_of(present)}, and is not an earlier export. Choose another --out.")
-
-
-def _move_in(staging: Path, out: Path) -> list[str]:
-    """All of an earlier export goes before any of this one comes, so that even a kill cannot leave some of each."""
-    names = [name for name in _NAMES if (staging / name).exists()]
-    for name in names:
-        with (staging / name).open("rb") as file:
-            os.fsync(file.fileno())
-    for name in reversed(_NAMES):
-        (out / name).unlink(missing_ok=True)
-    for name in names:
-        (staging / name).rename(out / name)
-    return names
-
-
-def _class_lines(classes: list[str]) -> str:
-    """A line break in a name would shift every later label, and a name that is not UTF-8 cannot be written."""
-    lines = [_NOT_FOR_A_LINE.sub(lambda found: ascii(found[0])[1:-1], name) for name in classes]
-    if changed := [line for line, name in zip(lines, classes, strict=True) if line != name]:
-        log.warning(
-            "classes.txt spells out the line breaks, control characters or bytes that are not UTF-8 in %s. "
-            "preprocessing.json has the exact names.",
-            some_of(changed, 3),
-        )
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any]:
-    """Return the content of preprocessing.json."""
-    library = library_of(arch)
-    built_for = described.built_for or trained.size
-    preprocessing = trained.preprocessing
-    options: dict[str, Any] = {}
-    if library == "timm" and from_timm.takes_one_size(arch):
-        resizing = from_timm.resizing_options(trained.network, built_for) if trained.size != built_for else {}
-        options = {"img_size": built_for, **resizing}
-    elif library == "torchvision":
-        options = from_torchvision.needed_options(arch, built_for)
-    side = preprocessing.resized_side
-    return {
-        "format": FORMAT,
-        "library": library,
-        "arch": arch.removeprefix(from_timm.PREFIX).removeprefix(from_transformers.PREFIX),
-        "options": {"num_classes": trained.outputs, **options, **described.variant, **described.arch_options},
-        "channels": "RGB",
-        "resize": [side, side] if preprocessing.resize_mode == "squash" else side,
-        "antialias": True,
-        "crop": trained.size,
-        **preprocessing.model_dump(mode="json", exclude={"size"}),
-        "classes": described.classes,
-    }
-
-
 @torch.no_grad()
 def _require_same_network(trained: Trained, about: dict[str, Any], folder: Path) -> None:
     if about["library"] == "own":
@@ -259,7 +240,7 @@ def _require_same_network(trained: Trained, about: dict[str, Any], folder: Path)
     images = torch.randn(1, 3, trained.size, trained.size, generator=torch.Generator().manual_seed(0))
     ours = logits_of(trained.network.eval()(images))
     try:
-        theirs = logits_of(load_stock(about, folder).eval()(images))
+        theirs = logits_of(_load_stock(about, folder).eval()(images))
         torch.testing.assert_close(
             theirs, ours, rtol=1e-3, atol=1e-3 * ours.nan_to_num().abs().max().item(), equal_nan=True
         )

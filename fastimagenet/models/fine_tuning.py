@@ -9,8 +9,7 @@ from functools import partial
 from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, some_of
-from fastimagenet.models.foreign import HEAD
-from fastimagenet.models.layers import batch_norms
+from fastimagenet.models.layers import HEAD, batch_norms
 from fastimagenet.recipe import Recipe
 
 ALL_BUT_HEAD = "all-but-head"
@@ -56,7 +55,7 @@ def freeze(network: nn.Module, patterns: Sequence[str], classes: int) -> None:
     log.info("Training only %s. The rest is frozen.", some_of(trained, 3))
 
 
-def wake_trainable_parts(module: nn.Module) -> None:
+def set_training_mode(module: nn.Module) -> None:
     """Put into training mode each part that came in eval mode, as a loaded backbone does, and has weights to train.
 
     What is frozen whole stays as it is, and so does a single layer in eval mode, which somebody chose.
@@ -64,7 +63,7 @@ def wake_trainable_parts(module: nn.Module) -> None:
     if module.training:
         for child in module.children():
             if any(True for _ in child.children()):
-                wake_trainable_parts(child)
+                set_training_mode(child)
     elif not _is_all_frozen(module):
         frozen = [
             each for each in module.modules() if not each.training and _is_all_frozen(each) and list(each.parameters())

@@ -16,116 +16,18 @@ from fastimagenet.errors import UserError, some_of
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import FILTER_NAME, add_blurpool, blurpool_in
 from fastimagenet.models.build import build_model, is_object, library_of
-from fastimagenet.models.fine_tuning import freeze, head_module, head_names, spared_from_decay, wake_trainable_parts
-from fastimagenet.models.foreign import NO_ROLE, Tensors
+from fastimagenet.models.fine_tuning import freeze, head_module, head_names, set_training_mode, spared_from_decay
 from fastimagenet.models.initialise import LoadedWeights, closing_norms, init_bce_bias, init_bn0
-from fastimagenet.models.layers import batch_norms
+from fastimagenet.models.layers import TRAINING_ONLY, Tensors, batch_norms, load_fitting, mismatches_of
 from fastimagenet.models.preprocessing import Parts, Preprocessing
-from fastimagenet.models.reading import fitting, misfits_of, read_weights, transformers_folder
-from fastimagenet.models.recognise import converted, names_that_grow
+from fastimagenet.models.reading import class_dependent_names, converted, read_weights, recognise
 from fastimagenet.models.settings import declared_preprocessing
-from fastimagenet.models.trained import published_by_timm, published_by_transformers, recognised
+from fastimagenet.models.trained import published_by_timm, published_by_transformers
 from fastimagenet.models.weight_files import Description
 from fastimagenet.recipe import Recipe
 from fastimagenet.user_code import is_reference
 
 log = logging.getLogger(__name__)
-
-
-class Pretrained(NamedTuple):
-    tensors: Tensors
-    classes: list[str] | None
-    variant: dict[str, Any]  # the options that the weights' network was built with
-    preprocessing: Preprocessing
-
-
-def read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts) -> Pretrained:
-    """Read or download the recipe's pretrained weights."""
-    arch = recipe.arch
-    source = recipe.pretrained if isinstance(recipe.pretrained, str) else from_transformers.with_prefix(arch)
-    if source.startswith(from_timm.PREFIX):
-        trained = published_by_timm(source, size, recipe.arch_options if source == arch else None)
-        return Pretrained(trained.network.state_dict(), trained.classes, {}, trained.preprocessing)
-    is_named = isinstance(recipe.pretrained, str) or library_of(arch) == "transformers"
-    if is_named and (name := transformers_folder(source)):
-        if library_of(arch) != "transformers":
-            raise UserError(f"{source} is a model of transformers, and {arch} is not. Add --set arch={source}.")
-        trained = published_by_transformers(name, for_new_head=True)
-        tensors = trained.network.state_dict()
-        config = trained.network.config
-        if not trained.outputs:
-            tensors = {key: each for key, each in tensors.items() if "classifier" not in key.partition(".")[0]}
-        return Pretrained(tensors, trained.classes, from_transformers.options_of(config), trained.preprocessing)
-    if isinstance(recipe.pretrained, str):
-        return _from_file(recipe, source, classes, size, given)
-    if library_of(arch) == "own":
-        raise UserError(f'{arch} has no published weights. Load them in your function, or set pretrained = "FILE".')
-    network = from_torchvision.download(arch)
-    parts = from_torchvision.preprocessing_of(from_torchvision.published(arch).DEFAULT)
-    variant = {"transform_input": True} if getattr(network, "transform_input", False) else {}
-    return Pretrained(network.state_dict(), None, variant, Preprocessing().replace(**parts))
-
-
-def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: Parts) -> Pretrained:
-    arch = recipe.arch
-    found = read_weights(file)
-    settings = found.settings_for(arch)
-    theirs = found.description
-    if (theirs and library_of(theirs.arch) != library_of(arch)) or (
-        library_of(arch) == "own" and (theirs or settings).arch != arch
-    ):
-        settings = settings.model_copy(update={"options": {}})
-    tensors, _, options, _ = recognised(
-        found, settings, arch, {"size": size} | given, recipe.arch_options, for_new_head=True
-    )
-    network = build_model(arch, len(classes), size, options=options)
-    blurpool = theirs.blurpool if theirs else blurpool_in(tensors, network)
-    if blurpool and blurpool != recipe.blurpool:
-        wanted = str(blurpool).lower()
-        log.warning("The pretrained weights had other blurring, and start worse. Add --set blurpool=%s.", wanted)
-    remedy = "If they were others, set crop_pct, interpolation, mean and std."
-    preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, remedy)
-    return Pretrained(tensors, settings.classes, options, preprocessing)
-
-
-def load_pretrained(network: nn.Module, found: Pretrained, recipe: Recipe, classes: list[str], size: int) -> None:
-    """Give `network` the pretrained tensors. Its head starts afresh unless theirs is for the same classes."""
-    expected = network.state_dict()
-    options = found.variant | recipe.arch_options
-    offered = {
-        name: each
-        for name, each in found.tensors.items()
-        if name in expected or not (name.endswith(FILTER_NAME) or NO_ROLE.search(name))
-    }
-    head: list[str] = []
-    if misfits_of(offered, expected) or found.classes not in (None, classes):
-        head = names_that_grow(recipe.arch, size, options) or head_names(network, len(classes))
-    if (whole := f"{head_module(head)}.") != "." and any(
-        name.startswith(whole) for name in expected.keys() - offered.keys() - set(head)
-    ):
-        head = [name for name in expected | offered if name.startswith(whole)]  # all its layers were replaced
-    if "fc_norm.weight" in expected.keys() - offered.keys():
-        # A transformer that now pools by averaging has its last norm after the pooling, as a part of its new head.
-        offered = {name: each for name, each in offered.items() if name in expected or not name.startswith("norm.")}
-        head += [name for name in expected if name.startswith("fc_norm.")]
-    if set(misfits_of(offered, expected)) - set(head):
-        offered = converted(recipe.arch, options, offered, network)
-    misfits = misfits_of(offered, expected)
-    if wrong := [name for name in misfits if name not in head]:
-        source = recipe.pretrained if isinstance(recipe.pretrained, str) else "The pretrained network"
-        raise UserError(
-            f"{source} does not fit {recipe.arch} at {size} pixels: they differ in {some_of(wrong, 3)}. "
-            "Check arch, arch_options, pretrained and the last phase's size."
-        )
-    if not misfits and found.classes in (None, classes):
-        head = []
-    log.info(
-        "Starting from pretrained weights, with %s.",
-        f"a new head for {len(classes)} classes" if head else "their own head",
-    )
-    # The network's own dict carries the modules' version numbers, which MNASNet insists on.
-    expected.update({name: each for name, each in fitting(offered, expected).items() if name not in head})
-    network.load_state_dict(expected)
 
 
 class Model(NamedTuple):
@@ -143,17 +45,10 @@ def model_for_run(
     rectangles = any(phase.rect_val for phase in recipe.phases)
     given = _parts_in(recipe)
     is_transformers = library_of(recipe.arch) == "transformers"
-
-    def read() -> Pretrained:
-        if recipe.pretrained:
-            return read_pretrained(recipe, classes, size, given)
-        config = from_transformers.options_of(from_transformers.read_config(recipe.arch))
-        return Pretrained({}, None, config, Preprocessing(centre_rounding="down"))
-
     found = None
     if (recipe.pretrained or is_transformers) and not resumed:
         # One rank reads or downloads them, so that they need to be on one machine only.
-        found = world.from_each(lambda: read() if world.is_main else None)[0]
+        found = world.from_each(lambda: _read_pretrained(recipe, classes, size, given) if world.is_main else None)[0]
     variant = start.variant if (start := resumed or found) else {}
     if is_transformers:
         from_transformers.check_options(recipe.arch, variant, recipe.arch_options)
@@ -171,20 +66,116 @@ def model_for_run(
     brought = {} if resumed else _initialise(network, recipe, len(classes), build)
     preprocessing = start.preprocessing if start else Preprocessing().replace(**brought)
     if found and recipe.pretrained:
-        load_pretrained(network, found, recipe, classes, size)
+        _load_pretrained(network, found, recipe, classes, size)
     if recipe.blurpool and not add_blurpool(network, recipe.blurpool):
         log.info("blurpool has no effect: %s has no strided convolution or max pool to blur.", recipe.arch)
     if is_transformers:
         from_transformers.freeze_unused(network, size)
     if recipe.freeze:
         freeze(network, recipe.freeze, len(classes))
-    wake_trainable_parts(network)
+    set_training_mode(network)
     return Model(
         network,
         preprocessing.replace(**given, size=size),
         {key: value for key, value in variant.items() if is_transformers or key not in recipe.arch_options},
         resumed.no_decay if resumed else spared_from_decay(network),
     )
+
+
+class _Pretrained(NamedTuple):
+    tensors: Tensors
+    classes: list[str] | None
+    variant: dict[str, Any]  # the options that the weights' network was built with
+    preprocessing: Preprocessing
+
+
+def _read_pretrained(recipe: Recipe, classes: list[str], size: int, given: Parts) -> _Pretrained:
+    """Read or download the recipe's pretrained weights. Without any, read only transformers' configuration."""
+    arch = recipe.arch
+    if not recipe.pretrained:
+        variant = from_transformers.options_of(from_transformers.read_config(arch))
+        return _Pretrained({}, None, variant, Preprocessing(centre_rounding="down"))
+    source = recipe.pretrained if isinstance(recipe.pretrained, str) else from_transformers.with_prefix(arch)
+    if source.startswith(from_timm.PREFIX):
+        trained = published_by_timm(source, size, recipe.arch_options if source == arch else None)
+        return _Pretrained(trained.network.state_dict(), trained.classes, {}, trained.preprocessing)
+    is_named = isinstance(recipe.pretrained, str) or library_of(arch) == "transformers"
+    if is_named and (name := from_transformers.name_for(source)):
+        if library_of(arch) != "transformers":
+            raise UserError(f"{source} is a model of transformers, and {arch} is not. Add --set arch={source}.")
+        trained = published_by_transformers(name, for_new_head=True)
+        tensors = trained.network.state_dict()
+        config = trained.network.config
+        if not trained.outputs:
+            tensors = {key: each for key, each in tensors.items() if "classifier" not in key.partition(".")[0]}
+        return _Pretrained(tensors, trained.classes, from_transformers.options_of(config), trained.preprocessing)
+    if isinstance(recipe.pretrained, str):
+        return _from_file(recipe, source, classes, size, given)
+    if library_of(arch) == "own":
+        raise UserError(f'{arch} has no published weights. Load them in your function, or set pretrained = "FILE".')
+    network = from_torchvision.download(arch)
+    parts = from_torchvision.preprocessing_of(from_torchvision.published(arch).DEFAULT)
+    variant = {"transform_input": True} if getattr(network, "transform_input", False) else {}
+    return _Pretrained(network.state_dict(), None, variant, Preprocessing().replace(**parts))
+
+
+def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: Parts) -> _Pretrained:
+    arch = recipe.arch
+    found = read_weights(file)
+    settings = found.settings_for(arch)
+    theirs = found.description
+    if (theirs and library_of(theirs.arch) != library_of(arch)) or (
+        library_of(arch) == "own" and (theirs or settings).arch != arch
+    ):
+        settings = settings.model_copy(update={"options": {}})
+    given = given | {"size": size}
+    tensors, _, options, _ = recognise(found, settings, arch, given, recipe.arch_options, for_new_head=True)
+    network = build_model(arch, len(classes), size, options=options)
+    blurpool = theirs.blurpool if theirs else blurpool_in(tensors, network)
+    if blurpool and blurpool != recipe.blurpool:
+        wanted = str(blurpool).lower()
+        log.warning("The pretrained weights had other blurring, and start worse. Add --set blurpool=%s.", wanted)
+    remedy = "If they were others, set crop_pct, interpolation, mean and std."
+    preprocessing = settings.preprocessing_for(arch, network, found.file, given, remedy)
+    return _Pretrained(tensors, settings.classes, options, preprocessing)
+
+
+def _load_pretrained(network: nn.Module, found: _Pretrained, recipe: Recipe, classes: list[str], size: int) -> None:
+    """Give `network` the pretrained tensors. Its head starts afresh unless theirs is for the same classes."""
+    expected = network.state_dict()
+    options = found.variant | recipe.arch_options
+    offered = {
+        name: each
+        for name, each in found.tensors.items()
+        if name in expected or not (name.endswith(FILTER_NAME) or TRAINING_ONLY.search(name))
+    }
+    head: list[str] = []
+    if mismatches_of(offered, expected) or found.classes not in (None, classes):
+        head = class_dependent_names(recipe.arch, size, options) or head_names(network, len(classes))
+    if (whole := f"{head_module(head)}.") != "." and any(
+        name.startswith(whole) for name in expected.keys() - offered.keys() - set(head)
+    ):
+        head = [name for name in expected | offered if name.startswith(whole)]  # all its layers were replaced
+    if "fc_norm.weight" in expected.keys() - offered.keys():
+        # A transformer that now pools by averaging has its last norm after the pooling, as a part of its new head.
+        offered = {name: each for name, each in offered.items() if name in expected or not name.startswith("norm.")}
+        head += [name for name in expected if name.startswith("fc_norm.")]
+    if set(mismatches_of(offered, expected)) - set(head):
+        offered = converted(recipe.arch, options, offered, network)
+    mismatches = mismatches_of(offered, expected)
+    if wrong := [name for name in mismatches if name not in head]:
+        source = recipe.pretrained if isinstance(recipe.pretrained, str) else "The pretrained network"
+        raise UserError(
+            f"{source} does not fit {recipe.arch} at {size} pixels: they differ in {some_of(wrong, 3)}. "
+            "Check arch, arch_options, pretrained and the last phase's size."
+        )
+    if not mismatches and found.classes in (None, classes):
+        head = []
+    log.info(
+        "Starting from pretrained weights, with %s.",
+        f"a new head for {len(classes)} classes" if head else "their own head",
+    )
+    load_fitting(network, {name: each for name, each in offered.items() if name not in head})
 
 
 def _parts_in(recipe: Recipe) -> Parts:

@@ -1,18 +1,32 @@
-"""Finding a network's weights within another program's checkpoint."""
+"""Another program's checkpoint: reading it without running its code, and finding a network's weights within it."""
 
 import logging
 import re
+import warnings
+import zipfile
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import torch
+from torch._weights_only_unpickler import get_globals_in_pkl
 
-from fastimagenet.errors import UserError, some_of
+from fastimagenet.errors import UserError, root_cause, some_of
 from fastimagenet.models.blurpool import FILTER_NAME, binomial
+from fastimagenet.models.layers import HEAD, TRAINING_ONLY, Tensors
 
-Tensors = dict[str, torch.Tensor]
+_ZIP = b"PK\x03\x04"
+_PICKLE = b"\x80"
+_FOLDER_BIT = 0x10
+_RESAVE = "Load it where you trust it, and save it again with torch.save(model.state_dict(), FILE)."
+# What is taken for weights and is none: where its mark lies, the mark, and what to say.
+_MISTAKEN = (
+    (0, b"version https://git-lfs", "is a Git LFS pointer, and holds no weights. Fetch them with `git lfs pull`."),
+    (0, b"<!doctype html", "is a web page. Download the weights again, from the link to the file itself."),
+    (257, b"ustar", f"is a tar archive. Unpack it, unless it has the format of torch 0.1. If so: {_RESAVE}"),
+)
 
 # Other programs' names for a tensor. A rule is used only if more of the network's names are then found.
 # fast.ai's ResNets with `features.N` are left out: under the same names, some apply BatchNorm in another order.
@@ -21,15 +35,11 @@ _RENAMINGS = (
     (r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2."),  # torchvision's published DenseNets
 )
 # What lies beside a network in a state dict, and has no part in its outputs.
-_BYSTANDERS = re.compile(r"(^|[._])(criterion|loss(es)?|metrics?|optimizers?|acc(uracy)?\d*)[._]", re.IGNORECASE)
+_LOSSES_AND_METRICS = re.compile(
+    r"(^|[._])(criterion|loss(es)?|metrics?|optimizers?|acc(uracy)?\d*)[._]", re.IGNORECASE
+)
 _LAYER = re.compile(r"(^|\.)weight$")
 _AVERAGE = re.compile(r"(^|[._])(ema|swa|shadow)[._]", re.IGNORECASE)
-# The parts of a training setup that take the network's outputs, or lie beside it, and do not lead to its class scores.
-NO_ROLE = re.compile(
-    r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|prototypes|queue\w*"
-    r"|(dino|ibot|lm)_head|ema_\w+)(\.|$)"
-)
-HEAD = re.compile(r"(?i)(^|[._])(heads?|fc\d*|classifier|classif|predictor|linear|logits?)[._]")
 _NORMALISATION = re.compile(r"(?<!running)[._](mean|std)$")
 # Of several copies of a network, the one whose key has the highest sum is taken: the average, where there is one.
 # Lightning keeps its average under `state_dict`, and the plain weights under `current_model_state`. MoCo's key encoder,
@@ -39,13 +49,76 @@ _PREFERENCE = {"ema": 1, "swa": 1, "averaged": 1, "current": -1, "k": -1, "momen
 log = logging.getLogger(__name__)
 
 
-class Wanted(NamedTuple):
-    """The network to look for."""
+def is_torch_file(path: Path) -> bool:
+    """Tell by the content, since .pth, .pt, .bin, .ckpt and .pth.tar are all in use."""
+    with path.open("rb") as file:
+        start = file.read(512).lower()
+    if start[8:9] == b"{":  # safetensors, whose first eight bytes are a length and can look like anything
+        return False
+    for offset, mark, problem in _MISTAKEN:
+        if start.startswith(mark, offset):
+            raise UserError(f"{path} {problem}")
+    return start.startswith((_ZIP.lower(), _PICKLE))
 
-    state: Tensors
-    head: Sequence[str] = ()  # the names that depend on the classes
-    convert: Callable[[Tensors], Tensors] = lambda tensors: tensors  # as its library reads other programs' files
-    for_new_head: bool = False
+
+def read_torch_file(path: Path, name: str) -> object:
+    """Return what was saved. Each object of a class that torch does not trust becomes a dict of its attributes."""
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+        is_zip = file.read(len(_ZIP)) == _ZIP
+        try:
+            named = _globals_in_zip(file, name) if is_zip else _globals_in_old_format(file)
+            file.seek(0)
+            with torch.serialization.safe_globals([(_Inert, each) for each in named]):
+                return torch.load(file, "cpu", weights_only=True, mmap=False)
+        except UserError:
+            raise
+        except Exception as error:  # a wrong byte in a pickle can raise anything
+            raise UserError(
+                f"{name} is damaged, or cannot be read without running its code ({root_cause(error)}). "
+                f"Copy it again, if it is damaged. Otherwise: {_RESAVE}"
+            ) from None
+
+
+class _Inert:
+    """Stands in for every class and function that torch would refuse, and calls none of them."""
+
+    def __new__(cls, *_: object) -> Any:
+        # Of the types that torch's unpickler will fill, only Counter takes both items and a state of any shape.
+        stand_in: Any = Counter()
+        stand_in.__setstate__ = partial(_keep_attributes, stand_in)
+        return stand_in
+
+
+def _keep_attributes(stand_in: dict[str, object], state: object) -> None:
+    if isinstance(state, dict):
+        dict.update(stand_in, state)
+
+
+def _globals_in_zip(file: IO[bytes], name: str) -> set[str]:
+    try:
+        archive = zipfile.ZipFile(file)
+        members = archive.infolist()
+        has_crcs = any(member.CRC for member in members)  # `set_crc32_options` can turn them off
+        # torch checks no CRC, and leaves a tensor unread if its entry is marked as a folder.
+        unread = any(member.file_size and member.external_attr & _FOLDER_BIT for member in members)
+        damaged = unread or bool(has_crcs and archive.testzip())
+    except Exception:  # zipfile raises many types
+        damaged = True
+    if damaged:
+        raise UserError(f"{name} is damaged: it is cut short, or a checksum is wrong. Copy or download it again.")
+    inside = {member.filename.partition("/")[2] for member in members}
+    if "constants.pkl" in inside:
+        raise UserError(f"{name} is TorchScript, which holds code. {_RESAVE}")
+    if "data.pkl" not in inside:
+        raise UserError(f"{name} is a zip archive, and not one of torch.save's. Unpack it, and give the weights in it.")
+    file.seek(0)
+    return set(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+
+
+def _globals_in_old_format(file: IO[bytes]) -> set[str]:
+    """Before torch 1.6, a file began with four pickles: a magic number, a version, a note and the content."""
+    file.seek(0)
+    return {each for _ in range(4) for each in get_globals_in_pkl(file)}
 
 
 def state_dicts_in(content: object) -> list[Tensors]:
@@ -78,6 +151,15 @@ def _items_of(node: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, An
 
 def _is_plain_tensor(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
+class Wanted(NamedTuple):
+    """The network to look for."""
+
+    state: Tensors
+    head: Sequence[str] = ()  # the names that depend on the classes
+    convert: Callable[[Tensors], Tensors] = lambda tensors: tensors  # as its library reads other programs' files
+    for_new_head: bool = False
 
 
 def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str | None) -> Tensors:
@@ -117,13 +199,13 @@ def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str 
     if coverage[prefix] < (len(names) / 2 if alike else len(names)):  # it is another network, which the caller says
         return chosen
 
-    rivals = [each for each in candidates if each != prefix and preference(each) == preference(prefix)]
-    if not all(_same(flat.get(rival + name), chosen.get(name)) for rival in rivals for name in names):
-        raise UserError(f"{file} holds the network more than once. Give {_choices(file, [prefix, *rivals])}.")
+    ties = [each for each in candidates if each != prefix and preference(each) == preference(prefix)]
+    if not all(_same(flat.get(tie + name), chosen.get(name)) for tie in ties for name in names):
+        raise UserError(f"{file} holds the network more than once. Give {_choices(file, [prefix, *ties])}.")
     beside = {
         name: tensor
         for name, tensor in owned.get(None, {}).items()
-        if name.startswith(scope) and tensor.ndim and (_is_layer(name, tensor) or not _BYSTANDERS.search(name))
+        if name.startswith(scope) and tensor.ndim and (_is_layer(name, tensor) or not _LOSSES_AND_METRICS.search(name))
     }
     # A wrapper's own layers or normalisation change the outputs, and would be lost. But a head beside a network that
     # has none may be that network's, and a new head takes the place of all that follows the body.
@@ -131,20 +213,20 @@ def weights_for(wanted: Wanted, state_dicts: list[Tensors], file: str, key: str 
     if needed := [
         name
         for name in beside
-        if not (NO_ROLE.search(name) or (takes_head and HEAD.search(name)))
+        if not (TRAINING_ONLY.search(name) or (takes_head and HEAD.search(name)))
         and (_NORMALISATION.search(name) or not wanted.for_new_head)
     ]:
         raise UserError(
             f"{file} has weights beside the network's: {some_of(needed, 3)}. If the network does not need them, "
             f"give {_choices(file, [prefix])}."
         )
-    chosen |= {name: each for name, each in beside.items() if NO_ROLE.search(name) or HEAD.search(name)}
+    chosen |= {name: each for name, each in beside.items() if TRAINING_ONLY.search(name) or HEAD.search(name)}
     if key is None:
         _warn_of_unused(
             {
                 name: each
                 for name, each in flat.items()
-                if not (name.startswith(tuple(copies)) or name in chosen or NO_ROLE.search(name))
+                if not (name.startswith(tuple(copies)) or name in chosen or TRAINING_ONLY.search(name))
             },
             file,
         )
@@ -201,12 +283,12 @@ def _with_our_blurpool(tensors: Tensors) -> Tensors:
 def _coverage(state_dicts: list[Tensors], names: Collection[str]) -> Counter[str]:
     """Count, for each prefix, how many of `names` follow it."""
     return Counter(
-        path[:start]
-        for each in state_dicts
-        for path in each
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", path)))
-        if path[start:] in names
+        path[:start] for each in state_dicts for path in each for start in _word_starts(path) if path[start:] in names
     )
+
+
+def _word_starts(path: str) -> list[int]:
+    return [0, *(dot.end() for dot in re.finditer(r"\.", path))]
 
 
 def _most_complete(coverage: Counter[str]) -> list[str]:
@@ -219,7 +301,7 @@ def _converted(tensors: Tensors, names: set[str], convert: Callable[[Tensors], T
     best = tensors
     if len(tensors) >= len(names) / 3:  # and so not an optimizer's state
         path = next(iter(tensors))
-        for start in (0, *(dot.end() for dot in re.finditer(r"\.", path))):
+        for start in _word_starts(path):
             if not all(name.startswith(path[:start]) for name in tensors):
                 break
             inner = convert({name[start:]: each for name, each in tensors.items()})

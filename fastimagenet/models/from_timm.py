@@ -11,7 +11,7 @@ from unittest import mock
 from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, first_line, require
-from fastimagenet.models.foreign import Tensors
+from fastimagenet.models.layers import Tensors
 from fastimagenet.models.preprocessing import Parts
 
 PREFIX = "timm:"
@@ -38,7 +38,7 @@ def import_timm() -> ModuleType:
     return require("timm", "timm", "a timm: model")
 
 
-def require_known_to_timm(arch: str) -> None:
+def require_known(arch: str) -> None:
     timm = import_timm()
     name = arch.removeprefix(PREFIX)
     if ":" in name or not timm.is_model(name):
@@ -56,11 +56,11 @@ def takes_one_size(arch: str) -> bool:
     return bool((settings := pretrained_settings(arch)) and settings.fixed_input_size)
 
 
-def build_timm_model(
+def build(
     arch: str, classes: int, size: int, own_options: dict[str, Any], drop_path: float | None, resizable: bool
 ) -> tuple[nn.Module, bool]:
     """Return the network, and whether it takes other sizes than `size`. With `resizable` it does if timm can."""
-    require_known_to_timm(arch)
+    require_known(arch)
     options = {"num_classes": classes, **size_options(arch, size), **own_options}
     if drop_path is not None:
         options["drop_path_rate"] = drop_path

@@ -12,7 +12,7 @@ from torchvision.ops import StochasticDepth
 
 from fastimagenet.data.loader.framing import crop_pct_for
 from fastimagenet.errors import UserError, did_you_mean, first_line
-from fastimagenet.models.foreign import Tensors
+from fastimagenet.models.layers import Tensors
 from fastimagenet.models.preprocessing import Parts
 from fastimagenet.utils.files import user_path
 

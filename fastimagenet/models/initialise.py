@@ -1,4 +1,4 @@
-"""The first weights of a network that is trained from nothing."""
+"""A network's first weights: initialising them, and telling those that were loaded instead, and from where."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torchvision.models import efficientnet, mnasnet, mobilenetv2, mobilenetv3, regnet, resnet
 
 from fastimagenet.models.layers import batch_norms
+from fastimagenet.runs.origin import Origin
+
+_SAMPLE = 16  # values, which no two trainings have in common
+
+_origins: dict[bytes, list[Origin]] = {}  # by the sample of a weight
 
 
 def init_bce_bias(
@@ -36,6 +41,26 @@ def init_bn0(model: nn.Module) -> bool:
 def closing_norms(model: nn.Module) -> list[_BatchNorm]:
     """Return the last BatchNorm of each residual block of a kind that torchvision has."""
     return [norms[-1] for branch in _residual_branches(model) if (norms := batch_norms(branch))]
+
+
+def _residual_branches(model: nn.Module) -> Iterator[nn.Module]:
+    inverted = (
+        mobilenetv2.InvertedResidual,
+        mobilenetv3.InvertedResidual,
+        efficientnet.MBConv,
+        efficientnet.FusedMBConv,
+    )
+    for block in model.modules():
+        if isinstance(block, resnet.BasicBlock):
+            yield block.bn2
+        elif isinstance(block, resnet.Bottleneck):
+            yield block.bn3
+        elif isinstance(block, regnet.ResBottleneckBlock):
+            yield block.f
+        elif (isinstance(block, inverted) and block.use_res_connect) or (
+            isinstance(block, mnasnet._InvertedResidual) and block.apply_residual
+        ):
+            yield block
 
 
 class LoadedWeights:
@@ -81,21 +106,32 @@ def _varies(tensor: torch.Tensor) -> bool:
     return bool((tensor != tensor.flatten()[:1]).any())
 
 
-def _residual_branches(model: nn.Module) -> Iterator[nn.Module]:
-    inverted = (
-        mobilenetv2.InvertedResidual,
-        mobilenetv3.InvertedResidual,
-        efficientnet.MBConv,
-        efficientnet.FusedMBConv,
-    )
-    for block in model.modules():
-        if isinstance(block, resnet.BasicBlock):
-            yield block.bn2
-        elif isinstance(block, resnet.Bottleneck):
-            yield block.bn3
-        elif isinstance(block, regnet.ResBottleneckBlock):
-            yield block.f
-        elif (isinstance(block, inverted) and block.use_res_connect) or (
-            isinstance(block, mnasnet._InvertedResidual) and block.apply_residual
-        ):
-            yield block
+def remember(parameters: Iterable[torch.Tensor], origin: Origin) -> None:
+    """Note weights that this process has loaded or trained, to recognise them wherever a program puts them."""
+    for parameter in parameters:
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):  # the program may cast them
+            if sample := _sample_of(parameter, dtype):
+                known = _origins.setdefault(sample, [])
+                known += [origin] * all(each.record.digest != origin.record.digest for each in known)
+
+
+def origins_of(tensors: Iterable[torch.Tensor]) -> list[Origin]:
+    """Return as few origins as explain `tensors`. Runs that froze a layer all have the same weights in it."""
+    found: dict[str, Origin] = {}
+    for candidates in sorted((_origins.get(_sample_of(each, torch.float32), []) for each in tensors), key=len):
+        if candidates and not any(each.record.digest in found for each in candidates):
+            found[candidates[0].record.digest] = candidates[0]
+    return list(found.values())
+
+
+def _sample_of(tensor: torch.Tensor, dtype: torch.dtype) -> bytes:
+    """Return nothing for a tensor that cannot be told from others."""
+    if not has_values(tensor) or tensor.ndim < 2 or not tensor.is_floating_point():
+        return b""
+    values = tensor.detach()[:_SAMPLE].flatten()[:_SAMPLE].to(dtype).float().cpu()
+    return values.numpy().tobytes() if len(values.unique()) > _SAMPLE // 2 else b""
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+    return is_plain and not nn.parameter.is_lazy(tensor) and tensor.numel() > 0

@@ -1,5 +1,6 @@
-"""Finding a network's layers, and the class scores in what it returns."""
+"""What is asked of any network: its layers, its outputs, and which tensors fit it."""
 
+import re
 from collections.abc import Callable, Mapping
 
 import torch
@@ -7,6 +8,16 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastimagenet.errors import UserError
+
+Tensors = dict[str, torch.Tensor]
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# The parts of a training setup that take the network's outputs, or lie beside it, and do not lead to its class scores.
+TRAINING_ONLY = re.compile(
+    r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|prototypes|queue\w*"
+    r"|(dino|ibot|lm)_head|ema_\w+)(\.|$)"
+)
+HEAD = re.compile(r"(?i)(^|[._])(heads?|fc\d*|classifier|classif|predictor|linear|logits?)[._]")
 
 
 def batch_norms(model: nn.Module) -> list[_BatchNorm]:
@@ -30,9 +41,6 @@ def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
     return model
 
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-
-
 def logits_of(output: object) -> torch.Tensor:
     """Return the output itself, its entry or attribute `logits`, or else the first item of a tuple."""
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
@@ -43,3 +51,23 @@ def logits_of(output: object) -> torch.Tensor:
             'tuple, or under the key "logits".'
         )
     return logits
+
+
+def mismatches_of(offered: Tensors, expected: Tensors) -> list[str]:
+    """Return the names that only one side has, or whose tensors differ in shape or in their kind of number."""
+    fit = _fitting(offered, expected)
+    # Older files have no count of batches, which no output depends on.
+    return [name for name in expected | offered if name not in fit and not name.endswith("num_batches_tracked")]
+
+
+def load_fitting(network: nn.Module, offered: Tensors) -> None:
+    state = network.state_dict()  # which carries the modules' version numbers, as MNASNet insists
+    state.update(_fitting(offered, state))
+    network.load_state_dict(state)
+
+
+def _fitting(offered: Tensors, expected: Tensors) -> Tensors:
+    def form(tensor: torch.Tensor) -> object:
+        return tensor.shape, tensor.is_floating_point(), tensor.is_complex(), tensor.is_quantized
+
+    return {name: offered[name] for name in expected if name in offered and form(offered[name]) == form(expected[name])}

@@ -1,16 +1,22 @@
-"""Whether trained weights and a store agree on the classes, and on how pictures look."""
+"""Matching trained weights to a store: which class each output is, and whether pictures look the same."""
 
 import logging
+import os
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import numpy as np
 
 from fastimagenet.data.sources import imagenet
+from fastimagenet.data.sources.classes import read_class_list
 from fastimagenet.data.store.appearance import colour_name
 from fastimagenet.data.store.reader import Store
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.models import from_timm, from_torchvision
 from fastimagenet.models.trained import Trained
 from fastimagenet.models.weight_files import Description
+from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +44,7 @@ def outputs_by_class(classes: list[str], needed: Collection[str], trained: Train
         if not trained.description and all(named.get(name, label) == label for name, label in in_label_order.items()):
             log.warning(
                 "The weights do not name the store's classes. Taking label order to be the network's output order.%s",
-                _doubt_about(classes, numbered),
+                _unusual_order(classes, numbered),
             )
             return in_label_order
     elif not named and trained.outputs == imagenet.CLASSES and all(map(imagenet.WNID.fullmatch, needed)):
@@ -61,7 +67,7 @@ def _has_imagenets_words(names: list[str]) -> bool:
     return sum(usual.lower() in name.lower().replace("_", " ") for name, usual in pairs) >= 0.98 * imagenet.CLASSES
 
 
-def _doubt_about(classes: list[str], numbered: bool) -> str:
+def _unusual_order(classes: list[str], numbered: bool) -> str:
     """Say so if the store's order is not the one that nearly all networks have for these classes."""
     if not (numbered or all(map(imagenet.WNID.fullmatch, classes))):
         return ""
@@ -71,6 +77,52 @@ def _doubt_about(classes: list[str], numbered: bool) -> str:
         f" That is {some_of(classes, 3)}, where most networks have {some_of(usual, 3)}. If this one does too, the "
         "score is wrong: pack the images with --classes FILE, listing them in that order."
     )
+
+
+def output_names(trained: Trained, output_of: dict[str, int], unnamed: str = "{}") -> list[str]:
+    """Name each output as `output_of` does, or else as the weights do, or else by its number within `unnamed`."""
+    names = dict(enumerate(trained.classes or ())) | {output: name for name, output in output_of.items()}
+    return [names.get(output, unnamed.format(output)) for output in range(trained.outputs)]
+
+
+def listed_names(trained: Trained, classes: str | os.PathLike[str] | Sequence[str]) -> list[str]:
+    """Return the names that the user gave to the outputs, as a list or in a file."""
+    if isinstance(classes, str | os.PathLike):
+        names = list(read_class_list(user_path(classes)).choose(set(trained.classes or ()), False, []))
+    else:
+        names = [str(name) for name in classes]
+    if len(names) != trained.outputs:
+        raise UserError(
+            f"The network has {trained.outputs} outputs, and the class list has {len(names)} names. List one for each."
+        )
+    own = {name: output for output, name in enumerate(trained.classes or ())}
+    if moved := [name for output, name in enumerate(names) if own.get(name, output) != output]:
+        raise UserError(
+            f"The weights have {some_of(moved, 3)} in other places than the class list. Leave the list out."
+        )
+    return names
+
+
+def names_in_store(trained: Trained, store: Store, split: str) -> list[str]:
+    """Name the outputs as `evaluate` matches them. Unlike there, a store of other classes is no error."""
+    present = [store.classes[label] for label in np.unique(store.labels(split))]
+    try:
+        return output_names(trained, outputs_by_class(store.classes, present, trained))
+    except UserError:
+        return own_names(trained)
+
+
+def own_names(trained: Trained) -> list[str]:
+    if trained.classes:
+        return trained.classes
+    names = [str(output) for output in range(trained.outputs)]
+    taken = "Numbering them from 0"
+    if trained.outputs == imagenet.CLASSES:
+        with suppress(UserError):  # timm, which has the list, is not installed
+            names = from_timm.imagenet_classes()
+            taken = "Taking them to be ImageNet's 1,000, sorted by wnid"
+    log.warning("The weights do not name their classes. %s. To name them, add --classes FILE.", taken)
+    return names
 
 
 def require_same_appearance(ours: Description | None, store: Store, split: str) -> None:

@@ -1,156 +1,60 @@
-"""Reading weights as users name them: a run folder, a file of ours or of another program's, or FILE#key."""
+"""Reading a weights file or a run folder, and working out which network its tensors are for."""
 
-import json
 import logging
-import warnings
-import zipfile
-from collections import Counter
+import math
+import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import torch
-from torch._weights_only_unpickler import get_globals_in_pkl
+from torch import nn
 
-from fastimagenet.errors import UserError, root_cause
-from fastimagenet.models import from_transformers
-from fastimagenet.models.foreign import Tensors, Wanted, state_dicts_in, weights_for
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN
+from fastimagenet.errors import UserError, first_line, some_of
+from fastimagenet.models import from_timm, from_torchvision, from_transformers
+from fastimagenet.models.blurpool import FILTER_NAME
+from fastimagenet.models.build import build_model, is_object, library_of
+from fastimagenet.models.foreign import Wanted, is_torch_file, read_torch_file, state_dicts_in, weights_for
+from fastimagenet.models.layers import HEAD, TRAINING_ONLY, Tensors
+from fastimagenet.models.preprocessing import Parts
 from fastimagenet.models.settings import Settings, settings_beside, settings_within
 from fastimagenet.models.weight_files import Description, read_run_weights, read_tensors, validated_weights
 from fastimagenet.runs.locate import local_copy, split_key
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.storage import location_of
-from fastimagenet.utils.files import user_path
+
+# Common patch sizes and strides, of which a network's image size is a multiple.
+_STRIDES = (32, 16, 14, 8)
+_POSITIONS = re.compile(r"pos(itional)?_embed(ding)?$")
 
 log = logging.getLogger(__name__)
 
 
-_ZIP = b"PK\x03\x04"
-_PICKLE = b"\x80"
-_FOLDER_BIT = 0x10
-_RESAVE = "Load it where you trust it, and save it again with torch.save(model.state_dict(), FILE)."
-# What is taken for weights and is none: where its mark lies, the mark, and what to say.
-_MISTAKEN = (
-    (0, b"version https://git-lfs", "is a Git LFS pointer, and holds no weights. Fetch them with `git lfs pull`."),
-    (0, b"<!doctype html", "is a web page. Download the weights again, from the link to the file itself."),
-    (257, b"ustar", f"is a tar archive. Unpack it, unless it has the format of torch 0.1. If so: {_RESAVE}"),
-)
-
-
-def is_torch_file(path: Path) -> bool:
-    """Tell by the content, since .pth, .pt, .bin, .ckpt and .pth.tar are all in use."""
-    with path.open("rb") as file:
-        start = file.read(512).lower()
-    if start[8:9] == b"{":  # safetensors, whose first eight bytes are a length and can look like anything
-        return False
-    for offset, mark, problem in _MISTAKEN:
-        if start.startswith(mark, offset):
-            raise UserError(f"{path} {problem}")
-    return start.startswith((_ZIP.lower(), _PICKLE))
-
-
-def read_torch_file(path: Path, name: str) -> object:
-    """Return what was saved. Each object of a class that torch does not trust becomes a dict of its attributes."""
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-        is_zip = file.read(len(_ZIP)) == _ZIP
-        try:
-            named = _globals_in_zip(file, name) if is_zip else _globals_in_old_format(file)
-            file.seek(0)
-            with torch.serialization.safe_globals([(_Inert, each) for each in named]):
-                return torch.load(file, "cpu", weights_only=True, mmap=False)
-        except UserError:
-            raise
-        except Exception as error:  # a wrong byte in a pickle can raise anything
-            raise UserError(
-                f"{name} is damaged, or cannot be read without running its code ({root_cause(error)}). "
-                f"Copy it again, if it is damaged. Otherwise: {_RESAVE}"
-            ) from None
-
-
-class _Inert:
-    """Stands in for every class and function that torch would refuse, and calls none of them."""
-
-    def __new__(cls, *_: object) -> Any:
-        # Of the types that torch's unpickler will fill, only Counter takes both items and a state of any shape.
-        stand_in: Any = Counter()
-        stand_in.__setstate__ = partial(_keep_attributes, stand_in)
-        return stand_in
-
-
-def _keep_attributes(stand_in: dict[str, object], state: object) -> None:
-    if isinstance(state, dict):
-        dict.update(stand_in, state)
-
-
-def _globals_in_zip(file: IO[bytes], name: str) -> set[str]:
-    try:
-        archive = zipfile.ZipFile(file)
-        members = archive.infolist()
-        has_crcs = any(member.CRC for member in members)  # `set_crc32_options` can turn them off
-        # torch checks no CRC, and leaves a tensor unread if its entry is marked as a folder.
-        unread = any(member.file_size and member.external_attr & _FOLDER_BIT for member in members)
-        damaged = unread or bool(has_crcs and archive.testzip())
-    except Exception:  # zipfile raises many types
-        damaged = True
-    if damaged:
-        raise UserError(f"{name} is damaged: it is cut short, or a checksum is wrong. Copy or download it again.")
-    inside = {member.filename.partition("/")[2] for member in members}
-    if "constants.pkl" in inside:
-        raise UserError(f"{name} is TorchScript, which holds code. {_RESAVE}")
-    if "data.pkl" not in inside:
-        raise UserError(f"{name} is a zip archive, and not one of torch.save's. Unpack it, and give the weights in it.")
-    file.seek(0)
-    return set(torch.serialization.get_unsafe_globals_in_checkpoint(file))
-
-
-def _globals_in_old_format(file: IO[bytes]) -> set[str]:
-    """Before torch 1.6, a file began with four pickles: a magic number, a version, a note and the content."""
-    file.seek(0)
-    return {each for _ in range(4) for each in get_globals_in_pkl(file)}
-
-
 @dataclass(frozen=True)
 class Weights:
+    """What a file holds, before it is known which network to look for."""
+
     file: str
-    key: str | None
+    key: str | None  # of FILE#key
     state_dicts: list[Tensors]
     description: Description | None = None  # where they are ours
-    within: Settings = field(default_factory=Settings)
-    beside: Settings | None = None
-
-    def tensors_for(self, wanted: Wanted) -> Tensors:
-        return weights_for(wanted, self.state_dicts, self.file, self.key)
+    within: Settings = field(default_factory=Settings)  # as another program's checkpoint records them
+    beside: Settings | None = None  # from a JSON file in the same folder
 
     def settings_for(self, arch: str) -> Settings:
         if self.description:
             return Settings.of(self.description, self.file)
         if not self.within.is_for(arch):
             log.warning("%s says that it is for %s, and is loaded into %s.", self.file, self.within.arch, arch)
-        if self.beside is None:
-            return self.within.as_published(arch, self.file)
-        if not self.beside.is_for(arch):
+        if self.beside and self.beside.is_for(arch):
+            return self.within.overridden_by(self.beside)
+        if self.beside:
             log.warning("Ignoring %s, which is for %s and not for %s.", self.beside.origin, self.beside.arch, arch)
-            return self.within.as_published(arch, self.file)
-        if self.within.mean and (self.within.mean, self.within.std) != (self.beside.mean, self.beside.std):
-            log.warning("%s records another mean or std than %s, which is preferred.", self.file, self.beside.origin)
-        return self.within.model_copy(update={key: value for key, value in self.beside if value})
-
-
-def transformers_folder(weights: str | Path) -> str | None:
-    """Return `hf:NAME` or `hf:FOLDER` if transformers is to load `weights`."""
-    if str(weights).startswith(from_transformers.PREFIX):
-        return str(weights)
-    path = user_path(weights)
-    is_its_choice = path.name == "model.safetensors" or (
-        path.name == "pytorch_model.bin" and not any(path.parent.glob("model*.safetensors"))
-    )
-    folder = path.parent if is_its_choice else path
-    with suppress(OSError, ValueError, TypeError):  # reading the weights says what is wrong
-        if path.exists() and "model_type" in json.loads((folder / "config.json").read_bytes()):
-            return f"{from_transformers.PREFIX}{folder}"
-    return None
+        return self.within.as_published(arch, self.file)
 
 
 def read_weights(weights: str | Path) -> Weights:
@@ -175,16 +79,136 @@ def read_weights(weights: str | Path) -> Weights:
     return Weights(file, key, state_dicts, None, settings_within(content, file), settings_beside(folder))
 
 
-def fitting(offered: Tensors, expected: Tensors) -> Tensors:
-    """Return the `offered` tensors that have the name, shape and kind of number of an `expected` one."""
-
-    def form(tensor: torch.Tensor) -> object:
-        return tensor.shape, tensor.is_floating_point(), tensor.is_complex(), tensor.is_quantized
-
-    return {name: offered[name] for name in expected if name in offered and form(offered[name]) == form(expected[name])}
+class Recognised(NamedTuple):
+    tensors: Tensors
+    outputs: int  # 0 if the file has no head
+    options: dict[str, Any]
+    size: int  # that the network was built for
 
 
-def misfits_of(offered: Tensors, expected: Tensors) -> list[str]:
-    fit = fitting(offered, expected)
-    # Older files have no count of batches, which no output depends on.
-    return [name for name in expected | offered if name not in fit and not name.endswith("num_batches_tracked")]
+def recognise(
+    found: Weights, settings: Settings, arch: str, given: Parts, options: dict[str, Any], for_new_head: bool
+) -> Recognised:
+    """Return the tensors of `arch`, and how it was built. The caller's `options` take the place of the file's.
+
+    Parts that play no role in its answers are left out, and `for_new_head` also any head that is not the network's own.
+    """
+    options = ({} if is_object(arch) else settings.options_for(arch)) | options
+    if (ours := found.description) and found.key is None:
+        return Recognised(found.state_dicts[0], len(ours.classes), options, ours.built_for)
+    if library_of(arch) == "transformers" and "model_type" not in options:
+        options = from_transformers.options_of(from_transformers.read_config(arch)) | options
+    has_usual_mean = given.get("mean", IMAGENET_MEAN) == IMAGENET_MEAN
+    if arch in from_torchvision.INCEPTIONS and settings.transforms_input and has_usual_mean:
+        options = {"transform_input": True} | options
+        log.warning("Building %s with transform_input, as weights need that began with torchvision's.", arch)
+    size = settings.built_for or (given | settings.parts).get("size") or settings.usual(arch).get("size", 224)
+
+    network, head = _with_head_names(arch, size, options)
+    if (own_size := _size_of(found, network.state_dict(), arch, options, size)) != size:
+        size = own_size
+        network = build_model(arch, 2, own_size, options=options)
+    expected = network.state_dict()
+    convert = partial(converted, arch, options, network=network)
+    tensors = weights_for(Wanted(expected, head, convert, for_new_head), found.state_dicts, found.file, found.key)
+    revealed = from_timm.variant_of(tensors, expected) if library_of(arch) == "timm" else {}
+    if (variant := revealed | options) != options:
+        with suppress(UserError):  # this family has no such option, and the caller names the difference
+            network, head = _with_head_names(arch, size, variant)
+            options = variant
+            expected = network.state_dict()
+            log.info("Building %s with %s, as %s has it.", arch, revealed, found.file)
+    tensors = _without_training_parts(_with_own_head(tensors, expected, head), expected, head, for_new_head)
+    if library_of(arch) == "transformers" and from_transformers.preprocessing_of(arch)[1]:
+        tensors |= from_transformers.taking_rgb(tensors)
+    rows = (len(tensors[name]) for name in head if name in tensors and tensors[name].ndim)
+    return Recognised(tensors, next(rows, 0), options, size)
+
+
+def converted(arch: str, options: Mapping[str, Any], tensors: Tensors, network: nn.Module) -> Tensors:
+    """Return `tensors` as the network's own library would load them: renamed, and resized to its image size."""
+    library = library_of(arch)
+    try:
+        if library == "timm":
+            result = from_timm.converted(arch, options, tensors, network)
+        elif library == "transformers":
+            result = from_transformers.converted(tensors, network)
+        else:
+            result = from_torchvision.converted(tensors, network)
+    except Exception as error:  # they are made for this network's weights, and can raise anything for another's
+        log.info("The library of %s cannot convert these weights: %s.", arch, first_line(error))
+        return tensors
+    # timm would also resample the patches of another architecture, which then scores worse.
+    kernels = (name for name, each in tensors.items() if name in result and each.ndim == 4 and name.endswith("weight"))
+    return result | {name: tensors[name] for name in kernels if result[name].ndim == 4}
+
+
+def class_dependent_names(arch: str, size: int, options: Mapping[str, Any]) -> list[str]:
+    """Return the names of the tensors whose shapes depend on the number of classes. A built network has none."""
+    two, three = (_shapes(arch, classes, size, options) for classes in (2, 3))
+    return [name for name in two if two[name] != three[name]]
+
+
+def _with_head_names(arch: str, size: int, options: Mapping[str, Any]) -> tuple[nn.Module, list[str]]:
+    network = build_model(arch, 2, size, options=options)
+    # A head of a fixed width is taken to be the last layer.
+    last = [name.rpartition(".")[0] for name, each in network.named_parameters() if each.ndim > 1][-1:]
+    fixed = [name for name in network.state_dict() if name.rpartition(".")[0] in last]
+    return network, class_dependent_names(arch, size, options) or fixed
+
+
+def _shapes(arch: str, classes: int, size: int, options: Mapping[str, Any]) -> dict[str, torch.Size]:
+    def build() -> dict[str, torch.Size]:
+        state = build_model(arch, classes, size, options=options).state_dict()
+        return {name: each.shape for name, each in state.items()}
+
+    if library_of(arch) != "own":
+        # Drawing a large network's weights takes seconds. Some builders read values, and fail without them.
+        with suppress(Exception), torch.device("meta"):
+            return build()
+    return build()
+
+
+def _with_own_head(tensors: Tensors, expected: Tensors, head: list[str]) -> Tensors:
+    """Take a lone classifier of another name, such as `head.fc` or `fc.1`, as the head that the file lacks."""
+    others = [name for name in tensors if name not in expected and not TRAINING_ONLY.search(name)]
+    others = [name for name in others if not name.endswith(FILTER_NAME)]
+    ours, theirs = ({name.rpartition(".")[2]: name for name in names} for names in (head, others))
+    is_lone = len(head) == len(ours) and len(others) == len(theirs) and ours.keys() == theirs.keys()
+    if not (is_lone and all(map(HEAD.search, others))) or any(name in tensors for name in head):
+        return tensors
+    if any(tensors[theirs[part]].shape[1:] != expected[name].shape[1:] for part, name in ours.items()):
+        return tensors
+    # A projector could lie between the body and that classifier.
+    if any(TRAINING_ONLY.search(name) and not re.search("(?i)aux", name) for name in tensors.keys() - expected.keys()):
+        return tensors
+    renamed = {theirs[part]: name for part, name in ours.items()}
+    return {renamed.get(name, name): each for name, each in tensors.items()}
+
+
+def _without_training_parts(tensors: Tensors, expected: Tensors, head: list[str], for_new_head: bool) -> Tensors:
+    extra = [name for name in tensors if name not in expected and not name.endswith(FILTER_NAME)]
+    left_out = [name for name in extra if TRAINING_ONLY.search(name)]
+    if for_new_head and (old_head := [name for name in extra if HEAD.search(name) and name not in left_out]):
+        left_out += old_head + [name for name in head if name in tensors]
+    elif left_out and not any(name in tensors for name in head):
+        left_out += [name for name in extra if HEAD.search(name)]  # it served the pretraining too
+    if left_out:
+        log.warning("Leaving out %s, as parts that served only the training.", some_of(left_out, 3))
+    return {name: each for name, each in tensors.items() if name not in left_out}
+
+
+def _size_of(found: Weights, expected: Tensors, arch: str, options: Mapping[str, Any], size: int) -> int:
+    """Return the size whose position embedding is nearest to the file's, which may have a token more or fewer."""
+    ours = next(filter(_POSITIONS.search, expected), None)
+    theirs = [each.numel() for part in found.state_dicts for name, each in part.items() if _POSITIONS.search(name)]
+    if not (ours and theirs) or theirs[0] == expected[ours].numel() or library_of(arch) in ("own", "transformers"):
+        return size
+    guess = size * math.sqrt(theirs[0] / expected[ours].numel())
+    distances = {size: abs(expected[ours].numel() - theirs[0])}
+    for other in dict.fromkeys(round(guess / stride) * stride for stride in _STRIDES):
+        with suppress(UserError):
+            if 0 < other <= 8192:
+                distances[other] = abs(_shapes(arch, 2, other, options)[ours].numel() - theirs[0])
+    # Sizes between two whole numbers of patches have the embedding of the smaller.
+    return min(distances, key=lambda each: (distances[each], each != size, each))

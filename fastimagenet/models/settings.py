@@ -8,19 +8,20 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, InstanceOf, JsonValue, ValidationError
 from torch import nn
 
-from fastimagenet.data.loader.framing import DEFAULT_CROP_PCT, Filter, Rounding, Side, crop_pct_for
+from fastimagenet.data.loader.framing import DEFAULT_CROP_PCT, Filter, Side, crop_pct_for
 from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
-from fastimagenet.data.store.format import PLAIN, Appearance
+from fastimagenet.data.store.format import PLAIN
 from fastimagenet.errors import UserError, first_line
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.build import library_of
-from fastimagenet.models.preprocessing import Mean, Parts, Preprocessing, Std
+from fastimagenet.models.preprocessing import Parts, Preprocessing, checked_parts
 from fastimagenet.models.weight_files import Description
 from fastimagenet.recipe.checks import scale_fault
-from fastimagenet.recipe.recipe import CropShare, ResizeMode
 from fastimagenet.storage import Location
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked
 
+EXPORT_FORMAT = 1
+EXPORT_NAME = "preprocessing.json"
 # Builders' arguments that `build_model` works out for itself.
 _SIZE_OPTIONS = ("img_size", "image_size", "input_size")
 _PREFIXES = {"timm": from_timm.PREFIX, "transformers": from_transformers.PREFIX}
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Settings(BaseModel):
+    """What one source says about some weights. Whatever it does not say is left empty."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     origin: str = ""  # where they were found
@@ -38,35 +41,34 @@ class Settings(BaseModel):
     classes: list[InstanceOf[str]] | None = None  # pydantic's own str refuses the names that are not UTF-8
     is_checkpoint: bool = False  # of somebody's training, and not just a state dict
     transforms_input: bool = True  # if it is GoogLeNet or Inception, as those do that began with torchvision's weights
-
-    size: Side | None = None
-    crop_pct: CropShare | None = None
-    interpolation: Filter | None = None
-    resize_mode: ResizeMode | None = None
-    centre_rounding: Rounding | None = None
-    mean: Mean | None = None
-    std: Std | None = None
-    appearance: Appearance | None = None
+    parts: Parts = {}  # of the preprocessing
 
     @classmethod
     def of(cls, ours: Description, origin: str) -> "Settings":
         return cls.model_construct(
             origin=origin,
             options=ours.variant | ours.arch_options,
-            built_for=ours.built_for or ours.val_size,
+            built_for=ours.built_for,
             classes=ours.classes,
             transforms_input=False,
-            **dict(ours.preprocessing),
+            parts=dict(ours.preprocessing),
         )
 
-    def parts(self) -> Parts:
-        return {name: value for name, value in self if name in Preprocessing.model_fields and value is not None}
+    def overridden_by(self, other: "Settings") -> "Settings":
+        if "mean" in self.parts and self._normalisation() != other._normalisation():
+            log.warning("%s records another mean or std than %s, which is preferred.", self.origin, other.origin)
+        said = {key: value for key, value in other if value}
+        said["parts"] = self.parts | other.parts
+        said["transforms_input"] = self.transforms_input and other.transforms_input
+        return self.model_copy(update=said)
 
     def as_published(self, arch: str, file: str) -> "Settings":
         """Add the preprocessing of one of torchvision's own files."""
         if library_of(arch) != "torchvision" or not (weights := from_torchvision.published_as(arch, file)):
             return self
-        return self.model_copy(update=from_torchvision.preprocessing_of(weights) | {"origin": str(weights)})
+        return self.model_copy(
+            update={"parts": self.parts | from_torchvision.preprocessing_of(weights), "origin": str(weights)}
+        )
 
     def is_for(self, arch: str) -> bool:
         """A network of the user's own may go by any name."""
@@ -91,21 +93,24 @@ class Settings(BaseModel):
 
     def preprocessing_for(self, arch: str, network: nn.Module, file: str, given: Parts, remedy: str) -> Preprocessing:
         """Return what is `given`, or else what the weights were scored with, or else the likeliest, with a warning."""
-        known = self.parts() | given
+        known = self.parts | given
         assumed = [name for name in ("mean", "std", "crop_pct", "interpolation") if name not in known]
         usual = (self.usual(arch) or declared_preprocessing(network)) if assumed else {}
-        result = Preprocessing().replace(**usual | self.parts()).replace(**given)
+        result = Preprocessing().replace(**usual | self.parts).replace(**given)
         if "mean" in assumed or "std" in assumed:
             log.warning(
                 "%s does not say how its images were prepared. Assuming %s, as is usual for %s. %s",
                 *(file, _in_words(result, assumed), "this network" if library_of(arch) == "own" else arch, remedy),
             )
-        elif "mean" not in given and (self.origin != file or (self.mean, self.std) != (IMAGENET_MEAN, IMAGENET_STD)):
-            log.info("Normalising with mean %s and std %s, from %s.", self.mean, self.std, self.origin)
+        elif "mean" not in given and (self.origin != file or self._normalisation() != (IMAGENET_MEAN, IMAGENET_STD)):
+            log.info("Normalising with mean %s and std %s, from %s.", *self._normalisation(), self.origin)
         return result
 
     def classes_for(self, outputs: int) -> list[str] | None:
         return self.classes if self.classes and len(self.classes) == len(set(self.classes)) == outputs else None
+
+    def _normalisation(self) -> tuple[Any, Any]:
+        return self.parts.get("mean"), self.parts.get("std")
 
 
 def _in_words(preprocessing: Preprocessing, names: list[str]) -> str:
@@ -135,12 +140,12 @@ def declared_preprocessing(network: nn.Module) -> Parts:
 
 def settings_beside(folder: Location) -> Settings | None:
     """Return what our export or timm's wrote beside the weights. Other programs use these file names too."""
-    for name, parse in (("preprocessing.json", _of_export), ("config.json", _of_timm)):
+    for name, parse in ((EXPORT_NAME, _of_export), ("config.json", _of_timm)):
         origin = f"{folder.address}/{name}"
         try:
             given = None if (text := folder.read(name)) is None else json.loads(text)
             if isinstance(given, dict) and (found := parse(given, folder)):
-                return _settings(origin=origin, **found)
+                return found.model_copy(update={"origin": origin})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             other = "If it is not about these weights, move them to another folder."
             advice = HOW_TO_KEEP_AN_EDIT if isinstance(error, WrongChecksumError) else other
@@ -148,35 +153,35 @@ def settings_beside(folder: Location) -> Settings | None:
     return None
 
 
-def _of_export(given: dict[str, Any], folder: Location) -> dict[str, Any] | None:
+def upgrade_export(stored: dict[str, Any], folder: Location) -> dict[str, Any]:
+    """Return the preprocessing.json of any earlier export as one of today's."""
+    if stored["format"] > EXPORT_FORMAT:
+        raise UserError(f"The export in {folder.address} is too new for this version. Upgrade fastimagenet.")
+    classes = stored.get("classes") or (folder.read("classes.txt") or b"").decode().splitlines()
+    first = {"crop_pct": DEFAULT_CROP_PCT, "resize_mode": "crop", "centre_rounding": "nearest", "appearance": PLAIN}
+    return first | stored | {"classes": classes or None}
+
+
+def _of_export(given: dict[str, Any], folder: Location) -> Settings | None:
     if not given.keys() & {"library", "arch"} or "library" not in checked(given):
         return None
-    # Earlier versions had the names in classes.txt only.
-    classes = given.get("classes") or (folder.read("classes.txt") or b"").decode().splitlines()
-    return {
-        "arch": _PREFIXES.get(given["library"], "") + given["arch"],
-        "size": given["crop"],
-        "classes": classes or None,
-        "transforms_input": False,
-        "crop_pct": given.get("crop_pct", DEFAULT_CROP_PCT),
-        "resize_mode": given.get("resize_mode", "crop"),
-        "centre_rounding": given.get("centre_rounding", "nearest"),
-        "appearance": given.get("appearance", PLAIN),
-        **{key: given[key] for key in ("options", "interpolation", "mean", "std")},
-    }
+    given = upgrade_export(given, folder)
+    parts = {name: given["crop" if name == "size" else name] for name in Preprocessing.model_fields}
+    arch = _PREFIXES.get(given["library"], "") + given["arch"]
+    return _settings(given["options"], parts, arch=arch, classes=given["classes"], transforms_input=False)
 
 
-def _of_timm(given: dict[str, Any], _: Location) -> dict[str, Any] | None:
+def _of_timm(given: dict[str, Any], _: Location) -> Settings | None:
     if not (isinstance(given.get("architecture"), str) and given.keys() & {"pretrained_cfg", "mean"}):
         return None
     inner = given.get("pretrained_cfg", given)  # early files have one level
     names = given.get("label_names") or inner.get("label_names")
-    return {
-        "arch": from_timm.PREFIX + given["architecture"],
-        "options": given.get("model_args") or {},
-        "classes": names if isinstance(names, list) else None,
-        **from_timm.preprocessing_of(inner) | {"size": inner.get("input_size")},
-    }
+    return _settings(
+        given.get("model_args") or {},
+        from_timm.preprocessing_of(inner) | {"size": inner.get("input_size")},
+        arch=from_timm.PREFIX + given["architecture"],
+        classes=names if isinstance(names, list) else None,
+    )
 
 
 def settings_within(content: object, file: str) -> Settings:
@@ -193,16 +198,16 @@ def settings_within(content: object, file: str) -> Settings:
         pooling = outer.get("global_pool")
         options = {"global_pool": pooling} if isinstance(pooling, str) else {}
     is_checkpoint = any(isinstance(each, dict) for each in outer.values())
+    signs_of_pretraining = (outer.get("transform_input"), args.get("weights"), args.get("pretrained"))
     try:
         return _settings(
+            {key: value for key, value in json.loads(json.dumps(options)).items() if value is not None},
+            _preprocessing_in(args),
             origin=file,
             arch=arch,
-            options={key: value for key, value in json.loads(json.dumps(options)).items() if value is not None},
             classes=_mmengine_classes(outer),
             is_checkpoint=is_checkpoint,
-            transforms_input=not is_checkpoint
-            or any(map(bool, (outer.get("transform_input"), args.get("weights"), args.get("pretrained")))),
-            **_preprocessing_in(args),
+            transforms_input=not is_checkpoint or any(signs_of_pretraining),
         )
     except (ValueError, TypeError, KeyError, ArithmeticError, RuntimeError) as error:
         log.warning("Ignoring the arguments that %s records (%s).", file, _problem(error))
@@ -219,9 +224,7 @@ def _preprocessing_in(args: dict[str, Any]) -> Parts:
     if "val_resize_size" in args:  # torchvision's references
         crop_pct = crop_pct_for(_last(parts["size"]), _last(args["val_resize_size"]))
         parts |= {"crop_pct": crop_pct, "mean": IMAGENET_MEAN, "std": IMAGENET_STD}
-    elif (
-        "train_interpolation" in args and "gp" not in args
-    ):  # DeiT and its descendants, whatever timm has for the model
+    elif "train_interpolation" in args and "gp" not in args:  # DeiT and its descendants
         is_usual = args.get("imagenet_default_mean_and_std", True)
         parts |= {"mean": IMAGENET_MEAN, "std": IMAGENET_STD} if is_usual else {"mean": [0.5], "std": [0.5]}
         if "crop_pct" in args and _last(parts["size"] or 0) >= 384:  # ConvNeXt's and BEiT's
@@ -242,23 +245,21 @@ def _mmengine_classes(outer: dict[str, Any]) -> list[str] | None:
     return list(map(str, names)) if isinstance(names, list | tuple) else None
 
 
-def _settings(options: dict[str, Any], size: Any, mean: Any = None, std: Any = None, **more: Any) -> Settings:
-    def for_each_channel(values: Any) -> Any:
-        return values * 3 if isinstance(values, list | tuple) and len(values) == 1 else values
-
-    # In transformers the size is a part of the configuration.
-    sizes = () if "model_type" in options else _SIZE_OPTIONS
-    settings = Settings(
+def _settings(options: dict[str, Any], parts: Parts, **more: Any) -> Settings:
+    """Check what a file says, or raise a ValueError."""
+    for key in ("mean", "std"):
+        if isinstance(values := parts.get(key), list | tuple) and len(values) == 1:
+            parts[key] = values * 3
+    parts = checked_parts(parts | {"size": _last(parts["size"])})
+    if scale_fault(parts.get("mean", IMAGENET_MEAN), parts.get("std", IMAGENET_STD)):
+        raise ValueError("its mean or std is not for pixels from 0 to 1")
+    sizes = () if "model_type" in options else _SIZE_OPTIONS  # in transformers, the size is a part of the configuration
+    return Settings(
         options={key: value for key, value in options.items() if key not in ("num_classes", *sizes)},
         built_for=next((_last(options[key]) for key in sizes if key in options), None),
-        size=_last(size),
-        mean=for_each_channel(mean),
-        std=for_each_channel(std),
+        parts=parts,
         **more,
     )
-    if scale_fault(settings.mean or IMAGENET_MEAN, settings.std or IMAGENET_STD):
-        raise ValueError("its mean or std is not for pixels from 0 to 1")
-    return settings
 
 
 def _last(sides: Any) -> Any:

@@ -12,19 +12,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastimagenet import user_code
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.models import from_timm, from_torchvision, from_transformers
+from fastimagenet.models import from_timm, from_transformers
 from fastimagenet.models.blurpool import add_blurpool, blurpool_in
-from fastimagenet.models.build import FixedSizeError, build_model, is_object, library_of
+from fastimagenet.models.build import FixedSizeError, build_model, library_of
 from fastimagenet.models.fine_tuning import head_module, head_names
-from fastimagenet.models.foreign import HEAD, Tensors
-from fastimagenet.models.layers import logits_of
-from fastimagenet.models.lent_weights import remember
+from fastimagenet.models.initialise import remember
+from fastimagenet.models.layers import HEAD, Tensors, load_fitting, logits_of, mismatches_of
 from fastimagenet.models.preprocessing import Parts, Preprocessing
-from fastimagenet.models.reading import Weights, fitting, misfits_of, read_weights, transformers_folder
-from fastimagenet.models.recognise import Recognised, converted, recognise
-from fastimagenet.models.settings import Settings, settings_beside
+from fastimagenet.models.reading import Weights, converted, read_weights, recognise
+from fastimagenet.models.settings import settings_beside
 from fastimagenet.models.weight_files import Description
 from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.origin import Origin, read_origin
@@ -39,6 +36,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Trained:
+    """A network with its weights loaded, and what is known about it."""
+
     network: nn.Module
     outputs: int  # 0 for a backbone, which returns its features
     classes: list[str] | None = None  # of the outputs, where the weights say
@@ -55,18 +54,32 @@ class Trained:
 
 @keeping_downloads()
 def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
-    """Return the network of a run folder, a weights file, "timm:NAME" or "hf:NAME", in fp32 and in eval mode.
+    """Load trained weights as an ordinary `torch.nn.Module`, on the CPU, in fp32 and in eval mode.
 
-    The file may be another program's checkpoint, and "FILE#key" chooses among several networks in it. Weights without
-    a head give a network that returns its features.
-
-    `network.classes` names its outputs, or is None if the weights do not. `network.preprocess(pil_image)` gives its
-    input, as validation makes it from `network.size`, `.crop_pct`, `.interpolation`, `.resize_mode`, `.mean` and
-    `.std`. A network that already has an attribute of one of these names keeps it.
+    ```python
+    network = fi.load_model("runs/first")
+    scores = network(network.preprocess(picture)[None])
+    print(network.classes[scores.argmax()])
+    ```
 
     Args:
-        arch: The network, for a file that does not name it or for one of your own: a name, "module:function", or what
-            was given to `train` as `network`.
+        weights: A run folder, a weights file, `"timm:NAME"` or `"hf:NAME"`. The file may be another program's
+            checkpoint, and `"FILE#key"` chooses among several networks in it.
+        arch: The network, for a file that does not name it: a name such as `"resnet50"` or `"timm:convnext_tiny"`.
+            A network of your own always needs it, since a weights file never chooses which code runs. Give
+            `"module:function"`, or what you gave to `train` as `network`.
+
+    Returns:
+        The network. It takes N x 3 x H x W normalised images, and returns a score for each class, or its features if
+            the weights have no head. It gets these attributes, except any that a network of your own already has:
+
+            - `classes`: the name of each output, or None if the weights do not name them.
+            - `preprocess`: a function that turns a PIL image into a 3 x size x size tensor, as validation does. It
+              always cuts a square, and does not turn a photograph upright by its EXIF orientation.
+            - `size`, `crop_pct`, `interpolation`, `resize_mode`, `mean` and `std`: the settings of `preprocess`.
+
+    Raises:
+        UserError: If the weights are missing or damaged, or do not fit the network.
     """
     trained = load_trained(weights, arch, rect=None)
     parts = trained.preprocessing.model_dump(exclude={"appearance", "centre_rounding"})
@@ -128,7 +141,7 @@ def load_trained(
     given = (given or {}) | ({"size": size} if size else {}) | ({"resize_mode": "crop"} if rect else {})
     if str(weights).startswith(from_timm.PREFIX):
         trained = published_by_timm(str(weights), size)
-    elif name := transformers_folder(weights):
+    elif name := from_transformers.name_for(weights):
         if arch and library_of(arch) != "transformers":
             raise UserError(f"{weights} was saved by transformers, which builds its network. Leave out --arch.")
         trained = published_by_transformers(name)
@@ -151,7 +164,7 @@ def published_by_transformers(name: str, *, for_new_head: bool = False) -> Train
     if exported:
         read_weights(folder)  # for its checksums
     network, outputs, parts = from_transformers.load(name, for_new_head)
-    parts |= exported.parts() if exported else {}
+    parts |= exported.parts if exported else {}
     if "mean" not in parts:
         parts["size"] = from_transformers.size_of(network.config)
         log.warning("%s has no preprocessor_config.json. Assuming ImageNet's usual preprocessing. %s", name, _REMEDY)
@@ -160,34 +173,13 @@ def published_by_transformers(name: str, *, for_new_head: bool = False) -> Train
     return Trained(network, outputs, classes, None, Preprocessing().replace(**parts), is_multi_label=is_multi_label)
 
 
-def recognised(
-    found: Weights, settings: Settings, arch: str, given: Parts, options: dict[str, Any], *, for_new_head: bool = False
-) -> Recognised:
-    """Return the network that the weights were saved from. The caller's `options` take the place of theirs."""
-    options = ({} if is_object(arch) else settings.options_for(arch)) | options
-    if found.description and found.key is None:
-        assert settings.built_for
-        return Recognised(found.state_dicts[0], len(found.description.classes), options, settings.built_for)
-    if library_of(arch) == "transformers" and "model_type" not in options:
-        options = from_transformers.options_of(from_transformers.read_config(arch)) | options
-    has_usual_mean = given.get("mean", IMAGENET_MEAN) == IMAGENET_MEAN
-    if arch in from_torchvision.INCEPTIONS and settings.transforms_input and has_usual_mean:
-        options = {"transform_input": True} | options
-        log.warning("Building %s with transform_input, as weights need that began with torchvision's.", arch)
-    size = settings.built_for or settings.size or given.get("size") or settings.usual(arch).get("size", 224)
-    result = recognise(found, arch, options, size, for_new_head=for_new_head)
-    if library_of(arch) == "transformers" and from_transformers.preprocessing_of(arch)[1]:
-        return result._replace(tensors=result.tensors | from_transformers.taking_rgb(result.tensors))
-    return result
-
-
 def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_features: bool) -> Trained:
     settings = found.settings_for(arch)
     ours = found.description
     if ours and library_of(arch) == "transformers" and "model_type" not in ours.variant:
         raise UserError(f"{found.file} lacks the configuration of {arch}. Check --arch.")
-    tensors, outputs, options, built_for = recognised(found, settings, arch, given, {}, for_new_head=for_features)
-    size = given.get("size") or settings.size or built_for
+    tensors, outputs, options, built_for = recognise(found, settings, arch, given, {}, for_features)
+    size = (settings.parts | given).get("size", built_for)
     rectangles = ["rectangles"] * (bool(ours and ours.rect_val) if rect is None else rect)
     build = partial(build_model, arch, outputs or 2, options=options)
     try:
@@ -201,19 +193,17 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
     if blurpool := ours.blurpool if ours else blurpool_in(tensors, network):
         add_blurpool(network, blurpool)
     state = network.state_dict()
-    if misfits_of(tensors, state):
+    if mismatches_of(tensors, state):
         tensors = converted(arch, options, tensors, network)
-    if misfits := misfits_of(tensors, state):
-        difference = some_of(sorted(misfits), 3)
+    if mismatches := mismatches_of(tensors, state):
+        difference = some_of(sorted(mismatches), 3)
         remedy = "Check --arch."
-        if all(map(HEAD.search, misfits)):
+        if all(map(HEAD.search, mismatches)):
             remedy = "Only the head differs, which `predict --features` and the recipe key pretrained can do without."
         raise refusal or UserError(f"{found.file} does not fit {arch}: they differ in {difference}. {remedy}")
-    # The network's own dict carries the modules' version numbers, which MNASNet insists on.
-    state.update(fitting(tensors, state))
-    network.load_state_dict(state)
+    load_fitting(network, tensors)
     preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, _REMEDY)
-    return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing, settings.size is not None)
+    return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing, "size" in settings.parts)
 
 
 def _remove_head(network: nn.Module, tensors: Tensors) -> None:

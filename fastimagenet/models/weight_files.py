@@ -1,9 +1,6 @@
-"""The format of weights and checkpoints. They are safetensors files, so loading one runs no code.
+"""Our weights and checkpoints. They are safetensors files, so loading one runs no code."""
 
-The library's `save` holds the GIL while it copies everything, and so does much of `save_file` before version 0.8. From
-0.8, `save_file` goes through a randomly named file that only its owner can read and that a kill leaves behind. Neither
-reports a full disk as an `OSError`. Tests compare these bytes with the library's, and the library reads them.
-"""
+# ruff: noqa: RUF012 (pydantic copies the defaults of a Description)
 
 import json
 import logging
@@ -15,24 +12,24 @@ from typing import Any
 
 import safetensors
 import torch
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
-from fastimagenet.data.loader.framing import DEFAULT_CROP_PCT, Filter, Framing, Rounding
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
-from fastimagenet.data.store.format import PLAIN, Appearance
+from fastimagenet.data.loader.framing import Framing, Side
+from fastimagenet.data.store.format import PLAIN
 from fastimagenet.errors import UserError, first_line
+from fastimagenet.models.layers import Tensors
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.recipe.recipe import Blurpool, CropShare, ResizeMode
+from fastimagenet.recipe.recipe import Blurpool
 from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
 from fastimagenet.runs.metrics import Row
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.utils.checksums import checksum_of
-from fastimagenet.utils.files import ascii_path, write_atomically
+from fastimagenet.utils.files import write_atomically
 
-log = logging.getLogger(__name__)
-
-
-# In the library's order, which keeps every tensor aligned.
+FORMAT = 2
+TENSORS_CRC = "crc"
+HEADER_CRC = "fastimagenet_crc"
+# In the order of the safetensors library, which keeps every tensor aligned.
 DTYPE_NAMES = {
     torch.uint64: "U64",
     torch.int64: "I64",
@@ -49,54 +46,33 @@ DTYPE_NAMES = {
     torch.bool: "BOOL",
 }
 ALIGNMENT = 8
+# Runs know weights by the digest of their file, which depends on this order.
+_KEY_ORDER = (
+    *("format", "arch", "arch_options", "variant", "classes", "subset", "val_size", "val_source", "rect_val"),
+    *("built_for", "flip_average", "holdout", "blurpool", "mean", "std"),
+)
+
+log = logging.getLogger(__name__)
 
 
-def file_pieces(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> list[memoryview]:
-    """Return the header and then each tensor's own memory. The tensors are on the CPU."""
-    order = list(DTYPE_NAMES)
-    entries: dict[str, object] = {"__metadata__": metadata}
-    pieces = []
-    offset = 0
-    for name in sorted(tensors, key=lambda name: (order.index(tensors[name].dtype), name)):
-        tensor = tensors[name]
-        span = [offset, offset + tensor.nbytes]
-        entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-        pieces.append(tensor.numpy().ravel().data)
-        offset += tensor.nbytes
-    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
-    header += b" " * (-len(header) % ALIGNMENT)
-    return [memoryview(len(header).to_bytes(8, "little") + header), *pieces]
+class Description(Preprocessing):
+    """How to prepare a network's images, and how to rebuild it. Every checkpoint and weights file carries one."""
 
+    model_config = ConfigDict(extra="ignore")
 
-# Format 2 may have any preprocessing, and a `variant`. Weights that need neither are still written as format 1.
-FORMAT = 2
-TENSORS_CRC = "crc"
-HEADER_CRC = "fastimagenet_crc"
-
-
-class Description(BaseModel):
-    """How to rebuild the network and prepare its images. Every checkpoint and weights file carries one."""
-
-    format: int = 1
+    format: int = FORMAT
+    size: Side = Field(alias="val_size")
     arch: str
     arch_options: dict[str, Any] = {}
     variant: dict[str, Any] = {}  # further options, which the pretrained weights or transformers gave
     classes: list[str]
     subset: bool = False  # whether the run took only these of its store's classes
-    val_size: int
     val_source: int | str
     rect_val: bool
-    built_for: int | None = None  # the image size, for networks that depend on it; by default val_size
+    built_for: int = 0  # the image size, for networks that depend on it; 0 is read back as val_size
     flip_average: bool = False
     holdout: float = 0.0  # the share of the training images that the run was scored on
     blurpool: Blurpool = False
-    mean: tuple[float, ...] = IMAGENET_MEAN
-    std: tuple[float, ...] = IMAGENET_STD
-    crop_pct: CropShare = DEFAULT_CROP_PCT
-    interpolation: Filter = "bilinear"
-    resize_mode: ResizeMode = "crop"
-    centre_rounding: Rounding = "nearest"
-    appearance: Appearance = PLAIN
     had_transparency: bool | None = None  # among the training pictures, if the store said
     frozen: list[str] = []  # the parameters that the run did not train
     # What a run settled when it began, and keeps when it resumes.
@@ -108,12 +84,23 @@ class Description(BaseModel):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        parts = {name: getattr(self, name) for name in Preprocessing.model_fields if name != "size"}
-        return Preprocessing(size=self.val_size, **parts)
+        return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
 
     def as_json(self) -> str:
         framed_as_ever = self.preprocessing.replace(**Framing().model_dump(exclude={"size"})) == self.preprocessing
-        return json.dumps(self.model_dump() | {"format": 1 if framed_as_ever and not self.variant else FORMAT})
+        needed = 1 if framed_as_ever and not self.variant else FORMAT
+        return json.dumps(dict.fromkeys(_KEY_ORDER) | self.model_dump(by_alias=True) | {"format": needed})
+
+
+def upgrade(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Return the description in a file of any earlier format as one of today's.
+
+    A key that is absent and not named here has its default, which therefore must not change.
+    """
+    if stored["format"] > FORMAT:
+        raise UserError(f"{path} has format {stored['format']}, too new for this version. Upgrade fastimagenet.")
+    built_for = stored.get("built_for") or stored["val_size"]
+    return {"appearance": PLAIN} | stored | {"format": FORMAT, "built_for": built_for}
 
 
 class Position(BaseModel):
@@ -130,35 +117,56 @@ class Position(BaseModel):
 class Checkpoint:
     description: Description
     position: Position
-    tensors: dict[str, torch.Tensor]
+    tensors: Tensors
 
 
 class DamagedCheckpointError(UserError):
     pass
 
 
-def write_tensors(path: Path, tensors: dict[str, torch.Tensor], description: Description, **more: str) -> None:
+def write_tensors(path: Path, tensors: Tensors, description: Description, **more: str) -> None:
     # People pass final weights on, and the inputs have paths of their machines.
     record = {TRAINED_ON_KEY: description.trained_on, INPUTS_KEY: description.inputs * ("position" in more)}
     metadata = {DESCRIPTION_KEY: description.as_json(), **more, **{key: text for key, text in record.items() if text}}
     write_atomically(path, file_pieces(tensors, with_checksums(tensors, metadata)))
 
 
-def with_checksums(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> dict[str, str]:
+def file_pieces(tensors: Tensors, metadata: dict[str, str]) -> list[memoryview]:
+    """Return the header and then each tensor's own memory. The tensors are on the CPU.
+
+    The library's `save` holds the GIL while it copies everything, and so does much of `save_file` before version 0.8.
+    From 0.8, `save_file` goes through a randomly named file that only its owner can read and that a kill leaves behind.
+    Neither reports a full disk as an `OSError`. Tests compare these bytes with the library's.
+    """
+    order = list(DTYPE_NAMES)
+    entries: dict[str, object] = {"__metadata__": metadata}
+    pieces = []
+    offset = 0
+    for name in sorted(tensors, key=lambda name: (order.index(tensors[name].dtype), name)):
+        tensor = tensors[name]
+        span = [offset, offset + tensor.nbytes]
+        entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        pieces.append(tensor.numpy().ravel().data)
+        offset += tensor.nbytes
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-len(header) % ALIGNMENT)
+    return [memoryview(len(header).to_bytes(8, "little") + header), *pieces]
+
+
+def with_checksums(tensors: Tensors, metadata: dict[str, str]) -> dict[str, str]:
     """Return `metadata` with a checksum of the tensors' bytes, and another of everything else in the file."""
     metadata = metadata | {TENSORS_CRC: _tensors_crc(tensors, metadata)}
     return metadata | {HEADER_CRC: _header_crc(tensors, metadata)}
 
 
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], Description | None, dict[str, str]]:
+def read_tensors(path: Path) -> tuple[Tensors, Description | None, dict[str, str]]:
     """Return a safetensors file's tensors, its description if it is ours, and all of its metadata."""
     try:
-        with ascii_path(path) as readable, safetensors.safe_open(readable, "pt") as file:
+        # By descriptor, since the library refuses a path that is not UTF-8.
+        with path.open("rb") as opened, safetensors.safe_open(f"/proc/self/fd/{opened.fileno()}", "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        described = json.loads(metadata[DESCRIPTION_KEY]) if DESCRIPTION_KEY in metadata else None
-        if described and described["format"] > FORMAT:
-            raise UserError(f"{path} has format {described['format']}, too new for this version. Upgrade fastimagenet.")
+        described = upgrade(json.loads(metadata[DESCRIPTION_KEY]), path) if DESCRIPTION_KEY in metadata else None
         if not _matches_checksums(tensors, metadata):
             raise DamagedCheckpointError(f"{path} is damaged: its checksum is wrong.")
         record = {"trained_on": metadata.get(TRAINED_ON_KEY, ""), "inputs": metadata.get(INPUTS_KEY, "")}
@@ -176,7 +184,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(description, Position.model_validate_json(metadata["position"]), tensors)
 
 
-def read_run_weights(folder: RunFolder) -> tuple[dict[str, torch.Tensor], Description | None]:
+def read_run_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
     """Return a run's final weights, or those of its newest checkpoint if it is not finished."""
     if folder.weights_path.exists():
         try:
@@ -191,10 +199,10 @@ def read_run_weights(folder: RunFolder) -> tuple[dict[str, torch.Tensor], Descri
     return validated_weights(checkpoint.tensors), checkpoint.description
 
 
-def read_final_weights(folder: RunFolder) -> tuple[dict[str, torch.Tensor], Description | None]:
+def read_final_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
     tensors, description, metadata = read_tensors(folder.weights_path)
     if description and TENSORS_CRC not in metadata and (paths := checkpoint_paths(folder.checkpoints_path)):
-        # An earlier version wrote it without a checksum. The last checkpoint has one, and the same weights.
+        # It has no checksum. The last checkpoint has one, and the same weights.
         with suppress(DamagedCheckpointError):
             saved = validated_weights(read_checkpoint(paths[-1]).tensors)
             if _tensors_crc(saved, {}) != _tensors_crc(tensors, {}):
@@ -207,7 +215,7 @@ def read_final_weights(folder: RunFolder) -> tuple[dict[str, torch.Tensor], Desc
     return tensors, description
 
 
-def validated_weights(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def validated_weights(tensors: Tensors) -> Tensors:
     """Return the network's weights from a checkpoint's tensors. Their average, if any, is what the run validated."""
     return {
         name.removeprefix(part): each
@@ -236,7 +244,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
     return None
 
 
-def _matches_checksums(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> bool:
+def _matches_checksums(tensors: Tensors, metadata: dict[str, str]) -> bool:
     """Files of earlier versions lack one or both, and in another program's file "crc" may mean anything."""
     if HEADER_CRC in metadata and metadata[HEADER_CRC] != _header_crc(tensors, metadata):
         return False
@@ -244,13 +252,13 @@ def _matches_checksums(tensors: dict[str, torch.Tensor], metadata: dict[str, str
     return not has_crc or metadata[TENSORS_CRC] == _tensors_crc(tensors, metadata)
 
 
-def _tensors_crc(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> str:
+def _tensors_crc(tensors: Tensors, metadata: dict[str, str]) -> str:
     crc = zlib.crc32(metadata.get("position", "").encode())
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].numpy().ravel().data, zlib.crc32(name.encode(), crc))
     return f"{crc:08x}"
 
 
-def _header_crc(tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> str:
+def _header_crc(tensors: Tensors, metadata: dict[str, str]) -> str:
     layout = {name: [DTYPE_NAMES.get(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
     return checksum_of([{key: value for key, value in metadata.items() if key != HEADER_CRC}, layout])

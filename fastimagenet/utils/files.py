@@ -1,23 +1,29 @@
-"""Writing files safely, and checking the paths that users give."""
+"""Where results go, and writing them safely.
+
+Every command checks its output paths before the work, with `checked_file` or `checked_folder`. A result goes to this
+machine, through a link and not over it. Missing folders are made when it is written, and it appears only when whole.
+"""
 
 import logging
 import os
 import re
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import filelock
 from rich.filesize import decimal
 
 from fastimagenet.errors import UserError
 
-log = logging.getLogger(__name__)
-
-
 LOCK_NAME = ".lock"
 PARTIAL_SUFFIX = ".partial"
+_SLUG_BYTES = 56  # four of them fit in a name of 255
+
+log = logging.getLogger(__name__)
 
 
 def user_path(given: str | os.PathLike[str]) -> Path:
@@ -25,23 +31,83 @@ def user_path(given: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(given))  # Path's own method fails on a name such as ~draft
 
 
-def write_atomically(path: Path, content: bytes | str | list[memoryview]) -> None:
-    """Replace `path` so that a reader, even after a power cut, finds the old content or the new.
+def checked_file(option: str, given: str | os.PathLike[str], *suffixes: str, replaces: str | None = None) -> Path:
+    """Return the file that `option` is to write, whose name must have one of `suffixes`, if there are any.
 
-    A list is written piece after piece, which spares joining them.
+    A file that is already there is refused, unless it begins with `replaces`, as the option's earlier ones do.
     """
+    path = _local(option, given)
+    if str(given).endswith("/") or (os.path.lexists(path) and not path.is_file()):
+        raise UserError(
+            f"{option} needs a file, and {given or '.'} is a folder or a device. Give the name of a new file."
+        )
+    if suffixes and Path(given).suffix.lower() not in suffixes:
+        raise UserError(f"{option} cannot write {given}. End its name with {' or '.join(suffixes)}.")
+    if path.exists():
+        if replaces is None:
+            raise UserError(f"{given} already exists. Delete it, or give another name.")
+        with path.open("rb") as file:
+            if file.read(len(replaces)) not in (b"", replaces.encode()):
+                raise UserError(f"{given} exists, and {option} did not write it. Delete it, or give another name.")
+    _require_writable(path.parent, given)
+    return path
+
+
+def checked_folder(option: str, given: str | os.PathLike[str]) -> Path:
+    """Return the folder that `option` is to write in."""
+    path = _local(option, given)
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{given} is a file. Give {option} a folder to write in.")
+    _require_writable(path, given)
+    return path
+
+
+def require_distinct(files: Mapping[str, Path]) -> None:
+    """Refuse two options, the keys of `files`, that would write the same file."""
+    if len(set(files.values())) < len(files):
+        raise UserError(f"{' and '.join(files)} name the same file. Give each a file of its own.")
+
+
+def _local(option: str, given: str | os.PathLike[str]) -> Path:
+    if "://" in str(given):
+        raise UserError(f"{option} cannot write to {given}. Give a path on this machine.")
+    return Path(os.path.realpath(user_path(given)))
+
+
+def _require_writable(folder: Path, given: object) -> None:
+    folder = next(each for each in (folder, *folder.parents) if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise UserError(f"{given} cannot be written, since {folder} is no folder that you can write in. Give another.")
+
+
+def write_atomically(path: Path, content: bytes | str | list[memoryview]) -> None:
+    """Replace `path` with `content`. A list is written piece after piece, which spares joining them."""
     content = content.encode() if isinstance(content, str) else content
-    partial = path.name + PARTIAL_SUFFIX
+    with writing_atomically(path) as file:
+        file.writelines(content if isinstance(content, list) else [content])
+
+
+@contextmanager
+def writing_atomically(path: Path, *, replace: bool = True) -> Iterator[BinaryIO]:
+    """Yield a file that then becomes `path`. A reader, even after a power cut, finds the old content or the new.
+
+    Without `replace`, a file that has appeared at `path` stays, and an error says where ours is.
+    """
+    partial = (path.name if replace else secrets.token_hex(4)) + PARTIAL_SUFFIX
     with ExitStack() as held:
         try:
             # By descriptor, so that the file ends up where it began even if the folder is renamed meanwhile.
             folder = os.open(path.parent, os.O_RDONLY)
             held.callback(os.close, folder)
-            held.callback(_remove_if_there, partial, folder)
+            removal = held.enter_context(ExitStack())
+            removal.callback(_remove_if_there, partial, folder)
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o666, dir_fd=folder)) as file:
-                file.writelines(content if isinstance(content, list) else [content])
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
+            if not replace and os.path.lexists(path):
+                removal.pop_all()
+                raise UserError(f"Something else has made {path} meanwhile. Ours is {path.with_name(partial)}.")
             os.replace(partial, path.name, src_dir_fd=folder, dst_dir_fd=folder)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(path)) from error
@@ -54,42 +120,31 @@ def _remove_if_there(name: str, folder: int) -> None:
 
 
 @contextmanager
-def ascii_path(path: Path) -> Iterator[Path]:
-    """Yield a way to the file for a library that refuses a path that is not UTF-8, as safetensors does."""
-    if str(path).isascii():
-        yield path
-    else:
-        with path.open("rb") as file:
-            yield Path(f"/proc/self/fd/{file.fileno()}")
+def replacing_files(folder: Path, names: Sequence[str]) -> Iterator[Path]:
+    """Yield an empty folder. Those of `names` that are written there then replace all of `names` in `folder`.
 
-
-def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fastimagenet"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastimagenet"
-
-
-def check_free_space(folder: Path, needed: int, advice: str) -> int:
-    """The free bytes at `folder`, of which there must be `needed`."""
-    free = shutil.disk_usage(folder).free
-    if needed > free:
-        raise UserError(
-            f"The store needs about {decimal(needed)} more, and {folder} has {decimal(free)} free. {advice}"
-        )
-    return free
-
-
-def is_unused(folder: Path) -> bool:
-    """Whether `folder` is absent or holds nothing that writing into it could harm."""
-    return not folder.exists() or all(
-        entry.name.startswith(".") or entry.name == "lost+found" or entry.name.endswith(PARTIAL_SUFFIX)
-        for entry in folder.iterdir()
-    )
+    All the old ones go before any new one comes, so that even a kill cannot leave some of each.
+    """
+    staging = folder / f".files{PARTIAL_SUFFIX}"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    try:
+        yield staging
+        written = [name for name in names if (staging / name).exists()]
+        for name in written:
+            with (staging / name).open("rb") as file:
+                os.fsync(file.fileno())
+        for name in reversed(names):
+            (folder / name).unlink(missing_ok=True)
+        for name in written:
+            (staging / name).rename(folder / name)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 class HeldFolder:
+    """The folder of a `sole_writer`, which is followed if it is renamed."""
+
     def __init__(self, path: Path, descriptor: int) -> None:
         # Absolute, since the user's code may change the working directory.
         self._path = path.absolute()
@@ -143,27 +198,33 @@ def sole_writer(folder: Path) -> Iterator[HeldFolder]:
         yield ours
 
 
-_MAX_BYTES = 56  # four of them fit in a name of 255
+def check_free_space(folder: Path, needed: int, advice: str) -> int:
+    """The free bytes at `folder`, of which there must be `needed`."""
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The store needs about {decimal(needed)} more, and {folder} has {decimal(free)} free. {advice}"
+        )
+    return free
+
+
+def is_unused(folder: Path) -> bool:
+    """Whether `folder` is absent or holds nothing that writing into it could harm."""
+    return not folder.exists() or all(
+        entry.name.startswith(".") or entry.name == "lost+found" or entry.name.endswith(PARTIAL_SUFFIX)
+        for entry in folder.iterdir()
+    )
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "fastimagenet"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastimagenet"
 
 
 def slug(text: str, keep: str = "") -> str:
     """Shorten `text`, and replace all but letters, digits and the characters of `keep` with hyphens."""
     words = "".join(each if each.isalnum() or each in keep else "-" for each in text)
-    return re.sub("-+", "-", words).encode()[:_MAX_BYTES].decode(errors="ignore").strip("-.")
-
-
-def checked_output(option: str, given: str, start: str) -> Path:
-    """Return the path to write. A file that is there must be empty or begin with `start`, as our earlier ones do."""
-    if "://" in given:
-        raise UserError(f"{option} cannot write to {given}. Give a file on this machine.")
-    path = Path(os.path.realpath(os.path.expanduser(given)))  # or writing would replace a link, and not its file
-    if given.endswith("/") or (os.path.lexists(path) and not path.is_file()):
-        raise UserError(f"{option} needs a file, and {given or '.'} is not one. Give the name of a new file.")
-    if path.exists():
-        with path.open("rb") as file:
-            if file.read(len(start)) not in (b"", start.encode()):
-                raise UserError(f"{given} exists, and {option} did not write it. Delete it, or give another name.")
-    folder = next(parent for parent in path.parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-        raise UserError(f"{given} cannot be written, since {folder} is no folder that you can write in. Give another.")
-    return path
+    return re.sub("-+", "-", words).encode()[:_SLUG_BYTES].decode(errors="ignore").strip("-.")

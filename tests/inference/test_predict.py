@@ -23,7 +23,7 @@ from torch import nn
 
 import fastimagenet as fi
 from fastimagenet.data.sources.synthetic import CLASSES
-from fastimagenet.inference import array_file, inputs
+from fastimagenet.inference import inputs
 from fastimagenet.inference.predict import Labelling
 from fastimagenet.models.weight_files import Description, write_tensors
 
@@ -201,8 +201,8 @@ def test_logits_and_features(network, weights, store, tmp_path):
 
 def test_the_features_of_a_convolutional_head_are_averaged(picture, tmp_path):
     save_file(torchvision.models.squeezenet1_1(num_classes=3).state_dict(), tmp_path / "w.safetensors")
-    fi.predict(picture, tmp_path / "w.safetensors", arch="squeezenet1_1", size=48, features=tmp_path / "f.npz")
-    assert np.load(tmp_path / "f.npz")["features"].shape == (1, 512)
+    fi.predict(picture, tmp_path / "w.safetensors", arch="squeezenet1_1", size=48, features=tmp_path / "new/f.npz")
+    assert np.load(tmp_path / "new/f.npz")["features"].shape == (1, 512)
 
 
 def test_unreadable_pictures_are_named_and_the_rest_go_on(cli, weights, picture, tmp_path):
@@ -294,7 +294,7 @@ def test_bad_input_is_refused(cli, weights, store, picture, tmp_path, monkeypatc
         (picture, "--json", "--csv"): "Choose one",
         (picture, "--logits=mine.npz"): "already exists",
         (picture, "--logits=a.csv"): ".npz",
-        (picture, "--logits=gone/a.npz"): "no folder gone",
+        (picture, "--logits=mine.npz/a.npz"): "no folder that you can write in",
         (picture, "--logits=a.npz", "--features=./a.npz"): "same file",
         (picture, "--mean", 0, 0, 0): "Give both",
     }.items():
@@ -302,6 +302,8 @@ def test_bad_input_is_refused(cli, weights, store, picture, tmp_path, monkeypatc
     for pictures, options in ((np.zeros((9, 9, 3)), {}), ([], {}), (picture, {"top": 0}), (picture, {"exif": "yes"})):
         with pytest.raises(fi.UserError):
             fi.predict(pictures, weights, **options, **OURS)
+    with pytest.raises(fi.UserError, match="Did you mean 'flip_average'"):
+        fi.predict(picture, weights, flip_averge=True, **OURS)
     assert (sorted(os.listdir()), Path("mine.npz").read_text()) == (["empty", "mine.npz"], "mine")
 
 
@@ -320,7 +322,7 @@ def test_it_streams_and_a_file_appears_only_when_whole(weights, picture, tmp_pat
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(fi.UserError, match="No space"):
-        patch.setattr(array_file.shutil, "copyfileobj", disk_full)
+        patch.setattr(shutil, "copyfileobj", disk_full)
         list(begin())
     assert os.listdir(tmp_path) == []
 
@@ -334,7 +336,7 @@ def test_it_streams_and_a_file_appears_only_when_whole(weights, picture, tmp_pat
 
 ON_THE_NULL_GPU = """
 import json, sys, null_gpu
-from fastimagenet.evaluation.prediction.predict import Labelling
+from fastimagenet.inference.predict import Labelling
 
 weights, folder, *sets = sys.argv[1:]
 found = []
@@ -344,7 +346,7 @@ for number, pictures in enumerate(sets):
         labelling = Labelling(pictures, weights, features=f"{folder}/{number}.npz", **options)
         found.append({"labelled": sum(not each.error for each in labelling)})
     labelling = Labelling(pictures, weights, logits=f"{folder}/counted.npz", **options)
-    batches = labelling._forward.over(labelling._inputs)  # without small values, the classes' numbers are rubbish
+    batches = labelling._predictor.over(labelling._inputs)  # without small values, the classes' numbers are rubbish
     next(batches)
     with null_gpu.counting() as counts:
         next(batches), next(batches), next(batches)

@@ -14,7 +14,13 @@ from fastimagenet.utils.files import sole_writer
 
 
 def weights_for(path, arch, size, built_for=None, network=None, **options):
-    keys = {"val_size": size, "built_for": built_for, "val_source": "full", "rect_val": False, "arch_options": options}
+    keys = {
+        "val_size": size,
+        "built_for": built_for or size,
+        "val_source": "full",
+        "rect_val": False,
+        "arch_options": options,
+    }
     network = network or build_model(arch, 2, built_for or size, options=options)
     write_tensors(path, network.state_dict(), Description(arch=arch, classes=["a", "b"], **keys))
     return path
@@ -41,6 +47,12 @@ def test_one_that_its_library_would_load_otherwise_is_not_written(tmp_path, monk
     with pytest.raises(fi.UserError, match="would not give this network's outputs"):
         export.export(str(file), tmp_path / "out")
     assert not contents(tmp_path / "out")
+
+
+@pytest.mark.lengthy
+def test_a_googlenet_that_began_from_nothing_is_read_back_without_transform_input(tmp_path):
+    export.export(str(weights_for(tmp_path / "w", "googlenet", 64)), tmp_path / "out")
+    assert not fi.load_model(tmp_path / "out").transform_input
 
 
 def test_two_exports_never_mix(tmp_path, monkeypatch):

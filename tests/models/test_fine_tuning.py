@@ -23,7 +23,7 @@ from fastimagenet.distributed.world import World
 from fastimagenet.models.build import build_model
 from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, rate_factors
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.models.recognise import names_that_grow
+from fastimagenet.models.reading import class_dependent_names
 from fastimagenet.models.weight_files import checkpoint_paths, read_tensors, write_tensors
 from fastimagenet.training.step.step import PassKind
 
@@ -196,7 +196,7 @@ def test_the_head_is_what_grows_with_the_classes(arch):
     pytest.importorskip("timm")
     with torch.device("meta"):
         network = build_model(arch, 64, 64)  # other layers have 64 outputs too
-        assert head_names(network, 64) == names_that_grow(arch, 64, {})
+        assert head_names(network, 64) == class_dependent_names(arch, 64, {})
     assert layer_depths(network, 64).keys() == dict(network.named_parameters()).keys()
 
 

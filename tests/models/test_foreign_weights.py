@@ -24,7 +24,7 @@ import fastimagenet as fi
 from fastimagenet.data.loader.normalise import IMAGENET_MEAN
 from fastimagenet.distributed.world import World
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.models.foreign import Wanted
+from fastimagenet.models.foreign import Wanted, weights_for
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.reading import read_weights
 from fastimagenet.models.trained import load_trained
@@ -317,7 +317,7 @@ def test_damage_gives_the_right_weights_or_a_message(as_zip, tmp_path):
     for damaged in (*flipped, *(sound[:n] for n in at[:20]), *(sound[:n].ljust(len(sound), b"\0") for n in at[:20])):
         file.write_bytes(damaged)
         try:
-            found = read_weights(file).tensors_for(Wanted(state))
+            found = weights_for(Wanted(state), read_weights(file).state_dicts, str(file), None)
         except fi.UserError:
             refused += 1
         else:
@@ -420,6 +420,9 @@ def test_our_export_is_read_with_its_classes_and_mean(cli, quick_train, store, t
     earlier = {key: value for key, value in json.loads(text).items() if key not in ("checksum", "classes")}
     (out / "preprocessing.json").write_text(json.dumps(earlier))
     assert fi.load_model(out, ARCH).classes == run.classes
+    (out / "preprocessing.json").write_text(json.dumps(earlier | {"format": 2}))
+    with pytest.raises(fi.UserError, match="too new for this version"):
+        fi.load_model(out, ARCH)
 
 
 @pytest.mark.lengthy

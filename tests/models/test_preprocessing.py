@@ -1,7 +1,6 @@
 """Weights bring their preprocessing, and everything that feeds a network follows it."""
 
 import argparse
-import json
 import shutil
 
 import numpy as np
@@ -16,9 +15,10 @@ from torch import nn
 
 import fastimagenet as fi
 from fastimagenet.data.loader.framing import Framing, crop_pct_for
+from fastimagenet.data.store.format import PLAIN
 from fastimagenet.models import from_torchvision
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.models.weight_files import Description, read_tensors
+from fastimagenet.models.weight_files import Description, read_tensors, upgrade
 from fastimagenet.recipe import parse_recipe
 
 timm = pytest.importorskip("timm")
@@ -123,9 +123,10 @@ def test_a_run_hands_its_preprocessing_on(pictures, tmp_path, resize_mode):
 
 
 def test_weights_that_say_nothing_of_it_keep_the_first_crop():
-    stored = Description(arch="resnet18", classes=[], val_size=150, val_source="full", rect_val=False)
+    first = {"format": 1, "arch": "resnet18", "classes": [], "val_size": 150, "val_source": "full", "rect_val": False}
+    stored = Description(**upgrade(first, "w"))
     assert (stored.preprocessing.resized_side, stored.interpolation) == (int(1.14 * 150), "bilinear")
-    assert json.loads(stored.as_json())["format"] == 1
+    assert (stored.built_for, stored.appearance, stored.resize_mode) == (150, PLAIN, "crop")
 
 
 @given(size=st.integers(8, 8192), more=st.integers(0, 8))

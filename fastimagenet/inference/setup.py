@@ -1,0 +1,116 @@
+"""Getting trained weights ready to run, and bringing them a store's images."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.data.loader.plans import Plan
+from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
+from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.store.format import Size, parse_size
+from fastimagenet.data.store.reader import Store
+from fastimagenet.errors import UserError
+from fastimagenet.inference.options import InferenceOptions
+from fastimagenet.models.failures import explained
+from fastimagenet.models.layers import DTYPES, cast_network
+from fastimagenet.models.matching import require_same_appearance
+from fastimagenet.models.preprocessing import Parts, Preprocessing, checked_parts
+from fastimagenet.models.trained import as_classifier, load_trained
+from fastimagenet.recipe.checks import scale_fault
+from fastimagenet.runs.locate import staged
+from fastimagenet.utils.console import CountingProgress
+
+
+class InferenceSetup:
+    """A trained network on its device, and how it is fed: as the options say, or else as its run validated."""
+
+    def __init__(
+        self, weights: str | Path, options: InferenceOptions, device: torch.device, *, for_features: bool = False
+    ) -> None:
+        """The `options` are `completed`. With `for_features` the weights need no head."""
+        rect = options["rect"]
+        flip_average = options["flip_average"]
+        given = _given_preprocessing(options)
+        trained = load_trained(weights, options["arch"], options["size"], rect, given, for_features=for_features)
+        if trained.outputs or not for_features:
+            trained = as_classifier(trained, weights)
+        ours = trained.description
+        self.trained = trained
+        self.preprocessing = trained.preprocessing
+        self.rect = bool(ours and ours.rect_val) if rect is None else rect
+        self.flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
+        self.batch = options["batch"]
+        self.workers = options["workers"]
+        self.device = device
+        dtype = DTYPES[options["precision"]]
+        self.network = cast_network(trained.network, device, dtype).eval()
+        self.normalisation = trained.preprocessing.normalisation(dtype)
+        self._given_source = options["source"]
+        self._own_source = parse_size(str(ours.val_source)) if ours and ours.size == trained.size else "full"
+
+    @property
+    def source(self) -> Size:
+        """The size to which a picture is shrunk before it is cropped, as prep would have stored it."""
+        return self._given_source or self._own_source
+
+    def stage(self, address: str, store: Store, split: str) -> tuple[Store, Size]:
+        """Return the store with the images of `split` on this machine, and the stored size to crop them from."""
+        require_same_appearance(self.trained.description, store, split)
+        stored = store.split(split).sizes
+        source = store.size_at_least(split, self.source if self._given_source or self.source in stored else stored[-1])
+        return staged(address, store, {split: [source]}), source
+
+    @contextmanager
+    def prefetching(
+        self,
+        images: StoredImages,
+        plans: Iterable[Plan],
+        first_error: Callable[[str | None], str | None] = lambda own: own,
+    ) -> Iterator[Prefetcher]:
+        with Prefetcher(make_renderer("auto", self.device, self.workers, [images]), self.normalisation) as prefetcher:
+            prefetcher.prepare([Stage([images])], None, first_error)
+            prefetcher.follow(plans)
+            yield prefetcher
+
+    @contextmanager
+    def running(self, verb: str, images: int, *, visible: bool = True) -> Iterator[CountingProgress]:
+        """Show the progress through so many `images`, and give a failure of the network its remedy."""
+        doing = f"Running the network at {self.trained.size} pixels"
+        with (
+            CountingProgress(verb, images, visible=visible) as progress,
+            explained(doing, "Lower --batch.", "Change --size, or add --no-rect."),
+        ):
+            yield progress
+
+    def in_words(self) -> str:
+        shape = "rectangular" if self.rect else "centre"
+        flips = ", flip-averaged" if self.flip_average else ""
+        return f"{shape} crops of {self.trained.size} pixels{flips} ({self.preprocessing.in_words()})"
+
+
+def _given_preprocessing(options: Mapping[str, Any]) -> Parts:
+    """Return the parts of the preprocessing that the user set, or say what is wrong with them."""
+    mean = options["mean"]
+    std = options["std"]
+    bad_normalisation = UserError(
+        f"mean and std cannot be {mean} and {std}. Give both, each as three numbers for pixels from 0 to 1, with "
+        "std above 0: --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5."
+    )
+    try:
+        parts = checked_parts({name: options.get(name) for name in Preprocessing.model_fields})
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if (name := str(fault["loc"][0])) in ("mean", "std"):
+            raise bad_normalisation from None
+        raise UserError(f"{name} cannot be {options[name]!r}: {fault['msg'].lower()}.") from None
+    if (mean is None) != (std is None) or min(parts.get("mean", [0])) < 0:
+        raise bad_normalisation
+    if wrong_scale := scale_fault(parts.get("mean", IMAGENET_MEAN), parts.get("std", IMAGENET_STD)):
+        raise UserError(wrong_scale)
+    return parts
