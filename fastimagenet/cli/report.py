@@ -1,10 +1,8 @@
 """`fastimagenet report`"""
 
-import datetime
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +13,9 @@ from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
 from fastimagenet.reports import formatting
 from fastimagenet.reports.logs import Hints, Metric, Unit
-from fastimagenet.reports.report import is_sweep, read_results, with_unique_names
-from fastimagenet.reports.result import Result
-from fastimagenet.reports.settings import compared_settings, summaries_by_run
+from fastimagenet.reports.report import RunReport, is_sweep, make_names_unique, read_results
+from fastimagenet.reports.settings import compared_settings, settings_of
 from fastimagenet.runs.metrics import Target
-from fastimagenet.storage import is_s3
-from fastimagenet.storage.s3 import S3Prefix
 from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
@@ -53,7 +48,7 @@ def report(
         Path | None, typer.Option(parser=local_path, metavar="DIR", help="Write one run's DAWNBench entry.")
     ] = None,
     author: Annotated[str | None, typer.Option(help="For the entry.")] = None,
-    email: Annotated[str | None, typer.Option("--email", "--author-email", help="For the entry.")] = None,
+    email: Annotated[str | None, typer.Option(help="For the entry.")] = None,
     model: Annotated[str | None, typer.Option(help="For the entry.  [default: the run's arch]")] = None,
     hardware: Annotated[str | None, typer.Option(help="For the entry.  [default: the run's devices]")] = None,
     framework: Annotated[str | None, typer.Option(help="For the entry.  [default: PyTorch, for our runs]")] = None,
@@ -73,27 +68,41 @@ def report(
     if goal.percent <= 1:
         log.warning("The target is %s. Targets are in percent, as in top5=93.", goal)
     _check_outputs(html, plot, tensorboard, dawnbench)
-    if not dawnbench and any((author, email, model, hardware, framework, code_url, date, misc)):
+    fields = {"author": author, "email": email, "model": model, "hardware": hardware, "framework": framework}
+    fields |= {"code-url": code_url, "date": date}
+    if not dawnbench and (misc or any(fields.values())):
         raise UserError("--author, --model and the like describe a DAWNBench entry. Add --dawnbench DIR to write it.")
-    results = _read_all(runs, _prices(cost_per_hour or [], len(runs)), Hints(unit, lone_accuracy))
-    if dawnbench:
-        from fastimagenet.reports.dawnbench import Details, entry_files, write_entry
-
-        if len(results) > 1:
-            raise UserError(f"A DAWNBench entry is of one run, and here are {len(results)}. Give one at a time.")
-        details = Details(author, email, model, hardware, framework, code_url, _parse_date(date), misc or [])
-        files = entry_files(results[0], details, dawnbench, force)
-        write_entry(files)
-        log.info("Wrote %s and %s.", *files)
+    reports = _read_all(runs, cost_per_hour or [], Hints(unit, lone_accuracy))
     in_detail = not any(is_sweep(user_path(run)) for run in runs)
-    _write_views(results, goal, html, plot, tensorboard, in_detail)
+    # The writers are imported only when they are asked for, since their libraries are slow to load.
+    if dawnbench:
+        from fastimagenet.reports.dawnbench import write_entry
+
+        if len(reports) > 1:
+            raise UserError(f"A DAWNBench entry is of one run, and here are {len(reports)}. Give one at a time.")
+        write_entry(reports[0], dawnbench, fields, misc or [], force)
+    if html:
+        from fastimagenet.reports.page import write_page
+
+        write_page(reports, goal, html)
+        log.info("Wrote %s.", html)
+    if plot:
+        from fastimagenet.reports.plot import write_plot
+
+        write_plot(reports, goal, plot, in_detail)
+        log.info("Wrote %s.", plot)
+    if tensorboard:
+        from fastimagenet.reports.scalars import write_events
+
+        write_events(reports, tensorboard)
+        log.info("Wrote event files. See them with: tensorboard --logdir %s", tensorboard)
     if as_json:
-        settings = summaries_by_run(results, goal)
-        print_json([result.summary(goal) | {"setting": settings.get(result.name)} for result in results])
-    elif len(results) == 1:
-        _print_run(results[0], goal)
+        settings = {run.name: setting.summary(goal) for setting in settings_of(reports) for run in setting.runs}
+        print_json([run.summary(goal) | {"setting": settings.get(run.name)} for run in reports])
+    elif len(reports) == 1:
+        _print_run(reports[0], goal)
     else:
-        _print_comparison(results, goal, in_detail)
+        _print_comparison(reports, goal, in_detail)
 
 
 def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | None, dawnbench: Path | None) -> None:
@@ -116,98 +125,48 @@ def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | Non
             raise UserError(f"{folder} is a file. Give a folder to write in.")
 
 
-def _prices(given: Sequence[float], runs: int) -> Sequence[float | None]:
-    if not all(0 <= price < math.inf for price in given):
+def _read_all(runs: Sequence[str], prices: Sequence[float], hints: Hints) -> list[RunReport]:
+    if not all(0 <= price < math.inf for price in prices):
         raise UserError("--cost-per-hour must be a number that is 0 or more, such as 24.48.")
-    if len(given) not in (0, 1, runs):
-        raise UserError(f"There are {len(given)} prices for {runs} runs. Give --cost-per-hour once, or once for each.")
-    return given if len(given) == runs else [given[0] if given else None] * runs
-
-
-def _parse_date(text: str | None) -> datetime.date | None:
-    try:
-        return datetime.date.fromisoformat(text) if text else None
-    except ValueError:
-        raise UserError(f"{text!r} is not a date. Write --date as 2018-09-07.") from None
-
-
-def _read_all(runs: Sequence[str], prices: Sequence[float | None], hints: Hints) -> list[Result]:
-    results = [
-        result if price is None else replace(result, cost_per_hour=price)
-        for run, price in zip(runs, prices, strict=True)
-        for result in _read(run, hints)
-    ]
-    for note in dict.fromkeys(note for result in results for note in result.notes):
+    if len(prices) not in (0, 1, len(runs)):
+        raise UserError(
+            f"There are {len(prices)} prices for {len(runs)} runs. Give --cost-per-hour once, or once for each."
+        )
+    reports = []
+    for index, address in enumerate(runs):
+        for run in read_results(address, hints):
+            if prices:
+                run.cost_per_hour = prices[index % len(prices)]
+            reports.append(run)
+    for note in dict.fromkeys(note for run in reports for note in run.notes):
         log.warning("%s", note)
-    return with_unique_names(results)
+    make_names_unique(reports)
+    return reports
 
 
-def _read(run: str, hints: Hints) -> list[Result]:
-    if not is_s3(run):
-        return read_results(user_path(run), hints)
-    from safetensors.numpy import save_file
-
-    from fastimagenet.runs.locate import is_finished, local_copy
-    from fastimagenet.runs.run_folder import RECORD_FILES
-
-    infos = sorted(name for name in S3Prefix.at(run).names() if Path(name).name == "run.json")
-    if infos and "run.json" not in infos:
-        example = f"{run.rstrip('/')}/{Path(infos[0]).parent}"
-        raise UserError(f"{run} holds runs, and is not one. On S3, name each run, as in {example}.")
-    with local_copy(run, only=RECORD_FILES) as path:
-        if path.is_dir() and is_finished(run):
-            save_file({}, path / "model.safetensors")  # only its presence is read, and the real one is large
-        return read_results(path, hints, run)
-
-
-def _write_views(
-    results: Sequence[Result],
-    goal: Target,
-    html: Path | None,
-    plot: Path | None,
-    tensorboard: Path | None,
-    in_detail: bool,
-) -> None:
-    if html:
-        from fastimagenet.reports.page import write_page
-
-        write_page(results, goal, html)
-        log.info("Wrote %s.", html)
-    if plot:
-        from fastimagenet.reports.plot import write_plot
-
-        write_plot(results, goal, plot, in_detail)
-        log.info("Wrote %s.", plot)
-    if tensorboard:
-        from fastimagenet.reports.scalars import write_events
-
-        write_events(results, tensorboard)
-        log.info("Wrote event files. See them with: tensorboard --logdir %s", tensorboard)
-
-
-def _print_run(result: Result, goal: Target) -> None:
-    if result.rows:
-        print_table(*formatting.epoch_table(result))
-    if result.phases:
-        print(end="\n" * bool(result.rows))
-        _print_phases(result)
+def _print_run(run: RunReport, goal: Target) -> None:
+    if run.rows:
+        print_table(*formatting.epoch_table(run))
+    if run.phases:
+        print(end="\n" * bool(run.rows))
+        _print_phases(run)
         print()
-    print(formatting.target_sentence(result, goal))
+    print(formatting.target_sentence(run, goal))
 
 
-def _print_comparison(results: Sequence[Result], goal: Target, in_detail: bool) -> None:
-    print_table(*formatting.comparison(results, goal), left=(0,))
-    for result in results:
-        if result.phases and in_detail:
-            print(f"\n{result.label}")
-            _print_phases(result)
-    if settings := compared_settings(results):
+def _print_comparison(reports: Sequence[RunReport], goal: Target, in_detail: bool) -> None:
+    print_table(*formatting.comparison(reports, goal), left=(0,))
+    for run in reports:
+        if run.phases and in_detail:
+            print(f"\n{run.label}")
+            _print_phases(run)
+    if settings := compared_settings(reports):
         table = formatting.settings_table(settings, goal)
         print()
         print_table(*table, left=range(1, len(table.header)))
         print("", *formatting.key_lines(settings), *formatting.remarks(settings), sep="\n")
 
 
-def _print_phases(result: Result) -> None:
-    print_table(*formatting.phase_table(result))
-    print(formatting.time_sentence(result.seconds or {}))
+def _print_phases(run: RunReport) -> None:
+    print_table(*formatting.phase_table(run))
+    print(formatting.time_sentence(run.seconds))

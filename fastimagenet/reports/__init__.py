@@ -1,1 +1,1 @@
-"""What a run leaves behind, and reading it back."""
+"""Reading runs and logs, comparing them, and writing tables, pages and plots."""

@@ -1,16 +1,16 @@
 """The tables and sentences that the terminal and the page share."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import json
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from fastimagenet.errors import one_line, printable, some_of
-from fastimagenet.reports.differences import format_value
-from fastimagenet.reports.result import PHASE_PARTS, Result, shares
-from fastimagenet.reports.settings import SIGNIFICANCE, Setting, Spread, best_trade_offs, rankings
+from fastimagenet.reports.history import PHASE_PARTS
+from fastimagenet.reports.report import RunReport
+from fastimagenet.reports.settings import SIGNIFICANCE, Setting, Spread, rankings
 from fastimagenet.runs.metrics import Target
 
-_EPOCHS = ".8g"  # some logs count them in fractions
 PART_NAMES = {
     "start": "start-up",
     "data": "data wait",
@@ -19,6 +19,9 @@ PART_NAMES = {
     "save": "save",
     "other": "other",
 }
+_EPOCHS = ".8g"  # some logs count them in fractions
+_MAX_KEY_COLUMNS = 4
+_MAX_VALUE = 80
 
 
 class TextTable(NamedTuple):
@@ -26,74 +29,49 @@ class TextTable(NamedTuple):
     rows: list[list[str]]
 
 
-def format_number(value: float | None, form: str) -> str:
-    return "-" if value is None else format(value, form)
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{seconds:.2f} s" if seconds < 10 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
-
-
-def comparison(results: Sequence[Result], target: Target) -> TextTable:
+def comparison(reports: Sequence[RunReport], target: Target) -> TextTable:
     """Return a table with a row for each run. Cost and speed are left out if no run has them."""
-    reached = [result.first_to_reach(target) for result in results]
-    columns = {
-        "run": [result.label for result in results],
-        "epochs": [_progress(result) for result in results],
-        "final top-1": [format_number(result.final("top1"), ".3f") for result in results],
-        "best top-1": [format_number(result.best("top1"), ".3f") for result in results],
-        "final top-5": [format_number(result.final("top5"), ".3f") for result in results],
-        "best top-5": [format_number(result.best("top5"), ".3f") for result in results],
-        f"hours to {target}": [format_number(row.hours if row else None, ".5f") for row in reached],
-    }
-    if any(result.untimed for result in results):  # or a run at the target would look like one that fell short
-        columns[f"epochs to {target}"] = [
-            format_number(result.epochs_done_at(row) if row else None, _EPOCHS)
-            for result, row in zip(results, reached, strict=True)
-        ]
+    columns = {"run": [run.label for run in reports], "epochs": [*map(_progress, reports)]}
+    for rank in "15":
+        columns[f"final top-{rank}"] = [_number(run.final(f"top{rank}")) for run in reports]
+        columns[f"best top-{rank}"] = [_number(run.best(f"top{rank}")) for run in reports]
+    columns[f"hours to {target}"] = [_number(run.hours_to(target), ".5f") for run in reports]
+    if any(run.untimed for run in reports):  # or a run at the target would look like one that fell short
+        columns[f"epochs to {target}"] = [_number(run.epochs_to(target), _EPOCHS) for run in reports]
     optional = {
-        "cost to target": [format_number(result.cost_to(target), ",.2f") for result in results],
-        "images/s": [format_number(result.images_per_second, ",.0f") for result in results],
+        "cost to target": [_number(run.cost_to(target), ",.2f") for run in reports],
+        "images/s": [_number(run.images_per_second, ",.0f") for run in reports],
     }
     columns |= {name: cells for name, cells in optional.items() if set(cells) != {"-"}}
-    return TextTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+    return _from_columns(columns.items())
 
 
-def _progress(result: Result) -> str:
-    if not result.unfinished:
-        return format(result.epochs, _EPOCHS)
-    done = f"{result.epochs} of {result.setup.epochs}" if result.setup else f"{result.epochs} so far"
-    return done + ", diverged" * bool(result.diverged)
-
-
-def epoch_table(result: Result) -> TextTable:
-    rows = [
-        [format_number(value, form) for value, form in zip(row, (_EPOCHS, ".5f", ".3f", ".3f"), strict=True)]
-        for row in result.rows
-    ]
-    header = ["epoch", "hours", f"top-1{result.marks}", f"top-5{result.marks}"]
+def epoch_table(run: RunReport) -> TextTable:
+    columns = {
+        "epoch": [_number(row.epoch, _EPOCHS) for row in run.rows],
+        "hours": [_number(row.hours, ".5f") for row in run.rows],
+        f"top-1{run.marks}": [_number(row.top1) for row in run.rows],
+        f"top-5{run.marks}": [_number(row.top5) for row in run.rows],
+    }
     for key, name, form in (("mean_per_class", "mean per-class", ".3f"), ("val_loss", "val loss", ".4f")):
-        if values := result.by_epoch(key):
-            header.append(name + result.marks)
-            for cells, row in zip(rows, result.rows, strict=True):
-                cells.append(format_number(values.get(row.epoch), form))
-    return TextTable(header, rows)
+        if values := run.by_epoch(key):
+            columns[name + run.marks] = [_number(values.get(row.epoch), form) for row in run.rows]
+    return _from_columns(columns.items())
 
 
-def phase_table(result: Result) -> TextTable:
+def phase_table(run: RunReport) -> TextTable:
     header = ["phase", "epochs", "size", "batch", "images/s", "time", *(PART_NAMES[part] for part in PHASE_PARTS)]
     rows = [
         [
-            str(phase.number),
-            phase.epochs_label,
-            phase.size_label,
-            format_number(phase.batch, ".0f"),
-            format_number(phase.images_per_second, ",.0f"),
+            str(phase.phase),
+            span(phase.first_epoch, phase.last_epoch),
+            span(phase.first_size, phase.last_size),
+            _number(phase.batch, ".0f"),
+            _number(phase.images_per_second, ",.0f"),
             duration(sum(phase.seconds.values())),
             *(f"{share:.1%}" for share in shares(phase.seconds).values()),
         ]
-        for phase in result.phases
+        for phase in run.phases
     ]
     return TextTable(header, rows)
 
@@ -103,66 +81,54 @@ def time_sentence(seconds: dict[str, float]) -> str:
     return f"In all {duration(sum(seconds.values()))}: {', '.join(parts)}."
 
 
-def target_sentence(result: Result, target: Target) -> str:
-    so_far = f" It is unfinished; epochs done: {_progress(result)}." * result.unfinished
-    if result.diverged:
-        so_far = f" It {printable(str(result.diverged))}."
-    if reached := result.first_to_reach(target):
-        place = f"{result.label} reached {target} in epoch {reached.epoch:{_EPOCHS}}"
+def target_sentence(run: RunReport, target: Target) -> str:
+    so_far = f" It is unfinished; epochs done: {_progress(run)}." * run.unfinished
+    if run.diverged:
+        so_far = f" It {printable(str(run.diverged))}."
+    if reached := run.first_to_reach(target):
+        place = f"{run.label} reached {target} in epoch {reached.epoch:{_EPOCHS}}"
         if reached.hours is None:
             return f"{place}. Its log has no hours."
         time = f"{reached.hours:.5f} hours ({duration(3600 * reached.hours)})"
-        cost = "" if (amount := result.cost_to(target)) is None else f", at a cost of {amount:,.2f}"
+        cost = "" if (amount := run.cost_to(target)) is None else f", at a cost of {amount:,.2f}"
         return f"{place}, after {time}{cost}.{so_far}"
-    if not result.rows:
-        return f"{result.label} has no validated epoch yet.{so_far}"
-    if (best := result.best(target.metric)) is None:
-        return f"{result.label} has no top-{target.metric[-1]} accuracy to compare with {target}.{so_far}"
-    return f"{result.label} has not reached {target}; its best is {best:.3f}%.{so_far}"
-
-
-_MAX_KEY_COLUMNS = 4
-_MAX_VALUE = 80
+    if not run.rows:
+        return f"{run.label} has no validated epoch yet.{so_far}"
+    if (best := run.best(target.metric)) is None:
+        return f"{run.label} has no top-{target.metric[-1]} accuracy to compare with {target}.{so_far}"
+    return f"{run.label} has not reached {target}; its best is {best:.3f}%.{so_far}"
 
 
 def settings_table(settings: Sequence[Setting], target: Target) -> TextTable:
-    fastest = {each for rivals in rankings(settings) for each in best_trade_offs(rivals)}
     columns = [("#", [str(each.number) for each in settings])]
-    columns += [(one_line(key), [_value(each, key) for each in settings]) for key in key_columns(settings)]
-    columns.append(("seeds", [_seeds(each) for each in settings]))
+    if not _usual_values(settings):
+        columns += [(one_line(key), [_value(each, key) for each in settings]) for key in settings[0].keys]
+    columns.append(("seeds", [*map(_seeds, settings)]))
     for figure in ("final_top1", "best_top1", "final_top5"):
-        name = figure.replace("_top", " top-")
-        columns.append((name, [format_spread(each.spread(figure)) for each in settings]))
-    columns.append(("time", [_time(each.spread("hours")) + " *" * (each in fastest) for each in settings]))
+        columns.append((figure.replace("_top", " top-"), [format_spread(each.spread(figure)) for each in settings]))
+    columns.append(("time", [_time(each.spread("hours")) + " *" * each.is_best_trade_off for each in settings]))
     if any(reached := [each.hours_to(target) for each in settings]):
         columns.append((f"time to {target}", [*map(_time, reached)]))
-    columns.append(("against the best", [_against_the_best(each) for each in settings]))
-    names, cells = zip(*columns, strict=True)
-    return TextTable(list(names), [list(row) for row in zip(*cells, strict=True)])
+    return _from_columns([*columns, ("against the best", [*map(_against_the_best, settings)])])
 
 
-def key_columns(settings: Sequence[Setting]) -> list[str]:
-    """With too many keys for columns, `key_lines` gives them."""
-    return list(settings[0].keys) if len(settings[0].keys) <= _MAX_KEY_COLUMNS else []
+def key_lines(settings: Sequence[Setting]) -> Iterator[str]:
+    """Yield the keys that the table has no room for."""
+    if usual := _usual_values(settings):
+        yield from (f"{setting.number}: {keys}" for setting, keys in descriptions(settings).items())
+        yield f"The usual values: {' '.join(f'{one_line(key)}={value}' for key, value in usual.items())}"
 
 
-def key_lines(settings: Sequence[Setting]) -> list[str]:
-    """Return the keys that the table has no room for."""
-    if key_columns(settings) or not settings[0].keys:
-        return []
-    usual = _usual_values(settings)
-    lines = [f"{each.number}: {keys}" for each, keys in zip(settings, descriptions(settings), strict=True)]
-    return [*lines, f"The usual values: {' '.join(f'{one_line(key)}={value}' for key, value in usual.items())}"]
-
-
-def descriptions(settings: Sequence[Setting]) -> list[str]:
+def descriptions(settings: Sequence[Setting]) -> dict[Setting, str]:
     """Return each setting's keys as KEY=VALUE. If there are many, a key at its most common value is left out."""
-    usual = {} if key_columns(settings) or not settings[0].keys else _usual_values(settings)
-    described = (
-        [f"{one_line(key)}={value}" for key in each.keys if (value := _value(each, key)) != usual.get(key)]
+    usual = _usual_values(settings)
+    return {
+        each: " ".join(
+            f"{one_line(key)}={value}" for key in each.keys if (value := _value(each, key)) != usual.get(key)
+        )
+        or ("the usual values" if usual else "all runs")
         for each in settings
-    )
-    return [" ".join(pairs) or ("the usual values" if usual else "all runs") for pairs in described]
+    }
 
 
 def remarks(settings: Sequence[Setting]) -> Iterator[str]:
@@ -196,13 +162,57 @@ def format_spread(spread: Spread | None) -> str:
     return "-" if spread is None else f"{spread.mean:.2f}" + ("" if spread.sd is None else f" ± {spread.sd:.2f}")
 
 
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{seconds:.2f} s" if seconds < 10 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def span(first: int | None, last: int | None) -> str:
+    return _number(first, "") if first == last else f"{first}-{last}"
+
+
+def shares(seconds: dict[str, float]) -> dict[str, float]:
+    total = sum(seconds.values()) or 1.0
+    return {part: value / total for part, value in seconds.items()}
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
+def _from_columns(columns: Iterable[tuple[str, list[str]]]) -> TextTable:
+    names, cells = zip(*columns, strict=True)
+    return TextTable(list(names), [*map(list, zip(*cells, strict=True))])
+
+
+def _number(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _progress(run: RunReport) -> str:
+    if not run.unfinished:
+        return format(run.epochs, _EPOCHS)
+    done = f"{run.epochs} of {run.setup.epochs}" if run.setup else f"{run.epochs} so far"
+    return done + ", diverged" * bool(run.diverged)
+
+
 def _usual_values(settings: Sequence[Setting]) -> dict[str, str]:
-    return {key: Counter(_value(each, key) for each in settings).most_common(1)[0][0] for key in settings[0].keys}
+    """Return each key's most common value, or nothing if the keys are few enough to have a column each."""
+    keys = settings[0].keys if len(settings[0].keys) > _MAX_KEY_COLUMNS else {}
+    return {key: statistics.mode(_value(each, key) for each in settings) for key in keys}
 
 
 def _value(setting: Setting, key: str) -> str:
-    text = one_line(format_value(setting.keys[key]))
-    return text if len(text) <= _MAX_VALUE else f"{text[: _MAX_VALUE // 2]}…{text[-_MAX_VALUE // 2 :]}"
+    return shortened(one_line(_format_value(setting.keys[key])), _MAX_VALUE)
+
+
+def _format_value(value: Any) -> str:
+    """Return a value as `--set` takes it, or "-" if it is not set."""
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_format_value, value))}]"
+    return "-" if value is None else value if isinstance(value, str) and value else json.dumps(value, default=str)
 
 
 def _seeds(setting: Setting) -> str:

@@ -1,21 +1,23 @@
-"""Reading a run's run.json and metrics.jsonl. The run may be writing them, so either may be missing or cut off."""
+"""What a run folder says beyond its table: its set-up, its metrics, and where its time went.
 
-import json
+The run may be writing its files, so a missing or damaged one costs only what it holds.
+"""
+
+import itertools
 import sys
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-from fastimagenet.errors import UserError, some_of
-from fastimagenet.reports.differences import digests_of
-from fastimagenet.runs import FORMAT
-from fastimagenet.runs.metrics import ENDS_EARLY, Record, first_wrong_row, parse_lines
-from fastimagenet.runs.run_folder import WEIGHTS_NAME, Diverged, has_final_weights, read_divergence
-from fastimagenet.utils.checksums import checked
+from fastimagenet.errors import UserError
+from fastimagenet.reports.logs import LoggedRow
+from fastimagenet.runs.metrics import ENDS_EARLY, Record, first_wrong_row
+from fastimagenet.runs.run_folder import WEIGHTS_NAME, Diverged, RunFolder, has_final_weights, read_divergence
+from fastimagenet.storage import location_of
 
-FILES = ("run.json", "metrics.jsonl", "log.tsv")
+PHASE_PARTS = ("data", "compute", "validate", "save")
 MAX_METRICS_BYTES = 256 << 20
 # The keys that reports calculate with. A callback may have put text under one that its kind of record does not use.
 _NUMBER_KEYS = (
@@ -24,79 +26,144 @@ _NUMBER_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class PlannedPhase:
+class PlannedPhase(NamedTuple):
     epochs: int
     sizes: tuple[int, int]  # first and last
     batch: int  # per rank
 
 
-@dataclass(frozen=True)
 class Setup:
-    """The recipe, hardware and versions in run.json."""
+    """What reports use of run.json. A `Recipe` would cost the import of pydantic, so the TOML stays plain."""
 
-    arch: str
-    ranks: int
-    phases: list[PlannedPhase]
-    recipe: dict[str, Any]
-    hardware: str | None
-    versions: dict[str, Any]
-    seed: int | None = None
-    data: str | None = None  # the start of the store's fingerprint
-    continued_from: str | None = None
-    digests: dict[str, str | None] = field(default_factory=dict)  # of what the recipe only names
-    left_out: int = 0  # validation images that the weights that it read had trained on
-    first_own_epoch: int = 0  # a table may begin with the rows of the run that it continues
-
-    @property
-    def epochs(self) -> int:
-        return sum(phase.epochs for phase in self.phases)
+    def __init__(self, info: dict[str, Any]) -> None:
+        self.info = info
+        self.recipe = tomllib.loads(info["recipe"])
+        self.arch = str(self.recipe["arch"])
+        self.ranks = int(self.recipe["ranks"])
+        self.seed: int | None = info.get("seed")
+        self.phases: list[PlannedPhase] = []
+        for keys in itertools.accumulate(self.recipe["phase"], dict.__or__):  # keys left out carry over
+            first, last = keys["size"] if isinstance(keys["size"], list) else [keys["size"]] * 2
+            self.phases.append(PlannedPhase(int(keys["epochs"]), (int(first), int(last)), int(keys["batch"])))
+        self.epochs = sum(phase.epochs for phase in self.phases)
+        starts = info["starts"] or [{}]
+        # A table may begin with the rows of the run that this one continues.
+        self.first_own_epoch = min((int(start["epoch"]) for start in starts if "epoch" in start), default=0)
+        self.versions = starts[-1].get("versions", {})
+        self.hardware = None
+        if hardware := starts[-1].get("hardware"):
+            device = hardware["device"]
+            self.hardware = device if device.endswith("CPU") else f"{hardware['processes']} x {device}"
 
     def phase_of(self, epoch: int) -> int:
         """Return the number, from 1, of the phase that contains `epoch`."""
-        for number, phase in enumerate(self.phases, 1):
-            if (epoch := epoch - phase.epochs) < 0:
-                return number
-        return len(self.phases)
+        return 1 + sum(end <= epoch for end in itertools.accumulate(phase.epochs for phase in self.phases[:-1]))
 
 
-@dataclass(frozen=True)
+class PhaseTimes(NamedTuple):
+    """But for `hours`, these are the keys of a phase in `report --json`."""
+
+    phase: int  # from 1
+    first_epoch: int
+    last_epoch: int  # so far
+    first_size: int | None
+    last_size: int | None
+    batch: int | None  # per rank
+    images_per_second: float | None
+    seconds: dict[str, float]
+    hours: tuple[float, float]  # start and end
+
+
+@dataclass(kw_only=True)
 class History:
-    setup: Setup | None
-    records: list[Record]  # `steps` and `epoch` records all have `phase` and `images_seen`
-    finished: bool
-    notes: list[str] = field(default_factory=list)
+    """It is empty for a table or a log that has no run folder."""
+
+    setup: Setup | None = None
+    records: list[Record] = field(default_factory=list)  # `steps` and `epoch` records have `phase` and `images_seen`
+    finished: bool | None = None
     diverged: Diverged | None = None
-
-    @classmethod
-    def read(cls, folder: Path, origin: str) -> "History":
-        notes: list[str] = []
-        setup = _read_setup(folder / "run.json", f"{origin}/run.json", notes)
-        records = _read_records(folder / "metrics.jsonl", f"{origin}/metrics.jsonl", notes)
-        _complete_older_records(records, setup)
-        if not (finished := has_final_weights(folder)) and (folder / WEIGHTS_NAME).exists():
-            notes.append(f"{origin}/{WEIGHTS_NAME} is damaged. Repeat the run's train command to make it again.")
-        elif not finished:
-            finished = any(record.get(ENDS_EARLY) for record in records)
-        try:
-            return cls(setup, records, finished, notes, read_divergence(folder))
-        except UserError as error:
-            return cls(setup, records, finished, [*notes, str(error)])
-
-    def check_table(self, rows: Sequence[Sequence[Any]], origin: str) -> list[str]:
-        """Raise an error if the run's table differs from its metrics. Return a note if they end before it does."""
-        if (epoch := first_wrong_row(rows, self.records)) is not None:
-            raise UserError(
-                f"{origin}/log.tsv is damaged or was edited: it differs from metrics.jsonl at epoch {epoch}. Restore "
-                "it. To report on the table as it stands, copy it out of the run folder."
-            )
-        recorded = [record["epoch"] for record in self.of_kind("epoch")]
-        if self.finished and rows and rows[-1][0] not in recorded and not self.notes:
-            return [f"{origin}/metrics.jsonl ends before the run does, so speeds and times are incomplete."]
-        return []
 
     def of_kind(self, kind: str) -> list[Record]:
         return [record for record in self.records if record["kind"] == kind]
+
+    def by_epoch(self, key: str) -> dict[float, float]:
+        return {record["epoch"]: record[key] for record in self.of_kind("epoch") if is_number(record.get(key))}
+
+    @cached_property
+    def phases(self) -> list[PhaseTimes]:
+        phases: list[PhaseTimes] = []
+        planned = dict(enumerate(self.setup.phases, 1)) if self.setup else {}
+        for number, group in itertools.groupby(self._without_overlap(), lambda record: record["phase"]):
+            records = list(group)
+            plan = planned.get(number)
+            first = records[0]
+            last = records[-1]
+            start = phases[-1].hours[1] if phases else max(first["hours"] - sum(first["seconds"].values()) / 3600, 0)
+            sizes = [record["size"] for record in records if record.get("size")] or (plan.sizes if plan else [None])
+            batch = (
+                plan.batch if plan else next((each.get("batch") for each in records if each["kind"] == "epoch"), None)
+            )
+            seconds = {part: sum(record["seconds"].get(part, 0.0) for record in records) for part in PHASE_PARTS}
+            ends = first["epoch"], last["epoch"], sizes[0], sizes[-1]
+            phases.append(PhaseTimes(number, *ends, batch, _speed(records), seconds, (start, last["hours"])))
+        return phases
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """They add up to the run's time. `other` is mostly work lost in a crash, or done before --continue-from."""
+        if not self.records:
+            return {}
+        seconds = {"start": sum(sum(record["seconds"].values()) for record in self.of_kind("start"))}
+        seconds |= {part: sum(phase.seconds[part] for phase in self.phases) for part in PHASE_PARTS}
+        total = 3600 * max(record["hours"] for record in self.records)
+        return seconds | {"other": max(total - sum(seconds.values()), 0.0)}
+
+    @property
+    def images_per_second(self) -> float | None:
+        return _speed(self._without_overlap())
+
+    def _without_overlap(self) -> list[Record]:
+        """Return records that cover the run once: each finished epoch's own, and the `steps` records of the rest."""
+        done = self.by_epoch("epoch")
+        return [each for each in self.records if each["kind"] == ("epoch" if each["epoch"] in done else "steps")]
+
+
+def read_history(folder: RunFolder, rows: Sequence[LoggedRow]) -> tuple[History, list[str]]:
+    """Return the history of the run whose table has `rows`, and notes on what had to be left out."""
+    history = History()
+    notes: list[str] = []
+    try:
+        history.setup = Setup(folder.read_raw_info()) if folder.info_path.exists() else None
+    except (ValueError, LookupError, TypeError, AttributeError):
+        notes.append(f"{folder.name}/run.json is cut off or damaged, so the recipe and the hardware are left out.")
+    if folder.metrics_path.exists() and folder.metrics_path.stat().st_size > MAX_METRICS_BYTES:
+        notes.append(
+            f"{folder.name}/metrics.jsonl is over 256 MiB, so speeds and times are left out. "
+            "Train with a larger --log-every."
+        )
+    else:
+        history.records = _completed(folder.read_metrics(notes.append), history.setup)
+    if (epoch := first_wrong_row(rows, history.records)) is not None:
+        raise UserError(
+            f"{folder.name}/log.tsv is damaged or was edited: it differs from metrics.jsonl at epoch {epoch}. Restore "
+            "it. To report on the table as it stands, copy it out of the run folder."
+        )
+    if has_weights := folder.weights_path.exists():
+        history.finished = has_final_weights(folder.root)
+        if not history.finished:
+            notes.append(f"{folder.name}/{WEIGHTS_NAME} is damaged. Repeat the run's train command to make it again.")
+    else:  # the weights of a remote run are not fetched
+        ends_early = any(record.get(ENDS_EARLY) for record in history.records)
+        history.finished = ends_early or location_of(folder.name).exists(WEIGHTS_NAME)
+    try:
+        history.diverged = read_divergence(folder.root)
+    except UserError as error:
+        notes.append(str(error))
+    if history.finished and rows and rows[-1].epoch not in history.by_epoch("epoch") and not notes:
+        notes.append(f"{folder.name}/metrics.jsonl ends before the run does, so speeds and times are incomplete.")
+    if not has_weights and history.setup and rows and rows[-1].epoch == history.setup.epochs - 1:
+        history.finished = True  # runs are often copied without their weights
+    return history, notes
 
 
 def is_number(value: object) -> bool:
@@ -104,71 +171,31 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) <= sys.float_info.max
 
 
-def training_seconds(record: Record) -> float:
+def _completed(records: list[Record], setup: Setup | None) -> list[Record]:
+    """Blank what is no number, and work out the `phase` and `images_seen` that the first release did not write."""
+    seen = 0
+    last = {"epoch": -1}
+    for record in records:
+        record |= {key: None for key in _NUMBER_KEYS if key in record and not is_number(record[key])}
+        if record["kind"] in ("steps", "epoch"):
+            phase = setup.phase_of(record["epoch"]) if setup else 1
+            steps = record["step"] - (last["step"] if last["epoch"] == record["epoch"] else 0)
+            if setup:
+                seen += steps * setup.ranks * setup.phases[phase - 1].batch
+            elif steps:
+                seen += round((record.get("images_per_second") or 0) * _training_seconds(record))
+            record["phase"] = record.get("phase") or phase
+            seen = record["images_seen"] = record.get("images_seen") or seen
+            last = record
+    return records
+
+
+def _training_seconds(record: Record) -> float:
     return record["seconds"].get("data", 0) + record["seconds"].get("compute", 0)
 
 
-def _read_setup(path: Path, origin: str, notes: list[str]) -> Setup | None:
-    if not path.exists():
-        return None
-    try:
-        info = json.loads(path.read_bytes())
-        if info["format"] > FORMAT:
-            raise UserError(f"{origin} has run format {info['format']}, too new. Upgrade fastimagenet.")
-        recipe = tomllib.loads(checked(info)["recipe"])
-        phases: list[PlannedPhase] = []
-        keys: dict[str, Any] = {}
-        for table in recipe["phase"]:
-            keys |= table  # keys left out carry over
-            first, last = keys["size"] if isinstance(keys["size"], list) else [keys["size"]] * 2
-            phases.append(PlannedPhase(int(keys["epochs"]), (int(first), int(last)), int(keys["batch"])))
-        start = (info.get("starts") or [{}])[-1]
-        hardware = _describe_hardware(start.get("hardware"))
-        versions = dict(start.get("versions", {}))
-        seed = int(info["seed"]) if "seed" in info else None
-        data = info.get("data_fingerprint", "")[:8] or None
-        arch = str(recipe["arch"])
-        ranks = int(recipe["ranks"])
-        first = min((int(each["epoch"]) for each in info.get("starts", ()) if "epoch" in each), default=0)
-        origin_of_run = info.get("continued_from"), digests_of(info), int(info.get("left_out", 0)), first
-        return Setup(arch, ranks, phases, recipe, hardware, versions, seed, data, *origin_of_run)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        notes.append(f"{origin} is cut off or damaged, so the recipe and the hardware are left out.")
-        return None
-
-
-def _describe_hardware(hardware: dict[str, Any] | None) -> str | None:
-    if not hardware:
-        return None
-    device = str(hardware["device"])
-    return device if device.endswith("CPU") else f"{hardware['processes']} x {device}"
-
-
-def _read_records(path: Path, origin: str, notes: list[str]) -> list[Record]:
-    if not path.exists():
-        return []
-    if path.stat().st_size > MAX_METRICS_BYTES:
-        notes.append(f"{origin} is over 256 MiB, so speeds and times are left out. Train with a larger --log-every.")
-        return []
-    records, damaged = parse_lines(path.read_bytes())
-    if damaged:
-        notes.append(f"{origin}, line {some_of(damaged)}: damaged, and left out of speeds and times.")
-    return [each | {key: None for key in _NUMBER_KEYS if key in each and not is_number(each[key])} for each in records]
-
-
-def _complete_older_records(records: list[Record], setup: Setup | None) -> None:
-    seen, place = 0, (-1, 0)  # images, and the epoch and step at which they were counted
-    for record in records:
-        if record["kind"] not in ("steps", "epoch"):
-            continue
-        if record.get("phase") is None:
-            record["phase"] = setup.phase_of(record["epoch"]) if setup else 1
-        if record.get("images_seen") is None:
-            steps = record["step"] - (place[1] if place[0] == record["epoch"] else 0)
-            if setup and setup.phases:
-                seen += steps * setup.ranks * setup.phases[setup.phase_of(record["epoch"]) - 1].batch
-            elif steps:
-                seen += round((record.get("images_per_second") or 0) * training_seconds(record))
-            record["images_seen"] = seen
-        seen = record["images_seen"]
-        place = (record["epoch"], record["step"])
+def _speed(records: Sequence[Record]) -> float | None:
+    """Return the mean images a second over the training time, which includes waiting for data."""
+    timed = [(speed, _training_seconds(record)) for record in records if (speed := record.get("images_per_second"))]
+    total = sum(seconds for _, seconds in timed)
+    return sum(speed * seconds for speed, seconds in timed) / total if total > 0 else None

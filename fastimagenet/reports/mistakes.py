@@ -4,7 +4,6 @@ import base64
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import resources
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 from PIL import Image
 
-import fastimagenet
+from fastimagenet import __version__
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.pixels.crops import CROP, render_crops
 from fastimagenet.data.store.reader import Store
@@ -24,18 +23,23 @@ from fastimagenet.inference.answers import NO_ANSWER, Answers
 from fastimagenet.utils.files import write_atomically
 
 CSV_HEADER = "class,title,images,top1,top5,mistaken_for,times"
+PAGE_START = "<!doctype html><!-- fastimagenet evaluate -->"
+PAGE_BYTES = 9_500_000  # for all the data
+LIST_BYTES = 4_000_000  # for the mistakes without their pictures
+MAX_PAIRS = 50_000
+MAX_PICTURES = 1500
+FIRST_PICTURES = 300
+PAIRS_WITH_PICTURES = 25
+PICTURES_A_PAIR = 4
+PICTURE_SIDE = 192
+PICTURE_QUALITY = 55
 _TITLE_LENGTH = 30
-
-
-def short_title(answers: Answers, name: str) -> str:
-    """Return the first of a class's synonyms, or "" if it has no title."""
-    return answers.titles.get(name, "").partition(", ")[0][:_TITLE_LENGTH]
 
 
 def class_table(answers: Answers) -> tuple[list[str], list[list[str]]]:
     def named(label: int) -> str:
         name = answers.classes[label]
-        return one_line(f"{name} {title}" if (title := short_title(answers, name)) else name)
+        return one_line(f"{name} {title}" if (title := _short_title(answers, name)) else name)
 
     return ["class", "images", "top-1", "top-5", "most often taken for"], [
         [
@@ -57,17 +61,6 @@ def write_class_csv(answers: Answers, path: Path) -> None:
     write_atomically(path, f"{CSV_HEADER}\n{text.getvalue()}")
 
 
-PAGE_START = "<!doctype html><!-- fastimagenet evaluate -->"
-PAGE_BYTES, LIST_BYTES = 9_500_000, 4_000_000  # for all the data, and for the mistakes without their pictures
-MAX_PAIRS = 50_000
-MAX_PICTURES = 1500
-FIRST_PICTURES = 300
-PAIRS_WITH_PICTURES = 25
-PICTURES_A_PAIR = 4
-PICTURE_SIDE = 192
-PICTURE_QUALITY = 55
-
-
 def write_mistakes_page(
     answers: Answers, title: str, description: str, figures: Sequence[tuple[str, str]], path: Path
 ) -> None:
@@ -79,7 +72,7 @@ def write_mistakes_page(
     names = [*answers.classes, *others]
     number_of = {name: number for number, name in enumerate(names)}
     data: dict[str, Any] = {
-        "names": [[one_line(name), one_line(short_title(answers, name))] for name in names],
+        "names": [[one_line(name), one_line(_short_title(answers, name))] for name in names],
         "classes": [[row.label, row.images, round(row.top1, 3), round(row.top5, 3)] for row in answers.by_class()],
         "pairs": pairs[:MAX_PAIRS],
     }
@@ -104,9 +97,8 @@ def write_mistakes_page(
     data["mistakes"] = [listed[row] for row in shown]
     data["pictures"] = {place: pictures[row] for place, row in enumerate(shown) if row in pictures}
 
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = resources.files("fastimagenet.reports").joinpath("mistakes_page.html").read_text("utf-8")
-    page = environment.from_string(template).render(
+    template = Path(__file__).with_name("mistakes_page.html").read_text("utf-8")
+    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).render(
         title=one_line(title),
         description=one_line(description),
         figures=[(one_line(name), value) for name, value in figures],
@@ -116,9 +108,14 @@ def write_mistakes_page(
         pairs_left_out=max(len(pairs) - MAX_PAIRS, 0),
         multi_label=bool(answers.right_labels),
         data=_as_json(data),
-        version=fastimagenet.__version__,
+        version=__version__,
     )
     write_atomically(path, f"{PAGE_START}\n{page}")
+
+
+def _short_title(answers: Answers, name: str) -> str:
+    """Return the first of a class's synonyms, or "" if it has no title."""
+    return answers.titles.get(name, "").partition(", ")[0][:_TITLE_LENGTH]
 
 
 def _by_priority(answers: Answers, mistakes: list[int], pairs: list[tuple[int, int, int]]) -> list[int]:

@@ -1,140 +1,208 @@
-"""Reading run folders, TSVs and console logs into results, and giving each result a unique name."""
+"""What is reported of one run, and reading it from a run folder, a sweep's folder, a table or a log."""
 
-import math
 import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fastimagenet.errors import UserError
-from fastimagenet.reports.history import FILES, History
-from fastimagenet.reports.logs import LAYOUTS, Hints, Table, read_side_file, read_tables
-from fastimagenet.reports.result import Result
-from fastimagenet.runs import CONSOLE_LOG
-from fastimagenet.runs.run_folder import WEIGHTS_NAME
-from fastimagenet.storage import is_s3
-from fastimagenet.utils.files import user_path
+from fastimagenet.errors import UserError, one_line
+from fastimagenet.reports.history import History, read_history
+from fastimagenet.reports.logs import TRAINERS_FILES, Hints, LoggedRow, Table, Unit, read_table
+from fastimagenet.runs.metrics import Target
+from fastimagenet.runs.run_folder import CONSOLE_LOG, INFO_NAME, RECORD_FILES, TABLE_NAME, RunFolder
+from fastimagenet.storage import location_of
+from fastimagenet.utils.files import LOCK_NAME
 
-_MAX_PRICE = 1e12  # so that a cost stays finite
+_TABLE_FILES = (TABLE_NAME, *TRAINERS_FILES)
+_NO_HINTS = Hints()
 
 
-def read_results(path: Path, hints: Hints | None = None, source: str | None = None) -> list[Result]:
-    """Read a run folder, a sweep's folder or a file. If `path` is a local copy, `source` names the original."""
-    source = source or str(path)
-    if not path.exists():
-        raise UserError(f"{source} does not exist. Give a run folder, a table or a log.")
-    if is_sweep(path):
-        return _read_sweep(path, hints, source.rstrip("/"))
-    if path.is_dir():
-        return _read_folder(path, hints, source, source.rstrip("/"))
-    if path.name == "log.tsv":
-        return _read_folder(path.parent, hints, source, source.rpartition("/")[0] or ".")
-    results = _from_tables(path.stem, source, read_tables(path, hints, source))
-    return [_with_entry_details(result, path.with_suffix(".json")) for result in results]
+@dataclass
+class RunReport(Table, History):
+    """A run's table, with its history if it has a run folder."""
+
+    name: str
+    source: str  # as the user gave it
+
+    @property
+    def label(self) -> str:
+        """The name on one printable line, marked if the accuracies are not the plain ones."""
+        return one_line(self.name) + self.marks
+
+    @property
+    def marks(self) -> str:
+        without = f" ({self.left_out:,} images left out)" * bool(self.left_out)
+        return " (flip-averaged)" * self.flip_averaged + " (held-out)" * self.held_out + without
+
+    @property
+    def left_out(self) -> int:
+        """The number of validation images that the weights that it read had trained on."""
+        return self.setup.info["left_out"] if self.setup else 0
+
+    @property
+    def seed(self) -> int | None:
+        return self.setup.seed if self.setup else None
+
+    @property
+    def unfinished(self) -> bool:
+        return self.finished is False
+
+    @property
+    def untimed(self) -> bool:
+        """Whether the rows come from a log that has no clock."""
+        return bool(self.rows) and self.rows[0].hours is None
+
+    @property
+    def epochs(self) -> float:
+        """The number of epochs trained, validated or not."""
+        logged = [record["epoch"] + 1 for record in self.of_kind("epoch")]
+        return max([*logged, *map(self.epochs_done_at, self.rows)], default=0)
+
+    @property
+    def hours(self) -> float | None:
+        logged = [record["hours"] for record in self.records]
+        return max([*logged, *(row.hours for row in self.rows if row.hours is not None)], default=None)
+
+    def epochs_done_at(self, row: LoggedRow) -> float:
+        return row.epoch + (1 - self.first_epoch)
+
+    def best(self, metric: str) -> float | None:
+        """Only the run's own epochs count, since best.safetensors is among those."""
+        own = [row for row in self.rows if not self.setup or row.epoch >= self.setup.first_own_epoch] or self.rows
+        return max((score for row in own if (score := getattr(row, metric)) is not None), default=None)
+
+    def final(self, metric: str) -> float | None:
+        """Return the last validation's accuracy, or None if the run has not come to its end."""
+        return getattr(self.rows[-1], metric) if self.rows and not self.unfinished else None
+
+    def first_to_reach(self, target: Target) -> LoggedRow | None:
+        return next((row for row in self.rows if (getattr(row, target.metric) or 0) >= target.percent), None)
+
+    def hours_to(self, target: Target) -> float | None:
+        return row.hours if (row := self.first_to_reach(target)) else None
+
+    def epochs_to(self, target: Target) -> float | None:
+        return self.epochs_done_at(row) if (row := self.first_to_reach(target)) else None
+
+    def cost_to(self, target: Target) -> float | None:
+        hours = self.hours_to(target)
+        return None if hours is None or self.cost_per_hour is None else hours * self.cost_per_hour
+
+    def summary(self, target: Target) -> dict[str, Any]:
+        phases = [{key: value for key, value in each._asdict().items() if key != "hours"} for each in self.phases]
+        return {
+            "name": self.name,
+            "epochs": self.epochs,
+            "final_top1": self.final("top1"),
+            "final_top5": self.final("top5"),
+            "best_top1": self.best("top1"),
+            "best_top5": self.best("top5"),
+            "best_val_loss": min(self.by_epoch("val_loss").values(), default=None),
+            "best_mean_per_class": max(self.by_epoch("mean_per_class").values(), default=None),
+            "hours_to_target": self.hours_to(target),
+            "epochs_to_target": self.epochs_to(target),
+            "cost_to_target": self.cost_to(target),
+            "cost_per_hour": self.cost_per_hour,
+            "flip_averaged": self.flip_averaged,
+            "held_out": self.held_out,
+            "left_out": self.left_out,
+            "seed": self.seed,
+            "diverged": self.diverged and self.diverged._asdict(),
+            "hours": self.hours,
+            "finished": self.finished,
+            "images_per_second": self.images_per_second,
+            "seconds": self.seconds or None,
+            "phases": None if self.finished is None else phases,
+            "source": self.source,
+            "notes": self.notes,
+        }
+
+
+def read_results(address: str | Path, hints: Hints = _NO_HINTS) -> list[RunReport]:
+    """Return a report for each run of a sweep's folder, and otherwise one."""
+    location = location_of(address)
+    source = os.path.expanduser(location.address)
+
+    def wanted(names: list[str]) -> list[str]:
+        runs = [name.rpartition("/")[0] for name in names if Path(name).name == INFO_NAME]
+        if runs and all(runs):
+            raise UserError(f"{source} holds runs, and is not one. On S3, name each run, as in {source}/{runs[0]}.")
+        return [name for name in names if name in RECORD_FILES]
+
+    with location.fetched(wanted) as path:
+        if not path.exists():
+            raise UserError(f"{source} does not exist. Give a run folder, a table or a log.")
+        if is_sweep(path):
+            return _read_sweep(path, source, hints)
+        if path.is_dir():
+            return [_read_folder(RunFolder(path, source), source, hints)]
+        if path.name == TABLE_NAME:
+            return [_read_folder(RunFolder(path.parent, source.rpartition("/")[0] or "."), source, hints)]
+        return [RunReport(path.stem, source, **vars(read_table(path, source, hints)))]
 
 
 def is_sweep(path: Path) -> bool:
     """Whether `path` is a folder of run folders, and no run itself."""
-    own = (*FILES, *(layout.file for layout in LAYOUTS if layout.file))
-    return path.is_dir() and not any((path / name).is_file() for name in own) and any(path.glob("*/run.json"))
+    is_a_run = RunFolder(path).has_begun() or any((path / name).is_file() for name in _TABLE_FILES)
+    return not is_a_run and any(path.glob(f"*/{INFO_NAME}"))
 
 
-def _read_sweep(folder: Path, hints: Hints | None, origin: str) -> list[Result]:
-    def by_numbers(path: Path) -> list[str]:
-        return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", path.name)]
+def _read_sweep(folder: Path, origin: str, hints: Hints) -> list[RunReport]:
+    def by_numbers(path: Path) -> str:
+        return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
 
-    results = []
+    reports = []
     for run in sorted(folder.iterdir(), key=by_numbers):
         source = f"{origin}/{run.name}"
-        if os.path.exists(run / "run.json"):  # unlike Path's, this passes over a folder that may not be read
-            results += _read_folder(run, hints, source, source)
+        if os.path.exists(run / INFO_NAME):  # unlike Path's, this passes over a folder that may not be read
+            reports.append(_read_folder(RunFolder(run, source), source, hints))
         elif os.path.exists(run / CONSOLE_LOG):
             note = f"{source} is starting, or failed before it began to train. See its {CONSOLE_LOG}."
-            results.append(Result(run.name, [], source, history=History(None, [], False), notes=[note]))
-    return results
+            reports.append(RunReport(run.name, source, finished=False, notes=[note]))
+    return reports
 
 
-def _read_folder(folder: Path, hints: Hints | None, source: str, origin: str) -> list[Result]:
-    name = folder.resolve().name
-    table = folder / "log.tsv"
-    # A run that is still compiling has only its lock.
-    starting = [entry.name for entry in folder.iterdir()] == [".lock"]
-    ours = starting or (folder / "run.json").exists() or (folder / "metrics.jsonl").exists()
-    history = History.read(folder, origin) if ours else None
-    held_out = bool(history and history.setup and history.setup.recipe.get("holdout"))
-    if history and not (table.exists() and table.stat().st_size):
-        notes = history.notes + history.check_table([], origin)
-        return [Result(name, [], source, history=history, notes=notes, held_out=held_out)]
-    names = [table.name, *(layout.file for layout in LAYOUTS if layout.file)]
-    if not (found := next((each for each in names if (folder / each).is_file()), None)):
-        raise UserError(f"{origin} is no run folder: it has none of {', '.join(names)}. Name the runs or logs in it.")
-    results = _from_tables(name, source, read_tables(folder / found, hints, f"{origin}/{found}"))
-    if history is None:
-        return results
-    rows = [row for each in results for row in each.rows]
-    notes = history.notes + history.check_table(rows, origin)
-    is_at_the_end = history.setup and rows and rows[-1].epoch == history.setup.epochs - 1
-    if is_at_the_end and not (folder / WEIGHTS_NAME).exists():  # runs are often copied without their weights
-        history = replace(history, finished=True)
-    return [
-        replace(each, first_epoch=0, history=history, notes=each.notes + notes, held_out=held_out or each.held_out)
-        for each in results
-    ]
-
-
-def _from_tables(name: str, source: str, tables: Sequence[Table]) -> list[Result]:
-    names = [name] if len(tables) == 1 else [f"{name}#{number}" for number in range(1, len(tables) + 1)]
-    return [
-        Result(
-            each, table.rows, source, table.first_epoch, table.flip_averaged, notes=table.notes, held_out=table.held_out
+def _read_folder(folder: RunFolder, source: str, hints: Hints) -> RunReport:
+    name = folder.root.resolve().name
+    is_compiling = os.listdir(folder.root) == [LOCK_NAME]
+    if not (is_compiling or folder.has_begun()):
+        for file in _TABLE_FILES:
+            if (path := folder.root / file).is_file():
+                return RunReport(name, source, **vars(read_table(path, f"{folder.name}/{file}", hints)))
+        raise UserError(
+            f"{folder.name} is no run folder: it has none of {', '.join(_TABLE_FILES)}. Name the runs or logs in it."
         )
-        for each, table in zip(names, tables, strict=True)
-    ]
+    origin = f"{folder.name}/{TABLE_NAME}"
+    path = folder.table_path
+    table = read_table(path, origin, Hints(Unit.PERCENT)) if path.exists() and path.stat().st_size else Table()
+    if table.rows and table.rows[0].hours is None:
+        raise UserError(f"{origin}, line 1: the header is damaged: it has no hours. Mend the line.")
+    history, notes = read_history(folder, table.rows)
+    table.notes += notes
+    table.first_epoch = 0
+    table.held_out |= bool(history.setup and history.setup.recipe.get("holdout"))
+    return RunReport(name, source, **vars(table), **vars(history))
 
 
-def _with_entry_details(result: Result, path: Path) -> Result:
-    """Add the price and the flip-averaging flag from the JSON file beside a DAWNBench entry's TSV."""
-    entry = read_side_file(path)
-    if entry is not None and "authorEmail" not in entry:
-        return result
-    if entry is None or not 0 <= ((price := _price(entry.get("costPerHour"))) or 0) <= _MAX_PRICE:
-        return replace(result, notes=[*result.notes, f"{path} is not a valid DAWNBench entry, and is left out."])
-    flipped = isinstance(entry.get("misc"), dict) and entry["misc"].get("flipAveraged") is True
-    return replace(result, cost_per_hour=price, flip_averaged=result.flip_averaged or flipped)
-
-
-def _price(written: Any) -> float | None:
-    try:
-        return None if written is None else float(written)
-    except (ValueError, TypeError, OverflowError):
-        return math.nan
-
-
-def with_unique_names(results: Sequence[Result]) -> list[Result]:
+def make_names_unique(reports: Sequence[RunReport]) -> None:
     """Rename runs that share a name, with enough of their paths to differ, or else with a number."""
-    names = [result.name for result in results]
-    for name in (name for name, count in Counter(names).items() if count > 1):
-        paths = {index: _path_parts(result) for index, result in enumerate(results) if result.name == name}
+    shared = [name for name, count in Counter(report.name for report in reports).items() if count > 1]
+    for alike in [[report for report in reports if report.name == name] for name in shared]:
+        addresses = (location_of(report.source).absolute.removesuffix(f"/{TABLE_NAME}") for report in alike)
+        paths = [PurePosixPath(address).parts[1:] for address in addresses]
         depth = 1
-        while len({parts[-depth:] for parts in paths.values()}) < len(set(paths.values())):
+        while len({parts[-depth:] for parts in paths}) < len(set(paths)):
             depth += 1
-        for index, parts in paths.items():
-            names[index] = "/".join(parts[-depth:])
+        for report, parts in zip(alike, paths, strict=True):
+            report.name = "/".join(parts[-depth:])
     taken: set[str] = set()
-    for index, name in enumerate(names):
+    for report in reports:
+        name = report.name
         number = 1
-        while names[index] in taken:
+        while report.name in taken:
             number += 1
-            names[index] = f"{name} ({number})"
-        taken.add(names[index])
-    return [replace(result, name=name) for result, name in zip(results, names, strict=True)]
-
-
-def _path_parts(result: Result) -> tuple[str, ...]:
-    parts = (PurePosixPath(result.source) if is_s3(result.source) else user_path(result.source).resolve()).parts[1:]
-    *folders, last = parts[:-1] if parts[-1] == "log.tsv" and len(parts) > 1 else parts
-    run_number = result.name.removeprefix(PurePosixPath(last).stem)
-    return (*folders, last + run_number * (run_number.startswith("#") and result.name != last))
+            report.name = f"{name} ({number})"
+        taken.add(report.name)

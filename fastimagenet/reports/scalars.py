@@ -1,21 +1,24 @@
-"""The names that TensorBoard, W&B and MLflow show for the numbers in metrics.jsonl."""
+"""A run's metrics as the named scalars that TensorBoard, W&B and MLflow show, and as TensorBoard's event files."""
 
 import logging
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from fastimagenet.errors import require
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES
-from fastimagenet.reports.history import Record, is_number
-from fastimagenet.reports.result import Result
+from fastimagenet.reports.history import is_number
+from fastimagenet.reports.report import RunReport
+from fastimagenet.runs.metrics import Record
 from fastimagenet.utils.files import slug
 
 log = logging.getLogger(__name__)
 
-
+FLUSH_SECONDS = 5
+_SUFFIX = ".fastimagenet"
 # By kind of record. None leaves a key out. Other keys get their kind's prefix.
 _TAGS: dict[str, dict[str, str | None]] = {
     "steps": {
@@ -83,10 +86,6 @@ def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + name, float(value)
 
 
-FLUSH_SECONDS = 5
-_SUFFIX = ".fastimagenet"
-
-
 def require_tensorboard() -> Any:
     return require("tensorboardX", "tensorboard", "TensorBoard")
 
@@ -111,31 +110,28 @@ class EventWriter:
         self._writer.close()
 
 
-def write_events(results: Sequence[Result], folder: Path) -> None:
+def write_events(reports: Sequence[RunReport], folder: Path) -> None:
     """Write a folder of events for each run, replacing any earlier export of it."""
     taken: set[str] = set()
-    for result in results:
-        name = slug(result.name, keep="_.") or "run"
+    for run in reports:
+        name = slug(run.name, keep="_.") or "run"
         while name.lower() in taken:
             name += "+"
         taken.add(name.lower())
         for earlier in (folder / name).glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink()
-        writer = EventWriter(folder / name)
-        started = time.time() - 3600 * (result.hours or 0)  # so that TensorBoard's relative time is the run's
-        try:
-            for record in filter(has_scalars, _records_of(result)):
-                scalars = scalars_of(record, result.flip_averaged, result.held_out)
+        started = time.time() - 3600 * (run.hours or 0)  # so that TensorBoard's relative time is the run's
+        with closing(EventWriter(folder / name)) as writer:
+            for record in filter(has_scalars, _records_of(run)):
+                scalars = scalars_of(record, run.flip_averaged, run.held_out)
                 writer.write(scalars, int(record["images_seen"]), started + 3600 * (record["hours"] or 0))
-        finally:
-            writer.close()
 
 
-def _records_of(result: Result) -> list[Record]:
-    if result.history and (result.history.records or not result.rows):
-        return result.history.records
-    log.info("%s does not count images, so its steps assume ImageNet's 1,281,167 an epoch.", result.label)
+def _records_of(run: RunReport) -> list[Record]:
+    if run.records or not run.rows:
+        return run.records
+    log.info("%s does not count images, so its steps assume ImageNet's 1,281,167 an epoch.", run.label)
     return [
-        {"kind": "epoch", "images_seen": IMAGENET_TRAIN_IMAGES * result.epochs_done_at(row), **row._asdict()}
-        for row in result.rows
+        {"kind": "epoch", "images_seen": IMAGENET_TRAIN_IMAGES * run.epochs_done_at(row), **row._asdict()}
+        for row in run.rows
     ]

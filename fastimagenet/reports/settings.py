@@ -1,16 +1,36 @@
 """Runs that differ only in their seeds, taken together and ranked by their mean final top-1."""
 
 import statistics
-from collections.abc import Callable, Sequence
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from fastimagenet.reports.differences import SCORED, Keys, all_keys, differing_keys, without_paths
-from fastimagenet.reports.result import Result
+from fastimagenet.reports.report import RunReport
 from fastimagenet.runs.metrics import Target
+from fastimagenet.utils.checksums import checksum_of
+
+Keys = dict[str, Any]
 
 SIGNIFICANCE = 0.05
+_FIGURES: dict[str, Callable[[RunReport], float | None]] = {
+    "final_top1": lambda run: run.final("top1"),
+    "best_top1": lambda run: run.best("top1"),
+    "final_top5": lambda run: run.final("top5"),
+    "best_top5": lambda run: run.best("top5"),
+    "hours": lambda run: run.rows[-1].hours,
+}
+_SCORED = "scored images"
+# Accuracies can be compared only where these are equal, since they decide which images are scored.
+_SCORED_ON = ("data", "holdout", "classes")
+# The keys of a setting that hold a path, each with its name in the record and that of its digest here.
+_PATHS = {
+    "pretrained": ("pretrained", "pretrained file"),
+    "teacher": ("teacher", "teacher's file"),
+    "continued from": ("continue_from", "lineage"),
+}
 
 
 class Spread(NamedTuple):
@@ -22,44 +42,19 @@ class Spread(NamedTuple):
         return cls(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None) if values else None
 
 
-def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float | None:
-    """Return the two-sided p-value of Welch's t-test, or None if the samples show no spread to judge by."""
-    import mpmath
-
-    if min(len(first), len(second)) < 2:
-        return None
-    errors = [statistics.variance(each) / len(each) for each in (first, second)]
-    if not (total := sum(errors)):
-        return None
-    freedom = 1 / ((errors[0] / total) ** 2 / (len(first) - 1) + (errors[1] / total) ** 2 / (len(second) - 1))
-    t_squared = (statistics.fmean(first) - statistics.fmean(second)) ** 2 / total
-    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t_squared), regularized=True))
-
-
-_FIGURES: dict[str, Callable[[Result], float | None]] = {
-    "final_top1": lambda run: run.final("top1"),
-    "best_top1": lambda run: run.best("top1"),
-    "final_top5": lambda run: run.final("top5"),
-    "best_top5": lambda run: run.best("top5"),
-    "hours": lambda run: run.rows[-1].hours,
-}
-# Accuracies can be compared only where these are equal, since they decide which images are scored.
-_SCORED_ON = ("data", "holdout", "classes")
-
-
 @dataclass(eq=False)
 class Setting:
     recipe: Keys
     digests: Keys  # of the code, weights and pixels, which can differ under one recipe
-    runs: list[Result] = field(default_factory=list)
+    runs: list[RunReport] = field(default_factory=list)
     keys: Keys = field(default_factory=dict)  # those that differ among the report's settings
     number: int = 0
     rivals: list["Setting"] = field(default_factory=list, repr=False)  # all on the same images, the best first
 
-    @property
-    def counted(self) -> list[Result]:
+    @cached_property
+    def counted(self) -> list[RunReport]:
         """The finished runs, one for each seed: a repeat would pass for a small spread."""
-        finished = [run for run in self.runs if run.final("top1") is not None and not run.untimed]
+        finished = [run for run in self.runs if run.final("top1") is not None]
         return list({run.seed: run for run in reversed(finished)}.values())[::-1]
 
     @property
@@ -78,11 +73,11 @@ class Setting:
         return Spread.of(self.values(figure))
 
     def mean(self, figure: str = "final_top1") -> float:
-        return spread.mean if (spread := self.spread(figure)) else 0.0
+        return statistics.fmean(self.values(figure) or [0])
 
     def hours_to(self, target: Target) -> Spread | None:
         """Return None unless every seed reached the target."""
-        hours = [row.hours for run in self.counted if (row := run.first_to_reach(target)) and row.hours is not None]
+        hours = [each for run in self.counted if (each := run.hours_to(target)) is not None]
         return Spread.of(hours) if self.sound and len(hours) == len(self.counted) else None
 
     @property
@@ -96,6 +91,13 @@ class Setting:
         return welch_p_value(self.values("final_top1"), self.rivals[0].values("final_top1"))
 
     @property
+    def is_best_trade_off(self) -> bool:
+        """Whether it is more accurate than every faster rival."""
+        by_speed = sorted(self.rivals, key=lambda each: (each.mean("hours"), -each.mean()))
+        faster = by_speed[: by_speed.index(self)]
+        return self.sound and all(self.mean() > each.mean() for each in faster if each.sound)
+
+    @property
     def verdict(self) -> str:
         if not self.sound:
             return "diverged" if self.diverged else "unfinished"
@@ -105,7 +107,7 @@ class Setting:
             return "cannot tell"
         return "worse" if p_value < SIGNIFICANCE else "within noise"
 
-    def summary(self, target: Target, best_trade_off: bool) -> dict[str, Any]:
+    def summary(self, target: Target) -> dict[str, Any]:
         spreads = {name: self.spread(name) for name in _FIGURES} | {"hours_to_target": self.hours_to(target)}
         return {
             "number": self.number,
@@ -115,35 +117,32 @@ class Setting:
             "difference": self.difference,
             "p_value": self.p_value,
             "verdict": self.verdict,
-            "best_trade_off": best_trade_off,
+            "best_trade_off": self.is_best_trade_off,
         }
 
 
-def settings_of(results: Sequence[Result]) -> list[Setting]:
+def settings_of(reports: Sequence[RunReport]) -> list[Setting]:
     """Group the runs whose recipes are known. Settings that are scored on the same images are together, best first."""
     settings: list[Setting] = []
-    for result in results:
-        if setup := result.setup:
-            recipe = all_keys(setup.recipe) | {"data": setup.data, "continued from": setup.continued_from}
-            by_content = without_paths(recipe, setup.digests)
-            same = (
-                each
-                for each in settings
-                if each.digests == setup.digests and without_paths(each.recipe, each.digests) == by_content
-            )
-            if not (setting := next(same, None)):
-                settings.append(setting := Setting(recipe, setup.digests))
-            setting.runs.append(result)
-    groups: dict[str, list[Setting]] = {}
+    identities: list[tuple[Keys, Keys]] = []
+    for report in reports:
+        if report.setup:
+            info = report.setup.info
+            recipe = _all_keys(info) | {"data": info.get("data_fingerprint", "")[:8] or None}
+            recipe["continued from"] = info.get("continued_from")
+            digests = _digests_of(info)
+            if (identity := (_without_paths(recipe, digests), digests)) not in identities:
+                identities.append(identity)
+                settings.append(Setting(recipe, digests))
+            settings[identities.index(identity)].runs.append(report)
     # Another arch or source changes a digest too, so one is shown only where the recipes do not tell runs apart.
-    twins = [(one.digests, other.digests) for one, other in combinations(settings, 2) if one.recipe == other.recipe]
-    shown = {name for one, other in twins for name in one if one[name] != other[name]}
-    described = [each.recipe | {name: each.digests[name] for name in sorted(shown)} for each in settings]
-    for setting, keys in zip(settings, differing_keys(described), strict=True):
+    same_recipe = [(one.digests, two.digests) for one, two in combinations(settings, 2) if one.recipe == two.recipe]
+    shown = sorted({name for one, two in same_recipe for name in one if one[name] != two[name]})
+    described = [each.recipe | {name: each.digests[name] for name in shown} for each in settings]
+    groups: dict[str, list[Setting]] = {}
+    for setting, keys in zip(settings, _differing_keys(described), strict=True):
         setting.keys = keys
-        setting.rivals = groups.setdefault(
-            repr([*map(setting.recipe.get, _SCORED_ON), setting.digests.get(SCORED)]), []
-        )
+        setting.rivals = groups.setdefault(repr([*map(setting.recipe.get, _SCORED_ON), setting.digests[_SCORED]]), [])
         setting.rivals.append(setting)
     for rivals in groups.values():
         rivals.sort(key=lambda each: (not each.sound, -each.mean()))
@@ -153,28 +152,112 @@ def settings_of(results: Sequence[Result]) -> list[Setting]:
     return ranked
 
 
-def compared_settings(results: Sequence[Result]) -> list[Setting]:
+def compared_settings(reports: Sequence[RunReport]) -> list[Setting]:
     """Return no settings unless there are two runs to compare."""
-    return settings_of(results) if sum(bool(result.setup) for result in results) > 1 else []
-
-
-def summaries_by_run(results: Sequence[Result], target: Target) -> dict[str, dict[str, Any]]:
-    summaries: dict[str, dict[str, Any]] = {}
-    for rivals in rankings(settings_of(results)):
-        front = best_trade_offs(rivals)
-        for each in rivals:
-            summaries |= dict.fromkeys((run.name for run in each.runs), each.summary(target, each in front))
-    return summaries
+    return settings_of(reports) if sum(bool(report.setup) for report in reports) > 1 else []
 
 
 def rankings(settings: Sequence[Setting]) -> list[list[Setting]]:
     return [setting.rivals for setting in settings if setting is setting.rivals[0]]
 
 
-def best_trade_offs(rivals: Sequence[Setting]) -> list[Setting]:
-    """Return, from the fastest, the settings that are more accurate than every faster one."""
-    front: list[Setting] = []
-    for setting in sorted((each for each in rivals if each.sound), key=lambda each: (each.mean("hours"), -each.mean())):
-        if not front or setting.mean() > front[-1].mean():
-            front.append(setting)
-    return front
+def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float | None:
+    """Return the two-sided p-value of Welch's t-test, or None if the samples show no spread to judge by."""
+    import mpmath
+
+    if min(len(first), len(second)) < 2:
+        return None
+    errors = [statistics.variance(each) / len(each) for each in (first, second)]
+    if not (total := sum(errors)):
+        return None
+    freedom = 1 / ((errors[0] / total) ** 2 / (len(first) - 1) + (errors[1] / total) ** 2 / (len(second) - 1))
+    t_squared = (statistics.fmean(first) - statistics.fmean(second)) ** 2 / total
+    return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t_squared), regularized=True))
+
+
+def _all_keys(inputs: dict[str, Any]) -> Keys:
+    """Return a recipe's keys with their defaults. "phase" holds, for each phase key, a list of its values."""
+    from fastimagenet.recipe.recipe import FOLLOWS, PHASE_KEYS, TABLE_KEYS, TOP_KEYS, Phase, Recipe, as_plain
+
+    keys = {key: as_plain(Recipe.model_fields[key].default) for key in TOP_KEYS} | tomllib.loads(inputs["recipe"])
+    for table in TABLE_KEYS:
+        if isinstance(keys[table], dict):
+            keys |= {f"{table}.{name}": value for name, value in keys.pop(table).items()}
+    carried = {key: field.default for key in PHASE_KEYS if not (field := Phase.model_fields[key]).is_required()}
+    phases = []
+    for own in keys["phase"]:
+        carried |= own
+        phases.append(dict(carried))
+        if isinstance(carried["size"], list):
+            carried["size"] = carried["size"][-1]
+        for key, leader in FOLLOWS.items():
+            phases[-1].setdefault(key, carried.get(leader, phases[-1][leader]))
+    names = dict.fromkeys(name for phase in phases for name in phase)
+    return keys | {"phase": {name: [phase.get(name) for phase in phases] for name in names}}
+
+
+def _differing_keys(recipes: Sequence[Keys]) -> list[Keys]:
+    """Return, for each of some `_all_keys`, the keys whose values are not the same in all."""
+    columns = _phase_columns([recipe["phase"] for recipe in recipes])
+    for name in dict.fromkeys(name for recipe in recipes for name in recipe if name != "phase"):
+        columns[name] = [recipe.get(name) for recipe in recipes]
+    columns = {name: values for name, values in columns.items() if _differ(values)}
+    return [{name: values[index] for name, values in columns.items()} for index in range(len(recipes))]
+
+
+def _phase_columns(recipes: Sequence[Mapping[str, list[Any]]]) -> dict[str, list[Any]]:
+    from fastimagenet.recipe.recipe import FOLLOWS
+
+    totals = [sum(map(int, recipe["epochs"])) for recipe in recipes]
+    columns: dict[str, list[Any]] = {"epochs": list(totals), "phases": [len(recipe["epochs"]) for recipe in recipes]}
+    for name in dict.fromkeys(name for recipe in recipes for name in recipe):
+        lists = [recipe.get(name, [None]) for recipe in recipes]
+        if name in FOLLOWS and all(recipe[name] == recipe[FOLLOWS[name]] for recipe in recipes):
+            continue
+        if name == "epochs":  # stretching a recipe changes every phase, and the total says so
+            if len({(total, *each) for total, each in zip(totals, lists, strict=True)}) > len(set(totals)):
+                columns["epochs by phase"] = lists
+        elif not any(map(_differ, lists)):
+            columns[name] = [each[0] for each in lists]
+        elif _differ(lists, len):
+            columns[f"{name} by phase"] = [each if _differ(each) else each[0] for each in lists]
+        else:
+            for number, values in enumerate(zip(*lists, strict=True), 1):
+                columns[f"phase.{number}.{name}"] = list(values)
+    return columns
+
+
+def _differ(values: Sequence[Any], measure: Callable[[Any], Any] = lambda value: value) -> bool:
+    return any(measure(value) != measure(values[0]) for value in values)
+
+
+def _digests_of(inputs: dict[str, Any]) -> Keys:
+    """Return digests of what the recipe only names, but for initial weights, which come with the seed."""
+    weights = dict(inputs["weights"])
+    code = {
+        name: [each["files"] or each["parts"], each["loaded_weights"]] for name, each in (inputs["code"] or {}).items()
+    }
+    if "earlier_code" in inputs:  # it stays with that version's other seeds, whatever it has recorded since
+        weights = {}
+        code = inputs["earlier_code"]
+    files = {name: weights.pop(role, None) for role, name in _PATHS.values()}
+    scored = ["by content"] * (inputs["holdout_by"] == "content")
+    scored += [inputs["scored"]] if inputs["left_out"] else []
+    digests = {
+        "code": checksum_of([code, [each["digest"] for each in weights.values()]]),
+        "stored pixels": checksum_of(inputs.get("sources")),
+        _SCORED: checksum_of(scored) if scored else None,
+        **{name: file and file["digest"][:8] for name, file in files.items()},
+    }
+    if (parent := files["lineage"]) and (theirs := parent["inputs"]):
+        # Runs that go on from the seeds of one setting are seeds of one setting. Branches of one checkpoint are not.
+        their_digests = _digests_of(theirs)
+        keys = _without_paths(_all_keys(theirs) | {"continued from": theirs["continued_from"]}, their_digests)
+        branch = [theirs["seed"], inputs["seed"]] if theirs["seed"] != inputs["seed"] else []
+        digests["lineage"] = checksum_of([keys, theirs["data_fingerprint"], their_digests, parent["place"], branch])
+    return digests
+
+
+def _without_paths(keys: Keys, digests: Keys) -> Keys:
+    """Weights are known by their content, wherever they lie."""
+    return keys | {key: None for key, (_, name) in _PATHS.items() if digests[name]}

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fastimagenet.data.store.format import SplitBy
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
+from fastimagenet.runs.metrics import Row, best_row
+from fastimagenet.user_code import source_files
 
 CONTINUED = "continue_from"
 
@@ -58,7 +60,6 @@ class Inputs(BaseModel):
     data_fingerprint: str
     sources: dict[str, dict[str, ChosenSize]]  # by split, then by the size asked for
     continued_from: str | None = None
-    # The runs of earlier versions have none of the following.
     holdout_by: SplitBy = "position"
     scored: str | None = None  # a digest of which images the run validates on
     left_out: int = 0  # validation images that the weights that it read had trained on
@@ -94,6 +95,36 @@ class Inputs(BaseModel):
         for name, before in (self.code or {}).items():
             if name in code and (parts := before.changes_to(code[name], same_process)):
                 yield f"{some_of(parts, 3)} ({name})"
+
+
+class RunInfo(Inputs):
+    """run.json: the inputs, and each start's command, versions and hardware."""
+
+    starts: list[dict[str, Any]] = []
+    earlier_code: dict[str, dict[str, Any]] | None = Field(None, exclude=True)  # by reference; `upgrade` sets it
+
+    def inputs(self) -> Inputs:
+        return Inputs.model_validate(self.model_dump(exclude={"starts"}))
+
+    def changes_to(
+        self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights], same_process: bool = False
+    ) -> Iterator[str]:
+        yield from super().changes_to(code, weights, same_process)
+        if self.code is None:  # then there is at most one digest for all the files of a reference
+            for reference, digests in (self.earlier_code or {}).items():
+                files = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
+                if files and "files" in digests and digests["files"] != short_digest(files):
+                    yield f"the files of {reference}"
+
+    def run_id(self) -> str:
+        """A name that stays the same when the run resumes, and differs when it is repeated from the start."""
+        first = self.starts[0]
+        return first.get("id") or hashlib.sha256(f"{self.identity()} {first['time']}".encode()).hexdigest()[:16]
+
+    def best_of(self, rows: Sequence[Row]) -> Row | None:
+        """The row of best.safetensors. Epochs from another run, or from a version without that file, do not count."""
+        first = min((start["epoch"] for start in self.starts if "epoch" in start), default=None)
+        return best_row(row for row in rows if first is not None and row.epoch >= first)
 
 
 def code_name(key: str, reference: str) -> str:

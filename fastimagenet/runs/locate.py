@@ -1,6 +1,6 @@
 """DATA and RUN as users give them: a path, or an s3:// address."""
 
-import tempfile
+import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -10,14 +10,14 @@ from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.staging import StagedStore, describe_store, stage
 from fastimagenet.data.store.subset import size_to_read, subset
-from fastimagenet.errors import UserError
 from fastimagenet.recipe import Recipe
-from fastimagenet.runs.run_folder import WEIGHTS_NAME, RunFolder, RunInfo, has_final_weights, is_run_file, parse_info
-from fastimagenet.storage import location_of
-from fastimagenet.storage.s3 import S3Prefix, is_s3
+from fastimagenet.runs import COPIED_BACK_VARIABLE
+from fastimagenet.runs.inputs import RunInfo
+from fastimagenet.runs.run_folder import INFO_NAME, WEIGHTS_NAME, RunFolder, has_final_weights, is_run_file, parse_info
+from fastimagenet.storage import is_s3, location_of
 from fastimagenet.utils.files import user_path
 
-_downloads: ContextVar[tuple[ExitStack, dict[object, Path]] | None] = ContextVar("downloads", default=None)
+_downloads: ContextVar[tuple[ExitStack, dict[str, Path]] | None] = ContextVar("downloads", default=None)
 
 
 def absolute(address: str) -> str:
@@ -34,6 +34,11 @@ def is_finished(run: str) -> bool:
     return location_of(run).exists(WEIGHTS_NAME) if is_s3(run) else has_final_weights(user_path(run))
 
 
+def is_kept_elsewhere(run: str | Path) -> bool:
+    """Whether the user gets only a copy of the run folder, so that files written anywhere else would be lost."""
+    return location_of(run).remote or COPIED_BACK_VARIABLE in os.environ
+
+
 def find_store(data: str | Path) -> Store:
     return describe_store(str(data)) if is_s3(data) else Store(user_path(data))
 
@@ -41,19 +46,19 @@ def find_store(data: str | Path) -> Store:
 def find_run_info(run: str | Path) -> RunInfo | None:
     if not is_s3(run):
         return RunFolder(user_path(run)).read_info()
-    content = location_of(run).read("run.json")
-    return None if content is None else parse_info(content, f"{run}/run.json")
+    content = location_of(run).read(INFO_NAME)
+    return None if content is None else parse_info(content, str(run))
 
 
 def sizes_to_read(store: Store, recipe: Recipe, run: str | Path | None) -> dict[str, list[Size]]:
     """Return, by split, the stored sizes that the run has recorded, or those that a new run will choose."""
     subset(store, recipe.classes or None)  # a misspelt class is refused before staging or renting machines
-    pins = info.sources if run and (info := find_run_info(run)) else {}
+    recorded = info.sources if run and (info := find_run_info(run)) else {}
     sizes: dict[str, list[Size]] = {}
     for split, wanted_sizes in recipe.stored_sizes().items():
-        pinned = {wanted: parse_size(str(pin.size)) for wanted, pin in pins.get(split, {}).items()}
+        chosen = {wanted: parse_size(str(each.size)) for wanted, each in recorded.get(split, {}).items()}
         sizes.setdefault("train" if recipe.holdout else split, []).extend(
-            size_to_read(store, split, pinned.get(str(wanted), wanted), bool(recipe.holdout)) for wanted in wanted_sizes
+            size_to_read(store, split, chosen.get(str(wanted), wanted), bool(recipe.holdout)) for wanted in wanted_sizes
         )
     if "val" in store.manifest.splits:
         sizes.setdefault("val", [])  # for its catalog, since its images never count as trained on
@@ -72,17 +77,17 @@ def staged(data: str | Path, store: Store, sizes: Mapping[str, Collection[Size]]
 
 
 @contextmanager
-def local_copy(location: str, only: Collection[str] | None = None) -> Iterator[Path]:
-    """Yield a local path for a run folder or a file, downloading it if it is on S3. `only` names the files wanted."""
-    if not is_s3(location):
-        yield user_path(location)
-        return
+def local_copy(address: str) -> Iterator[Path]:
+    """Yield a local path to a file, or to a run folder with its final weights or else all that it has."""
+
+    def wanted(names: list[str]) -> list[str]:
+        return [WEIGHTS_NAME] if WEIGHTS_NAME in names else list(filter(is_run_file, names))
+
     with ExitStack() as own:
         held, copies = _downloads.get() or (own, {})
-        if (key := (location, only and tuple(only))) not in copies:
-            scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="fastimagenet-"))
-            copies[key] = _download(location, only, Path(scratch))
-        yield copies[key]
+        if address not in copies:
+            copies[address] = held.enter_context(location_of(address).fetched(wanted))
+        yield copies[address]
 
 
 @contextmanager
@@ -91,18 +96,3 @@ def keeping_downloads() -> Iterator[None]:
     with ExitStack() as held:
         held.callback(_downloads.reset, _downloads.set((held, {})))
         yield
-
-
-def _download(location: str, only: Collection[str] | None, scratch: Path) -> Path:
-    remote = S3Prefix.at(location)
-    copy = scratch / Path(remote.address).name
-    names = [name for name in remote.names() if is_run_file(name)]
-    if only is None and WEIGHTS_NAME in names:
-        only = [WEIGHTS_NAME]
-    for name in (name for name in names if only is None or name in only):
-        remote.download(name, copy / name)
-    if not names and (file := remote.as_file()):
-        remote.parent.download(file.name, copy)
-    if not copy.exists():
-        raise UserError(f"There is no run or file at {location} yet. Check the address.")
-    return copy

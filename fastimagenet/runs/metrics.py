@@ -9,11 +9,22 @@ from typing import Any, NamedTuple
 from fastimagenet.errors import UserError
 from fastimagenet.utils.checksums import checked, checksum_of
 
+TSV_HEADER = "epoch\thours\ttop1Accuracy\ttop5Accuracy"
+CONSOLE_HEADER = "~~epoch\thours\ttop1\ttop5"
+# The run says this when it starts, and `report` looks for it in a console log.
+HELD_OUT_NOTICE = "held-out training images, not on validation"
+# Keys of a record. They are names that a callback is unlikely to have taken.
+CHECKSUM = "line_checksum"
+TABLE_ROW = "table_row"
+ENDS_EARLY = "run_ends_early"
+
+Record = dict[str, Any]
+
 
 class Row(NamedTuple):
     epoch: int
     hours: float
-    top1: float | None  # percent; None only when read from a table that has top-5 alone
+    top1: float | None  # percent
     top5: float | None
 
     def __str__(self) -> str:
@@ -26,30 +37,18 @@ def best_row(rows: Iterable[Row | None]) -> Row | None:
     return max(filter(None, rows), key=lambda row: row.top1 or 0.0, default=None)
 
 
-@dataclass(frozen=True)
-class Target:
-    metric: str = "top5"
-    percent: float = 93.0
-
-    @classmethod
-    def parse(cls, text: str) -> "Target":
-        metric, _, number = text.lower().partition("=")
-        try:
-            target = cls(metric.strip().replace("-", "", 1), float(number.strip().removesuffix("%")))
-            if target.metric in ("top1", "top5") and 0 < target.percent <= 100:
-                return target
-        except ValueError:
-            pass
-        raise UserError(f"{text!r} is not a target. Write it in percent, as top5=93 or top1=75.9.")
-
-    def __str__(self) -> str:
-        return f"{self.percent:g}% top-{self.metric[-1]}"
+def format_tsv(rows: Sequence[Row], flip_averaged: bool = False, held_out: bool = False) -> str:
+    return "".join(f"{line}\n" for line in _lines(TSV_HEADER, "", rows, flip_averaged, held_out))
 
 
-CHECKSUM, TABLE_ROW = "line_checksum", "table_row"  # names that a callback is unlikely to have taken
-ENDS_EARLY = "run_ends_early"
+def console_lines(rows: Sequence[Row], flip_averaged: bool = False, *, header: bool = True) -> list[str]:
+    return _lines(CONSOLE_HEADER, "~~", rows, flip_averaged)[0 if header else 1 :]
 
-Record = dict[str, Any]
+
+def _lines(header: str, mark: str, rows: Sequence[Row], flip_averaged: bool, held_out: bool = False) -> list[str]:
+    column = "\tflipAveraged" * flip_averaged + "\theldOut" * held_out
+    cell = "\t1" * (flip_averaged + held_out)
+    return [header + column, *(f"{mark}{row}{cell}" for row in rows)]
 
 
 def format_line(record: Record) -> str:
@@ -93,21 +92,21 @@ def _parse(line: bytes) -> Record | None:
         return None
 
 
-TSV_HEADER = "epoch\thours\ttop1Accuracy\ttop5Accuracy"
-CONSOLE_HEADER = "~~epoch\thours\ttop1\ttop5"
-# The run says this when it starts, and `report` looks for it in a console log.
-HELD_OUT_NOTICE = "held-out training images, not on validation"
+@dataclass(frozen=True)
+class Target:
+    metric: str = "top5"
+    percent: float = 93.0
 
+    @classmethod
+    def parse(cls, text: str) -> "Target":
+        metric, _, number = text.lower().partition("=")
+        try:
+            target = cls(metric.strip().replace("-", "", 1), float(number.strip().removesuffix("%")))
+            if target.metric in ("top1", "top5") and 0 < target.percent <= 100:
+                return target
+        except ValueError:
+            pass
+        raise UserError(f"{text!r} is not a target. Write it in percent, as top5=93 or top1=75.9.")
 
-def format_tsv(rows: Sequence[Row], flip_averaged: bool = False, held_out: bool = False) -> str:
-    return "".join(f"{line}\n" for line in _lines(TSV_HEADER, "", rows, flip_averaged, held_out))
-
-
-def console_lines(rows: Sequence[Row], flip_averaged: bool = False, *, header: bool = True) -> list[str]:
-    return _lines(CONSOLE_HEADER, "~~", rows, flip_averaged)[0 if header else 1 :]
-
-
-def _lines(header: str, mark: str, rows: Sequence[Row], flip_averaged: bool, held_out: bool = False) -> list[str]:
-    column = "\tflipAveraged" * flip_averaged + "\theldOut" * held_out
-    cell = "\t1" * (flip_averaged + held_out)
-    return [header + column, *(f"{mark}{row}{cell}" for row in rows)]
+    def __str__(self) -> str:
+        return f"{self.percent:g}% top-{self.metric[-1]}"

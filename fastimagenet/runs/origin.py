@@ -23,18 +23,19 @@ from fastimagenet.recipe import Recipe, parse_recipe
 from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
 from fastimagenet.runs.inputs import Inputs, ReadWeights, short_digest
 from fastimagenet.runs.locate import find_run_info, local_copy, split_key
-from fastimagenet.runs.run_folder import WEIGHTS_NAME, is_run_file, whole_metadata
+from fastimagenet.runs.run_folder import WEIGHTS_NAME, RunFolder, whole_metadata
 from fastimagenet.storage import location_of
 from fastimagenet.user_code import LIBRARY_PREFIXES
 from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
-
 # ImageNet then takes 4.7 MB in a weights file, and one new picture in 1.7 million passes for one of its images.
 KEY_BITS = 41
 MAX_IMAGES = 20_000_000  # a safetensors header ends at 100 MB
-
+# What other programs keep beside their weights, and what changes how those are used.
+_SIDE_FILES = ("config.json", "preprocessor_config.json", "preprocessing.json")
+_ABOUT_WEIGHTS = re.compile(rb'"(architecture|model_type|library|image_mean)"')  # other programs use those names too
 
 _no_keys = partial(np.empty, 0, np.uint64)
 
@@ -79,49 +80,6 @@ class TrainedOn:
         return cls(_unpacked(content["keys"]), _unpacked(content["crc_keys"])), content["data"]
 
 
-def are_validation_images(held_out: Store) -> bool:
-    """Whether the whole store's validation split has a copy of every one of the held-out images."""
-    keys = image_keys(held_out, "val").best
-    return any(_is_in(keys, np.sort(image_keys(whole, "val").best)).all() for whole in _with_validation_split(held_out))
-
-
-def _with_validation_split(store: Store) -> list[Store]:
-    """Return the whole store, if that split is there. A run with a `holdout` does without it."""
-    whole = whole_of(store)
-    return [whole] if "val" in whole.manifest.splits and (whole.root / "val").exists() else []
-
-
-def _short(keys: ImageKeys) -> ImageKeys:
-    return ImageKeys(*(each >> np.uint64(64 - KEY_BITS) for each in keys))
-
-
-def _distinct(*arrays: np.ndarray) -> np.ndarray:
-    """`np.unique` hashes in recent versions, which is many times slower for these."""
-    keys = np.sort(np.concatenate(arrays))
-    return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
-
-
-def _is_in(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
-    return np.searchsorted(among, keys, "right") > np.searchsorted(among, keys)
-
-
-def _packed(keys: np.ndarray) -> str:
-    """The gaps between sorted keys are small, so their high bytes compress well when they stand together."""
-    planes = np.diff(keys, prepend=np.uint64(0)).astype("<u8").view(np.uint8).reshape(-1, 8).T
-    compressor = zlib.compressobj(strategy=zlib.Z_RLE)
-    return base64.b64encode(compressor.compress(planes.tobytes()) + compressor.flush()).decode()
-
-
-def _unpacked(text: str) -> np.ndarray:
-    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(8, -1)
-    return np.cumsum(planes.T.copy().view("<u8").ravel(), dtype=np.uint64)
-
-
-# What other programs keep beside their weights, and what changes how those are used.
-_SIDE_FILES = ("config.json", "preprocessor_config.json", "preprocessing.json")
-_ABOUT_WEIGHTS = re.compile(rb'"(architecture|model_type|library|image_mean)"')  # other programs use those names too
-
-
 @dataclass(frozen=True)
 class Origin:
     record: ReadWeights
@@ -156,23 +114,6 @@ class Origin:
                 "it has seen none of these pictures, use the folder that `fastimagenet export` makes of it."
             )
         return TrainedOn()
-
-
-def without_seen(store: Store, origins: Collection[Origin], holds_out: bool = False) -> tuple[Store, int]:
-    """Return `store` without the validation images that any of the weights have trained on, and their number."""
-    masks = [each.images_for(store, holds_out).among_validation(store) for each in origins]
-    if not (names := [each.record.name for each, mask in zip(origins, masks, strict=True) if mask.any()]):
-        return store, 0
-    is_seen = np.any(masks, axis=0)
-    rest = leaving_out(store, is_seen)
-    # What is left of held-out images may be only the copies that a set has of its validation images.
-    if is_seen.all() or (holds_out and are_validation_images(rest)):
-        raise UserError(
-            f"The weights of {some_of(names)} have trained on all the {'held-out' if holds_out else 'validation'} "
-            f"images of this store, so a score on those would be too high. Score on other images, or use weights "
-            "that were trained without these."
-        )
-    return rest, int(is_seen.sum())
 
 
 def weights_named_in(recipe: Recipe) -> dict[str, str]:
@@ -237,11 +178,65 @@ def _weights_in(folder: Path) -> list[Path]:
     """Return a run's final weights, or its newest checkpoint, or the files of a model that transformers saved."""
     if (folder / WEIGHTS_NAME).exists():
         return [folder / WEIGHTS_NAME]
-    checkpoints = (each for each in folder.glob("checkpoints/*") if is_run_file(f"checkpoints/{each.name}"))
-    whole = sorted(each for each in checkpoints if whole_metadata(each))
+    whole = [each for each in RunFolder(folder).checkpoints() if whole_metadata(each)]
     return whole[-1:] or sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")])
 
 
 def _digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def without_seen(store: Store, origins: Collection[Origin], holds_out: bool = False) -> tuple[Store, int]:
+    """Return `store` without the validation images that any of the weights have trained on, and their number."""
+    masks = [each.images_for(store, holds_out).among_validation(store) for each in origins]
+    if not (names := [each.record.name for each, mask in zip(origins, masks, strict=True) if mask.any()]):
+        return store, 0
+    is_seen = np.any(masks, axis=0)
+    rest = leaving_out(store, is_seen)
+    # What is left of held-out images may be only the copies that a set has of its validation images.
+    if is_seen.all() or (holds_out and _are_validation_images(rest)):
+        raise UserError(
+            f"The weights of {some_of(names)} have trained on all the {'held-out' if holds_out else 'validation'} "
+            f"images of this store, so a score on those would be too high. Score on other images, or use weights "
+            "that were trained without these."
+        )
+    return rest, int(is_seen.sum())
+
+
+def _are_validation_images(held_out: Store) -> bool:
+    """Whether the whole store's validation split has a copy of every one of the held-out images."""
+    keys = image_keys(held_out, "val").best
+    return any(_is_in(keys, np.sort(image_keys(whole, "val").best)).all() for whole in _with_validation_split(held_out))
+
+
+def _with_validation_split(store: Store) -> list[Store]:
+    """Return the whole store, if that split is there. A run with a `holdout` does without it."""
+    whole = whole_of(store)
+    return [whole] if "val" in whole.manifest.splits and (whole.root / "val").exists() else []
+
+
+def _short(keys: ImageKeys) -> ImageKeys:
+    return ImageKeys(*(each >> np.uint64(64 - KEY_BITS) for each in keys))
+
+
+def _distinct(*arrays: np.ndarray) -> np.ndarray:
+    """`np.unique` hashes in recent versions, which is many times slower for these."""
+    keys = np.sort(np.concatenate(arrays))
+    return np.delete(keys, np.flatnonzero(keys[1:] == keys[:-1]))
+
+
+def _is_in(keys: np.ndarray, among: np.ndarray) -> np.ndarray:
+    return np.searchsorted(among, keys, "right") > np.searchsorted(among, keys)
+
+
+def _packed(keys: np.ndarray) -> str:
+    """The gaps between sorted keys are small, so their high bytes compress well when they stand together."""
+    planes = np.diff(keys, prepend=np.uint64(0)).astype("<u8").view(np.uint8).reshape(-1, 8).T
+    compressor = zlib.compressobj(strategy=zlib.Z_RLE)
+    return base64.b64encode(compressor.compress(planes.tobytes()) + compressor.flush()).decode()
+
+
+def _unpacked(text: str) -> np.ndarray:
+    planes = np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8).reshape(8, -1)
+    return np.cumsum(planes.T.copy().view("<u8").ravel(), dtype=np.uint64)

@@ -1,147 +1,59 @@
-"""Which files belong to a run, and reading and writing those that are not weights or checkpoints."""
+"""Which files belong to a run, and reading and writing those that are not weights or checkpoints.
 
-import hashlib
+`report` and `--help` import this, so pydantic and NumPy are left until a `RunInfo` is asked for.
+"""
+
 import json
 import logging
 import re
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import tomllib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
-
-from pydantic import Field
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.recipe import parse_recipe
-from fastimagenet.runs import FORMAT
-from fastimagenet.runs.inputs import Code, Inputs, ReadWeights, short_digest
-from fastimagenet.runs.metrics import Record, Row, best_row, format_line, format_tsv, parse_lines
-from fastimagenet.user_code import source_files
+from fastimagenet.runs.metrics import Record, Row, format_line, format_tsv, parse_lines
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, load_checked, with_checksum
 from fastimagenet.utils.files import HeldFolder, write_atomically
 
+if TYPE_CHECKING:
+    from fastimagenet.runs.inputs import RunInfo
+
 log = logging.getLogger(__name__)
 
-
-class RunInfo(Inputs):
-    starts: list[dict[str, Any]] = Field(default_factory=list)  # command, versions and hardware
-
-    def inputs(self) -> Inputs:
-        return Inputs.model_validate(self.model_dump(exclude={"starts"}))
-
-    def changes_to(
-        self, code: Mapping[str, Code], weights: Mapping[str, ReadWeights], same_process: bool = False
-    ) -> Iterator[str]:
-        yield from super().changes_to(code, weights, same_process)
-        # In an earlier version's run, each start has one digest for all the files of a reference.
-        for reference, digests in self.starts[-1].get("code", {}).items() if self.starts else ():
-            files = b"".join(path.read_bytes() for _, path in sorted(source_files(reference).items()))
-            if files and "files" in digests and digests["files"] != short_digest(files):
-                yield f"the files of {reference}"
-
-    def as_json(self) -> str:
-        """Format 2 has validation images that an older version would not find again."""
-        is_plain = not self.left_out and self.holdout_by == "position"
-        return json.dumps(with_checksum({"format": 1 if is_plain else FORMAT, **self.model_dump()}), indent=1) + "\n"
-
-    def run_id(self) -> str:
-        """A name that stays the same when the run resumes, and differs when it is repeated from the start."""
-        first = self.starts[0]
-        return first.get("id") or hashlib.sha256(f"{self.identity()} {first['time']}".encode()).hexdigest()[:16]
-
-    def best_of(self, rows: Sequence[Row]) -> Row | None:
-        """The row of best.safetensors. Epochs from another run, or from a version without that file, do not count."""
-        first = min((start["epoch"] for start in self.starts if "epoch" in start), default=None)
-        return best_row(row for row in rows if first is not None and row.epoch >= first)
-
-
-def parse_info(text: bytes, origin: str | Path) -> RunInfo:
-    try:
-        content = json.loads(text)
-        if content["format"] > FORMAT:
-            raise UserError(f"{origin} has run format {content['format']}, too new. Upgrade fastimagenet.")
-        return RunInfo.model_validate(checked(content))
-    except WrongChecksumError as error:
-        raise UserError(
-            f"{origin} is damaged: {error}. Restore it, or choose another --out. {HOW_TO_KEEP_AN_EDIT}"
-        ) from None
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{origin} is damaged or not ours. Restore it, or choose another --out.") from None
-
-
-DIVERGED_NAME = "diverged.json"
+FORMAT = 2
 DIVERGED_FORMAT = 1
 
-
-class Diverged(NamedTuple):
-    epoch: int
-    reason: str
-
-    def __str__(self) -> str:
-        return f"diverged in epoch {self.epoch}: {self.reason}"
-
-
-def record_divergence(folder: Path, epoch: int, reason: str) -> None:
-    content = {"format": DIVERGED_FORMAT, "epoch": epoch, "reason": reason}
-    write_atomically(folder / DIVERGED_NAME, json.dumps(with_checksum(content), indent=1) + "\n")
-
-
-def read_divergence(folder: Path) -> Diverged | None:
-    """Return None for a run that did not diverge."""
-    path = folder / DIVERGED_NAME
-    if not path.exists():
-        return None
-    try:
-        content = load_checked(path.read_bytes())
-        if content["format"] > DIVERGED_FORMAT:
-            raise UserError(f"{path} has format {content['format']}, too new. Upgrade fastimagenet.")
-        return Diverged(int(content["epoch"]), str(content["reason"]))
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Delete it, and the run will count as unfinished.") from None
-
-
+INFO_NAME = "run.json"
+TABLE_NAME = "log.tsv"
+DIVERGED_NAME = "diverged.json"
 WEIGHTS_NAME = "model.safetensors"
-_MAX_HEADER_BYTES = 100_000_000  # the format's limit
-
-
-def has_final_weights(folder: Path) -> bool:
-    """An empty or cut-off file, as an interrupted copy leaves, does not count. Loading it checks the rest."""
-    return whole_metadata(folder / WEIGHTS_NAME) is not None
-
-
-def whole_metadata(path: Path) -> dict[str, str] | None:
-    """Return the metadata of a safetensors file, or None if there is no such file of the right length."""
-    try:
-        # Read by hand, since safetensors imports NumPy to open a file.
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            tensors = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
-            metadata = dict(tensors.pop("__metadata__", None) or {})
-            end = max((each["data_offsets"][1] for each in tensors.values()), default=0)
-            return metadata if file.seek(0, 2) == 8 + length + end else None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None
-
-
-RECORD_FILES = ("run.json", "schedule.toml", "metrics.jsonl", "log.tsv", DIVERGED_NAME)  # the small ones, in text
+CONSOLE_LOG = "console.log"  # what a run printed, if a sweep started it; a copy leaves it behind
+_RECIPE_NAME = "schedule.toml"
+_METRICS_NAME = "metrics.jsonl"
+_TRACE_NAME = "trace.json.gz"
 _MLFLOW_NAME = "mlflow.db"
+_BEST_NAME = "best.safetensors"
+RECORD_FILES = (INFO_NAME, _RECIPE_NAME, _METRICS_NAME, TABLE_NAME, DIVERGED_NAME)  # the small ones, in text
 # Exactly the names that a run writes, since files with such names are deleted when they are old.
-_CHECKPOINT = re.compile(r"checkpoints/epoch-(\d{5}|[1-9]\d{5,})-step-(\d{7}|[1-9]\d{7,})\.safetensors", re.ASCII)
+_CHECKPOINT = r"checkpoints/epoch-([0-9]{5}|[1-9][0-9]{5,})-step-([0-9]{7}|[1-9][0-9]{7,})\.safetensors"
 # All that a copy of a run holds, in the order in which to copy it: run.json marks a run, the weights a finished one.
 _FILES = (
-    *(re.compile(re.escape(name)) for name in (*RECORD_FILES, "trace.json.gz", _MLFLOW_NAME)),
-    re.compile(r"tensorboard/events\.out\.tfevents\.[\w.-]+"),
-    re.compile(r"wandb/offline-run-[\w-]+/run-[\w-]+\.wandb"),
-    re.compile(r"best\.safetensors"),
+    *map(re.escape, (*RECORD_FILES, _TRACE_NAME, _MLFLOW_NAME)),
+    r"tensorboard/events\.out\.tfevents\.[\w.-]+",
+    r"wandb/offline-run-[\w-]+/run-[\w-]+\.wandb",
+    re.escape(_BEST_NAME),
     _CHECKPOINT,
-    re.compile(re.escape(WEIGHTS_NAME)),
+    re.escape(WEIGHTS_NAME),
 )
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' limit
 
 
 def is_run_file(name: str) -> bool:
-    return any(pattern.fullmatch(name) for pattern in _FILES)
+    return any(re.fullmatch(pattern, name) for pattern in _FILES)
 
 
 class _Member:
@@ -155,15 +67,15 @@ class _Member:
 
 
 class RunFolder:
-    info_path = _Member("run.json")
-    recipe_path = _Member("schedule.toml")
-    table_path = _Member("log.tsv")
-    metrics_path = _Member("metrics.jsonl")
-    trace_path = _Member("trace.json.gz")
+    info_path = _Member(INFO_NAME)
+    recipe_path = _Member(_RECIPE_NAME)
+    table_path = _Member(TABLE_NAME)
+    metrics_path = _Member(_METRICS_NAME)
+    trace_path = _Member(_TRACE_NAME)
     events_path = _Member("tensorboard")
     mlflow_path = _Member(_MLFLOW_NAME)
     weights_path = _Member(WEIGHTS_NAME)
-    best_path = _Member("best.safetensors")
+    best_path = _Member(_BEST_NAME)
     checkpoints_path = _Member("checkpoints")
 
     def __init__(self, root: Path | HeldFolder, shown_as: str | None = None) -> None:
@@ -185,20 +97,15 @@ class RunFolder:
         root = self.root
         return self._shown_as if self._shown_as and not self.moved else str(root)
 
-    def read_info(self) -> RunInfo | None:
-        """What run this folder holds, or None if a new run may have it."""
-        if not self.info_path.exists():
-            ours = (self.recipe_path, self.table_path, self.metrics_path, self.weights_path, self.checkpoints_path)
-            if taken := [path.name for path in ours if path.exists()]:
-                raise UserError(f"{self.name} is not a run folder but has {some_of(taken)}. Choose another --out.")
-            return None
-        return parse_info(self.info_path.read_bytes(), f"{self.name}/run.json")
+    def has_begun(self) -> bool:
+        """Whether a run has written here, even if one of its files has been lost since."""
+        return self.info_path.exists() or self.metrics_path.exists()
 
     def file_names(self) -> list[str]:
         """Return the files that make a whole copy of the run. Any others in the folder are the user's."""
         root = self.root
         found = sorted(str(path.relative_to(root)) for depth in ("*", "*/*", "wandb/*/*") for path in root.glob(depth))
-        return [name for pattern in _FILES for name in found if pattern.fullmatch(name) and (root / name).is_file()]
+        return [name for pattern in _FILES for name in found if re.fullmatch(pattern, name) and (root / name).is_file()]
 
     @contextmanager
     def open_for_copying(self, name: str) -> Iterator[BinaryIO]:
@@ -214,19 +121,46 @@ class RunFolder:
                     path = Path(snapshot.name)
             yield held.enter_context(path.open("rb"))
 
+    def checkpoints(self) -> list[Path]:
+        """Return the run's own checkpoints, the oldest first."""
+        paths = self.checkpoints_path.glob("*")
+        return sorted(path for path in paths if re.fullmatch(_CHECKPOINT, f"{path.parent.name}/{path.name}"))
+
     def progress(self) -> list[int]:
         """Greater for a copy that has come further: finished, its newest checkpoint, its starts, and diverged."""
         names = self.file_names()
         info = self.read_info()
-        places = [[*map(int, match.groups())] for name in names if (match := _CHECKPOINT.fullmatch(name))]
+        places = [[*map(int, match.groups())] for name in names if (match := re.fullmatch(_CHECKPOINT, name))]
         starts = len(info.starts) if info else 0
         return [has_final_weights(self.root), *max(places, default=[0, 0]), starts, DIVERGED_NAME in names]
 
-    def write_info(self, info: RunInfo) -> None:
+    def delete_outdated(self, arrived: Collection[str]) -> None:
+        """Delete what the files of a newer copy have made untrue. A machine that joined late may lack the rest."""
+        has_checkpoint = any(re.fullmatch(_CHECKPOINT, name) for name in arrived)
+        for name in set(self.file_names()).difference(arrived):
+            if name == DIVERGED_NAME or (has_checkpoint and re.fullmatch(_CHECKPOINT, name)):
+                (self.root / name).unlink()
+
+    def read_info(self) -> "RunInfo | None":
+        """Return the run that this folder holds, or None if a new run may have it."""
+        if self.info_path.exists():
+            return parse_info(self.info_path.read_bytes(), self.name)
+        ours = (self.recipe_path, self.table_path, self.metrics_path, self.weights_path, self.checkpoints_path)
+        if taken := [path.name for path in ours if path.exists()]:
+            raise UserError(f"{self.name} is not a run folder but has {some_of(taken)}. Choose another --out.")
+        return None
+
+    def read_raw_info(self) -> dict[str, Any]:
+        """Return run.json in today's form, with only its checksum checked. Damage raises what `upgrade` does."""
+        return upgrade(self.info_path.read_bytes(), self.name)
+
+    def write_info(self, info: "RunInfo") -> None:
         """Each start of a run calls this first."""
-        self._held_out = bool(parse_recipe(info.recipe).holdout)
+        self._held_out = bool(tomllib.loads(info.recipe).get("holdout"))
         (self.root / DIVERGED_NAME).unlink(missing_ok=True)
-        write_atomically(self.info_path, info.as_json())
+        # Format 2 has validation images that a reader of format 1 would not find again.
+        is_plain = not info.left_out and info.holdout_by == "position"
+        _write_checked(self.info_path, {"format": 1 if is_plain else FORMAT, **info.model_dump()})
         write_atomically(self.recipe_path, info.recipe)
 
     def write_table(self, rows: Sequence[Row], flip_averaged: bool = False) -> None:
@@ -244,11 +178,86 @@ class RunFolder:
         with self.metrics_path.open("a") as file:
             file.write(format_line(record))
 
-    def read_metrics(self) -> list[Record]:
+    def read_metrics(self, warn: Callable[[str], None] = log.warning) -> list[Record]:
         records, damaged = parse_lines(self.metrics_path.read_bytes() if self.metrics_path.exists() else b"")
         if damaged:
-            log.warning("%s/metrics.jsonl, line %s: damaged, and left out.", self.name, some_of(damaged))
+            warn(f"{self.name}/{_METRICS_NAME}, line {some_of(damaged)}: damaged, and left out.")
         return records
 
     def write_metrics(self, records: Sequence[Record]) -> None:
         write_atomically(self.metrics_path, "".join(map(format_line, records)))
+
+
+def upgrade(text: bytes, folder: str) -> dict[str, Any]:
+    """Return any version's run.json in today's form. Damage raises a ValueError, LookupError or TypeError."""
+    content = json.loads(text)
+    if content["format"] > FORMAT:
+        raise UserError(f"{folder}/{INFO_NAME} has run format {content['format']}, too new. Upgrade fastimagenet.")
+    unrecorded: dict[str, Any] = {"holdout_by": "position", "left_out": 0, "code": None, "weights": {}, "starts": []}
+    info = unrecorded | checked(content)
+    starts = info["starts"]
+    # Before there was a record of inputs, no start had a process, and each had its own digests of the code.
+    if starts and not any("process" in start for start in starts):
+        info["earlier_code"] = next((start["code"] for start in reversed(starts) if "code" in start), {})
+    return info
+
+
+def parse_info(text: bytes, folder: str) -> "RunInfo":
+    from fastimagenet.runs.inputs import RunInfo
+
+    damaged = f"{folder}/{INFO_NAME} is damaged"
+    try:
+        return RunInfo.model_validate(upgrade(text, folder))
+    except WrongChecksumError as error:
+        raise UserError(f"{damaged}: {error}. Restore it, or choose another --out. {HOW_TO_KEEP_AN_EDIT}") from None
+    except (ValueError, LookupError, TypeError):
+        raise UserError(f"{damaged} or not ours. Restore it, or choose another --out.") from None
+
+
+class Diverged(NamedTuple):
+    epoch: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"diverged in epoch {self.epoch}: {self.reason}"
+
+
+def record_divergence(folder: Path, epoch: int, reason: str) -> None:
+    _write_checked(folder / DIVERGED_NAME, {"format": DIVERGED_FORMAT, "epoch": epoch, "reason": reason})
+
+
+def read_divergence(folder: Path) -> Diverged | None:
+    """Return None for a run that did not diverge."""
+    path = folder / DIVERGED_NAME
+    if not path.exists():
+        return None
+    try:
+        content = load_checked(path.read_bytes())
+        if content["format"] > DIVERGED_FORMAT:
+            raise UserError(f"{path} has format {content['format']}, too new. Upgrade fastimagenet.")
+        return Diverged(int(content["epoch"]), str(content["reason"]))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Delete it, and the run will count as unfinished.") from None
+
+
+def _write_checked(path: Path, content: dict[str, Any]) -> None:
+    write_atomically(path, json.dumps(with_checksum(content), indent=1) + "\n")
+
+
+def has_final_weights(folder: Path) -> bool:
+    """An empty or cut-off file, as an interrupted copy leaves, does not count. Loading it checks the rest."""
+    return whole_metadata(folder / WEIGHTS_NAME) is not None
+
+
+def whole_metadata(path: Path) -> dict[str, str] | None:
+    """Return the metadata of a safetensors file, or None if there is no such file of the right length."""
+    try:
+        # Read by hand, since safetensors imports NumPy to open a file.
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            tensors = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
+            metadata = dict(tensors.pop("__metadata__", None) or {})
+            end = max((each["data_offsets"][1] for each in tensors.values()), default=0)
+            return metadata if file.seek(0, 2) == 8 + length + end else None
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None

@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -136,6 +137,10 @@ class S3Prefix(NamedTuple):
         return cls(bucket, key and f"{key}/")
 
     @property
+    def remote(self) -> bool:
+        return True
+
+    @property
     def address(self) -> str:
         return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
@@ -181,6 +186,19 @@ class S3Prefix(NamedTuple):
 
     def read_part(self, name: str, start: int, stop: int) -> bytes:
         return S3File(self.bucket, self.prefix + name, stop).read_part(start, stop - start)
+
+    @contextmanager
+    def fetched(self, choose: Callable[[list[str]], list[str]]) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
+            copy = Path(scratch, Path(self.address).name)
+            names = choose(self.names())
+            for name in names:
+                self.download(name, copy / name)
+            if not names and (file := self.as_file()):
+                self.parent.download(file.name, copy)
+            if not copy.exists():
+                raise UserError(f"There is no run or file at {self.address} yet. Check the address.")
+            yield copy
 
     def download(self, name: str, path: Path) -> None:
         """Fetch a file of any size to `path`, whole or not at all. One that is not there is passed over."""

@@ -82,13 +82,6 @@ def test_ffcv_is_labelled_as_its_parameters_say(read, tmp_path):
         assert not result.flip_averaged and "may be flip-averaged" in result.notes[0]
 
 
-def test_an_evaluation_alone_is_no_epoch(read):
-    alone = lines_of([{"relative_time": 9.0, "top_1": 0.99, "top_5": 1.0}])
-    (result,) = read(alone + ffcv())
-    assert result.rows == TIMED and "line 1: left out, as an evaluation" in result.notes[0]
-    assert read(alone)[0].rows == []
-
-
 def test_other_records_and_keys_are_ignored(read):
     others = lines_of([{"arch": "deit_tiny"}, {"train_acc1": 99.0, "epoch": 0}, {"test_acc1": None, "epoch": 3}])
     (result,) = read(others + deit().replace('"epoch"', '"test_acc1_ema": 80.0, "top1": 90.0, "epoch"') + others)
@@ -99,8 +92,8 @@ def test_other_records_and_keys_are_ignored(read):
 def test_a_resume_and_a_second_run_without_a_clock(read, write):
     (resumed,) = read(write() + write([(1, 70.0, 90.0)]))
     assert resumed.rows == [UNTIMED[0], (1, None, 70, 90)] and "as after a resume" in resumed.notes[0]
-    first, second = read(write() + write([(0, 2.0, 8.0), (1, 70.0, 90.0)]))
-    assert (first.rows, second.best("top1")) == (UNTIMED, 70)
+    with pytest.raises(UserError, match=r"the epochs start again\. Give each run a file"):
+        read(write() + write([(0, 2.0, 8.0), (1, 70.0, 90.0)]))
     assert read(write(SCORES[1:]))[0].epochs == 3  # its folder begins at a resume, and still counts from 0
 
 
@@ -121,13 +114,14 @@ def test_hours_are_optional_in_any_layout(read):
     [
         (deit().replace("75.91", "NaN"), "line 2: expected a number for top1"),
         (deit().replace("75.91", "[75.91]"), "line 2: expected a number for top1"),
-        (deit().replace('"test_acc1": 75.91', '"test_acc!": 75.91'), "line 2: expected a number for top1"),
-        (deit().replace("test_acc1", "test_acc!", 1), "line 2: this line has other keys"),
+        (deit().replace('"test_acc1": 75.91', '"test_acc!": 75.91'), "line 2: this has other columns"),
+        (deit().replace("test_acc1", "test_acc!", 1), "line 2: this has other columns"),
         (deit().replace("}\n", "}", 1), "line 1: this is not a whole JSON object"),
         ("\0" * 20 + deit()[20:], "line 1: this is not a whole JSON object"),
-        (deit() + ffcv(), "line 4: this line has other keys"),
-        (timm() + TABLE, "line 5: another kind of table"),
+        (deit() + ffcv(), "line 4: this has other columns"),
+        (timm() + TABLE, "line 5: this has other columns"),
         (ffcv([(0, 0.5, 760.0)]), "line 1: the accuracies in FFCV's log must be fractions"),
+        (lines_of([{"relative_time": 9.0, "top_1": 0.99, "top_5": 1.0}]), "line 1: expected a number for epoch"),
         (ffcv().replace("1800.0", "18.0"), "line 2: the hours fall"),
         ("Epoch: 3, top1: 45%, top5: 70%\n", "has no table"),
     ],

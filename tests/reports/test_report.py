@@ -143,7 +143,7 @@ def test_bad_input(cli, folder, tmp_path):
     cli("report", folder, "--target", "93").refused("top5=93")
     for text, phrase in [
         (TABLE + "3\t2.0\n", "line 5"),
-        ("epoch\thours\ttop1\ttop5\n0\t0.1\t4.2\t\n", "nothing under top5"),
+        ("epoch\thours\ttop1\ttop5\n0\t0.1\t4.2\t\n", "expected a number for top5"),
         (TABLE + "3\t2\t760\t93\n", "0 to 100"),
         ("hello", "no table"),
     ]:

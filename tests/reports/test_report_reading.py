@@ -11,15 +11,13 @@ from fastimagenet.runs.metrics import Row, Target, console_lines, format_tsv
 ROWS = [Row(0, 0.5, 40.25, 70.5), Row(1, 1.25, 76.5, 93.0), Row(2, 1.5, 76.0, 93.25)]
 TSV = format_tsv(ROWS)
 HEADER, *LINES = TSV.splitlines(keepends=True)
+REMARKS = ["", "Image size: 128", "    ~~~~~~^^^^", "# 3 2.0 80 95", "Top1 by epoch"]
 NOISE = [
-    "",
-    "Image size: 128",
+    *REMARKS,
     "Changing LR from 2.23 to 2.24",
     "Epoch: [0][10/157]\tTime 0.2 (0.3)\tLoss 6.9 (6.9)",
     "2018-08-01 12:00:01 INFO saved",
     "Finished epoch 3 in 0.2 hours top1 45",
-    "    ~~~~~~^^^^",
-    "# 3 2.0 80 95",
     "4 workers started",
 ]
 
@@ -62,9 +60,14 @@ def test_any_spelling_of_a_table_reads_the_same(read, rows, order, data):
     header = ("Epoch", "hours", *pick(("top1", "top5"), ("top1Accuracy", "top5Accuracy")))
     lines = [pick("ResNet-50, 8 GPUs", "epoch, hours and top1 of run 2", "")]
     for cells in (header, *rows):
-        lines += [mark + gap.join(quote + str(cells[n]).replace(".", point) + quote for n in order), pick(*NOISE)]
+        lines += [
+            mark + gap.join(quote + str(cells[n]).replace(".", point) + quote for n in order),
+            pick(*(NOISE if mark else REMARKS)),
+        ]
     (result,) = read(pick("", "\ufeff") + pick("\n", "\r\n").join([*lines, ""]))
-    assert (result.rows, result.epochs, result.notes) == (rows, len(rows), [])
+    # Console logs count from 0, so one whose only row is epoch 1 has not validated its first epoch.
+    epochs = 2 if mark and [row.epoch for row in rows] == [1] else len(rows)
+    assert (result.rows, result.epochs, result.notes) == (rows, epochs, [])
 
 
 @given(tables(), st.booleans(), st.booleans())
@@ -125,9 +128,18 @@ def test_files_as_people_have_them(read, text):
         (TSV + "3\t1,234\t76.5\t93.5\n", "line 5: the comma"),
         (TSV + "3\t2.0\t93\t76\n", "line 5: top-1 .* above top-5"),
         (TSV + "3\t0.4\t76\t93\n", "line 5: the hours fall"),
-        (TSV + "2\t0.4\t76\t93\n", "line 5: the hours fall from 1.25"),
+        (TSV + "2\t0.4\t76\t93\n", "line 5: the hours fall from 1.5"),
         (TSV.replace("top5", "top1"), "line 1: the header has two top1"),
-        (log(ROWS, header=False), "line 1: this row has no header"),
+        (log(ROWS, header=False), "has no table.*follows ~~"),
+        (log(ROWS[:2], header=False) + log(ROWS[2:]), "line 1: this row has no header"),
+        (TSV + "Changing LR from 2.23 to 2.24\n", "line 5: expected a number"),
+        (TSV + log(ROWS), "line 1: a table begins here"),
+        (TSV + "3,2.0,76,93\n", "line 5: expected a number"),
+        ("epoch,hours,top1,top5\n0,0,5,40,70\n", "line 2: expected a number"),
+        ("epoch loss top1 top5 lr\n0 40 70 90\n", "line 2: expected a number"),
+        (log(ROWS[:1]) + log([Row(1, 0.25, 76.5, 93.0)]), "line 4: the hours fall.*also after a resume"),
+        (log(ROWS) + log([Row(0, 0.25, 30.0, 60.0)]), "line 6: the hours fall.*a file of its own"),
+        (log(ROWS) + log([Row(3, 2.0, 77.0, 94.0)], flip_averaged=True), "line 5: this has other columns"),
         (HEADER + "0\t1\t0.76\t93\n", "line 2: top-1 never passes"),
         (",epoch,hours,top1,top5\n7,8,9,,93\n", "line 2: expected a number"),
         (TSV.encode("utf-16"), "not UTF-8"),
@@ -147,7 +159,7 @@ def test_limits(read, monkeypatch):
         read(TSV)
 
 
-def test_a_doubtful_last_line_is_named(read):
+def test_a_last_line_that_may_be_cut_is_named(read):
     (fixed,), (free,) = read(TSV[:-3]), read(HEADER + "0\t1\t40\t70\n1\t2\t76\t92.55\n2\t3\t76\t93.1")
     assert fixed.rows == ROWS[:2] and "line 4: left out" in fixed.notes[0]
     assert free.best("top5") == 93.1 and "line 4" in free.notes[0]
@@ -163,18 +175,15 @@ def test_fractions(cli, read, path):
 
 def test_top5_under_the_top1_header(cli, read, path):
     early, late = "~~epoch\thours\ttop1Accuracy\n\n~~0\t0.03\t26.712\n", "~~1\t1.8\t93.012\n"
-    (doubted,) = read(early)
-    assert doubted.best("top1") == 26.712 and "--lone-accuracy" in doubted.notes[0]
+    with pytest.raises(UserError, match="--lone-accuracy"):
+        read(early + "\n * Prec@1 10.500 Prec@5 26.712\n")
     assert read(early + late, lone_accuracy=Metric.TOP1)[0].best("top1") == 93.012
     cli("report", path).refused("line 1", "August 2018", "--lone-accuracy")
     (summary,) = cli("report", path, "--lone-accuracy", "top5", "--json").json()
     assert (summary["best_top1"], summary["best_top5"], summary["hours_to_target"]) == (None, 93.012, 1.8)
-    (shown,) = read(early + "\n * Prec@1 10.500 Prec@5 26.712\n" + late)
-    assert shown.rows == [Row(0, 0.03, 10.5, 26.712), Row(1, 1.8, None, 93.012)]
-    (honest,) = read(early + " * Prec@1 26.712 Prec@5 50.100\n")
-    assert (honest.rows, honest.notes) == ([Row(0, 0.03, 26.712, 50.1)], [])
     (table,) = read(early.replace("~~", ""))
     assert (table.rows, table.notes) == ([Row(0, 0.03, 26.712, None)], [])
+    assert "--lone-accuracy" in read((early + late).replace("~~", ""))[0].notes[0]
 
 
 def test_a_resume_counts_the_later_rows(read):
@@ -206,24 +215,6 @@ def test_fractional_epochs_are_epochs_done(cli, read, path, point):
     *table, sentence = cli("report", path).ok().out.splitlines()
     assert [line.split()[0] for line in table] == ["epoch", "0", "2.9", "4.00384"]
     assert "in epoch 2.9, after 0.30000 hours" in sentence
-
-
-def test_a_file_of_countless_runs_is_refused(read):
-    with pytest.raises(UserError, match="line 202: the epochs have started 100 times"):
-        read(HEADER + "".join(f"0\t{hours}\t40\t70\n1\t{hours + 1}\t41\t71\n" for hours in range(999, 0, -1)))
-
-
-def test_a_resume_whose_clock_restarts_keeps_its_hours(read):
-    (result,) = read(log(ROWS[:1]) + log([Row(1, 0.25, 76.5, 93.0), Row(2, 0.75, 76.0, 93.25)]))
-    assert [row.hours for row in result.rows] == [0.5, 0.75, 1.25]
-    assert "line 4: the clock starts again" in result.notes[0]
-
-
-def test_two_runs_in_one_log_are_not_mixed(read):
-    other = [Row(0, 0.25, 30.0, 60.0)]
-    first, second = read(log(ROWS) + log(other, flip_averaged=True))
-    assert (first.name, first.rows, first.flip_averaged) == ("out#1", ROWS, False)
-    assert (second.name, second.rows, second.flip_averaged) == ("out#2", other, True)
 
 
 @pytest.mark.parametrize(("numbers", "epochs"), [((4, 9, 11), 12), ((1, 3, 4), 5), ((5, 10, 15), 15), ((1, 2), 2)])

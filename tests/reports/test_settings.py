@@ -11,9 +11,10 @@ from made_sweeps import make_seeds
 from scipy import stats
 
 from fastimagenet.reports.settings import welch_p_value
-from fastimagenet.runs.run_folder import RunFolder, RunInfo
+from fastimagenet.runs.inputs import RunInfo
+from fastimagenet.runs.run_folder import RunFolder
 
-PINS = {"train": {"32": {"size": 96, "checksum": 1}}}
+SOURCES = {"train": {"32": {"size": 96, "checksum": 1}}}
 ACCURACIES = st.lists(st.integers(0, 100_000).map(lambda each: each / 1000), min_size=2, max_size=12)
 
 
@@ -130,7 +131,7 @@ def test_an_unreadable_record_of_divergence_is_named(cli, sweep, content, said):
 
 def test_runs_of_one_recipe_with_other_code_or_pixels_are_not_taken_for_seeds(cli, tmp_path):
     make_seeds(tmp_path, "a", [70.0, 71.0, 50.0, 60.0])
-    for seed, change in ((2, {"starts": [{"code": {"mine:net": {"files": "edited"}}}]}), (3, {"sources": PINS})):
+    for seed, change in ((2, {"starts": [{"code": {"mine:net": {"files": "edited"}}}]}), (3, {"sources": SOURCES})):
         folder = RunFolder(tmp_path / f"a_seed-{seed}")
         folder.write_info(RunInfo.model_validate(folder.read_info().model_dump() | change))
     settings = [run["setting"] for run in cli("report", tmp_path, "--json").json()]

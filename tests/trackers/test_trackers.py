@@ -22,7 +22,7 @@ import fastimagenet as fi
 from fastimagenet.errors import StoppedError, UserError
 from fastimagenet.reports.scalars import has_scalars, scalars_of
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.trackers import base
+from fastimagenet.trackers import services
 from fastimagenet.trackers.services import TensorBoard
 
 RECIPE = (
@@ -262,7 +262,7 @@ def test_a_tracker_that_fails_for_a_while_gets_everything_later(train, tmp_path,
 def test_a_tracker_that_hangs_does_not_hold_the_run(train, monkeypatch, caplog):
     released = threading.Event()
     monkeypatch.setattr(TensorBoard, "send", lambda *_: released.wait())
-    monkeypatch.setattr(base, "CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr(services, "CLOSE_SECONDS", 0.01)
     assert len(train(tensorboard=True).history) == 3
     released.set()
     assert "TensorBoard may lack the last metrics" in caplog.text
