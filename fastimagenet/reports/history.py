@@ -42,7 +42,9 @@ class Setup:
         self.ranks = int(self.recipe["ranks"])
         self.seed: int | None = info.get("seed")
         self.phases: list[PlannedPhase] = []
-        for keys in itertools.accumulate(self.recipe["phase"], dict.__or__):  # keys left out carry over
+        keys: dict[str, Any] = {}
+        for own in self.recipe["phase"]:
+            keys |= own  # keys left out carry over
             first, last = keys["size"] if isinstance(keys["size"], list) else [keys["size"]] * 2
             self.phases.append(PlannedPhase(int(keys["epochs"]), (int(first), int(last)), int(keys["batch"])))
         self.epochs = sum(phase.epochs for phase in self.phases)

@@ -101,7 +101,7 @@ class RunInfo(Inputs):
     """run.json: the inputs, and each start's command, versions and hardware."""
 
     starts: list[dict[str, Any]] = []
-    earlier_code: dict[str, dict[str, Any]] | None = Field(None, exclude=True)  # by reference; `upgrade` sets it
+    earlier_code: dict[str, dict[str, Any]] | None = Field(default=None, exclude=True)  # `upgrade` sets it
 
     def inputs(self) -> Inputs:
         return Inputs.model_validate(self.model_dump(exclude={"starts"}))
