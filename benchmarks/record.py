@@ -67,8 +67,7 @@ def main() -> None:
             write_pictures(scratch / "pictures.tar")
             fi.pack(scratch / "pictures.tar", data, SIZE, encoding="raw")
         seconds: dict[str, float] = {}
-        for function in ("read_origins", "require_same_inputs", "record_inputs"):
-            timed(context, function, seconds)
+        timed(context, "record_inputs", seconds)
         for function in ("_header_crc", "file_pieces"):  # all of a file's header, and not only the record
             timed(weight_files, function, seconds)
         phase = {"epochs": arguments.epochs, "size": SIZE, "batch": 1024, "lr": 0.01}

@@ -19,8 +19,9 @@ import safetensors.torch
 import torch
 import torchvision
 
+from fastimagenet.distributed.world import World
 from fastimagenet.models.weight_files import Description, Position
-from fastimagenet.training.checkpoint import CheckpointWriter, RunWriter
+from fastimagenet.training.checkpoint import Checkpointer
 from fastimagenet.utils.files import write_atomically
 
 STALL_SECONDS = 0.001  # a turn of the busy loop takes microseconds
@@ -93,7 +94,7 @@ def measure(rounds: int = 3) -> dict:
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
         thread = held.enter_context(ThreadPoolExecutor(1))
-        writer = held.enter_context(CheckpointWriter(RunWriter(scratch, held)))
+        writer = held.enter_context(Checkpointer(scratch, World(device)))
 
         def library() -> Callable[[], None]:
             return save_with_library(state, scratch / "library.safetensors", thread)

@@ -1,38 +1,34 @@
-"""`fastimagenet.train`"""
+"""`fastimagenet.train`: it opens a run's context, and hands that to the trainer with the callbacks."""
 
 import logging
 import numbers
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import nn
 
-from fastimagenet import user_code
 from fastimagenet.data.loader.kernel_cache import start_compiling
-from fastimagenet.diagnostics.imbalance import ImbalanceWarning
 from fastimagenet.diagnostics.profiling import Profiler
 from fastimagenet.diagnostics.progress import ProgressBar, TimeLeft
-from fastimagenet.diagnostics.slowness import SlownessWarning
-from fastimagenet.distributed.ranks import is_first_rank, local_rank
+from fastimagenet.diagnostics.run_warnings import ImbalanceWarning, SlownessWarning
+from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
-from fastimagenet.options import OptionKeys, Options
+from fastimagenet.options import Options
 from fastimagenet.recipe import Recipe, override_warnings
-from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.metrics import Row, best_row
 from fastimagenet.runs.recipe_of_run import recipe_of_run
 from fastimagenet.trackers.services import trackers_for
-from fastimagenet.training.callback_list import CallbackList, check_callbacks
-from fastimagenet.training.callbacks import Callback
-from fastimagenet.training.context import Parts, RunRequest, open_run
+from fastimagenet.training.callbacks import Callback, CallbackList, EarlyStopping, check_callbacks
+from fastimagenet.training.context import RunContext, open_run
 from fastimagenet.training.objective import Augment, Objective
-from fastimagenet.training.stopping import EarlyStopping, StopRequest, watching_for_notice
 from fastimagenet.training.trainer import Trainer
+from fastimagenet.user_code import supplying
 from fastimagenet.utils.console import Progress, show_messages
 
 log = logging.getLogger(__name__)
@@ -66,7 +62,7 @@ def train(
     optimizer: Callable[..., Any] | None = None,
     augment: Augment | None = None,
     callbacks: Sequence[Callback] = (),
-    **options: Unpack[OptionKeys],
+    **options: Any,
 ) -> Result:
     """Train a classifier on the store `data`, and keep the run in the folder `out`. The same call resumes it.
 
@@ -84,7 +80,7 @@ def train(
         optimizer: `optimizer(parameter_groups, lr=...)` returns a torch optimizer. A class such as `Adam` will do.
         augment: `augment(images, labels)` changes a batch on the device, and returns images or (images, targets).
         callbacks: `Callback` objects, which are told of the run's progress.
-        options: The other options of `fastimagenet train`, such as `device="cpu"` or `tensorboard=True`.
+        options: The other options of `fastimagenet train`, with underscores for their hyphens.
     """
     show_messages(is_first_rank(), unless_configured=True)
     objects = {"arch": network, "objective": objective, "optimizer": optimizer, "augment": augment}
@@ -96,16 +92,31 @@ def train(
     if not isinstance(seed, numbers.Integral | None):
         raise UserError(f"seed cannot be {seed!r}. Make it a whole number.")
     given = {key: code for key, code in objects.items() if code is not None}
-    with _sole_run(), user_code.supplying(given) as references:
+    with _sole_run(), supplying(given) as references:
         chosen = recipe_of_run(out, recipe, overrides, epochs, references)
         for warning in override_warnings(recipe, overrides):
             log.warning("%s", warning)
         typed = isinstance(recipe, str | Path) and not isinstance(overrides, Mapping)
         words = [str(recipe), *(word for each in overrides for word in ("--set", each))] if typed else ["SCHEDULE"]
-        request = RunRequest(
-            os.fspath(data), chosen, out, None if seed is None else int(seed), Options.checked(options), words
-        )
-        return _carry_out(request, check_callbacks(callbacks))
+        checked = Options.checked(options)
+        callbacks = check_callbacks(callbacks)
+        start_compiling()
+        trackers = trackers_for(checked)
+        name = str(out)
+        with open_run(os.fspath(data), chosen, checked, name, None if seed is None else int(seed), words) as context:
+            if context.saved.finished:
+                log.info("%s is already finished; nothing to do.", name)
+                rows = context.saved.final_table
+            else:
+                rows = _fit(context, callbacks, trackers)
+                folder = context.checkpointer.folder
+                name = folder.name if folder and folder.moved else name
+                log.info("Finished. The weights are in %s/model.safetensors.", name)
+    assert rows
+    last = rows[-1]
+    best = context.saved.info.best_of(rows) or best_row(rows)
+    assert best
+    return Result(name, last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)
 
 
 @contextmanager
@@ -123,31 +134,12 @@ def _sole_run() -> Iterator[None]:
         _running.release()
 
 
-def _carry_out(request: RunRequest, callbacks: Sequence[Callback]) -> Result:
-    start_compiling()
-    trackers = trackers_for(request.options)
-    stop = StopRequest()
-    watches = request.options.watch_spot and local_rank() == 0
-    with ExitStack() as held:
-        downloads = held.enter_context(ExitStack())
-        downloads.enter_context(keeping_downloads())
-        setup = held.enter_context(open_run(request))
-        held.enter_context(watching_for_notice(stop.ask) if watches else nullcontext())
-        rows = setup.start.table
-        out = str(request.out)
-        if setup.start.finished:
-            log.info("%s is already finished; nothing to do.", request.out)
-        else:
-            with Parts(setup) as parts, Progress(visible=setup.world.is_main) as progress:
-                downloads.close()
-                parts.prepare(progress.show)
-                first = [TimeLeft(parts), SlownessWarning(parts), ImbalanceWarning(setup.store), EarlyStopping()]
-                outputs = [*trackers, ProgressBar(progress), *([Profiler()] if setup.options.profile else [])]
-                Trainer(parts, CallbackList(parts.run, parts.step, first, callbacks, outputs), stop).fit()
-            rows = setup.world.from_rank(0, parts.run.history)  # each rank has its own clock
-            out = setup.folder.name if setup.folder and setup.folder.moved else out
-            log.info("Finished. The weights are in %s/model.safetensors.", out)
-    last = rows[-1]
-    best = setup.start.info.best_of(rows) or best_row(rows)
-    assert best
-    return Result(out, last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)
+def _fit(context: RunContext, callbacks: Sequence[Callback], trackers: Sequence[Callback]) -> list[Row]:
+    """Operations are callbacks like the user's. Return the table."""
+    with Progress(visible=context.world.is_main) as progress:
+        context.prepare(progress.show)
+        first = [TimeLeft(context), SlownessWarning(context), ImbalanceWarning(context), EarlyStopping()]
+        last = [*trackers, ProgressBar(progress), *([Profiler()] if context.options.profile else [])]
+        every = CallbackList(context.run, context.step, context.checkpointer.folder, first, callbacks, last)
+        Trainer(context, every).fit()
+    return context.world.from_rank(0, context.run.history)  # each rank has its own clock

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
-from fastimagenet.diagnostics import slowness
+from fastimagenet.diagnostics import run_warnings
 from fastimagenet.training import trainer
 
 
@@ -229,5 +229,5 @@ def never_wide(num_classes):
 
 def impatient(num_classes):
     """`paced`, in a process that judges slowness by every logged step."""
-    slowness.WINDOW_SECONDS = 0
+    run_warnings.WINDOW_SECONDS = 0
     return paced(num_classes)

@@ -1,9 +1,12 @@
-"""Checkpoints: safetensors files, so that loading one runs no code, written atomically and behind the loop."""
+"""Saving a run and restoring it. Checkpoints are safetensors files, so that loading one runs no code."""
 
+import logging
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,20 +14,285 @@ import torch
 
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.world import World
-from fastimagenet.errors import DivergedError, StoppedError, raised_by_user
-from fastimagenet.models.weight_files import Checkpoint, Description, Position, checkpoint_paths, write_tensors
-from fastimagenet.runs.mirror import Mirror
-from fastimagenet.runs.run_folder import RunFolder, is_run_file
-from fastimagenet.storage.s3 import is_s3
-from fastimagenet.utils.files import PARTIAL_SUFFIX, sole_writer, user_path
+from fastimagenet.errors import DivergedError, StoppedError, UserError, raised_by_user
+from fastimagenet.models.from_transformers import with_prefix
+from fastimagenet.models.weight_files import (
+    Checkpoint,
+    DamagedCheckpointError,
+    Description,
+    Position,
+    checkpoint_paths,
+    newest_checkpoint,
+    read_checkpoint,
+    read_final_weights,
+    write_tensors,
+)
+from fastimagenet.recipe import Recipe
+from fastimagenet.runs.locate import local_copy, local_path_of, writing_run
+from fastimagenet.runs.metrics import Record, Row, first_wrong_row
+from fastimagenet.runs.run_folder import RunFolder, RunInfo, is_run_file, record_divergence
+from fastimagenet.utils.files import PARTIAL_SUFFIX
+
+KEPT = 2  # so that a damaged newest one is not the end of the run
+
+Tensors = dict[str, torch.Tensor]
+
+log = logging.getLogger(__name__)
 
 
-def as_saved(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the form that files hold: contiguous, and fp32 if it is a float. It may be `tensor` itself."""
-    return (tensor.float() if tensor.is_floating_point() else tensor).contiguous()
+@dataclass
+class SavedRun:
+    """What a run folder holds."""
+
+    name: str  # the folder's, for messages
+    info: RunInfo
+    metrics: list[Record]
+    checkpoint: Checkpoint | None = None
+    checkpoint_name: str | None = None
+    final_table: list[Row] | None = None  # if it has the final weights
+    finished: bool = False  # on every machine
+
+    @property
+    def has_work(self) -> bool:
+        """Whether it has a checkpoint of its own or a result, which only the same inputs may go on from."""
+        return bool(self.checkpoint_name or self.final_table)
+
+    @property
+    def position(self) -> Position:
+        return self.checkpoint.position if self.checkpoint else Position()
 
 
-class Layout(NamedTuple):
+class Checkpointer:
+    """While it is open, no other job can write the run folder. All ranks make each call together.
+
+    Every machine keeps a `folder` unless it shares one with another, so losing a machine loses no checkpoint. A
+    checkpoint is written while training goes on, and a failed write is raised by the next call.
+    """
+
+    def __init__(self, out: str | Path, world: World, minutes: float = 0) -> None:
+        self.folder: RunFolder | None = None
+        self._out = out
+        self._world = world
+        self._minutes = minutes
+        self._last_saved = time.monotonic()
+        self._publish: Callable[[], None] = lambda: None  # brings a remote folder up to date
+        self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
+        self._writing: Future[None] | None = None
+        self._buffers = SnapshotBuffers()
+
+    def __enter__(self) -> Self:
+        root = local_path_of(self._out)
+        keeps = _is_first_to_see(root, self._world) if root else self._world.is_main
+
+        def claim() -> None:
+            if keeps:
+                self.folder, self._publish = held.enter_context(writing_run(self._out))
+
+        with ExitStack() as held:
+            self._world.from_each(claim)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Publish what the trackers wrote as they closed. The other ranks wait, or torchrun would end this one."""
+        self._thread.shutdown()
+        on_all_ranks = error is None or (isinstance(error, StoppedError | DivergedError) and not raised_by_user(error))
+        with self._held, suppress(Exception) if error else nullcontext():  # the first error is the one to show
+            if on_all_ranks:
+                self._world.from_each(self._publish)
+            else:
+                self._publish()
+
+    def restore(self, info_for: Callable[[RunFolder], RunInfo]) -> SavedRun:
+        """Return the copy of the run that has come furthest. `info_for` refuses a folder that holds another run."""
+        own: SavedRun | None = None
+
+        def look() -> tuple[int, ...]:
+            nonlocal own
+            if not self.folder:
+                return ()
+            own = _read_folder(self.folder, info_for(self.folder))
+            return bool(own.final_table), own.position.epoch, own.position.step, len(own.info.starts)
+
+        found = self._world.from_each(look)
+        saved = self._world.from_rank(found.index(max(found)), own)
+        assert saved
+        # A machine that missed the end gets its copy by resuming from the last checkpoint.
+        saved.finished = all(each[0] for each in found if each)
+        return saved
+
+    def save_info(self, info: RunInfo) -> None:
+        """Record a start. This also takes an earlier start's divergence off a remote folder."""
+        if self.folder:
+            self.folder.write_info(info)
+        self._world.from_each(self._publish)
+        self._last_saved = time.monotonic()
+
+    def reserve(self, live: Tensors) -> None:
+        """Set aside the memory for snapshots of `live` now, so that the first `save` is as quick as the others."""
+        if self.folder:
+            self._buffers.begin(live)()
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._last_saved >= 60 * self._minutes
+
+    def save(
+        self,
+        description: Description,
+        position: Position,
+        live: Tensors,
+        on_host: Tensors | None = None,
+        best: dict[str, str] | None = None,
+    ) -> None:
+        """Start saving the `live` tensors, which training goes on changing, and those `on_host`, which it does not.
+
+        `best` maps a model's names to those in `live`, and also has those tensors saved as best.safetensors.
+        """
+        if folder := self.folder:
+            self.wait()
+            copies = self._buffers.begin(live)
+
+            def write() -> None:
+                _write(folder, Checkpoint(description, position, copies() | (on_host or {})), best)
+                self._publish()
+
+            self._writing = self._thread.submit(write)
+        self._last_saved = time.monotonic()
+
+    def save_final(self, description: Description, weights: Tensors) -> None:
+        """All ranks wait, so that any of them can read the weights as soon as `train` returns."""
+        self._write_now(lambda folder: write_tensors(folder.weights_path, snapshot(weights), description))
+
+    def record_divergence(self, epoch: int, sign: str) -> str | None:
+        """Return where the user will find the last good checkpoint."""
+        self._write_now(lambda folder: record_divergence(folder.root, epoch, sign))
+        return self._world.from_rank(0, _newest_name(self.folder) if self.folder else None)
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing = self._writing
+        self._writing = None
+        if writing:
+            writing.result()
+
+    def _write_now(self, write: Callable[[RunFolder], None]) -> None:
+        def write_own() -> None:
+            self.wait()
+            if self.folder:
+                write(self.folder)
+            self._publish()
+
+        self._world.from_each(write_own)
+
+
+def _is_first_to_see(root: Path, world: World) -> bool:
+    """Whether no lower rank has the same folder. Each machine leaves a mark in its own, and looks for the others'."""
+    first_here = world.is_main or local_rank() == 0
+    mark = root / f".mark-{uuid.uuid4().hex}"
+
+    def leave_mark() -> str | None:
+        if first_here:
+            root.mkdir(parents=True, exist_ok=True)
+            mark.touch()
+        return mark.name if first_here else None
+
+    try:
+        marks = world.from_each(leave_mark)
+        shared = any(name and (root / name).exists() for name in marks[: world.rank])
+        world.from_each(lambda: None)  # all have looked
+    finally:
+        with suppress(OSError):
+            mark.unlink()
+    return first_here and not shared
+
+
+def _write(folder: RunFolder, checkpoint: Checkpoint, best: dict[str, str] | None) -> None:
+    if best:  # first, since a run that resumes from the checkpoint does not come back to this validation
+        weights = {name: checkpoint.tensors[saved_as] for name, saved_as in best.items()}
+        write_tensors(folder.best_path, weights, checkpoint.description)
+    position = checkpoint.position
+    folder.checkpoints_path.mkdir(exist_ok=True)
+    path = folder.checkpoints_path / f"epoch-{position.epoch:05}-step-{position.step:07}.safetensors"
+    write_tensors(path, checkpoint.tensors, checkpoint.description, position=position.model_dump_json())
+    _prune(folder.checkpoints_path, path.name)
+
+
+def _prune(folder: Path, newest: str) -> None:
+    """Delete older checkpoints and half-written ones. A file under any other name is the user's."""
+    # Any that sort after the newest are damaged, or the run would have resumed from them.
+    kept = [path for path in checkpoint_paths(folder) if path.name <= newest][-KEPT:]
+    for path in list(folder.iterdir()):
+        if path not in kept and is_run_file(f"checkpoints/{path.name.removesuffix(PARTIAL_SUFFIX)}"):
+            path.unlink()
+
+
+def _newest_name(folder: RunFolder) -> str | None:
+    paths = checkpoint_paths(folder.checkpoints_path)
+    return f"{folder.name}/checkpoints/{paths[-1].name}" if paths else None
+
+
+def _read_folder(folder: RunFolder, info: RunInfo) -> SavedRun:
+    checkpoint = newest_checkpoint(folder.checkpoints_path)
+    saved = SavedRun(folder.name, info, folder.read_metrics(), checkpoint, _newest_name(folder) if checkpoint else None)
+    if not folder.weights_path.exists():
+        return saved
+    try:
+        read_final_weights(folder)
+    except DamagedCheckpointError as error:
+        if not checkpoint:
+            raise UserError(f"{error} The run has no checkpoint. Restore the file, or choose another --out.") from None
+        log.warning("%s Making it again from the last checkpoint.", error)
+        return saved
+    # The checkpoint has the accuracies unrounded, but a finished run's checkpoints may have been deleted.
+    tables = filter(None, (saved.position.rows, folder.read_table()))
+    if not (sound := [rows for rows in tables if first_wrong_row(rows, saved.metrics) is None]):
+        raise UserError(
+            f"{folder.name} is finished, but its log.tsv is damaged or differs from its metrics.jsonl. Restore them, "
+            "or score the weights with `fastimagenet evaluate`."
+        )
+    saved.final_table = max(sound, key=len)
+    return saved
+
+
+def checkpoint_to_continue(location: str, recipe: Recipe, classes: list[str]) -> Checkpoint:
+    """Return another run's checkpoint, as the one that this run begins at."""
+    with local_copy(location) as path:
+        if not path.is_file():
+            raise UserError(f"There is no checkpoint file {location}. Give one from a run's checkpoints/ folder.")
+        checkpoint = read_checkpoint(path)
+    theirs = checkpoint.description
+    if (theirs.arch, theirs.blurpool, theirs.classes) != (with_prefix(recipe.arch), recipe.blurpool, classes):
+        raise UserError(
+            f"{location} has another arch, blurpool or other classes than this run. Continue from one that matches, "
+            "or fine-tune with --set pretrained=FILE."
+        )
+    if theirs.flip_average != recipe.flip_average:
+        raise UserError(
+            f"{location} brings its table, whose accuracies would be labelled wrongly under another flip_average. "
+            f"Add --set flip_average={str(theirs.flip_average).lower()}; `evaluate` scores the result either way."
+        )
+    if theirs.holdout != recipe.holdout:
+        raise UserError(
+            f"{location} was trained and scored with holdout = {theirs.holdout:g}, and brings its table. "
+            f"Add --set holdout={theirs.holdout:g}."
+        )
+    if checkpoint.position.epoch >= recipe.epochs:
+        raise UserError(f"{location} has done {checkpoint.position.epoch} epochs. Continue it with a longer recipe.")
+    # The loss scale's trouble is left behind. So is a place within the epoch, which may have other steps now.
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("scale.")}
+    afresh = {"step": 0, "stopping": False}
+    return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update=afresh), tensors)
+
+
+def snapshot(live: Tensors) -> Tensors:
+    """Wait for the device, and return copies on the CPU that are the caller's to keep. Floats become fp32."""
+    return {name: _as_saved(tensor.detach().to("cpu", copy=True)) for name, tensor in live.items()}
+
+
+class _Slot(NamedTuple):
     """Where a tensor lies in a list of blocks of bytes."""
 
     block: int
@@ -48,20 +316,20 @@ class SnapshotBuffers:
     def __init__(self) -> None:
         self._allocate([], {}, pinned=False)
 
-    def begin(self, live: dict[str, torch.Tensor]) -> Callable[[], dict[str, torch.Tensor]]:
+    def begin(self, live: Tensors) -> Callable[[], Tensors]:
         """Queue the copies behind the device's work, overwriting the last snapshot.
 
-        The function returned waits for them, in any thread, and gives the tensors `as_saved`.
+        The function returned waits for them, in any thread, and gives the tensors in the form that files hold.
         """
-        blocks, layouts = _blocks_of(live)
+        blocks, slots = _blocks_of(live)
         gpu = next((block.device for block in blocks if block.is_cuda), None)
-        if layouts != self._layouts:
-            self._allocate(blocks, layouts, pinned=gpu is not None)
+        if slots != self._slots:
+            self._allocate(blocks, slots, pinned=gpu is not None)
         torch._foreach_copy_(self._blocks, blocks, non_blocking=True)
         # A blocking event lets its waiter sleep, where another would spin on a core.
         copied = torch.cuda.current_stream(gpu).record_event(torch.cuda.Event(blocking=True)) if gpu else None
 
-        def finish() -> dict[str, torch.Tensor]:
+        def finish() -> Tensors:
             if copied:
                 with torch.cuda.device(gpu):  # a new thread starts on GPU 0
                     copied.synchronize()
@@ -71,188 +339,24 @@ class SnapshotBuffers:
 
         return finish
 
-    def _allocate(self, blocks: list[torch.Tensor], layouts: dict[str, Layout], pinned: bool) -> None:
+    def _allocate(self, blocks: list[torch.Tensor], slots: dict[str, _Slot], pinned: bool) -> None:
         self._blocks = [torch.empty(block.shape, dtype=torch.uint8, pin_memory=pinned) for block in blocks]
-        views = {name: layout.view(self._blocks) for name, layout in layouts.items()}
-        self._saved = {name: as_saved(view) for name, view in views.items()}
+        views = {name: slot.view(self._blocks) for name, slot in slots.items()}
+        self._saved = {name: _as_saved(view) for name, view in views.items()}
         self._to_convert = {name: view for name, view in views.items() if view is not self._saved[name]}
-        self._layouts = layouts
+        self._slots = slots
 
 
-def _blocks_of(live: dict[str, torch.Tensor]) -> tuple[list[torch.Tensor], dict[str, Layout]]:
+def _blocks_of(live: Tensors) -> tuple[list[torch.Tensor], dict[str, _Slot]]:
     numbers: dict[torch.UntypedStorage, int] = {}
-    layouts = {}
+    slots = {}
     for name, each in live.items():
         storage = each.untyped_storage()
         number = numbers.setdefault(storage, len(numbers))
-        layouts[name] = Layout(number, storage.nbytes(), each.dtype, each.storage_offset(), each.shape, each.stride())
-    return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in numbers], layouts
+        slots[name] = _Slot(number, storage.nbytes(), each.dtype, each.storage_offset(), each.shape, each.stride())
+    return [torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage) for storage in numbers], slots
 
 
-class RunWriter:
-    """A run folder that this process alone may write."""
-
-    def __init__(self, out: str | Path, held: ExitStack) -> None:
-        self._mirror = held.enter_context(Mirror(str(out))) if is_s3(out) else None
-        if self._mirror:
-            self.folder = self._mirror.folder
-        else:
-            root = user_path(out)
-            self.folder = RunFolder(held.enter_context(sole_writer(root)), shown_as=str(root))
-
-    def publish(self) -> None:
-        """Bring a folder on S3 up to date."""
-        if self._mirror:
-            self._mirror.push()
-
-
-def appoint_run_writer(out: str | Path, world: World, held: ExitStack) -> RunWriter | None:
-    """Every machine keeps a copy unless it shares the folder with another, so losing one loses no checkpoint."""
-    keeps = world.is_main if is_s3(out) else _first_to_see(user_path(out), world)
-    run_writer = None
-
-    def claim() -> None:
-        nonlocal run_writer
-        run_writer = RunWriter(out, held) if keeps else None
-
-    def publish() -> None:
-        if run_writer:
-            run_writer.publish()
-
-    def leave(_: object, error: BaseException | None, __: object) -> None:
-        """Publish what the trackers wrote as they closed. The other ranks wait, or torchrun would end this one."""
-        if error is None:
-            world.from_each(publish)
-            return
-        with suppress(Exception):  # the first error is the one to show
-            if isinstance(error, StoppedError | DivergedError) and not raised_by_user(error):  # on all ranks, then
-                world.from_each(publish)
-            else:
-                publish()
-
-    world.from_each(claim)
-    held.push(leave)
-    return run_writer
-
-
-def _first_to_see(root: Path, world: World) -> bool:
-    """Whether no lower rank has the same folder. Each machine leaves a mark in its own, and looks for the others'."""
-    first_here = world.is_main or local_rank() == 0
-    mark = root / f".mark-{uuid.uuid4().hex}"
-
-    def leave_mark() -> str | None:
-        if first_here:
-            root.mkdir(parents=True, exist_ok=True)
-            mark.touch()
-        return mark.name if first_here else None
-
-    try:
-        marks = world.from_each(leave_mark)
-        shared = any(name and (root / name).exists() for name in marks[: world.rank])
-        world.from_each(lambda: None)  # all have looked
-    finally:
-        with suppress(OSError):
-            mark.unlink()
-    return first_here and not shared
-
-
-KEPT = 2  # so that a damaged newest one is not the end of the run
-
-
-def snapshot(live: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Wait for the device, and return copies on the CPU that are the caller's to keep. Floats become fp32."""
-    return {name: as_saved(tensor.detach().to("cpu", copy=True)) for name, tensor in live.items()}
-
-
-class CheckpointWriter:
-    """Writes one checkpoint at a time while training goes on. A failed write is raised by the next call.
-
-    On a rank that is no `run_writer` it does nothing.
-    """
-
-    def __init__(self, run_writer: RunWriter | None) -> None:
-        self._run_writer = run_writer
-        self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
-        self._writing: Future[None] | None = None
-        self._buffers = SnapshotBuffers()
-
-    def reserve(self, live: dict[str, torch.Tensor]) -> None:
-        """Set aside the memory for snapshots of `live` now, so that the first `save` is as quick as the others."""
-        if self._run_writer:
-            self.wait()
-            self._buffers.begin(live)()
-
-    def save(
-        self,
-        description: Description,
-        position: Position,
-        live: dict[str, torch.Tensor],
-        on_host: dict[str, torch.Tensor] | None = None,
-        best: dict[str, str] | None = None,
-    ) -> None:
-        """Start saving the `live` tensors, which training goes on changing, and those `on_host`, which it does not.
-
-        `best` maps a model's names to those in `live`, and also has those tensors saved as best.safetensors.
-        """
-        if run_writer := self._run_writer:
-            self.wait()
-            copies = self._buffers.begin(live)
-            self._writing = self._thread.submit(
-                lambda: _write(run_writer, Checkpoint(description, position, copies() | (on_host or {})), best)
-            )
-
-    def save_final(self, description: Description, weights: dict[str, torch.Tensor]) -> None:
-        self.wait()
-        if self._run_writer:
-            write_tensors(self._run_writer.folder.weights_path, snapshot(weights), description)
-        self.publish()
-
-    def publish(self) -> None:
-        """Bring a folder on S3 up to date now."""
-        self.wait()
-        if self._run_writer:
-            self._run_writer.publish()
-
-    def newest(self) -> str | None:
-        """Where the user will find the last checkpoint."""
-        self.wait()
-        paths = checkpoint_paths(self._run_writer.folder.checkpoints_path) if self._run_writer else []
-        return f"{self._run_writer.folder.name}/checkpoints/{paths[-1].name}" if self._run_writer and paths else None
-
-    def check(self) -> None:
-        if self._writing and self._writing.done():
-            self.wait()
-
-    def wait(self) -> None:
-        writing = self._writing
-        self._writing = None
-        if writing:
-            writing.result()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()
-
-
-def _write(run_writer: RunWriter, checkpoint: Checkpoint, best: dict[str, str] | None) -> None:
-    if best:  # first, since a run that resumes from the checkpoint does not come back to this validation
-        weights = {name: checkpoint.tensors[saved_as] for name, saved_as in best.items()}
-        write_tensors(run_writer.folder.best_path, weights, checkpoint.description)
-    position = checkpoint.position
-    run_writer.folder.checkpoints_path.mkdir(exist_ok=True)
-    name = f"epoch-{position.epoch:05}-step-{position.step:07}.safetensors"
-    path = run_writer.folder.checkpoints_path / name
-    write_tensors(path, checkpoint.tensors, checkpoint.description, position=position.model_dump_json())
-    _prune(run_writer.folder.checkpoints_path, name)
-    run_writer.publish()
-
-
-def _prune(folder: Path, newest: str) -> None:
-    """Delete older checkpoints and half-written ones. A file under any other name is the user's."""
-    # Any that sort after the newest are damaged, or the run would have resumed from them.
-    kept = [path for path in checkpoint_paths(folder) if path.name <= newest][-KEPT:]
-    for path in list(folder.iterdir()):
-        if path not in kept and is_run_file(f"checkpoints/{path.name.removesuffix(PARTIAL_SUFFIX)}"):
-            path.unlink()
+def _as_saved(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the form that files hold: contiguous, and fp32 if it is a float. It may be `tensor` itself."""
+    return (tensor.float() if tensor.is_floating_point() else tensor).contiguous()

@@ -1,19 +1,24 @@
-"""The batches of a whole run, in the order in which its loop takes them."""
+"""The batches of a whole run: which stored images it reads, how its ranks share a step, and in what order."""
 
 import logging
 import math
-import shlex
-from collections.abc import Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from rich.filesize import decimal
 
 from fastimagenet.data.loader.framing import Framing
 from fastimagenet.data.loader.plans import Place, Plan, TrainingPlanner, ValidationPlanner
+from fastimagenet.data.loader.prefetch import Batch, Prefetcher
+from fastimagenet.data.loader.renderer import Renderer, Stage
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.store.format import parse_size, size_rank, sorted_sizes
+from fastimagenet.data.store.format import Size, parse_size, size_rank, sorted_sizes
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset
 from fastimagenet.distributed.world import World
@@ -23,6 +28,11 @@ from fastimagenet.recipe import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.runs.inputs import ChosenSize
 from fastimagenet.runs.locate import local_store
 from fastimagenet.runs.metrics import HELD_OUT_NOTICE
+
+LONG_RATIO = 1.9  # 16:9 passes, and 2:1 does not
+MOST_LONG_SHARE = 0.25
+
+ChosenSizes = dict[str, dict[str, ChosenSize]]  # by split, then by the size that the recipe asks for
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +44,146 @@ class Shard(NamedTuple):
     start: int  # in the global batch
     images: int
     weight: float  # its images over the mean shard's
+
+
+class RunData:
+    """`plans` is the one order of a run's batches. A single prefetcher follows it, and so never pauses between them."""
+
+    def __init__(
+        self, store: Store, sizes: ChosenSizes, recipe: Recipe, seed: int, world: World, framing: Framing | None = None
+    ) -> None:
+        images = {
+            (split, wanted): _open_chosen(store, split, wanted, chosen)
+            for split, by_size in sizes.items()
+            for wanted, chosen in by_size.items()
+        }
+        self.sources = list(images.values())
+        self.classes = len(store.classes)
+        if recipe.holdout:
+            log.info("Accuracies are on %d %s.", store.split("val").images, HELD_OUT_NOTICE)
+        else:
+            for each in {each.size: each for each in self.sources if each.split == "val"}.values():
+                warn_if_lossy(each)
+        self.shards: dict[Phase, list[Shard]] = {}
+        self.training: dict[Phase, TrainingPlanner] = {}
+        self.validation: dict[Phase, ValidationPlanner] = {}
+        for phase in {epoch.phase for epoch in plan_epochs(recipe, store.split("train").images)}:
+            self.shards[phase] = shards_of(world.rank, world.size, recipe.ranks, phase.batch)
+            self.training[phase] = training_planner(images["train", str(phase.source)], recipe, phase, seed, framing)
+            if "val" in sizes:
+                self.validation[phase] = validation_planner(images["val", str(phase.val_source)], phase, world, framing)
+        self._coming: deque[tuple[int, str]] = deque()  # the epoch and split of each batch that the prefetcher has
+
+    def plans(self, epochs: Sequence[Epoch], first_step: int) -> Iterator[Plan]:
+        for epoch in epochs:
+            for step in range(first_step if epoch is epochs[0] else 0, epoch.steps):
+                for shard in self.shards[epoch.phase]:
+                    yield plan_of_shard(self.training[epoch.phase], epoch, step, shard)
+            validation = self.validation[epoch.phase]
+            for step, batch in enumerate(validation.batches if epoch.validates else ()):
+                yield replace(validation.plan(batch), place=Place("val", epoch.number, step))
+
+    def start(
+        self,
+        prefetcher: Prefetcher,
+        epochs: Sequence[Epoch],
+        first_step: int,
+        timed: Callable[[Callable[[], Batch]], Batch],
+        on_batch: Callable[[], None],
+    ) -> None:
+        """Set `prefetcher` to work on `epochs`. Training batches are taken through `timed`."""
+
+        def noted_plans() -> Iterator[Plan]:
+            for plan in self.plans(epochs, first_step):
+                assert plan.place
+                self._coming.append((plan.place.epoch, plan.place.split))
+                yield plan
+
+        self._take = prefetcher.take
+        self._timed = timed
+        self._on_batch = on_batch
+        prefetcher.follow(noted_plans())
+
+    def steps(self, epoch: Epoch) -> Iterator[tuple[int, Iterator[Batch]]]:
+        """Yield the number of each step that `epoch` has left, and its batches: one for each of this rank's shards."""
+        return groupby(self._batches(epoch, "train"), attrgetter("place.step"))
+
+    def validation_batches(self, epoch: Epoch) -> Iterator[Batch]:
+        return self._batches(epoch, "val")
+
+    def stages(self, epochs: Sequence[Epoch]) -> list[Stage]:
+        """Group `epochs` by the stored sizes that they read."""
+
+        def sources(epoch: Epoch) -> list[StoredImages]:
+            return [self.training[epoch.phase].images, self.validation[epoch.phase].images]
+
+        groups = [list(group) for _, group in groupby(epochs, lambda epoch: [each.size for each in sources(epoch)])]
+        return [
+            Stage(
+                sources(group[0])[: 1 + any(epoch.validates for epoch in group)],
+                sorted({epoch.phase_number for epoch in group}),
+            )
+            for group in groups
+        ]
+
+    def _batches(self, epoch: Epoch, split: str) -> Iterator[Batch]:
+        """Earlier batches that the loop has left out are dropped."""
+        wanted = epoch.number, split
+        while self._coming and self._coming[0] <= wanted:  # "train" sorts before "val"
+            self._on_batch()
+            if self._coming.popleft() != wanted:
+                self._take()
+            else:
+                yield self._timed(self._take) if split == "train" else self._take()
+
+
+def plan_of_shard(planner: TrainingPlanner, epoch: Epoch, step: int, shard: Shard) -> Plan:
+    plan = planner.plan(epoch.number, step * epoch.global_batch + shard.start, shard.images)
+    return replace(plan, place=Place("train", epoch.number, step))
+
+
+def training_planner(
+    images: StoredImages, recipe: Recipe, phase: Phase, seed: int, framing: Framing | None = None
+) -> TrainingPlanner:
+    augmenting = recipe.model_dump(include={"flip", "randaugment", "randaugment_ops", "color_jitter", "random_erasing"})
+    weighted = images.balanced if recipe.sampling == "balanced" else None
+    fitting = (framing or Framing()).model_dump(include={"interpolation", "resize_mode"})
+    fitting |= recipe.model_dump(include=set(fitting), exclude_none=True)
+    return TrainingPlanner(images, phase.size, phase.min_scale, seed, weighted=weighted, **augmenting, **fitting)
+
+
+def validation_planner(
+    images: StoredImages, phase: Phase, world: World, framing: Framing | None = None
+) -> ValidationPlanner:
+    batch = min(phase.batch, VAL_BATCH)
+    return ValidationPlanner(images, phase.val_size, batch, phase.rect_val, world.rank, world.size, framing)
+
+
+def training_shape(phase: Phase) -> Hashable:
+    """Return a key that is equal for phases whose steps take the same time."""
+    return phase.size, phase.batch, phase.source
+
+
+def validation_shape(phase: Phase) -> Hashable:
+    return phase.val_size, phase.batch, phase.val_source, phase.rect_val
+
+
+def shards_of(process: int, processes: int, ranks: int, batch: int) -> list[Shard]:
+    """The shards of one process. Where `processes` does not divide `ranks` they are more, and no larger."""
+    each = shards_per_process(ranks, processes)
+    count = each * processes
+    total = ranks * batch
+    if count != ranks and total < 2 * count:
+        raise UserError(
+            f"A global batch of {total} is too small to share among {processes} processes. "
+            f"Use a number that divides the recipe's {ranks} ranks, or --rescale."
+        )
+    shards = []
+    for number in range(process * each, (process + 1) * each):
+        start = total * number // count
+        stop = total * (number + 1) // count
+        shards.append(Shard(number, start, stop - start, (stop - start) * count / total))
+    return shards
 
 
 def shards_per_process(ranks: int, processes: int) -> int:
@@ -59,98 +209,37 @@ def check_processes(recipes: Sequence[Recipe], processes: int) -> None:
         warn_unless_divided(ranks, processes)
 
 
-def shards_of(process: int, processes: int, ranks: int, batch: int) -> list[Shard]:
-    """The shards of one process. Where `processes` does not divide `ranks` they are more, and no larger."""
-    each = shards_per_process(ranks, processes)
-    count = each * processes
-    total = ranks * batch
-    if count != ranks and total < 2 * count:
-        raise UserError(
-            f"A global batch of {total} is too small to share among {processes} processes. "
-            f"Use a number that divides the recipe's {ranks} ranks, or --rescale."
-        )
-    shards = []
-    for number in range(process * each, (process + 1) * each):
-        start = total * number // count
-        stop = total * (number + 1) // count
-        shards.append(Shard(number, start, stop - start, (stop - start) * count / total))
-    return shards
-
-
-LONG_RATIO, MOST_LONG_SHARE = 1.9, 0.25  # 16:9 passes, and 2:1 does not
-
-ChosenSizes = dict[str, dict[str, ChosenSize]]
-
-
 def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
     """Return the images that `recipe` trains and validates on, staged first if they are on S3."""
     return subset(local_store(data, recipe, run), recipe.classes or None, recipe.fraction, recipe.holdout)
 
 
-def pin_sources(store: Store, recipe: Recipe, schedule_arguments: Sequence[str]) -> ChosenSizes:
+def choose_sizes(
+    store: Store, recipe: Recipe, prep_options: str | None = None, splits: Sequence[str] = ("train", "val")
+) -> ChosenSizes:
     """Choose the stored size for each that `recipe` asks for. A resumed run reads the same, even if more are packed."""
-    pins: ChosenSizes = {}
-    for split, wanted_sizes in recipe.stored_sizes().items():
-        pins[split] = {}
-        for wanted in sorted_sizes(wanted_sizes):
-            size = store.size_at_least(split, wanted, shlex.join(["--for", *schedule_arguments]))
-            pins[split][str(wanted)] = ChosenSize(size=size, checksum=store.split(split).columns[str(size)].index_crc)
-    return pins
+
+    def choose(split: str, wanted: Size) -> ChosenSize:
+        size = store.size_at_least(split, wanted, prep_options)
+        return ChosenSize(size=size, checksum=store.split(split).columns[str(size)].index_crc)
+
+    asked = recipe.stored_sizes()
+    return {split: {str(wanted): choose(split, wanted) for wanted in sorted_sizes(asked[split])} for split in splits}
 
 
-class RunData:
-    def __init__(
-        self, store: Store, pins: ChosenSizes, recipe: Recipe, seed: int, world: World, framing: Framing | None = None
-    ) -> None:
-        images = {
-            (split, wanted): _open_pinned(store, split, wanted, pin)
-            for split, by_size in pins.items()
-            for wanted, pin in by_size.items()
-        }
-        self.sources = list(images.values())
-        self.classes = len(store.classes)
-        if recipe.holdout:
-            log.info("Accuracies are on %d %s.", store.split("val").images, HELD_OUT_NOTICE)
-        else:
-            for each in {each.size: each for each in self.sources if each.split == "val"}.values():
-                warn_if_lossy(each)
-        phases = {epoch.phase for epoch in plan_epochs(recipe, store.split("train").images)}
-        self.shards = {phase: shards_of(world.rank, world.size, recipe.ranks, phase.batch) for phase in phases}
-        self.training = {
-            phase: training_planner(images["train", str(phase.source)], recipe, phase, seed, framing)
-            for phase in phases
-        }
-        self.validation = {
-            phase: validation_planner(images["val", str(phase.val_source)], phase, world, framing) for phase in phases
-        }
-
-    def plans(self, epochs: Sequence[Epoch], first_step: int) -> Iterator[Plan]:
-        for epoch in epochs:
-            training = self.training[epoch.phase]
-            validation = self.validation[epoch.phase]
-            for step in range(first_step if epoch is epochs[0] else 0, epoch.steps):
-                for shard in self.shards[epoch.phase]:
-                    plan = training.plan(epoch.number, step * epoch.global_batch + shard.start, shard.images)
-                    yield replace(plan, place=Place("train", epoch.number, step))
-            for step, batch in enumerate(validation.batches if epoch.validates else ()):
-                yield replace(validation.plan(batch), place=Place("val", epoch.number, step))
-
-
-def training_planner(
-    images: StoredImages, recipe: Recipe, phase: Phase, seed: int, framing: Framing | None = None
-) -> TrainingPlanner:
-    augmenting = recipe.model_dump(include={"flip", "randaugment", "randaugment_ops", "color_jitter", "random_erasing"})
-    weighted = images.balanced if recipe.sampling == "balanced" else None
-    fitting = (framing or Framing()).model_dump(include={"interpolation", "resize_mode"})
-    fitting |= recipe.model_dump(include=set(fitting), exclude_none=True)
-    return TrainingPlanner(images, phase.size, phase.min_scale, seed, weighted=weighted, **augmenting, **fitting)
-
-
-def validation_planner(
-    images: StoredImages, phase: Phase, world: World, framing: Framing | None = None
-) -> ValidationPlanner:
-    batch = min(phase.batch, VAL_BATCH)
-    return ValidationPlanner(images, phase.val_size, batch, phase.rect_val, world.rank, world.size, framing)
+def _open_chosen(store: Store, split: str, wanted: str, chosen: ChosenSize) -> StoredImages:
+    column = store.split(split).columns.get(str(chosen.size))
+    if column is None or column.index_crc != chosen.checksum:
+        raise UserError(
+            f"This run reads {split} images of size {chosen.size}, and {store.root} "
+            f"{'lacks them' if column is None else 'has them with other pixels'}. "
+            "Use the store that the run began with, on every machine, or choose another --out."
+        )
+    size = parse_size(str(chosen.size))
+    if str(size) != wanted:
+        which = "next size up" if size_rank(size) > size_rank(parse_size(wanted)) else "largest training size"
+        log.info("The recipe asks for %s images of size %s; reading the %s, %s.", split, wanted, which, size)
+    return StoredImages(store, split, size)
 
 
 def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
@@ -167,25 +256,21 @@ def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
         )
 
 
-def _open_pinned(store: Store, split: str, wanted: str, pin: ChosenSize) -> StoredImages:
-    column = store.split(split).columns.get(str(pin.size))
-    if column is None or column.index_crc != pin.checksum:
-        raise UserError(
-            f"This run reads {split} images of size {pin.size}, and {store.root} "
-            f"{'lacks them' if column is None else 'has them with other pixels'}. "
-            "Use the store that the run began with, on every machine, or choose another --out."
-        )
-    size = parse_size(str(pin.size))
-    if str(size) != wanted:
-        which = "next size up" if size_rank(size) > size_rank(parse_size(wanted)) else "largest training size"
-        log.info("The recipe asks for %s images of size %s; reading the %s, %s.", split, wanted, which, size)
-    return StoredImages(store, split, size)
+def announce_loaders(renderer: Renderer, stages: Sequence[Stage]) -> list[dict[str, Any]]:
+    """Say which path each stage takes, and return the same for run.json."""
+    record = []
+    lines = []
+    for number, (sources, phases) in enumerate(stages):
+        paths = {images: renderer.path_of(images, number) for images in sources}
+        record.append({"phases": phases} | {images.split: path for images, path in paths.items()})
+        title = f"phase {phases[0]}" if len(phases) == 1 else f"phases {phases[0]} to {phases[-1]}"
+        lines.append(f"Loader for {title}: {', '.join(_described(*each) for each in paths.items())}.")
+    all_on_cpu = {each.get(split, "cpu") for each in record for split in ("train", "val")} == {"cpu"}
+    for line in ["Loader for every phase: cpu."] if all_on_cpu else lines:
+        log.info("%s", line)
+    return record
 
 
-def training_shape(phase: Phase) -> Hashable:
-    """Return a key that is equal for phases whose steps take the same time."""
-    return phase.size, phase.batch, phase.source
-
-
-def validation_shape(phase: Phase) -> Hashable:
-    return phase.val_size, phase.batch, phase.val_source, phase.rect_val
+def _described(images: StoredImages, path: str) -> str:
+    held = f", {decimal(images.column.nbytes)}" if path == "resident" else ""
+    return f"{path} for {images} ({images.column.encoding}{held})"

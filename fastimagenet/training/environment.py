@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.cuda.nccl
 
-import fastimagenet
+from fastimagenet import __version__
 from fastimagenet.data.loader.renderer import Renderer
 from fastimagenet.distributed.world import World
 from fastimagenet.options import Options
@@ -66,7 +66,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def library_versions(device: torch.device) -> dict[str, Any]:
-    versions: dict[str, Any] = {"fastimagenet": fastimagenet.__version__, "python": platform.python_version()}
+    versions: dict[str, Any] = {"fastimagenet": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "numba", "pillow")}
     if device.type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fastimagenet.inference.validation import Score
+from fastimagenet.models.weight_files import Position
 from fastimagenet.recipe import Epoch
 from fastimagenet.runs.metrics import ENDS_EARLY, TABLE_ROW, Row, console_lines
 from fastimagenet.training.callbacks import Metrics
-from fastimagenet.training.context import RunSetup
+from fastimagenet.training.context import RunContext
 
 log = logging.getLogger(__name__)
 
@@ -18,41 +19,43 @@ log = logging.getLogger(__name__)
 class MetricsLog:
     """Every rank has one. Only the ranks that have the run folder write it, and only the first prints."""
 
-    def __init__(self, setup: RunSetup, rows: list[Row]) -> None:
-        self._start = setup.start
-        self._folder = setup.folder
-        self._prints = setup.world.is_main
-        self._flip_averaged = setup.recipe.flip_average
-        self._origin = setup.started - 3600 * setup.start.position.hours
+    _score: Score | None  # of this epoch
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self._folder = context.checkpointer.folder
+        self._rows = context.run.history
+        # Time spent on work that a crash threw away was still spent.
+        hours = max([context.saved.position.hours, *(record["hours"] for record in context.saved.metrics)])
+        self._origin = context.started - 3600 * hours
         self._lap_started = time.monotonic()
-        self._seconds = Counter[str]()
-        self._images = 0
-        self._loss_sum = 0.0
-        self._losses = 0
-        self._score: Score | None = None
-        self.rows = rows
+        self._begin_epoch()
 
     @property
     def hours(self) -> float:
         return (time.monotonic() - self._origin) / 3600
 
-    def begin(self, epochs: list[Epoch], seconds: dict[str, float]) -> None:
+    def begin(self) -> None:
         """Drop the records that a resumed run will make again, and record this start."""
-        position = self._start.position
-        done = 0
+        context = self._context
+        position = context.saved.position
+        kept = [record for record in context.saved.metrics if _comes_before(record, position)]
         if self._folder:
-            self._folder.write_metrics(self._start.metrics)
-        self._write_table(console_lines(self.rows, self._flip_averaged))
-        for record in self._start.metrics:  # an epoch that is resumed midway still gets figures for the whole of it
+            self._folder.write_metrics(kept)
+        self._write_table(self._rows, header=True)
+        done = 0
+        for record in kept:  # an epoch that is resumed midway still gets figures for the whole of it
             if (record["kind"], record["epoch"]) == ("steps", position.epoch):
-                self._count(epochs[position.epoch], record["step"] - done, record.get("loss"), record["seconds"])
+                epoch = context.epochs[position.epoch]
+                self._count(epoch, record["step"] - done, record.get("loss"), record["seconds"])
                 done = record["step"]
         place = {"kind": "start", "epoch": position.epoch, "step": position.step, "hours": self.hours}
-        self.write(place | {"seconds": seconds})
+        self.write(place | {"seconds": context.seconds_to_start()})
         self._lap()
 
-    def of_steps(self, epoch: Epoch, done: int, steps: int, waited: float, values: Mapping[str, float]) -> Metrics:
+    def of_steps(self, epoch: Epoch, done: int, steps: int, values: Mapping[str, float]) -> Metrics:
         """Return the record of the last `steps` steps, with which `done` of this epoch's are done."""
+        waited = max(lap.waiting for lap in self._context.timer.lap_all_ranks())
         seconds = self._lap()
         split = {"data": waited, "compute": max(seconds - waited, 0.0)}
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
@@ -65,8 +68,8 @@ class MetricsLog:
         self._score = score
         if score.not_finite:
             log.warning("%d of the scored images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
-        self.rows.append(Row(epoch.number, self.hours, score.top1, score.top5))
-        self._write_table(console_lines(self.rows[-1:], self._flip_averaged, header=False))
+        self._rows.append(Row(epoch.number, self.hours, score.top1, score.top5))
+        self._write_table(self._rows[-1:], header=False)
 
     def add_save(self) -> None:
         self._seconds.update({"save": self._lap()})
@@ -91,24 +94,27 @@ class MetricsLog:
 
     def end_epoch(self, record: Metrics, stopping: bool) -> None:
         """A run that is `stopping` early ends with this epoch if it was validated."""
-        validated = {TABLE_ROW: str(self.rows[-1]), **({ENDS_EARLY: True} if stopping else {})} if self._score else {}
+        validated = {TABLE_ROW: str(self._rows[-1]), **({ENDS_EARLY: True} if stopping else {})} if self._score else {}
         self.write(record | {"hours": self.hours} | validated)
-        self._seconds = Counter()
-        self._score = None
-        self._images = 0
-        self._loss_sum = 0.0
-        self._losses = 0
+        self._begin_epoch()
 
     def write(self, record: Metrics) -> None:
         if self._folder:
             self._folder.append_metrics(record)
 
+    def _begin_epoch(self) -> None:
+        self._seconds = Counter[str]()
+        self._score = None
+        self._images = 0
+        self._loss_sum = 0.0
+        self._losses = 0
+
     def _count(self, epoch: Epoch, steps: int, loss: float | None, seconds: dict[str, float]) -> None:
         self._seconds.update(seconds)
         self._images += steps * epoch.global_batch
         if loss is not None:
-            self._loss_sum = self._loss_sum + loss * steps
-            self._losses = self._losses + steps
+            self._loss_sum += loss * steps
+            self._losses += steps
 
     def _lap(self) -> float:
         before = self._lap_started
@@ -127,8 +133,16 @@ class MetricsLog:
             "lr": epoch.rate(done - 1),
         }
 
-    def _write_table(self, lines: list[str]) -> None:
+    def _write_table(self, new_rows: list[Row], header: bool) -> None:
+        flip_averaged = self._context.recipe.flip_average
         if self._folder:
-            self._folder.write_table(self.rows, self._flip_averaged)
-        if self._prints:
-            print(*lines, sep="\n", flush=True)
+            self._folder.write_table(self._rows, flip_averaged)
+        if self._context.world.is_main:
+            print(*console_lines(new_rows, flip_averaged, header=header), sep="\n", flush=True)
+
+
+def _comes_before(record: Metrics, position: Position) -> bool:
+    """Whether the checkpoint at `position` holds the work of `record`, so that it will not be done again."""
+    if record["kind"] == "epoch":
+        return record["epoch"] < position.epoch
+    return (record["epoch"], record["step"]) <= (position.epoch, position.step)

@@ -1,7 +1,8 @@
-"""What training minimises. An objective runs the network on a batch, and returns the loss."""
+"""What training minimises. An objective runs the network on an augmented batch, and returns the loss."""
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,20 +11,28 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.transforms import v2
 
-from fastimagenet import user_code
 from fastimagenet.data.loader.prefetch import Batch
-from fastimagenet.errors import UserError
+from fastimagenet.data.store.reader import Store
+from fastimagenet.distributed.world import World
+from fastimagenet.errors import UserError, some_of
 from fastimagenet.models.layers import logits_of
+from fastimagenet.models.matching import outputs_by_class, require_same_appearance
+from fastimagenet.models.preprocessing import Preprocessing
+from fastimagenet.models.trained import Trained, as_classifier, load_trained
+from fastimagenet.models.weight_files import Description
 from fastimagenet.recipe import Recipe
+from fastimagenet.user_code import load_callable
 
-log = logging.getLogger(__name__)
-
-
+LOSS_LIBRARIES = ("torch.nn", "timm.loss")
+# Enough to catch a transform that is applied to only some batches.
+CLAMPING_TRIES = 16
 # The keys that metrics.jsonl already has, and that an objective's terms would overwrite.
 _RESERVED_NAMES = {
     *("kind", "epoch", "step", "hours", "phase", "size", "images_seen", "lr", "images_per_second", "seconds"),
     *("eta_seconds", "gradient_norm", "loss_scale", "skipped_so_far"),
 }
+
+log = logging.getLogger(__name__)
 
 
 class TrainingBatch(NamedTuple):
@@ -39,6 +48,8 @@ class TrainingBatch(NamedTuple):
 
 # Returns the mean loss over the batch, or a dict of "loss" and other terms to log.
 Objective = Callable[[nn.Module, TrainingBatch], torch.Tensor | Mapping[str, torch.Tensor]]
+# From (images, labels) to images, or to (images, targets).
+Augment = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | tuple[torch.Tensor, torch.Tensor]]
 
 
 class RecipeLoss:
@@ -56,17 +67,34 @@ class RecipeLoss:
         weights = None
         if self._class_weights is not None:
             weights = targets @ self._class_weights if targets.ndim == 2 else self._class_weights[targets]
-        if not self._bce and weights is None:
-            return F.cross_entropy(logits, targets, label_smoothing=self._smoothing)
-        if not self._bce and weights is not None:
-            return (
-                F.cross_entropy(logits, targets, label_smoothing=self._smoothing, reduction="none") * weights
-            ).mean()
+        if not self._bce:
+            loss = partial(F.cross_entropy, logits, targets, label_smoothing=self._smoothing)
+            return loss() if weights is None else (loss(reduction="none") * weights).mean()
         shares = targets if targets.ndim == 2 else torch.zeros_like(logits).scatter_(1, targets[:, None], 1.0)
         smoothed = shares * (1 - self._smoothing) + self._smoothing / logits.shape[1]
         weights = None if weights is None else weights[:, None]
         # Summed over the classes, so that the rates of cross-entropy carry over.
         return F.binary_cross_entropy_with_logits(logits, smoothed, weights, reduction="sum") / len(logits)
+
+
+def objective_for(
+    recipe: Recipe, store: Store, student: Preprocessing, world: World, resumed: Description | None = None
+) -> Objective:
+    """Return the user's objective, distillation, or the recipe's plain loss."""
+    if recipe.objective:
+        if recipe.objective.startswith(LOSS_LIBRARIES):
+            raise UserError(
+                f"{recipe.objective} is a loss of (outputs, targets), and an objective takes (network, batch). Wrap "
+                "it: def objective(network, batch): return loss(network(batch.images).float(), batch.targets)"
+            )
+        return load_callable("objective", recipe.objective, "network", "batch")
+    weights = class_weights_for(recipe, store.labels("train"), len(store.classes))
+    label_loss = RecipeLoss(recipe, None if weights is None else weights.to(world.device))
+    if not recipe.teacher:
+        return label_loss
+    distillation = Distillation(recipe, label_loss, store.classes, student, resumed)
+    require_same_appearance(distillation.description, store, "train")
+    return distillation
 
 
 def class_weights_for(recipe: Recipe, labels: np.ndarray, classes: int) -> torch.Tensor | None:
@@ -102,13 +130,6 @@ def split_terms(result: object) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     return loss, terms
 
 
-# From (images, labels) to images, or to (images, targets).
-Augment = Callable[[torch.Tensor, torch.Tensor], torch.Tensor | tuple[torch.Tensor, torch.Tensor]]
-
-# Enough to catch a transform that is applied to only some batches.
-CLAMPING_TRIES = 16
-
-
 class BatchAugmentation:
     """This runs outside the step's CUDA graph, so it may draw random numbers on the CPU."""
 
@@ -117,7 +138,7 @@ class BatchAugmentation:
         self._classes = classes
         self._augment: Augment | None = None
         if recipe.augment:
-            self._augment = user_code.load_callable("augment", recipe.augment, "images", "labels")
+            self._augment = load_callable("augment", recipe.augment, "images", "labels")
         self._mixup = v2.MixUp(alpha=recipe.mixup, num_classes=classes) if recipe.mixup else None
         self._cutmix = v2.CutMix(alpha=recipe.cutmix, num_classes=classes) if recipe.cutmix else None
 
@@ -166,3 +187,75 @@ class BatchAugmentation:
     def _misfit(self, value: object, wanted: str) -> UserError:
         found = f"a tensor of shape {list(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
         return UserError(f"augment {self._recipe.augment!r} returned {found}. It must return {wanted}.")
+
+
+class Distillation(nn.Module):
+    """Mixes the recipe's loss with the divergence from a teacher (Hinton, Vinyals and Dean, 2015).
+
+    The teacher sees the same augmented images, at its own size.
+    """
+
+    outputs: torch.Tensor
+    scale: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        label_loss: RecipeLoss,
+        classes: list[str],
+        student: Preprocessing,
+        resumed: Description | None = None,
+    ) -> None:
+        super().__init__()
+        load = partial(load_trained, recipe.teacher, recipe.teacher_arch or None)
+        resizes = recipe.teacher_resize and not (resumed and resumed.teacher_size is None)
+        if resizes and (teacher := load()).has_own_size:
+            self.teacher_size: int | None = teacher.size
+        else:
+            size, *_ = sizes = sorted({size for phase in recipe.phases for size in phase.sizes()})
+            teacher = load(size, rect=len(sizes) > 1)
+            self.teacher_size = None
+        teacher = as_classifier(teacher, recipe.teacher)
+        self.description = teacher.description
+        self._filter = teacher.preprocessing.interpolation
+        self.teacher = teacher.network.requires_grad_(False)
+        self.label_loss = label_loss
+        self.weight = recipe.distill_weight
+        self.temperature = recipe.distill_temperature
+        self.register_buffer("outputs", _outputs_for(classes, teacher))
+        # From the student's normalisation to the teacher's.
+        ours, theirs = (
+            torch.tensor([each.mean, each.std])[..., None, None] for each in (student, teacher.preprocessing)
+        )
+        self.register_buffer("scale", ours[1] / theirs[1])
+        self.register_buffer("shift", (ours[0] - theirs[0]) / theirs[1])
+
+    def forward(self, network: nn.Module, batch: TrainingBatch) -> dict[str, torch.Tensor]:
+        images = torch.addcmul(self.shift, batch.images, self.scale)
+        if self.teacher_size not in (None, images.shape[-1]):
+            # A CPU antialiases only in fp32.
+            images = F.interpolate(images.float(), self.teacher_size, mode=self._filter, antialias=True).to(
+                images.dtype
+            )
+        taught = logits_of(self.teacher(images)).float()[:, self.outputs]
+        logits = logits_of(network(batch.images)).float()
+        student, teacher = (F.log_softmax(each / self.temperature, 1) for each in (logits, taught))
+        # The square keeps the gradient's size the same at any temperature.
+        divergence = F.kl_div(student, teacher, reduction="batchmean", log_target=True) * self.temperature**2
+        label_loss = self.label_loss.of_logits(logits, batch.targets)
+        loss = torch.lerp(label_loss, divergence, self.weight)
+        return {"loss": loss, "label_loss": label_loss, "distillation_loss": divergence}
+
+
+def _outputs_for(classes: list[str], teacher: Trained) -> torch.Tensor:
+    """Return the teacher's output for each of the student's classes."""
+    try:
+        output_of = outputs_by_class(classes, classes, teacher)
+    except UserError:
+        unknown = [name for name in classes if name not in (teacher.classes or ())]
+        raise UserError(
+            f"The teacher has {teacher.outputs} classes, and does not name {some_of(unknown, 3)}. "
+            "Choose a teacher that was trained on all of this run's classes."
+        ) from None
+    return torch.tensor([output_of[name] for name in classes])

@@ -21,7 +21,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.recipe import Recipe, plan_epochs
-from fastimagenet.training.data import shards_of, training_planner, validation_planner
+from fastimagenet.training.data import plan_of_shard, shards_of, training_planner, validation_planner
 from fastimagenet.training.objective import BatchAugmentation
 
 DEFAULT_SIZE = 224
@@ -84,7 +84,7 @@ class Preview:
             if start >= count:
                 return
             # The whole of a rank's batch, since its first image is mixed with its last.
-            plan = planner.plan(epoch.number, start, shard.images)
+            plan = plan_of_shard(planner, epoch, step, shard)
             batch = _render(prefetcher, plan)
             _seed_as_the_step_does(derive_key("dropout", self._seed, epoch.steps_before + step, shard.number))
             images, targets = augment(batch)

@@ -1,4 +1,4 @@
-"""Stopping a run: on a signal, on EC2's notice, at its target, or when nothing moves."""
+"""Stopping a run: on a signal, on EC2's notice that it takes the machine back, or when nothing moves."""
 
 import http.client
 import json
@@ -17,9 +17,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from fastimagenet.distributed.ranks import rank_and_host
-from fastimagenet.inference.validation import Score
-from fastimagenet.runs.metrics import Target
-from fastimagenet.training.callbacks import Callback, Run
+
+POLL_SECONDS = 5.0  # for a notice, as AWS advises
+TIMEOUT_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -107,10 +107,6 @@ class Watchdog:
                 os._exit(1)  # the stuck thread cannot be made to raise
 
 
-POLL_SECONDS = 5.0  # as AWS advises
-TIMEOUT_SECONDS = 2.0
-
-
 class MetadataError(Exception):
     pass
 
@@ -129,10 +125,9 @@ def interruption_time() -> str | None:
     address = metadata_address()
     try:
         token = _request("PUT", f"{address}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"})
+        url = f"{address}/latest/meta-data/spot/instance-action"
         try:
-            notice = _request(
-                "GET", f"{address}/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token}
-            )
+            notice = _request("GET", url, {"X-aws-ec2-metadata-token": token})
         except urllib.error.HTTPError as error:
             if error.code == 404:
                 return None
@@ -177,26 +172,3 @@ def _request(method: str, url: str, headers: dict[str, str]) -> str:
     without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy would answer for itself
     with without_proxy.open(urllib.request.Request(url, None, headers, method=method), None, TIMEOUT_SECONDS) as reply:
         return reply.read().decode()
-
-
-class EarlyStopping(Callback):
-    def on_start(self, run: Run) -> None:
-        if run.history:  # the checkpoint may be from another run, or from a version that did not record stopping
-            self._stop_at_target(run)
-
-    def on_validation(self, run: Run, score: Score) -> None:
-        self._stop_at_target(run)
-        best = run.best
-        patience = run.recipe.patience
-        if best and patience and sum(row.epoch > best.epoch for row in run.history) >= patience:
-            log.info("Stopping: top-1 has not improved since epoch %d.", best.epoch)
-            run.stop()
-
-    def _stop_at_target(self, run: Run) -> None:
-        if run.recipe.stop_at:
-            target = Target.parse(run.recipe.stop_at)
-            row = run.history[-1]
-            if getattr(row, target.metric) >= target.percent:
-                label = ", flip-averaged" * run.recipe.flip_average
-                log.info("Stopping: epoch %d reached %s%s.", row.epoch, target, label)
-                run.stop()

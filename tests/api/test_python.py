@@ -84,11 +84,12 @@ def test_pack_refuses_what_the_command_line_would(shapes, tmp_path, arguments):
     assert not (tmp_path / "data").exists()
 
 
-def test_a_loop_that_skips_a_validation_is_stopped_before_it_trains_on_those_images(quick_train, monkeypatch):
+def test_a_loop_that_skips_a_validation_trains_on_the_same_images(quick_train, tmp_path, monkeypatch):
+    quick_train("whole")
     validate = Trainer._validate
     monkeypatch.setattr(Trainer, "_validate", lambda trainer, epoch: epoch.number == 1 or validate(trainer, epoch))
-    with pytest.raises(RuntimeError, match=r"asked for Place\(split='train', epoch=2.*got Place\(split='val', epoch=1"):
-        quick_train()
+    assert [row.epoch for row in quick_train().history] == [0, 2, 3]
+    assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
 def test_validation_loss_and_per_class_accuracy_are_those_of_a_plain_loop(quick_train, store, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from ranks import on_ranks
 
 from fastimagenet.data.loader import renderer
-from fastimagenet.diagnostics.doctor.figures import Disk, Machine, Speeds
-from fastimagenet.diagnostics.doctor.machine import check_machines, file_system_of
+from fastimagenet.diagnostics.doctor.machine import Disk, Machine, check_machines, file_system_of
+from fastimagenet.diagnostics.doctor.speeds import Speeds
 from fastimagenet.diagnostics.doctor.verdicts import find_bottlenecks, predict, shapes_to_measure
 from fastimagenet.distributed.gpus import has_kernels
 from fastimagenet.options import Options

@@ -3,14 +3,15 @@
 import gzip
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from ranks import on_ranks
 
 from fastimagenet.data.loader import renderer
-from fastimagenet.diagnostics import slowness
-from fastimagenet.diagnostics.progress import Costs, Forecast
-from fastimagenet.diagnostics.slowness import RankResources, SlownessWatch, Usage
+from fastimagenet.diagnostics import progress, run_warnings
+from fastimagenet.diagnostics.progress import Costs, TimeLeft
+from fastimagenet.diagnostics.run_warnings import RankResources, SlownessWatch, Usage
 from fastimagenet.recipe import load_recipe, plan_epochs
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.data import training_shape, validation_shape
@@ -18,23 +19,26 @@ from fastimagenet.training.data import training_shape, validation_shape
 HEALTHY = Usage(seconds=5, waiting=0.1, working=4.5, cpu=20, reads=0)
 
 
-def test_the_forecast_corrects_the_rehearsals_prices_by_what_has_run(recipe):
+def test_the_time_left_corrects_the_trials_times_by_what_has_run(recipe, monkeypatch):
     epochs = plan_epochs(load_recipe(recipe, ["val_every=2"]), 3200)
     steps = Costs({training_shape(epochs[n].phase): seconds for n, seconds in ((0, 0.05), (2, 0.1), (3, 0.2))})
-    forecast = Forecast(epochs, steps, Costs({validation_shape(epochs[n].phase): n for n in (1, 3)}))
-    forecast.trained(epochs[0], steps=50, seconds=5)
-    assert forecast.seconds_left(0, 50) == pytest.approx(150 * 0.1 + 100 * 0.2 + 200 * 0.4 + 1 + 3)
-    forecast.validated(epochs[1].phase, seconds=2)
-    forecast.saved(0.5)
-    forecast.trained(epochs[3], steps=100, seconds=3)
-    assert forecast.seconds_left(3, 100) == pytest.approx(3 + 6 + 0.5)
+    validations = Costs({validation_shape(epochs[n].phase): n for n in (1, 3)})
+    monkeypatch.setattr(progress, "measure_costs", lambda _: (steps, validations))
+    left = TimeLeft(SimpleNamespace(epochs=epochs))
+    left.on_start(SimpleNamespace(step=0))
+    left.on_log(SimpleNamespace(epoch=0, step=50), line := {"step": 50, "seconds": {"data": 1, "compute": 4}})
+    assert line["eta_seconds"] == pytest.approx(150 * 0.1 + 100 * 0.2 + 200 * 0.4 + 1 + 3)
+    left.on_epoch(SimpleNamespace(epoch=1), line := {"seconds": {"validate": 2}})
+    line["seconds"]["save"] = 0.5
+    left.on_log(SimpleNamespace(epoch=3, step=150), line := {"step": 100, "seconds": {"compute": 3}})
+    assert line["eta_seconds"] == pytest.approx(3 + 6 + 0.5)
 
 
 @pytest.fixture
 def warnings_from(monkeypatch):
     def watch(*windows):
         said, watching = [], SlownessWatch([RankResources(f"host{n}", 8, 8, 32) for n in range(3)])
-        monkeypatch.setattr(slowness.log, "warning", lambda text, *values: said.append(text % values))
+        monkeypatch.setattr(run_warnings.log, "warning", lambda text, *values: said.append(text % values))
         for usage in windows:
             watching.observe([HEALTHY, HEALTHY, usage])
         return said
@@ -61,7 +65,7 @@ def test_a_sustained_trouble_gives_one_warning_and_a_passing_one_none(warnings_f
 def test_a_starved_run_warns_once(cli, store, recipe, tmp_path, monkeypatch, device):
     render = renderer.render_crops
     monkeypatch.setattr(renderer, "render_crops", lambda *arguments: time.sleep(0.04) or render(*arguments))
-    monkeypatch.setattr(slowness, "WINDOW_SECONDS", 0)
+    monkeypatch.setattr(run_warnings, "WINDOW_SECONDS", 0)
     settings = (
         "--set=ranks=1",
         "--set=size=16",

@@ -3,7 +3,6 @@
 import errno
 import os
 import threading
-from contextlib import ExitStack
 
 import pytest
 import safetensors.torch
@@ -11,9 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastimagenet.distributed.world import World
 from fastimagenet.models import weight_files
 from fastimagenet.models.weight_files import DTYPE_NAMES, Description, Position, file_pieces, write_tensors
-from fastimagenet.training.checkpoint import CheckpointWriter, RunWriter, SnapshotBuffers, snapshot
+from fastimagenet.training.checkpoint import Checkpointer, SnapshotBuffers, snapshot
 
 DESCRIPTION = Description(arch="resnet18", classes=["a", "b"], val_size=32, val_source="full", rect_val=False)
 
@@ -40,8 +40,8 @@ def expected_of(live):
 
 @pytest.fixture
 def writer(tmp_path):
-    with ExitStack() as held:
-        yield held.enter_context(CheckpointWriter(RunWriter(tmp_path, held)))
+    with Checkpointer(tmp_path, World(torch.device("cpu"))) as checkpointer:
+        yield checkpointer
 
 
 SAFETENSORS = tuple(map(int, safetensors.__version__.split(".")[:2]))

@@ -12,8 +12,7 @@ from support import metrics_of
 import fastimagenet as fi
 from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.recipe import load_recipe
-from fastimagenet.training.distillation import Distillation
-from fastimagenet.training.objective import RecipeLoss, class_weights_for
+from fastimagenet.training.objective import Distillation, RecipeLoss, class_weights_for
 
 
 @given(st.lists(st.integers(0, 5), min_size=1, max_size=40), st.sampled_from(["cross-entropy", "bce"]))

@@ -14,7 +14,7 @@ from fastimagenet.data.sources.synthetic import CLASSES
 from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.world import World
 from fastimagenet.recipe import load_recipe, plan_epochs
-from fastimagenet.training.data import RunData, pin_sources, store_for
+from fastimagenet.training.data import RunData, choose_sizes, store_for
 
 CHOSEN = [CLASSES[7], CLASSES[2], CLASSES[4]]
 EVERYTHING = {"fraction": 0.8, "sampling": "balanced", "color_jitter": 0.4, "random_erasing": 0.5}
@@ -80,13 +80,13 @@ def test_labels_follow_the_listed_classes_and_indices_the_whole_store(store, rec
 def test_balanced_epochs_keep_their_length_and_are_the_same_on_any_number_of_ranks(long_tailed, recipe):
     chosen = load_recipe(recipe, {"sampling": "balanced", "batch": 1, "color_jitter": 0.4, "random_erasing": 1})
     store = store_for(long_tailed, chosen, None)
-    pins, epochs = pin_sources(store, chosen, []), plan_epochs(chosen, 55)
+    sizes, epochs = choose_sizes(store, chosen), plan_epochs(chosen, 55)
 
     def drawn(epoch, ranks):
         plans = [
             plan
             for rank in range(ranks)
-            for plan in RunData(store, pins, chosen, 0, World("cpu", rank, ranks)).plans([epoch], 0)
+            for plan in RunData(store, sizes, chosen, 0, World("cpu", rank, ranks)).plans([epoch], 0)
             if plan.place.split == "train"
         ]
         assert all(plan.jitter.any() and plan.erased.any() for plan in plans)

@@ -79,7 +79,7 @@ def test_the_optimizer_receives_the_rates_that_show_prints(cli, command, recipe,
     ):
         cli(*command(run)).ok()
     shown = cli("schedule", "show", recipe, "--images", 100, "--json").json()["epochs"]
-    received = list(itertools.dropwhile(lambda rates: rates == [0] * 3, received))  # the rehearsal
+    received = list(itertools.dropwhile(lambda rates: rates == [0] * 3, received))  # the dry runs
     for epoch in shown:
         rates, received = received[: epoch["steps"]], received[epoch["steps"] :]
         assert rates[0] == pytest.approx([epoch["lr_first"]] * 3, rel=1e-7)

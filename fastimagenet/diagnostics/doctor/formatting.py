@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fastimagenet.diagnostics.doctor.examine import Diagnosis
-from fastimagenet.diagnostics.doctor.figures import Speeds
+from fastimagenet.diagnostics.doctor.speeds import Speeds
 from fastimagenet.diagnostics.doctor.verdicts import shape_of
 from fastimagenet.utils.console import format_duration
 
@@ -18,6 +18,7 @@ _COLUMNS = {
     "all_reduce": "all-reduce",
     "together": "together",
 }
+_SPEED_KEYS = ("loader", "host", "model", "all_reduce", "together", "batch_tried", "captured")
 _WIDTH = 116
 
 
@@ -91,8 +92,7 @@ def _shape(diagnosis: Diagnosis, speeds: Speeds) -> dict[str, Any]:
         "phases": sorted({each.phase_number for each in diagnosis.epochs if shape_of(each) == shape_of(speeds)}),
         **speeds.phase.model_dump(include={"size", "source", "batch"}),
         **{f"disk_{state}": disk and getattr(disk, state) for state in ("cold", "now", "warm")},
-        **{part: getattr(speeds, part) for part in ("loader", "host", "model", "all_reduce", "together")},
-        **{key: getattr(speeds, key) for key in ("batch_tried", "captured")},
+        **{key: getattr(speeds, key) for key in _SPEED_KEYS},
         "loader_by_rank": speeds.loaders,
         "model_by_rank": speeds.models,
         "waiting": speeds.waiting if speeds.together else None,

@@ -12,7 +12,9 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -21,13 +23,62 @@ from rich.filesize import decimal
 
 from fastimagenet.data.loader.prefetch import CACHEABLE_SHARE
 from fastimagenet.data.store.reader import Column
-from fastimagenet.diagnostics.doctor.figures import Check, Disk, Machine
 from fastimagenet.distributed.gpus import LEAST_DRIVER, missing_kernels
 from fastimagenet.distributed.ranks import local_ranks
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import some_of
 from fastimagenet.training.environment import describe_device, library_versions
 from fastimagenet.utils.limits import cpu_quota, job_affinity, usable_memory
+
+# Of memory. The rest goes to the processes themselves.
+CACHE_SHARE = 0.8
+_REMOTE = re.compile(
+    r"nfs\d?|cifs|smb\w*|lustre|gpfs|beegfs|ceph|glusterfs|wekafs|panfs|afs|9p|virtiofs|fuse(?!blk)(?!.*overlay).*"
+)
+# What Linux reads, by default, around a page that a mapping lacks.
+READ_AROUND = 128 << 10
+# The loader's read-ahead keeps many requests in flight.
+READ_AHEAD_DEPTH = 32
+MAX_READS = 50_000
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A machine's hardware, limits and versions, as one rank sees them."""
+
+    host: str
+    device: str
+    on_gpu: bool
+    processes: int  # on this machine
+    workers: int  # loader threads a process
+    cores: int  # that the machine has
+    affinity: int
+    quota: float | None  # in cores
+    memory: int  # bytes
+    file_system: str | None  # the store's
+    versions: dict[str, str]
+    capability: tuple[int, int] | None = None  # the GPU's
+    architectures: list[str] = field(default_factory=list)  # that torch has kernels for
+
+    @property
+    def allowed(self) -> float:
+        """The cores that the job may use."""
+        return min(self.affinity, self.quota or self.affinity)
+
+
+class Disk(NamedTuple):
+    """Images/s that one stored size can be read at."""
+
+    cold: float | None  # past the page cache; None where the file system has no way past it
+    now: float  # with as much of it cached as there was
+    warm: float
+    nbytes: int
+
+
+class Check(NamedTuple):
+    name: str
+    ok: bool
+    text: str
 
 
 def describe_machine(device: torch.device, workers: int, store: Path | None) -> Machine:
@@ -68,13 +119,6 @@ def _driver_version() -> str | None:
         return subprocess.run(query, capture_output=True, text=True, check=True, timeout=20).stdout.split()[0]
     except (subprocess.SubprocessError, IndexError):
         return "not answering"
-
-
-# Of memory. The rest goes to the processes themselves.
-CACHE_SHARE = 0.8
-_REMOTE = re.compile(
-    r"nfs\d?|cifs|smb\w*|lustre|gpfs|beegfs|ceph|glusterfs|wekafs|panfs|afs|9p|virtiofs|fuse(?!blk)(?!.*overlay).*"
-)
 
 
 def check_machines(machines: Sequence[Machine], stored_bytes: int | None) -> list[Check]:
@@ -157,13 +201,6 @@ def _device(machine: Machine) -> Check:
     major, minor = machine.capability
     sound = f"torch has kernels for the {machine.device} (compute capability {major}.{minor})."
     return Check("device", not fault, fault or sound)
-
-
-# What Linux reads, by default, around a page that a mapping lacks.
-READ_AROUND = 128 << 10
-# The loader's read-ahead keeps many requests in flight.
-READ_AHEAD_DEPTH = 32
-MAX_READS = 50_000
 
 
 def measure_disk(column: Column, workers: int, seconds: float, world: World) -> Disk:

@@ -1,4 +1,4 @@
-"""Noticing, while a run trains, that it waits for data or for one rank."""
+"""What a run warns of as it trains: that it waits for data or for one rank, or that top-1 hides rare classes."""
 
 import logging
 import platform
@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimagenet.distributed.ranks import cpus_per_rank
+from fastimagenet.inference.validation import Score
 from fastimagenet.training.callbacks import Callback, Metrics, Run
-from fastimagenet.training.context import Parts
+from fastimagenet.training.context import RunContext
 from fastimagenet.utils.limits import available_cpus
 
 # A warning needs this many windows in a row, each this long, so that a hiccup gives none.
@@ -22,6 +23,10 @@ WAIT_SHARE = 0.2
 STRAGGLER_RATIO = 1.3
 # Threads that keep this share of their cores busy are short of cores, and not of bytes.
 BUSY_SHARE = 0.7
+# ImageNet's largest class has under twice the images of its smallest.
+IMBALANCE_RATIO = 10
+# A gap between top-1 and the mean over the classes, in points, that changes what a reader would conclude.
+MISLEADING_GAP = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +48,31 @@ class RankResources(NamedTuple):
     machine_cores: int  # that the job may use there
 
 
-def straggler(seconds: Sequence[float]) -> tuple[int, float] | None:
-    """The rank that takes much longer over the same work than the others do, and how many times as long."""
-    slowest = int(np.argmax(seconds))
-    others = [each for rank, each in enumerate(seconds) if rank != slowest]
-    if others and (usual := statistics.median(others)) and seconds[slowest] >= STRAGGLER_RATIO * usual:
-        return slowest, seconds[slowest] / usual
-    return None
+class SlownessWarning(Callback):
+    """Gathers every rank's usage at each logged step, and has it watched."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._world = context.world
+        self._timer = context.timer
+        own = RankResources(platform.node(), context.renderer.workers, cpus_per_rank(), available_cpus())
+        self._watch = SlownessWatch(self._world.from_each(lambda: own))
+
+    def on_start(self, run: Run) -> None:
+        self._before = _counters()
+
+    def on_epoch(self, run: Run, metrics: Metrics) -> None:
+        self._before = _counters()  # validation is no part of it
+
+    def on_log(self, run: Run, metrics: Metrics) -> None:
+        before = self._before
+        self._before = _counters()
+        counters = zip(self._world.gather((self._before - before).tolist()), self._timer.laps, strict=True)
+        self._watch.observe([Usage(seconds, *lap, cpu, reads) for (seconds, cpu, reads), lap in counters])
+
+
+def _counters() -> np.ndarray:
+    own = resource.getrusage(resource.RUSAGE_SELF)
+    return np.array([time.monotonic(), own.ru_utime + own.ru_stime, own.ru_majflt + own.ru_inblock])
 
 
 class SlownessWatch:
@@ -111,28 +134,38 @@ class SlownessWatch:
         )
 
 
-class SlownessWarning(Callback):
-    """Gathers every rank's usage at each logged step, and has it watched."""
+def straggler(seconds: Sequence[float]) -> tuple[int, float] | None:
+    """The rank that takes much longer over the same work than the others do, and how many times as long."""
+    slowest = int(np.argmax(seconds))
+    others = [each for rank, each in enumerate(seconds) if rank != slowest]
+    if others and (usual := statistics.median(others)) and seconds[slowest] >= STRAGGLER_RATIO * usual:
+        return slowest, seconds[slowest] / usual
+    return None
 
-    def __init__(self, parts: Parts) -> None:
-        self._world = parts.setup.world
-        self._timer = parts.timer
-        own = RankResources(platform.node(), parts.renderer.workers, cpus_per_rank(), available_cpus())
-        self._watch = SlownessWatch(self._world.from_each(lambda: own))
+
+class ImbalanceWarning(Callback):
+    def __init__(self, context: RunContext) -> None:
+        assert context.store
+        self._counts = np.bincount(context.store.labels("train"))
+        self._score: Score | None = None
 
     def on_start(self, run: Run) -> None:
-        self._before = _counters()
+        most = self._counts.max()
+        fewest = self._counts[self._counts > 0].min()
+        if most >= IMBALANCE_RATIO * fewest and (run.recipe.sampling, run.recipe.class_weights) == ("shuffle", "none"):
+            log.warning(
+                "The classes have from %d to %d training images, so the rare ones may not be learnt. "
+                'Try sampling = "balanced" or class_weights = "balanced". '
+                "metrics.jsonl has the mean accuracy over the classes as mean_per_class.",
+                *(fewest, most),
+            )
 
-    def on_epoch(self, run: Run, metrics: Metrics) -> None:
-        self._before = _counters()  # validation is no part of it
+    def on_validation(self, run: Run, score: Score) -> None:
+        self._score = score
 
-    def on_log(self, run: Run, metrics: Metrics) -> None:
-        before = self._before
-        self._before = _counters()
-        counters = zip(self._world.gather((self._before - before).tolist()), self._timer.laps, strict=True)
-        self._watch.observe([Usage(seconds, *lap, cpu, reads) for (seconds, cpu, reads), lap in counters])
-
-
-def _counters() -> np.ndarray:
-    own = resource.getrusage(resource.RUSAGE_SELF)
-    return np.array([time.monotonic(), own.ru_utime + own.ru_stime, own.ru_majflt + own.ru_inblock])
+    def on_end(self, run: Run) -> None:
+        if (score := self._score) and score.top1 - score.mean_per_class >= MISLEADING_GAP:
+            log.warning(
+                "Top-1 is %.1f%%, but the mean over the classes is only %.1f%%, and %d of %d classes are at 0%%.",
+                *(score.top1, score.mean_per_class, [*score.per_class.values()].count(0), len(score.per_class)),
+            )
