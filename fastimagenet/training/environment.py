@@ -1,4 +1,4 @@
-"""A record of what a run was started with, and on."""
+"""What run.json records of each start: the command, the versions and the hardware."""
 
 import datetime
 import os

@@ -17,9 +17,13 @@ from fastimagenet.recipe import Epoch, Phase
 from fastimagenet.training.data import RunData, Shard, validation_shape
 from fastimagenet.training.step.step import PassKind, Step, pass_kinds
 
+# Of a GPU's memory, for what no trial shows: fragmentation, an optimizer's first step, and the user's callbacks.
+MARGIN_SHARE = 0.05
+BATCH_BYTES_A_PIXEL = 16  # in fp32, with the bytes that it is made from
+
 
 @dataclass(eq=False)
-class Shape:
+class StepShape:
     """One image size and batch."""
 
     first: Epoch  # that has it
@@ -65,18 +69,13 @@ class Shape:
         )
 
 
-def shapes_of(epochs: Sequence[Epoch], shards: Mapping[Phase, Sequence[Shard]]) -> dict[tuple[int, int], Shape]:
+def shapes_of(epochs: Sequence[Epoch], shards: Mapping[Phase, Sequence[Shard]]) -> dict[tuple[int, int], StepShape]:
     """The shapes of `epochs` in order of appearance, by size and batch."""
-    shapes: dict[tuple[int, int], Shape] = {}
+    shapes: dict[tuple[int, int], StepShape] = {}
     for epoch in epochs:
         phase = epoch.phase
-        shapes.setdefault((phase.size, phase.batch), Shape(epoch, shards[phase])).steps += epoch.steps
+        shapes.setdefault((phase.size, phase.batch), StepShape(epoch, shards[phase])).steps += epoch.steps
     return shapes
-
-
-# Of a GPU's memory, for what no trial shows: fragmentation, an optimizer's first step, and the user's callbacks.
-MARGIN_SHARE = 0.05
-BATCH_BYTES_A_PIXEL = 16  # in fp32, with the bytes that it is made from
 
 
 class Preflight:
@@ -88,11 +87,8 @@ class Preflight:
         self._data = data
         self._rescaled = rescaled
         self._shapes = shapes_of(epochs, data.shards)
+        self.shapes = list(self._shapes.values())
         self._validated = {validation_shape(epoch.phase): epoch for epoch in epochs if epoch.validates}.values()
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return list(self._shapes.values())
 
     def run(self, say: Callable[[str], None]) -> None:
         for shape in self.shapes:
@@ -133,7 +129,7 @@ class Preflight:
         batches = (BATCHES_AHEAD + 2) * max(pixels, default=0) * BATCH_BYTES_A_PIXEL
         return max(free - batches - int(MARGIN_SHARE * total), 0)
 
-    def explained(self, shape: Shape) -> AbstractContextManager[None]:
+    def explained(self, shape: StepShape) -> AbstractContextManager[None]:
         return explained_training(self._recipe, shape.first.phase_number, shape.first.phase, self._rescaled)
 
     def seconds_a_step(self, phase: Phase) -> float:
