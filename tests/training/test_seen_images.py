@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch.nn.functional as F
 from noise_pictures import names_in, write_pictures
+from ranks import on_ranks
 from torch import nn
 
 import fastimagenet as fi
@@ -99,6 +100,19 @@ def test_a_chain_of_weights_passes_its_images_on(cli, first, overlapping, tmp_pa
     assert "(9 images left out)" in cli("report", tmp_path / "third").ok().out
     entry = ["--dawnbench", tmp_path / "entry", "--author=A", "--email=a@example.org"]
     cli("report", tmp_path / "third", *entry).refused("without 9 images")
+
+
+class CountImages(fi.Callback):
+    def on_validation(self, run, score):
+        print(f"rank {run.rank} scored {score.images}")
+
+
+def test_every_rank_leaves_out_the_images_that_the_first_finds(first, overlapping, tmp_path):
+    words = ["train", overlapping, "--schedule", first / "schedule.toml", "--out", tmp_path, "--device=cpu"]
+    keys = ["ranks=2", "batch=3", f"pretrained={first}", f"callbacks={__name__}:CountImages"]
+    printed = on_ranks(2, *words, *(f"--set={key}" for key in keys)).ok().out
+    assert [printed.count(f"rank {rank} scored 9\n") for rank in (0, 1)] == [2, 2]
+    assert evaluate(overlapping, tmp_path).left_out == 6
 
 
 def test_a_run_resumes_on_the_same_images_when_its_pretrained_weights_are_gone(first, overlapping, tmp_path):
