@@ -39,7 +39,8 @@ from fastimagenet.options import Options
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, Recipe, load_recipe
 from fastimagenet.training.context import build_step
 from fastimagenet.training.data import shards_of, training_planner
-from fastimagenet.training.step.step import pass_kinds
+from fastimagenet.training.step.fast_path import why_not_capturable
+from fastimagenet.training.step.paths import StepPath, pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.user_code import is_reference
 
@@ -65,9 +66,9 @@ class FedStep:
         self._prefetcher.prepare([Stage([images])])
 
     def capture(self) -> None:
-        if reason := self.step.why_not_capturable(pass_kinds(self._shards, self._size)):
+        if reason := why_not_capturable(self.step, pass_kinds(self._shards, self._size)):
             raise RuntimeError(reason)
-        self.step.capture(pass_kinds(self._shards, self._size))
+        self.step.use(self.step.path._replace(captured=pass_kinds(self._shards, self._size)))
 
     def take_steps(self, count: int) -> tuple[null_gpu.Counts, list[float]]:
         """All that `count` steps and their batches ask of the GPU, and each step's seconds on the host."""
@@ -82,7 +83,7 @@ class FedStep:
 
     def close(self) -> None:
         self._prefetcher.close()
-        self.step.release_graphs()
+        self.step.use(StepPath())
 
 
 @contextmanager

@@ -33,7 +33,8 @@ from fastimagenet.options import Kernels, Options
 from fastimagenet.recipe import Phase, Recipe, load_recipe
 from fastimagenet.training.context import build_step
 from fastimagenet.training.data import shards_of, training_planner
-from fastimagenet.training.step.step import Step, pass_kinds
+from fastimagenet.training.step.paths import StepPath, pass_kinds
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.timing import PassTimer
 
 STEPS, WARM_UP_STEPS, RATE = 12, 5, 1e-3
@@ -80,16 +81,14 @@ def step_for(recipe: Recipe, world: World) -> Step:
 def ours(step: Step, store: Store, phase: Phase, captured: bool = False, kernels: Kernels = "torch") -> Iterator[tuple]:
     """The step as a run takes it, fed by the loader."""
     images, shards = StoredImages(store, "train", phase.source), shards_of(0, 1, 1, phase.batch)
-    step.use_kernels(kernels)
-    if captured:
-        step.capture(pass_kinds(shards, phase.size))
+    step.use(StepPath(kernels, captured=pass_kinds(shards, phase.size) if captured else ()))
     planner, numbers = training_planner(images, step.recipe, phase, 0), itertools.count()
     with Prefetcher(make_renderer("auto", step.world.device, None, [images]), Normalisation(step.dtype)) as prefetcher:
         prefetcher.prepare([Stage([images])])
         prefetcher.follow(planner.plan(0, start, phase.batch) for start in itertools.count(0, phase.batch))
         with PassTimer(step) as timer:
             yield lambda: step(next(numbers), RATE, shards, partial(timer.take, prefetcher.take)), timer.waiting.lap
-    step.release_graphs()
+    step.use(StepPath())
 
 
 def contenders_for(recipe: Recipe, store: Store, world: World, compiles: bool) -> dict[str, Contender]:

@@ -21,6 +21,7 @@ from fastimagenet.options import Kernels
 from fastimagenet.recipe import load_recipe
 from fastimagenet.training.data import shards_of
 from fastimagenet.training.kernels.resnet import can_fuse
+from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.step.step import Step
 
 
@@ -48,7 +49,7 @@ def count_recipe(name: str, keys: Sequence[str], world: World, batch: int, sizes
     step, rows = step_for(load_recipe(name, ["ranks=1", *keys]), world), []
     for size in sizes:
         for kernels in reversed(get_args(Kernels)) if can_fuse(step.network) else ["torch"]:
-            step.use_kernels(kernels)
+            step.use(StepPath(kernels))
             rows.append({"recipe": name, "size": size, "path": kernels} | count_step(step, batch, size))
     return rows
 

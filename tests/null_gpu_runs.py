@@ -23,7 +23,8 @@ from fastimagenet.cli.app import main
 from fastimagenet.distributed.world import join_world
 from fastimagenet.recipe import builtin_recipes, load_recipe
 from fastimagenet.training.checkpointer import Checkpointer
-from fastimagenet.training.step.step import PassKind, Step
+from fastimagenet.training.step.paths import PassKind, StepPath
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.trainer import Trainer
 
 STEPS = 4
@@ -35,7 +36,7 @@ def steady(recipe, world, data, loader="cpu", kernels="torch"):
     fed, found = FedStep(recipe, world, data, loader), {}
     fed.take_steps(11 if recipe.arch == "tiny:resnet" else 2)  # DDP times its first ten steps, with waits
     found["plain"] = vars(fed.take_steps(1)[0])
-    fed.step.use_kernels(kernels)
+    fed.step.use(StepPath(kernels))
     fed.capture()
     fed.take_steps(1)
     found["captured"] = vars(fed.take_steps(STEPS)[0])
@@ -72,10 +73,10 @@ def variants():
             found[loader] = steady(load_recipe("demo", TINY), world, data, loader)
         step, allocated = FedStep(load_recipe("fast-resnet50", ["ranks=1"]), world, data).step, []
         for sizes in ([176], range(88, 177, 8)):
-            step.capture([PassKind(256, size, True) for size in sizes])
+            step.use(StepPath(captured=[PassKind(256, size, True) for size in sizes]))
             pools = [each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] != (0, 0)]
             allocated.append(sum(each["total_size"] for each in pools))
-        step.release_graphs()
+        step.use(StepPath())
     return {"variants": found, "pool_bytes": allocated}
 
 

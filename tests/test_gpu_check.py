@@ -91,7 +91,7 @@ def test_the_bundle_stays_under_its_limit(shared, tmp_path):
 @pytest.mark.timeout(900)
 def test_the_kernels_tests_get_as_far_as_their_assertions_on_the_null_gpu(tmp_path):
     """pytest's own account of an assertion would print tensors, which rubbish can make endless."""
-    files = [f"tests/training/step/test_{name}.py" for name in ("fused", "folded")]
+    files = [f"tests/training/kernels/test_{name}.py" for name in ("fused", "folded")]
     words = ("-m", "pytest", "-m", "gpu", "--assert=plain", "--tb=line", f"--junitxml={tmp_path / 'tests.xml'}")
     run(sys.executable, *words, *files, env=null_gpu_environment(), cwd=ROOT)
     report = ElementTree.parse(tmp_path / "tests.xml")

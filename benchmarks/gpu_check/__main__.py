@@ -38,7 +38,7 @@ def main(scratch: Path) -> None:
     print("", *(f"{'ok' if ok else 'FAILED':6} {what}" for what, ok in verdicts.items()), sep="\n")
     print(f"The logs and figures are in {arguments.results}.")
     if arguments.rehearse:
-        print("This was a rehearsal. The null GPU computes nothing, so its tests fail and its figures mean nothing.")
+        print("This was a dry run. The null GPU computes nothing, so its tests fail and its figures mean nothing.")
     sys.exit(not all(verdicts.values()))
 
 

@@ -62,11 +62,11 @@ class Process:
 
 
 class Stage:
-    def __init__(self, name: str, results: Path, scratch: Path, data: Path, rehearsal: bool) -> None:
-        self.name, self.scratch, self.data, self.rehearsal = name, scratch / name, data, rehearsal
+    def __init__(self, name: str, results: Path, scratch: Path, data: Path, dry_run: bool) -> None:
+        self.name, self.scratch, self.data, self.dry_run = name, scratch / name, data, dry_run
         self.verdicts: dict[str, bool] = {}
         self._results, self._lock, self._processes = results, threading.Lock(), []
-        self._figures: dict[str, Any] = {"rehearsal": rehearsal, "finished": False, "verdicts": self.verdicts}
+        self._figures: dict[str, Any] = {"rehearsal": dry_run, "finished": False, "verdicts": self.verdicts}
         self._started = time.monotonic()
 
     def __enter__(self) -> Self:

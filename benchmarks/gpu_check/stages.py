@@ -23,7 +23,7 @@ ACCURACY_POINTS = 2.5
 STOPPED = 75  # the status of a run that has saved and stopped
 PYTEST = ("-m", "pytest", "-q", "-m", "gpu", "--tb=short", "--show-capture=no", "-rN", "--timeout=200")
 PYTEST += ("-p", "benchmarks.gpu_check.failures_at_once")
-SMALL_NETWORK = "--set=arch=tiny:bottlenecks"  # for a rehearsal
+SMALL_NETWORK = "--set=arch=tiny:bottlenecks"  # for a dry run
 
 
 def kernels(stage: Stage) -> None:
@@ -36,7 +36,7 @@ def kernels(stage: Stage) -> None:
     listing = stage.start("listing", *PYTEST, "--collect-only", *gpu_test_files(of_kernels=True))
     stage.judge("listing the tests", listing.wait() == 0)
     tests = [line for line in listing.lines if "::" in line]
-    if stage.rehearsal:
+    if stage.dry_run:
         tests = [test for test in tests if "test_the_stem" in test][:2]
     with ThreadPoolExecutor(_parallel_tests()) as threads:
         list(threads.map(run_test, tests))
@@ -48,7 +48,7 @@ def default_runs(stage: Stage) -> None:
     for recipe in recipes:
         run, started = stage.scratch / recipe, time.monotonic()
         epochs = Path(f"schedules/{recipe}.toml").read_text().count("[[phase]]")
-        options = [f"--schedule={recipe}", f"--epochs={epochs}", "--rescale", *[SMALL_NETWORK] * stage.rehearsal]
+        options = [f"--schedule={recipe}", f"--epochs={epochs}", "--rescale", *[SMALL_NETWORK] * stage.dry_run]
         launch = ("-m", "fastimagenet", "launch", "one-machine", "--gpus=1", data, f"--out={run}")
         if stage.run(f"{recipe} trains", *launch, *options):
             (start, *records), path = _metrics(run), _starts(run)[-1]["step"]
@@ -60,13 +60,13 @@ def default_runs(stage: Stage) -> None:
 
 
 def speed(stage: Stage) -> None:
-    sizes, small = ([96] if stage.rehearsal else list(LEAST_RATIOS)), [SMALL_NETWORK] * stage.rehearsal
-    steps = (stage.data / PHOTOGRAPHS, *small, *["--images=20", "--rounds=1"] * stage.rehearsal)
+    sizes, small = ([96] if stage.dry_run else list(LEAST_RATIOS)), [SMALL_NETWORK] * stage.dry_run
+    steps = (stage.data / PHOTOGRAPHS, *small, *["--images=20", "--rounds=1"] * stage.dry_run)
     timed = stage.measure("step", *steps, "--sizes", *sizes) or []
     for what, met in speed_verdicts(timed, stage.gpu).items():
         stage.judge(what, met)
     stage.measure("traffic", "fast-resnet50", "--by-kernel", *small, "--sizes", *sizes)
-    if not stage.rehearsal:  # each size takes two minutes to compile, so they first fill the cache side by side
+    if not stage.dry_run:  # each size takes two minutes to compile, so they first fill the cache side by side
         compile_only = ("-m", "benchmarks.step", *steps, "--compile", "--rounds=1", "--images=20", "--sizes")
         for process in [stage.start(f"compiling for {size}", *compile_only, size) for size in sizes]:
             process.wait()
@@ -74,10 +74,10 @@ def speed(stage: Stage) -> None:
 
 
 def accuracy(stage: Stage) -> None:
-    if not stage.judge(f"{stage.data} has {IMAGENETTE}", (stage.data / IMAGENETTE).exists() or stage.rehearsal):
+    if not stage.judge(f"{stage.data} has {IMAGENETTE}", (stage.data / IMAGENETTE).exists() or stage.dry_run):
         return
-    source = _images(stage) if stage.rehearsal else stage.data / IMAGENETTE
-    options = (source, "--gpus=1", *["--seeds=1", "--epochs=1", SMALL_NETWORK] * stage.rehearsal)
+    source = _images(stage) if stage.dry_run else stage.data / IMAGENETTE
+    options = (source, "--gpus=1", *["--seeds=1", "--epochs=1", SMALL_NETWORK] * stage.dry_run)
     fast = stage.measure("imagenette", *options, label="default path")
     plain = stage.measure("imagenette", *options, "--no-cuda-graphs", label="plain path")
     for what, met in accuracy_verdicts(fast, plain).items() if fast and plain else ():
@@ -98,7 +98,7 @@ def two_ranks(stage: Stage) -> None:
             place = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
         place |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         place |= {"NCCL_DEBUG": "WARN", "OMP_NUM_THREADS": "1"}
-        words = (*command, *[SMALL_NETWORK] * stage.rehearsal)
+        words = (*command, *[SMALL_NETWORK] * stage.dry_run)
         return [stage.start(f"rank {n}", *words, RANK=str(n), NCCL_HOSTID=f"machine-{n}", **place) for n in range(2)]
 
     ranks = start_ranks()
@@ -115,13 +115,13 @@ def two_ranks(stage: Stage) -> None:
 
 
 def the_rest(stage: Stage) -> None:
-    rates = stage.measure("renderers", stage.data / PHOTOGRAPHS, *["--images=20", "--rounds=1"] * stage.rehearsal)
+    rates = stage.measure("renderers", stage.data / PHOTOGRAPHS, *["--images=20", "--rounds=1"] * stage.dry_run)
     if rates and _is_hopper(stage.gpu):
         resident = statistics.median(rates["--loader resident, blocks"])
         stage.judge(f"{LEAST_RESIDENT_RATE:,} images a second from resident blocks", resident > LEAST_RESIDENT_RATE)
-    stage.measure("saving", *["--rounds=1"] * stage.rehearsal)
-    only = ["-k", "test_a_rehearsal_changes_nothing"] * stage.rehearsal
-    workers = (f"-n={1 if stage.rehearsal else _parallel_tests()}", "--maxschedchunk=1")
+    stage.measure("saving", *["--rounds=1"] * stage.dry_run)
+    only = ["-k", "test_a_dry_run_changes_nothing"] * stage.dry_run
+    workers = (f"-n={1 if stage.dry_run else _parallel_tests()}", "--maxschedchunk=1")
     stage.run("tests", *PYTEST, *workers, *only, *gpu_test_files(of_kernels=False))
 
 
@@ -181,7 +181,7 @@ def _parallel_tests() -> int:
 def _images(stage: Stage) -> Path:
     from benchmarks.step import source_images
 
-    source = source_images(stage.data / PHOTOGRAPHS, stage.scratch, 60 if stage.rehearsal else 6000)
+    source = source_images(stage.data / PHOTOGRAPHS, stage.scratch, 60 if stage.dry_run else 6000)
     for folder in (source / "train").iterdir():
         (source / "val" / folder.name).mkdir(parents=True)
         for path in sorted(folder.iterdir())[::6]:

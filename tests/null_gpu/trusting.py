@@ -64,5 +64,5 @@ def _pass_the_self_check(module):
 
 
 def _stage_the_clock(module):
-    _answer(module.Shape, "seconds_a_step", lambda _, step: 0.005 if step.graph_pool else 0.01)
-    _answer(module.Shape, "seconds_for_passes", lambda _, step: PASS_SECONDS[step.kernels])
+    _answer(module.Shape, "seconds_a_step", lambda _, step: 0.005 if step.path.captured else 0.01)
+    _answer(module.Shape, "seconds_for_passes", lambda _, step: PASS_SECONDS[step.path.kernels])

@@ -31,7 +31,7 @@ def is_pointwise(conv: nn.Conv2d) -> bool:
 def should_fold(branch: Branch) -> bool:
     """Whether folding should be faster than running the convolution and the norm in turn."""
     conv = branch.conv
-    (images, _, height, width) = branch.features.shape
+    images, _, height, width = branch.features.shape
     pixels = images * -(-height // conv.stride[0]) * -(-width // conv.stride[1])
     widens = is_pointwise(conv) and conv.out_channels >= 2 * conv.in_channels
     return widens and pixels * CHANNEL_PAIRS_A_PIXEL >= conv.in_channels**2
@@ -85,7 +85,7 @@ class _Fold(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         y, bits, next_weight, *kept = ctx.saved_tensors
         kernels = ctx.kernels
-        (gradient, next_gradient) = gradients
+        gradient, next_gradient = gradients
         for_next_weight = None
         if next_weight is None:
             gated = torch.ops.aten.threshold_backward(_as_rows(gradient), _as_rows(y), 0)

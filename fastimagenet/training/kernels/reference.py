@@ -101,7 +101,7 @@ def unfold_gradients(
     """
     dtype = weight.dtype
     weight = _wide(weight)
-    (products, for_beta) = _split(crossed, len(weight))
+    products, for_beta = _split(crossed, len(weight))
     x_mean = moments[-weight.shape[1] :] / rows
     centred = products - torch.outer(for_beta, x_mean)
     for_gamma = (centred * weight).sum(1) * inverse

@@ -1,7 +1,12 @@
 """torchvision's ResNet, run through the fused kernels with the network's own weights and statistics."""
 
+import copy
 import os
-from importlib import import_module
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,11 +14,14 @@ import torch.nn.functional as F
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
+from fastimagenet.distributed.ranks import cpus_per_rank
 from fastimagenet.errors import UserError
 from fastimagenet.models.blurpool import MaxBlurPool, blur_input
 from fastimagenet.models.layers import hooks_of
 from fastimagenet.options import Kernels, Options
-from fastimagenet.training.kernels.folding import Branch, is_pointwise, should_fold
+from fastimagenet.training.kernels import reference
+from fastimagenet.training.kernels.folding import Arithmetic, Branch, fold_with, is_pointwise, should_fold
+from fastimagenet.training.kernels.launching import take_compile_jobs
 
 _CHANNEL_MULTIPLE = 64
 _BLOCK_PARTS = {BasicBlock: "conv1 bn1 relu conv2 bn2", Bottleneck: "conv1 bn1 conv2 bn2 conv3 bn3 relu"}
@@ -56,8 +64,24 @@ def triton_runs_on(device: torch.device) -> bool:
 
 
 def kernels_for(device: torch.device) -> Any:
-    """Return the module whose layers run on `device`: Triton's, or their reference in torch."""
-    return import_module(f"{__package__}.{'layers' if triton_runs_on(device) else 'reference'}")
+    """Return the layers that run on `device`: Triton's, or their reference in torch."""
+    return _triton_layers() if triton_runs_on(device) else reference
+
+
+@cache
+def _triton_layers() -> SimpleNamespace:
+    """They have the names of those in reference.py. A machine without a GPU may have no Triton to import."""
+    from fastimagenet.training.kernels import batch_norm, pooling, products
+
+    arithmetic = Arithmetic(products.product, products.sums_over_rows, products.fold_norm, products.unfold_gradients)
+    return SimpleNamespace(
+        batch_norm=batch_norm.batch_norm,
+        batch_norm_add_relu=batch_norm.batch_norm_add_relu,
+        blur=pooling.blur,
+        max_pool=pooling.max_pool,
+        norm_relu_pool=pooling.norm_relu_pool,
+        fold=partial(fold_with, arithmetic),
+    )
 
 
 def fused_forward(network: Any, images: torch.Tensor, *, folded: bool) -> torch.Tensor:
@@ -96,8 +120,49 @@ def fused_features(kernels: Any, network: Any, images: torch.Tensor, *, folded: 
     return features
 
 
+@contextmanager
+def compiling_ahead(
+    network: nn.Module, dtype: torch.dtype, kinds: Sequence[Kernels], shapes: Sequence[tuple[int, int]]
+) -> Iterator[None]:
+    """Within this, compile what those `kinds` of kernels launch for `shapes` of (images, size). Its end waits for them.
+
+    Whatever fails here fails again at its first launch, which reports it.
+    """
+    device = next(network.parameters()).device
+
+    def compile_one(job: Callable[[], object]) -> None:
+        with torch.cuda.device(device):
+            job()
+
+    threads = ThreadPoolExecutor(cpus_per_rank(), "fastimagenet-compile")
+    try:
+        if device.type == "cuda":
+            with suppress(Exception):
+                _launch_on_meta(network, dtype, kinds, shapes)
+            for job in take_compile_jobs():
+                threads.submit(compile_one, job)
+        yield
+        threads.shutdown()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _launch_on_meta(
+    network: nn.Module, dtype: torch.dtype, kinds: Sequence[Kernels], shapes: Sequence[tuple[int, int]]
+) -> None:
+    tensors = (*network.parameters(), *network.buffers())
+    stand_ins = {id(each): torch.empty_like(each, device="meta").requires_grad_(each.requires_grad) for each in tensors}
+    network = copy.deepcopy(network, stand_ins)
+    kernels = kernels_for(torch.device("meta"))
+    for kind in kinds:
+        for count, size in shapes if kind == "folded" else shapes[:1]:  # which blocks are folded depends on the shape
+            images = torch.empty(count, size, size, 3, dtype=dtype, device="meta")
+            features = fused_features(kernels, network, images.movedim(3, 1), folded=kind == "folded")
+            features.backward(features.detach())
+
+
 def _stem(kernels: Any, network: Any, images: torch.Tensor, folded: bool) -> torch.Tensor:
-    (images, conv, norm) = _branch(kernels, images, network.conv1, network.bn1)
+    images, conv, norm = _branch(kernels, images, network.conv1, network.bn1)
     pool = network.maxpool
     taps = pool.blur if isinstance(pool, MaxBlurPool) else None
     if folded:

@@ -1,8 +1,10 @@
 """What all optimizers share: clipping, decoupled decay, each block's rate, and saving their state."""
 
+import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastimagenet.distributed.world import World
@@ -10,55 +12,18 @@ from fastimagenet.recipe import Recipe
 from fastimagenet.training.optimizers.master_weights import Block, MasterWeights
 
 
-class Scalars:
-    """Each is a tensor on the device, because a captured graph would replay a Python number's first value for ever."""
-
-    def __init__(self, recipe: Recipe, device: torch.device) -> None:
-        self._recipe = recipe
-        self._peak_rate = recipe.peak_rate
-        self._all = torch.zeros(9, device=device)
-        (
-            self.rate,
-            self.momentum,
-            self.decoupled_decay,  # the share of each weight that this step takes away
-            self.average_weight,  # of this step's weights in the moving average
-            self.shard_weight,
-            self.passes,  # that this process makes in this step
-            self.dry_run,
-            self.epoch,
-            self.step,
-        ) = self._all.unbind()
-
-    def set(
-        self,
-        number: int,
-        rate: float,
-        shard_weight: float = 1.0,
-        passes: int = 1,
-        dry_run: bool = False,
-        epoch: int = 0,
-    ) -> None:
-        """Send the values for a pass of step `number` to the device, in one copy that the host does not wait for."""
-        recipe = self._recipe
-        share_of_peak = rate / self._peak_rate if self._peak_rate else 0.0
-        highest = recipe.max_momentum or recipe.momentum
-        momentum = highest - (highest - recipe.momentum) * share_of_peak
-        # Early on the average forgets faster, or a short run would end with much of its random start.
-        average_weight = 1 - min(recipe.ema, (1 + number) / (10 + number))
-        values = [rate, momentum, recipe.weight_decay * share_of_peak, average_weight, shard_weight, passes, dry_run]
-        values += [epoch, number]
-        self._all.copy_(torch.tensor(values, dtype=self._all.dtype, pin_memory=self._all.is_cuda), non_blocking=True)
-
-
 class Optimizer:
+    """A subclass writes `_build` and `_step`, and takes its state from `_buffer` or `_adopt`."""
+
     waits_for_the_device = False
     fused = False  # whether it may use Triton kernels, which the self-check has to cover
 
-    def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: Scalars, world: World) -> None:
+    def __init__(self, weights: MasterWeights, recipe: Recipe, scalars: "Scalars", world: World, seed: int) -> None:
         self._weights = weights
         self._recipe = recipe
         self._scalars = scalars
         self._world = world
+        self._seed = seed
         spared_kinds = {"batch norm": recipe.no_bn_wd, "other": recipe.no_bias_wd, "matrix": False}
         self._spared = {block: block.no_decay or spared_kinds[block.kind] for block in weights.blocks}
         self._buffers: dict[str, dict[Block, torch.Tensor]] = {}
@@ -135,3 +100,53 @@ class Optimizer:
 def unscaled_gradient(block: Block, divisor: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
     """Unscale the gradient in place. In a skipped step it becomes zeros, since a rate of 0 times infinity is NaN."""
     return block.gradient.div_(divisor).masked_fill_(skip, 0)
+
+
+class Scalars:
+    """The numbers that change between passes, as tensors, since a graph would replay a Python number for ever."""
+
+    def __init__(self, recipe: Recipe, device: torch.device) -> None:
+        self._recipe = recipe
+        self._peak_rate = recipe.peak_rate
+        self._all = torch.zeros(9, device=device)
+        (
+            self.rate,
+            self.momentum,
+            self.decoupled_decay,  # the share of each weight that this step takes away
+            self.average_weight,  # of this step's weights in the moving average
+            self.shard_weight,
+            self.passes,  # that this process makes in this step
+            self.dry_run,
+            self.epoch,
+            self.step,
+        ) = self._all.unbind()
+
+    def set(
+        self,
+        number: int,
+        rate: float,
+        shard_weight: float = 1.0,
+        passes: int = 1,
+        dry_run: bool = False,
+        epoch: int = 0,
+    ) -> None:
+        """Send the values for a pass of step `number` to the device, in one copy that the host does not wait for."""
+        recipe = self._recipe
+        share_of_peak = rate / self._peak_rate if self._peak_rate else 0.0
+        highest = recipe.max_momentum or recipe.momentum
+        momentum = highest - (highest - recipe.momentum) * share_of_peak
+        # Early on the average forgets faster, or a short run would end with much of its random start.
+        average_weight = 1 - min(recipe.ema, (1 + number) / (10 + number))
+        values = [rate, momentum, recipe.weight_decay * share_of_peak, average_weight, shard_weight, passes, dry_run]
+        values += [epoch, number]
+        self._all.copy_(torch.tensor(values, dtype=self._all.dtype, pin_memory=self._all.is_cuda), non_blocking=True)
+
+
+def seed_generators(key: int, device: torch.device, for_user_code: bool) -> None:
+    """Seed torch on the CPU and on `device`. The user's code may also draw from Python's and NumPy's generators."""
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(key)
+    if for_user_code:
+        random.seed(key)
+        np.random.seed(key % 2**32)

@@ -1,4 +1,4 @@
-"""fp32 master weights behind a network of any precision."""
+"""Mixed precision: fp32 master weights behind a network of any precision, and the loss scale that fp16 needs."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -16,48 +16,12 @@ _ALIGNMENT = 64
 # "other" is biases, the other normalisations, tokens and position embeddings.
 Kind = Literal["matrix", "other", "batch norm"]
 
-
-class Block:
-    """Parameters of one kind, rate and decay, laid end to end so that one kernel can update them all.
-
-    The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout. In fp32 the first
-    two are the same tensor.
-    """
-
-    def __init__(
-        self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float, no_decay: bool
-    ) -> None:
-        self.parameters = parameters
-        self.kind = kind
-        self.rate_factor = rate_factor
-        self.no_decay = no_decay
-        lengths = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in parameters.values())
-        *self._offsets, length = 0, *itertools.accumulate(lengths)
-        self.master = torch.zeros(length, device=next(iter(parameters.values())).device)
-        self.gradient = self.master.grad = torch.zeros_like(self.master)
-        for name, view in self.views(self.master).items():
-            view.copy_(parameters[name].detach())
-        self.weights = self.master.to(dtype)
-        for name, view in self.views(self.weights).items():
-            # torch.compile takes a parameter's storage for its size, and would cut the network after every layer.
-            start = int(view.storage_offset()) * view.itemsize
-            own_storage: Any = self.weights.untyped_storage()[start : start + view.nbytes]
-            parameters[name].data = view.new_empty(0).set_(own_storage, 0, view.shape, view.stride())
-
-    def refresh_weights(self) -> None:
-        if self.weights is not self.master:
-            self.weights.copy_(self.master)
-
-    def scaled(self, rate: torch.Tensor) -> torch.Tensor:
-        """Return this block's share of `rate`. A block at the full rate launches no kernel for it."""
-        return rate if self.rate_factor == 1 else rate * self.rate_factor
-
-    def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Return each parameter's part of a flat tensor with this block's layout."""
-        return {
-            name: flat.as_strided(each.shape, each.stride(), offset)
-            for (name, each), offset in zip(self.parameters.items(), self._offsets, strict=True)
-        }
+DYNAMIC_START = 2.0**16
+DYNAMIC_GROWTH_STEPS = 2000
+# Each skipped step adds 1 to the strain, and each good one takes RELIEF off. So the limit is reached after 30
+# skips in a row, more than a dynamic scale needs to fall to 1, or when over a fifth of the steps keep skipping.
+STRAIN_LIMIT = 30
+RELIEF = 0.25
 
 
 class MasterWeights:
@@ -71,8 +35,8 @@ class MasterWeights:
         network: nn.Module,
         device: torch.device,
         dtype: torch.dtype,
-        rate_factors: Mapping[str, float] | None = None,
-        no_decay: Collection[str] = (),
+        rate_factors: Mapping[str, float],
+        no_decay: Collection[str],
     ) -> None:
         self.network = cast_network(network, device, torch.float32)
         norms = {each for norm in batch_norms(network) for each in norm.parameters(recurse=False)}
@@ -87,9 +51,8 @@ class MasterWeights:
 
         groups: dict[tuple[Kind, float, bool], dict[str, nn.Parameter]] = {}
         for name, each in trained.items():
-            groups.setdefault((kind_of(name, each), (rate_factors or {}).get(name, 1.0), name in no_decay), {})[
-                name
-            ] = each
+            group = (kind_of(name, each), rate_factors.get(name, 1.0), name in no_decay)
+            groups.setdefault(group, {})[name] = each
         self.blocks = [
             Block(parameters, torch.float32 if kind == "batch norm" else dtype, kind, factor, spared)
             for wanted in get_args(Kind)
@@ -114,9 +77,8 @@ class MasterWeights:
         for block in self.blocks:
             move(*self._gradients(list(block.parameters.values())))
 
-    def drop_network_gradients(self) -> None:
-        for parameter in self.master_of:
-            parameter.grad = None
+    def zero_gradients(self) -> None:
+        torch._foreach_zero_([block.gradient for block in self.blocks])
 
     def fold_sum_into(self, parameters: Sequence[nn.Parameter], batches: torch.Tensor) -> None:
         """Turn the last batch's gradients of `parameters` into the mean over all `batches`, computed in fp32."""
@@ -160,18 +122,47 @@ class MasterWeights:
         return [self._gradient_of[parameter] for parameter in parameters], gradients
 
 
-DYNAMIC_START = 2.0**16
-DYNAMIC_GROWTH_STEPS = 2000
-# Each skipped step adds 1 to the strain, and each good one takes RELIEF off. So the limit is reached after 30
-# skips in a row, more than a dynamic scale needs to fall to 1, or when over a fifth of the steps keep skipping.
-STRAIN_LIMIT = 30
-RELIEF = 0.25
+class Block:
+    """Parameters of one kind, rate and decay, laid end to end so that one kernel can update them all.
 
+    The network's `weights`, their fp32 `master` and its `gradient` are flat tensors with one layout. In fp32 the first
+    two are the same tensor.
+    """
 
-def dtype_for(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --set precision=fp16.")
-    return DTYPES[precision]
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], dtype: torch.dtype, kind: Kind, rate_factor: float, no_decay: bool
+    ) -> None:
+        self.parameters = parameters
+        self.kind = kind
+        self.rate_factor = rate_factor
+        self.no_decay = no_decay
+        lengths = (-(-each.numel() // _ALIGNMENT) * _ALIGNMENT for each in parameters.values())
+        *self._offsets, length = itertools.accumulate(lengths, initial=0)
+        self.master = torch.zeros(length, device=next(iter(parameters.values())).device)
+        self.gradient = self.master.grad = torch.zeros_like(self.master)
+        for name, view in self.views(self.master).items():
+            view.copy_(parameters[name].detach())
+        self.weights = self.master.to(dtype)
+        for name, view in self.views(self.weights).items():
+            # torch.compile takes a parameter's storage for its size, and would cut the network after every layer.
+            start = int(view.storage_offset()) * view.itemsize
+            own_storage: Any = self.weights.untyped_storage()[start : start + view.nbytes]
+            parameters[name].data = view.new_empty(0).set_(own_storage, 0, view.shape, view.stride())
+
+    def refresh_weights(self) -> None:
+        if self.weights is not self.master:
+            self.weights.copy_(self.master)
+
+    def scaled(self, rate: torch.Tensor) -> torch.Tensor:
+        """Return this block's share of `rate`. A block at the full rate launches no kernel for it."""
+        return rate if self.rate_factor == 1 else rate * self.rate_factor
+
+    def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Return each parameter's part of a flat tensor with this block's layout."""
+        return {
+            name: flat.as_strided(each.shape, each.stride(), offset)
+            for (name, each), offset in zip(self.parameters.items(), self._offsets, strict=True)
+        }
 
 
 class LossScale:
@@ -212,3 +203,9 @@ class LossScale:
         if self.scales and not self.dynamic:
             return "--set loss_scale=dynamic, --set precision=bf16 or a lower lr"
         return "--set precision=bf16 or a lower lr" if self.scales else "a lower lr or a longer warm-up"
+
+
+def dtype_for(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use --set precision=fp16.")
+    return DTYPES[precision]

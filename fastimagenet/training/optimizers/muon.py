@@ -10,15 +10,57 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from fastimagenet.distributed.world import World
-from fastimagenet.training.optimizers.adamw import AdamW
 from fastimagenet.training.optimizers.base import unscaled_gradient
 from fastimagenet.training.optimizers.master_weights import Block
+from fastimagenet.training.optimizers.standard import AdamW
 
 NEWTON_SCHULZ_STEPS = 5
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ADAMW_RMS = 0.2
 # Most batches of matrices are too small to fill a GPU, so several run side by side.
 _STREAMS = 4
+
+
+class Muon(AdamW):
+    """Weight matrices step along their orthogonalised momentum. Biases, norms and embeddings get AdamW."""
+
+    def _takes(self, block: Block) -> bool:
+        return block.kind != "matrix"
+
+    def _build(self) -> None:
+        super()._build()
+        self._matrices = []
+        for block in self._weights.blocks:
+            if not self._takes(block):
+                # In fp32, each matrix's direction is worked out in the place of its gradient.
+                direction = block.gradient.to(_working_dtype(self._world.device))
+                orthogonalise = Orthogonaliser(block.views(direction), self._world)
+                self._matrices.append((block, self._buffer("muon_average", block), direction, orthogonalise))
+
+    def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+        rate = self._scalars.rate * ~skip
+        momentum = self._scalars.momentum
+        nesterov = self._recipe.nesterov
+        for block, average, direction, orthogonalise in self._matrices:
+            if self.fused:
+                from fastimagenet.training.kernels.muon import muon_direction, muon_step
+
+                muon_direction(block.gradient, average, direction, divisor, momentum, skip, nesterov)
+                orthogonalise()
+                muon_step(block.master, direction, block.weights, block.scaled(rate), self._decay(block))
+            else:
+                gradient = unscaled_gradient(block, divisor, skip)
+                average.lerp_(gradient, (1 - momentum) * ~skip)
+                direction.copy_(gradient.lerp_(average, momentum) if nesterov else average)
+                orthogonalise()
+                change = torch.add(direction, block.master, alpha=self._decay(block), out=gradient)
+                block.master.addcmul_(change, block.scaled(rate), value=-1)
+        super()._step(divisor, skip)
+
+    def _refresh_network(self) -> None:
+        for block in self._weights.blocks:
+            if self._takes(block) or not self.fused:
+                block.refresh_weights()
 
 
 class Orthogonaliser:
@@ -35,7 +77,7 @@ class Orthogonaliser:
         shares = share_out(matrices, machine.size)
         on_gpu = world.device.type == "cuda"
         longest = max(sum(map(torch.numel, share)) for share in shares)
-        self._exchanged = torch.zeros(machine.size, longest, dtype=working_dtype(world.device), device=world.device)
+        self._exchanged = torch.zeros(machine.size, longest, dtype=_working_dtype(world.device), device=world.device)
         self._matrices = [each for share in shares for each in share]
         self._own = shares[machine.rank]
         stacks = [_lay_out(share, row) for share, row in zip(shares, self._exchanged, strict=True)]
@@ -65,7 +107,7 @@ class Orthogonaliser:
         torch._foreach_copy_(self._matrices, self._slots)
 
 
-def working_dtype(device: torch.device) -> torch.dtype:
+def _working_dtype(device: torch.device) -> torch.dtype:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bf16 else torch.float32
 
@@ -109,45 +151,3 @@ def _orthogonalise_together(stacks: list[torch.Tensor]) -> None:
         estimate = torch.baddbmm(estimate, polynomial, estimate, beta=linear)
     for stack, result in zip(stacks, estimate.split([len(stack) for stack in stacks]), strict=True):
         torch.mul(result, _ADAMW_RMS * math.sqrt(result.shape[2]), out=stack)
-
-
-class Muon(AdamW):
-    """Weight matrices step along their orthogonalised momentum. Biases, norms and embeddings get AdamW."""
-
-    def _takes(self, block: Block) -> bool:
-        return block.kind != "matrix"
-
-    def _build(self) -> None:
-        super()._build()
-        self._matrices = []
-        for block in self._weights.blocks:
-            if not self._takes(block):
-                # In fp32, each matrix's direction is worked out in the place of its gradient.
-                direction = block.gradient.to(working_dtype(self._world.device))
-                orthogonalise = Orthogonaliser(block.views(direction), self._world)
-                self._matrices.append((block, self._buffer("muon_average", block), direction, orthogonalise))
-
-    def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
-        rate = self._scalars.rate * ~skip
-        momentum = self._scalars.momentum
-        nesterov = self._recipe.nesterov
-        for block, average, direction, orthogonalise in self._matrices:
-            if self.fused:
-                from fastimagenet.training.kernels.muon import muon_direction, muon_step
-
-                muon_direction(block.gradient, average, direction, divisor, momentum, skip, nesterov)
-                orthogonalise()
-                muon_step(block.master, direction, block.weights, block.scaled(rate), self._decay(block))
-            else:
-                gradient = unscaled_gradient(block, divisor, skip)
-                average.lerp_(gradient, (1 - momentum) * ~skip)
-                direction.copy_(gradient.lerp_(average, momentum) if nesterov else average)
-                orthogonalise()
-                change = torch.add(direction, block.master, alpha=self._decay(block), out=gradient)
-                block.master.addcmul_(change, block.scaled(rate), value=-1)
-        super()._step(divisor, skip)
-
-    def _refresh_network(self) -> None:
-        for block in self._weights.blocks:
-            if self._takes(block) or not self.fused:
-                block.refresh_weights()

@@ -20,10 +20,9 @@ class RunningStatistics:
         norms = [norm for norm in batch_norms(network) if norm.track_running_stats and not is_frozen(norm)]
         moments = [each for norm in norms for each in (norm.running_mean, norm.running_var) if each is not None]
         counters = [norm.num_batches_tracked for norm in norms if norm.num_batches_tracked is not None]
-        self._moments = _Mirror(moments, world.device)
+        self.moments = _Mirror(moments, world.device)
         self._counters = _Mirror(counters, world.device)
-        self.moments = self._moments.flat
-        self._sum = torch.zeros_like(self._moments.flat)
+        self._sum = torch.zeros_like(self.moments.flat)
         name_of = {buffer: name for name, buffer in network.named_buffers()}
         self._lengths = {name_of[moment]: len(moment) for moment in moments}
 
@@ -31,28 +30,19 @@ class RunningStatistics:
         """Return each mean's and variance's part of a flat tensor with the layout of `moments`."""
         return dict(zip(self._lengths, flat.split(list(self._lengths.values())), strict=True)) if self._lengths else {}
 
-    @contextmanager
-    def replaced_by(self, moments: torch.Tensor) -> Iterator[None]:
-        own = self._moments.current()
-        self._moments.write(moments)
-        try:
-            yield
-        finally:
-            self._moments.write(own)
-
     def clear_sum(self) -> None:
         self._sum.zero_()
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
         """After the forward pass within this, add the updated statistics to the step's sum and restore the old ones."""
-        self._moments.read()
+        self.moments.read()
         self._counters.read()
         try:
             yield
-            self._sum += self._moments.current()
+            self._sum += self.moments.current()
         finally:
-            self._moments.write()
+            self.moments.write()
             self._counters.write()
 
     def average(self, batches: torch.Tensor) -> torch.Tensor:
@@ -62,9 +52,9 @@ class RunningStatistics:
 
     def end_step(self, skipped: torch.Tensor) -> None:
         """Write the averaged statistics into the network, unless the step was skipped."""
-        self._moments.flat.copy_(torch.where(skipped, self._moments.flat, self._sum))
+        self.moments.flat.copy_(torch.where(skipped, self.moments.flat, self._sum))
         self._counters.flat += ~skipped
-        self._moments.write()
+        self.moments.write()
         self._counters.write()
 
 
@@ -82,17 +72,17 @@ class _Mirror:
     def read(self) -> None:
         torch._foreach_copy_(self._pieces, self._tensors)
 
-    def write(self, values: torch.Tensor | None = None) -> None:
-        if values is not None:
-            self.flat.copy_(values)
+    def write(self) -> None:
         torch._foreach_copy_(self._tensors, self._pieces)
 
 
 class MovingAverage:
+    """The exponential moving average of the master weights and of BatchNorm's statistics."""
+
     def __init__(self, weights: MasterWeights, statistics: RunningStatistics) -> None:
         self._weights = weights
         self._statistics = statistics
-        self._live = [*(block.master for block in weights.blocks), statistics.moments]
+        self._live = [*(block.master for block in weights.blocks), statistics.moments.flat]
         self._averages = [flat.clone() for flat in self._live]
 
     def update(self, weight: torch.Tensor) -> None:
@@ -109,12 +99,17 @@ class MovingAverage:
     @contextmanager
     def in_network(self) -> Iterator[None]:
         """Within this, the network computes with the average."""
-        *masters, moments = self._averages
-        live = [block.weights for block in self._weights.blocks]
-        own = [weights.clone() for weights in live]
-        torch._foreach_copy_(live, masters)
+        moments = self._statistics.moments
+        moments.read()
+        live = [*(block.weights for block in self._weights.blocks), moments.flat]
+        own = [flat.clone() for flat in live]
+
+        def put(values: list[torch.Tensor]) -> None:
+            torch._foreach_copy_(live, values)
+            moments.write()
+
+        put(self._averages)
         try:
-            with self._statistics.replaced_by(moments):
-                yield
+            yield
         finally:
-            torch._foreach_copy_(live, own)
+            put(own)

@@ -7,169 +7,22 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from types import ModuleType
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from fastimagenet import user_code
 from fastimagenet.errors import some_of
-from fastimagenet.training.optimizers.master_weights import Block, MasterWeights
-
-# How many attributes, closures and containers deep the search goes, and the most items that it reads of a container.
-DEPTH = 4
-ITEMS = 256
-
-
-class HostState:
-    """A snapshot of the numbers, random generators and tensors' identities that some named objects can reach."""
-
-    def __init__(self, **roots: object) -> None:
-        self._values = {name: value for key, root in roots.items() for name, value in _walk(key, root, DEPTH, set())}
-
-    def changes_since(self, before: "HostState") -> list[str]:
-        return [name for name, value in self._values.items() if _differs(value, before._values.get(name))]
-
-
-def _walk(name: str, value: object, depth: int, seen: set[int]) -> Iterator[tuple[str, object]]:
-    if isinstance(value, int | float | str):
-        yield name, value
-    elif isinstance(value, torch.Tensor):
-        if not value.requires_grad:  # an activation that is kept for a later layer is no state
-            yield name, value
-    elif isinstance(value, np.ndarray | np.generic):
-        yield name, value.flat[:ITEMS].tobytes()
-    elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
-        yield name, pickle.dumps(value)
-    elif isinstance(value, torch.Generator):
-        yield name, value.get_state().numpy().tobytes()
-    elif depth and id(value) not in seen:
-        seen.add(id(value))
-        if isinstance(value, list | set):
-            yield f"the length of {name}", len(value)
-        for key, member in _members(value):
-            # A network may nest its layers to any depth.
-            yield from _walk(f"{name}.{key}", member, depth - (not isinstance(member, nn.Module)), seen)
-
-
-def _members(value: object) -> list[tuple[object, object]]:
-    if isinstance(value, nn.Module):
-        own = {key: each for key, each in vars(value).items() if key not in _TORCHS_OWN}
-        return [*own.items(), *value.named_buffers(recurse=False), *value.named_children(), *_members(value.forward)]
-    if isinstance(value, dict | list | tuple):
-        return list(islice(value.items() if isinstance(value, dict) else enumerate(value), ITEMS))
-    if isinstance(value, partial):
-        return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
-    if inspect.ismethod(value):
-        return [("self", value.__self__), *_members(value.__func__)]
-    if inspect.isfunction(value):
-        if user_code.is_library_code(value):
-            return []
-        cells = inspect.getclosurevars(value).nonlocals
-        return [*cells.items(), *((key, value.__globals__.get(key)) for key in value.__code__.co_names)]
-    if isinstance(value, ModuleType | type) and user_code.is_library_code(value):
-        return []
-    call = getattr(type(value), "__call__", None)  # noqa: B004 (the method itself is wanted)
-    members = [(key, each) for key, each in getattr(value, "__dict__", {}).items() if not key.startswith("__")]
-    return members + (_members(call) if inspect.isfunction(call) else [])
-
-
-def _differs(new: object, old: object) -> bool:
-    return new is not old and (torch.is_tensor(new) or torch.is_tensor(old) or new != old)
-
-
-_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
-
-
-# More buckets hide more of the all-reduce behind the backward pass, but torch.compile cannot fuse across them.
-BUCKETS = 6
-MIN_BUCKET_BYTES = 1 << 20
-
-
-def bucket_bytes(weights: MasterWeights) -> int:
-    return max(sum(block.weights.nbytes for block in weights.blocks) // BUCKETS, MIN_BUCKET_BYTES)
-
-
-@dataclass(frozen=True)
-class _Bucket:
-    parameters: list[nn.Parameter]
-    slots: list[torch.Tensor]  # each parameter's part of `gradient`
-    gradient: torch.Tensor  # flat, in the network's precision
-    master_gradient: torch.Tensor  # the same span of the fp32 gradients
-
-
-class GradientBuckets:
-    """Averages gradients over the ranks in the network's precision, a bucket at a time, during the backward pass."""
-
-    def __init__(self, weights: MasterWeights, ranks: int) -> None:
-        self._ranks = ranks
-        limit = bucket_bytes(weights)
-        # Matrices come first. Biases and norms are small, and complete only when the pass ends.
-        self._buckets = [bucket for block in weights.blocks for bucket in _cut(block, limit)]
-        self._sent: list[dist.Work] = []
-
-    @contextmanager
-    def sending(self, passes: torch.Tensor | None) -> Iterator[None]:
-        """Send each bucket as soon as the backward pass within this has filled it.
-
-        With `passes`, the fp32 gradients hold the sum over a step's earlier passes, and the mean over all is sent.
-        """
-        number_of = {each: n for n, bucket in enumerate(self._buckets) for each in bucket.parameters}
-        missing = [len(bucket.parameters) for bucket in self._buckets]
-        self._sent = []
-
-        def arrived(parameter: nn.Parameter) -> None:
-            missing[number_of[parameter]] -= 1
-            # In order, since every rank has to start the same collectives in the same order.
-            while len(self._sent) < len(missing) and not missing[len(self._sent)]:
-                self._sent.append(self._send(self._buckets[len(self._sent)], passes))
-
-        hooks = [parameter.register_post_accumulate_grad_hook(arrived) for parameter in number_of]
-        try:
-            yield
-        finally:
-            for hook in hooks:
-                hook.remove()
-
-    def receive(self) -> None:
-        """Put the averages into the fp32 gradients. The device waits for them, and the host does not."""
-        sent = self._sent
-        self._sent = []
-        for bucket, work in zip(self._buckets, sent, strict=True):
-            work.wait()
-            bucket.master_gradient.copy_(bucket.gradient)
-
-    def _send(self, bucket: _Bucket, passes: torch.Tensor | None) -> dist.Work:
-        torch._foreach_copy_(bucket.slots, [each.grad for each in bucket.parameters])  # type: ignore[misc]
-        if passes is not None:
-            bucket.gradient.copy_(bucket.master_gradient.add_(bucket.gradient).div_(passes))
-        # Dividing first keeps the sum within fp16's range.
-        return dist.all_reduce(bucket.gradient.div_(self._ranks), async_op=True)
-
-
-def _cut(block: Block, limit: int) -> Iterator[_Bucket]:
-    """Cut `block` into buckets of about `limit` bytes from its end, where the backward pass begins."""
-    flat = torch.zeros_like(block.weights)
-    slots = block.views(flat)
-    stop = len(flat)
-    names: list[str] = []
-    for name in reversed(slots):
-        names.append(name)
-        start = int(slots[name].storage_offset())
-        if not start or flat[start:stop].nbytes >= limit:
-            parameters = [block.parameters[each] for each in names]
-            yield _Bucket(parameters, [slots[each] for each in names], flat[start:stop], block.gradient[start:stop])
-            names = []
-            stop = start
-
 
 # Each pass that the host queues ahead of the GPU keeps a batch in memory.
 MAX_QUEUED_PASSES = 3
+# How many attributes, closures and containers deep the search for Python's values goes, and how many items it reads.
+DEPTH = 4
+ITEMS = 256
 
 
 class GraphPool:
@@ -233,16 +86,13 @@ def has_failed_for_good(device: torch.device) -> bool:
     return False
 
 
-def why_not_recordable(
-    host_state: Callable[[], HostState], work: Callable[[], object], device: torch.device
-) -> str | None:
+def why_not_recordable(work: Callable[[], object], before: "PythonValues", device: torch.device) -> str | None:
     """Run `work`, a training pass, and say what it did that a graph could not repeat.
 
     Trying to record it is no way to find out: a failed recording can leave CUDA unusable, and a graph that lacks the
     host's part of the work records without complaint.
     """
     generators = _host_generators(device)
-    before = host_state()
     try:
         with _waits_forbidden(device):
             work()
@@ -252,7 +102,7 @@ def why_not_recordable(
         return "the network or objective makes the host wait for the GPU, as .item() or a copy from the CPU does"
     if _host_generators(device) != generators:
         return "the network or objective draws random numbers on the CPU, and a graph would repeat one draw for ever"
-    if changed := host_state().changes_since(before):
+    if changed := before.changed():
         return f"a training pass changes {some_of(changed, 3)} in Python, and a graph would not"
     return None
 
@@ -274,3 +124,68 @@ def _waits_forbidden(device: torch.device) -> Iterator[None]:
 def _host_generators(device: torch.device) -> bytes:
     torchs = None if device.type == "cpu" else torch.get_rng_state().numpy()
     return pickle.dumps((torchs, random.getstate(), np.random.get_state()))
+
+
+class PythonValues:
+    """A snapshot of what a graph freezes: the numbers, generators and tensors' identities that code can reach."""
+
+    def __init__(self, network: nn.Module, objective: object) -> None:
+        self._roots = {"network": network, "objective": objective}
+        self._before = self._read()
+
+    def changed(self) -> list[str]:
+        """Name the values that have changed since the snapshot."""
+        return [name for name, value in self._read().items() if _differs(value, self._before.get(name))]
+
+    def _read(self) -> dict[str, object]:
+        return {name: value for key, root in self._roots.items() for name, value in _walk(key, root, DEPTH, set())}
+
+
+def _walk(name: str, value: object, depth: int, seen: set[int]) -> Iterator[tuple[str, object]]:
+    if isinstance(value, int | float | str):
+        yield name, value
+    elif isinstance(value, torch.Tensor):
+        if not value.requires_grad:  # an activation that is kept for a later layer is no state
+            yield name, value
+    elif isinstance(value, np.ndarray | np.generic):
+        yield name, value.flat[:ITEMS].tobytes()
+    elif isinstance(value, random.Random | np.random.Generator | np.random.RandomState):
+        yield name, pickle.dumps(value)
+    elif isinstance(value, torch.Generator):
+        yield name, value.get_state().numpy().tobytes()
+    elif depth and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, list | set):
+            yield f"the length of {name}", len(value)
+        for key, member in _members(value):
+            # A network may nest its layers to any depth.
+            yield from _walk(f"{name}.{key}", member, depth - (not isinstance(member, nn.Module)), seen)
+
+
+def _members(value: object) -> list[tuple[object, object]]:
+    if isinstance(value, nn.Module):
+        own = {key: each for key, each in vars(value).items() if key not in _TORCHS_OWN}
+        return [*own.items(), *value.named_buffers(recurse=False), *value.named_children(), *_members(value.forward)]
+    if isinstance(value, dict | list | tuple):
+        return list(islice(value.items() if isinstance(value, dict) else enumerate(value), ITEMS))
+    if isinstance(value, partial):
+        return [("func", value.func), *enumerate(value.args), *value.keywords.items()]
+    if inspect.ismethod(value):
+        return [("self", value.__self__), *_members(value.__func__)]
+    if inspect.isfunction(value):
+        if user_code.is_library_code(value):
+            return []
+        cells = inspect.getclosurevars(value).nonlocals
+        return [*cells.items(), *((key, value.__globals__.get(key)) for key in value.__code__.co_names)]
+    if isinstance(value, ModuleType | type) and user_code.is_library_code(value):
+        return []
+    call = getattr(type(value), "__call__", None)  # noqa: B004 (the method itself is wanted)
+    members = [(key, each) for key, each in getattr(value, "__dict__", {}).items() if not key.startswith("__")]
+    return members + (_members(call) if inspect.isfunction(call) else [])
+
+
+def _differs(new: object, old: object) -> bool:
+    return new is not old and (torch.is_tensor(new) or torch.is_tensor(old) or new != old)
+
+
+_TORCHS_OWN = vars(nn.Module()).keys() - {"training"}

@@ -1,10 +1,8 @@
 """Whether a faster step computes the same updates as the plain one.
 
-Over a whole network, half precision's rounding builds up to several percent of a gradient, and would hide an error of
-that size. Within one layer it stays at a few tenths of a percent.
-
 No fixed tolerance would do, since rounding moves a gradient by a millionth in fp32 and by several percent in bf16. So
-the plain step also runs with other rounding, and that sets how far the fast one may stray.
+the plain step also runs with other rounding, and that sets how far the fast one may stray. An error smaller than a
+whole network's rounding would pass, so our own kernels are also compared layer by layer, where it cannot build up.
 """
 
 import math
@@ -24,79 +22,6 @@ from fastimagenet.training.kernels import reference
 from fastimagenet.training.kernels.resnet import fused_features, kernels_for
 from fastimagenet.training.preflight import Shape
 from fastimagenet.training.step.step import Step
-
-TOLERANCE = 0.01
-
-
-def layer_fault(network: nn.Module, images: torch.Tensor, *, folded: bool) -> str | None:
-    """Run `images` through the network, and say where a result or a gradient differs. Buffers are left changed."""
-    kernels = kernels_for(images.device)
-    if kernels is reference:
-        return None
-    comparing = _ComparingKernels(kernels, {module: name for name, module in network.named_modules()})
-    with torch.no_grad(), _exact_products():
-        fused_features(comparing, network, images, folded=folded)
-    names, errors = zip(*comparing.errors, strict=True)
-    for name, error in zip(names, torch.stack(errors).tolist(), strict=True):
-        if not error <= TOLERANCE:
-            return f"differed from torch in fp32 by {error:.1%} in {name}"
-    return None
-
-
-class _ComparingKernels:
-    """Stands in for the module `kernels`, and runs each of its layers beside the reference."""
-
-    def __init__(self, kernels: Any, names: dict[nn.Module, str]) -> None:
-        self._kernels = kernels
-        self._names = names
-        self.errors: list[tuple[str, torch.Tensor]] = []
-
-    def __getattr__(self, layer: str) -> Callable[..., Any]:
-        return partial(self._compare, layer)
-
-    def _compare(self, layer: str, *arguments: Any, **options: Any) -> Any:
-        modules = [each for each in tree_leaves(arguments) if isinstance(each, nn.Module)]
-        parameters = [each for module in modules for each in module.parameters() if each.requires_grad]
-        # The reference's `fold` widens its inputs itself, and has to round where the kernels do.
-        widen = (lambda maps: maps) if layer == "fold" else torch.Tensor.float
-        outputs, inputs = _run(getattr(self._kernels, layer), arguments, options, lambda maps: maps)
-        expected, wide_inputs = _run(getattr(reference, layer), arguments, options, widen)
-        # A pixel at which rounding has put a value on the other side of a ReLU's kink is left out of the gradients.
-        alike = ((tree_leaves(outputs)[0] > 0) == (tree_leaves(expected)[0] > 0)).all(1, keepdim=True)
-        slopes = [torch.randn_like(each) * alike / 64 for each in tree_leaves(outputs) if each is not None]
-        ours = _with_gradients(outputs, [*inputs, *parameters], slopes)
-        for own, true in zip(ours, _with_gradients(expected, [*wide_inputs, *parameters], slopes), strict=True):
-            error, size = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (own - true, true))
-            self.errors.append((self._names[modules[0]] if modules else layer, error / size.clamp(min=1e-30)))
-        return tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
-
-
-def _run(layer: Callable[..., Any], arguments: Any, options: Any, convert: Callable[..., Any]) -> tuple[Any, list]:
-    """Return the layer's outputs, and the feature maps among its arguments as leaves of their graph."""
-    own = tree_map_only(torch.Tensor, lambda each: convert(each).detach().requires_grad_(each.ndim == 4), arguments)
-    with torch.enable_grad():
-        return layer(*own, **options), [each for each in tree_leaves(own) if getattr(each, "requires_grad", False)]
-
-
-def _with_gradients(outputs: Any, inputs: list[torch.Tensor], slopes: list[torch.Tensor]) -> list[torch.Tensor]:
-    results = [each for each in tree_leaves(outputs) if each is not None]
-    typed = [slope.to(result.dtype) for slope, result in zip(slopes, results, strict=True)]
-    return [*results, *torch.autograd.grad(results, inputs, typed)]
-
-
-@contextmanager
-def _exact_products() -> Iterator[None]:
-    """A user's program may have allowed tf32. Tuning convolutions that only the reference runs would waste seconds."""
-    matmul = torch.backends.cuda.matmul
-    cudnn = torch.backends.cudnn
-    before = matmul.fp32_precision, cudnn.benchmark
-    matmul.fp32_precision = "ieee"
-    cudnn.benchmark = False
-    try:
-        yield
-    finally:
-        matmul.fp32_precision, cudnn.benchmark = before
-
 
 # Each step's share of the recipe's peak rate. Larger ones would blow rounding up. At None, a step overflows.
 RATE_SHARES = (0.001, 0.0025, None, 0.01)
@@ -122,6 +47,8 @@ RELU_SHIFT = 2.0
 FAINT = 0.01
 # A dynamic scale starts so high that every step here might be skipped.
 HIGHEST_DYNAMIC_SCALE = 1024.0
+# Within one layer, half precision's rounding stays at a few tenths of a percent.
+LAYER_TOLERANCE = 0.01
 
 Samples = dict[str, torch.Tensor]
 
@@ -142,12 +69,9 @@ class SelfCheck:
         followers = [name for name in self._expected if name.startswith(part)]
         self._too_noisy = step.world.greatest(self._typical_rounding(followers)) > MOST_ROUNDING
         short: dict[tuple[str, ...], list[str]] = {}
-        for name in (
-            name
-            for name, change in self._expected.items()
-            if len(change) < MANY_VALUES or _carrying(change) < FEWEST_VALUES
-        ):
-            short.setdefault(_kind(name), []).append(name)
+        for name, change in self._expected.items():
+            if len(change) < MANY_VALUES or _carrying(change) < FEWEST_VALUES:
+                short.setdefault(_kind(name), []).append(name)
         for names in short.values():
             typical = self._typical_rounding(names)
             self._rounding |= {name: max(self._rounding[name], typical * self._size(name)) for name in names}
@@ -163,7 +87,7 @@ class SelfCheck:
 
         def compare(count: int) -> str | None:
             images = self._noise(count, _generator(step, step.world.rank), disturbed=False).images
-            fault = layer_fault(step.network, images, folded=step.kernels == "folded")
+            fault = layer_fault(step.network, images, folded=step.path.kernels == "folded")
             return fault and f"{fault}, at {self._shape}"
 
         with _trial_state(step, relu_shift=0.0):
@@ -189,7 +113,7 @@ class SelfCheck:
     def _agrees(self, name: str, change: torch.Tensor) -> bool:
         size = self._size(name)
         rounding = self._rounding[name]
-        least = LEAST_TOLERANCE * self._size(name)
+        least = LEAST_TOLERANCE * size
         if name in self._before:  # a change can be as small as the rounding of what it is added to
             least += torch.finfo(torch.float32).eps * self._before[name].norm().item()
         margin = GROWTH_MARGIN
@@ -219,14 +143,16 @@ class SelfCheck:
             before = _sample(state)
             for _, number, share in self._trial_steps():
                 if share:
-                    step.update_without_gradients(number, step.recipe.peak_rate * share)
+                    step.scalars.set(number, step.recipe.peak_rate * share)
+                    step.weights.zero_gradients()
+                    step.optimizer.update(step.scale.value, step.scalars.dry_run.bool(), step.weights.gradient_norm())
             after = _sample(state)
         return before, {name: after[name] - before[name] for name in after if "optimizer" in name.partition(".")[0]}
 
     def _take_steps(self, disturb_backward: bool = False, disturb_forward: bool = False) -> Samples:
         """Train on noise from the trial state, and return a sample of how each tensor changed."""
         step = self._step
-        generator = _generator(self._step, self._step.world.rank)
+        generator = _generator(step, step.world.rank)
         losses = []
         with _trial_state(step, RELU_SHIFT) as state:
             if disturb_backward:
@@ -274,7 +200,7 @@ def _trial_state(step: Step, relu_shift: float) -> Iterator[Samples]:
     scale = step.scale.value.clone()
     masters = step.weights.master_of
     generator = _generator(step, 0)
-    with step.buffers_kept():
+    with step.trial():
         closing = set(closing_norms(step.network))
         done = set()
         for norm in (norms := batch_norms(step.network)):
@@ -334,3 +260,73 @@ def _spaced(tensor: torch.Tensor) -> torch.Tensor:
     """Evenly spaced values, in memory's order. The stride is odd, so that they do not all fall in one channel."""
     in_order = tensor.movedim(1, -1) if tensor.ndim == 4 else tensor
     return in_order.flatten()[:: tensor.numel() // SAMPLED_VALUES | 1].float()
+
+
+def layer_fault(network: nn.Module, images: torch.Tensor, *, folded: bool) -> str | None:
+    """Run `images` through the network, and say where a result or a gradient differs. Buffers are left changed."""
+    kernels = kernels_for(images.device)
+    if kernels is reference:
+        return None
+    comparing = _ComparingKernels(kernels, {module: name for name, module in network.named_modules()})
+    with torch.no_grad(), _exact_products():
+        fused_features(comparing, network, images, folded=folded)
+    names, errors = zip(*comparing.errors, strict=True)
+    for name, error in zip(names, torch.stack(errors).tolist(), strict=True):
+        if not error <= LAYER_TOLERANCE:
+            return f"differed from torch in fp32 by {error:.1%} in {name}"
+    return None
+
+
+class _ComparingKernels:
+    """Stands in for the module `kernels`, and runs each of its layers beside the reference."""
+
+    def __init__(self, kernels: Any, names: dict[nn.Module, str]) -> None:
+        self._kernels = kernels
+        self._names = names
+        self.errors: list[tuple[str, torch.Tensor]] = []
+
+    def __getattr__(self, layer: str) -> Callable[..., Any]:
+        return partial(self._compare, layer)
+
+    def _compare(self, layer: str, *arguments: Any, **options: Any) -> Any:
+        modules = [each for each in tree_leaves(arguments) if isinstance(each, nn.Module)]
+        parameters = [each for module in modules for each in module.parameters() if each.requires_grad]
+        # The reference's `fold` widens its inputs itself, and has to round where the kernels do.
+        widen = (lambda maps: maps) if layer == "fold" else torch.Tensor.float
+        outputs, inputs = _run(getattr(self._kernels, layer), arguments, options, lambda maps: maps)
+        expected, wide_inputs = _run(getattr(reference, layer), arguments, options, widen)
+        # A pixel at which rounding has put a value on the other side of a ReLU's kink is left out of the gradients.
+        alike = ((tree_leaves(outputs)[0] > 0) == (tree_leaves(expected)[0] > 0)).all(1, keepdim=True)
+        slopes = [torch.randn_like(each) * alike / 64 for each in tree_leaves(outputs) if each is not None]
+        ours = _with_gradients(outputs, [*inputs, *parameters], slopes)
+        for own, true in zip(ours, _with_gradients(expected, [*wide_inputs, *parameters], slopes), strict=True):
+            error, size = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (own - true, true))
+            self.errors.append((self._names[modules[0]] if modules else layer, error / size.clamp(min=1e-30)))
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, outputs)
+
+
+def _run(layer: Callable[..., Any], arguments: Any, options: Any, convert: Callable[..., Any]) -> tuple[Any, list]:
+    """Return the layer's outputs, and the feature maps among its arguments as leaves of their graph."""
+    own = tree_map_only(torch.Tensor, lambda each: convert(each).detach().requires_grad_(each.ndim == 4), arguments)
+    with torch.enable_grad():
+        return layer(*own, **options), [each for each in tree_leaves(own) if getattr(each, "requires_grad", False)]
+
+
+def _with_gradients(outputs: Any, inputs: list[torch.Tensor], slopes: list[torch.Tensor]) -> list[torch.Tensor]:
+    results = [each for each in tree_leaves(outputs) if each is not None]
+    typed = [slope.to(result.dtype) for slope, result in zip(slopes, results, strict=True)]
+    return [*results, *torch.autograd.grad(results, inputs, typed)]
+
+
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """A user's program may have allowed tf32. Tuning convolutions that only the reference runs would waste seconds."""
+    matmul = torch.backends.cuda.matmul
+    cudnn = torch.backends.cudnn
+    before = matmul.fp32_precision, cudnn.benchmark
+    matmul.fp32_precision = "ieee"
+    cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        matmul.fp32_precision, cudnn.benchmark = before

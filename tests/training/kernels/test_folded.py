@@ -197,7 +197,7 @@ def test_a_block_is_folded_only_where_it_widens_and_has_many_pixels():
 
 @pytest.mark.lengthy
 def test_the_kernels_agree_in_tritons_interpreter():
-    program = "from training.step import test_folded; test_folded.check_in_the_interpreter()"
+    program = "from training.kernels import test_folded; test_folded.check_in_the_interpreter()"
     assert run(sys.executable, "-c", program, env=INTERPRETED).ok().out == "checked\n"
 
 

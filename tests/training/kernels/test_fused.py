@@ -103,7 +103,7 @@ def check_in_the_interpreter():
 
 @pytest.mark.lengthy
 def test_the_kernels_agree_in_tritons_interpreter():
-    program = "from training.step import test_fused; test_fused.check_in_the_interpreter()"
+    program = "from training.kernels import test_fused; test_fused.check_in_the_interpreter()"
     assert run(sys.executable, "-c", program, env=os.environ | {"TRITON_INTERPRET": "1"}).ok().out == "checked\n"
 
 

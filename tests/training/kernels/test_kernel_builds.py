@@ -22,7 +22,8 @@ import json, os, sys, triton
 from benchmarks.step import step_for
 from fastimagenet.distributed.world import join_world
 from fastimagenet.recipe import load_recipe, plan_epochs
-from fastimagenet.training.step.fast_path import compiling_ahead
+from fastimagenet.training.kernels.resnet import compiling_ahead
+from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.preflight import shapes_of
 from fastimagenet.training.data import shards_of
 
@@ -30,11 +31,12 @@ with join_world("cuda") as world:
     step, late = step_for(load_recipe(sys.argv[1], ["ranks=1"]), world), []
     epochs = plan_epochs(step.recipe, 1000)
     shapes = list(shapes_of(epochs, {each.phase: shards_of(0, 1, 1, each.phase.batch) for each in epochs}).values())
-    with compiling_ahead(step, ["folded", "fused"], [shapes[0], shapes[-1]]):
+    ends = [(each.batch, each.size) for each in (shapes[0], shapes[-1])]
+    with compiling_ahead(step.network, step.dtype, ["folded", "fused"], ends):
         pass
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: late.append(fn.name)
     for kernels in ("folded", "fused"):
-        step.use_kernels(kernels)
+        step.use(StepPath(kernels))
         for shape in shapes:
             shape.dry_run(step)
 print(json.dumps(late), flush=True)

@@ -18,8 +18,8 @@ from fastimagenet.training.checkpoint import snapshot
 from fastimagenet.training.data import shards_of
 from fastimagenet.training.optimizers import muon
 from fastimagenet.training.optimizers.base import Scalars
-from fastimagenet.training.step import graphs
-from fastimagenet.training.step.step import pass_kinds
+from fastimagenet.training.step import all_reduce
+from fastimagenet.training.step.paths import StepPath, pass_kinds
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 
@@ -51,7 +51,7 @@ def train(device, keys, captured, world=None, resume_at=None, sizes=(16,) * 6, *
         step = make_step(device, *f"{INGREDIENTS} {keys}".split(), network=tiny.resnet(10), world=world, **options)
         shards = shards_of(step.world.rank, step.world.size, step.recipe.ranks, BATCH)
         if captured:
-            step.capture([kind for size in sorted(set(sizes)) for kind in pass_kinds(shards, size)])
+            step.use(StepPath(captured=[kind for size in sorted(set(sizes)) for kind in pass_kinds(shards, size)]))
             step.network.register_forward_pre_hook(lambda *_: pytest.fail("a captured step ran the network's Python"))
         return step, shards
 
@@ -59,14 +59,14 @@ def train(device, keys, captured, world=None, resume_at=None, sizes=(16,) * 6, *
     for number, (rate, size) in enumerate(zip(RATES, sizes, strict=True)):
         if number == resume_at:
             saved = snapshot(step.state())
-            step.release_graphs()
+            step.use(StepPath())
             step, shards = start()
             step.load_state(saved)
         feed = [next(batches(device, step.dtype, size, seed=100 * number + shard.number)) for shard in shards]
         if number == OVERFLOW_AT and shards[0].number == 0:
             feed[0].images[0] = math.inf
         losses.append(step(number, rate, shards, iter(feed).__next__))
-    step.release_graphs()
+    step.use(StepPath())
     del losses[OVERFLOW_AT]
     return {"losses": torch.stack(losses).cpu(), **snapshot(step.state())}
 
@@ -112,7 +112,7 @@ def test_an_objective_gets_the_network_and_the_batch(capturing):
 def compare_on_each_rank(device):
     if device == "cpu":
         trace_in_place_of_capturing()
-    graphs.MIN_BUCKET_BYTES = 0
+    all_reduce.MIN_BUCKET_BYTES = 0
     torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
     with join_world(device) as world:
         for keys in (*OPTIMIZERS, "precision=fp16"):
@@ -158,13 +158,12 @@ def watch_the_all_reduce(compiled):
     """Prints the type of each all-reduce that starts before the backward pass reaches the first convolution."""
     with join_world("cpu") as world:
         step = make_step("cpu", "precision=fp16", network=tiny.deep(10), world=world)
-        step.forward.compiled_shapes = {(BATCH, 16)} if compiled else set()
-        all_reduce, order = dist.all_reduce, []
-        trace_in_place_of_capturing()
-        step.capture([])
-        run_pass = partial(step._pass, step._dry_run_batch(BATCH, 16), True, step._buckets)
+        step.use(StepPath(compiled=frozenset([(BATCH, 16)] * compiled)))
+        reduce, order = dist.all_reduce, []
+        step._all_reduce.set_capturable(True)
+        run_pass = partial(step._pass, step._dry_run_batch(BATCH, 16), True)
         run_pass()
-        dist.all_reduce = lambda tensor, **more: order.append(str(tensor.dtype)) or all_reduce(tensor, **more)
+        dist.all_reduce = lambda tensor, **more: order.append(str(tensor.dtype)) or reduce(tensor, **more)
         with torch.profiler.profile() as profiler:
             run_pass()
     events = sorted(profiler.events(), key=lambda event: event.time_range.start)

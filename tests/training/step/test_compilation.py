@@ -2,27 +2,19 @@
 
 import json
 import os
-import shutil
 import sys
 import types
 
 import pytest
 import torch
-import torchvision
 from ranks import on_ranks
 from safetensors.torch import load_file
-from stepping import make_step
 from support import assert_same_run
 from torch._dynamo.utils import counters
-from torchvision.models.resnet import BasicBlock
 
-from fastimagenet.recipe import plan_epochs
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.training.checkpoint import snapshot
-from fastimagenet.training.data import shards_of
 from fastimagenet.training.preflight import Shape
-from fastimagenet.training.step import compilation, compiling
-from fastimagenet.training.step.compiling import CompileCosts, Compiling, Estimate
+from fastimagenet.training.step import paths
 
 
 @pytest.fixture
@@ -85,52 +77,35 @@ def test_fast_modes_on_a_gpu(cli, command, assert_same_model, precision, graphs)
 
 @pytest.fixture
 def auto(cli, command, monkeypatch, tmp_path):
-    """Runs `--compile auto` with an empty cache and on a staged clock, since a tiny network never repays compiling."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
-    probes = []
+    """Runs `--compile auto` on a staged clock, since a tiny network never trains long enough to be compiled."""
 
-    def run(out, eager, compiled, cost=100, compiler=lambda function: function):
-        def compile_in_a_staged_time(self, shape):
-            really_compile(self, shape)
-            counters["inductor"]["fxgraph_cache_miss"] += 1
-            return cost
-
+    def run(out, eager, compiled, compiler=lambda function: function):
         def seconds(shape, step):
-            return compiled if (shape.batch, shape.size) in step.forward.compiled_shapes else eager
+            return compiled if (shape.batch, shape.size) in step.path.compiled else eager
 
         with monkeypatch.context() as patch:
-            patch.setattr(compilation, "compile_static", compiler)
-            patch.setattr(Compiling, "_compile", compile_in_a_staged_time)
+            patch.setattr(paths, "compile_static", compiler)
             patch.setattr(Shape, "seconds_a_step", seconds)
-            patch.setattr(CompileCosts, "probe", lambda _, shape: probes.append(shape) or Estimate(cost, 0.3))
             said = cli(*command(out, "--device", "cpu", "--compile", "auto")).ok().err
         shapes = json.loads((tmp_path / out / "run.json").read_text())["starts"][0]["step"]["shapes"]
-        return [shape["size"] for shape in shapes if shape["compiled"]], said, len(probes)
+        return [shape["size"] for shape in shapes if shape["compiled"]], said
 
-    really_compile = Compiling._compile
     return run
 
 
 @pytest.mark.parametrize(
-    ("eager", "compiled", "kept", "phrase", "probes"),
+    ("eager", "compiled", "tried", "kept", "phrase"),
     [
-        (1, 0.5, [], "Not compiling", 0),  # 8 steps at 16 pixels, and 7 at 32
-        (100, 50, [16, 32], "saves 50%", 1),
-        (100, 87, [16], "32 pixels: 700 s of training would not repay", 1),
-        (100, 120, [], "no faster", 1),
+        (200, 100, 0, [], "Not compiling for 16, 32 pixels"),  # 8 steps at 16 pixels, and 7 at 32
+        (240, 120, 1, [16], "Not compiling for 32 pixels"),
+        (300, 150, 2, [16, 32], "Compiled for"),
+        (300, 360, 2, [], "no faster"),
     ],
 )
-def test_auto_compiles_where_it_pays(auto, eager, compiled, kept, phrase, probes):
-    sizes, said, probed = auto("run", eager, compiled)
-    assert (sizes, probed) == (kept, probes)
+def test_auto_compiles_what_trains_for_half_an_hour_and_keeps_it_if_faster(auto, eager, compiled, tried, kept, phrase):
+    sizes, said = auto("run", eager, compiled)
+    assert (said.count("Compiled for"), sizes) == (tried, kept)
     assert phrase in said
-
-
-def test_auto_goes_by_what_the_cache_holds(auto, tmp_path):
-    auto("long", 100, 50)
-    assert auto("short", 1, 0.5)[0] == [16, 32]
-    shutil.rmtree(tmp_path / "cache")
-    assert auto("short-again", 1, 0.5)[0] == []
 
 
 def test_auto_drops_compiled_code_that_is_wrong_or_fails(cli, command, auto, tmp_path):
@@ -142,28 +117,9 @@ def test_auto_drops_compiled_code_that_is_wrong_or_fails(cli, command, auto, tmp
         ("wrong", lambda function: lambda images: 1.1 * function(images), "the compiled step disagreed"),
         ("failing", lambda _: fail, "torch.compile failed: no compiler"),
     ):
-        sizes, said, _ = auto(out, 100, 50, compiler=compiler)
+        sizes, said = auto(out, 300, 150, compiler=compiler)
         assert (sizes, said.count(phrase)) == ([], 1)
         assert_same_run(tmp_path / out, tmp_path / "plain")
-        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-
-
-@pytest.mark.lengthy
-def test_the_probe_compiles_one_repeated_block_and_is_remembered(device, monkeypatch, tmp_path):
-    monkeypatch.setattr(compiling, "cache_location", lambda: tmp_path)
-    compiled = []
-    monkeypatch.setattr(
-        compiling, "compile_static", lambda each: compiled.append(each) or torch.compile(each, backend="aot_eager")
-    )
-    step = make_step(device, network=torchvision.models.resnet18(num_classes=10))
-    shape = Shape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, 4))
-    before = snapshot(step.state())
-    assert CompileCosts(step, False).known(shape) is None
-    estimate = CompileCosts(step, False).probe(shape)
-    assert isinstance(compiled[-1], BasicBlock)
-    assert (estimate.seconds > 0, estimate.saving < 1) == (True, True)
-    assert CompileCosts(step, False).known(shape) == estimate
-    torch.testing.assert_close(snapshot(step.state()), before, rtol=0, atol=0)
 
 
 def test_the_cache_is_in_the_users_cache_folder_unless_they_chose_one(monkeypatch, tmp_path):
@@ -172,7 +128,7 @@ def test_the_cache_is_in_the_users_cache_folder_unless_they_chose_one(monkeypatc
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     for before, after in ((default_cache_dir(), tmp_path / "fastimagenet/inductor"), (tmp_path / "mine",) * 2):
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(before))
-        compilation.compile_static(abs)
+        paths.compile_static(abs)
         assert cache_dir() == str(after)
 
 
@@ -207,9 +163,11 @@ def test_our_side_of_apex_with_torchs_sgd_in_its_place(cli, command, assert_same
 
 def test_a_missing_or_unrelated_apex_explains_itself(cli, command, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "apex", None)
-    cli(*command("run", *APEX)).refused("not installed", "github.com/NVIDIA/apex", "optimizer=sgd")
+    cli(*command("run", *APEX)).refused(
+        "not installed", "No module named 'apex", "github.com/NVIDIA/apex", "optimizer=sgd"
+    )
     (tmp_path / "apex").mkdir()
     (tmp_path / "apex/__init__.py").write_text("from pyramid.session import UnencryptedCookieSessionFactoryConfig\n")
     monkeypatch.syspath_prepend(os.fspath(tmp_path))
     monkeypatch.delitem(sys.modules, "apex")
-    cli(*command("run", *APEX)).refused("unrelated PyPI package")
+    cli(*command("run", *APEX)).refused("No module named 'pyramid'", "unrelated PyPI package")

@@ -16,8 +16,8 @@ from tracing import TracedPool, trace_in_place_of_capturing
 from fastimagenet import Callback
 from fastimagenet.training.kernels.resnet import fused_forward
 from fastimagenet.training.optimizers.master_weights import Block, MasterWeights
-from fastimagenet.training.step import compilation, graphs
-from fastimagenet.training.step.graphs import GradientBuckets
+from fastimagenet.training.step import graphs, paths
+from fastimagenet.training.step.all_reduce import AllReduce
 from fastimagenet.training.step.self_check import SelfCheck
 from fastimagenet.training.step.step import Step
 
@@ -82,7 +82,7 @@ class FaultyPool(TracedPool):
                     patch.setattr(MasterWeights, "gradient_norm", lambda _: torch.zeros(()))
                     patch.setattr(step._statistics, "average", lambda *given: average(step, *given).nan_to_num())
                 case "a lost layer":
-                    patch.setattr(GradientBuckets, "receive", partial(lose_a_layer, step, GradientBuckets.receive))
+                    patch.setattr(AllReduce, "_receive", partial(lose_a_layer, step, AllReduce._receive))
                 case "hang":
                     time.sleep(600)
                 case "error":
@@ -96,8 +96,8 @@ def average(step, batches):
     return type(step._statistics).average(step._statistics, batches)
 
 
-def lose_a_layer(step, receive):
-    receive(step._buckets)
+def lose_a_layer(step, receive, sent):
+    receive(step._all_reduce, sent)
     block = step.weights.blocks[0]
     block.views(block.gradient)["3.conv1.weight"].zero_()
 
@@ -166,9 +166,11 @@ def test_kernels_are_taken_only_if_they_run_agree_and_are_faster(
     cli, command, tmp_path, monkeypatch, faulty, fault, seconds, taken, objections
 ):
     trace_in_place_of_capturing(monkeypatch.setattr, pass_seconds=seconds)
-    monkeypatch.setattr(compilation, "fused_forward", spoil(faulty, fault))
-    captured, capture = [], Step.capture
-    monkeypatch.setattr(Step, "capture", lambda step, kinds: (captured.append(step.kernels), capture(step, kinds)))
+    monkeypatch.setattr(paths, "fused_forward", spoil(faulty, fault))
+    captured, capture = [], Step._capture
+    monkeypatch.setattr(
+        Step, "_capture", lambda step, kinds: (captured.append(step.path.kernels), capture(step, kinds))
+    )
     cli(*command(tmp_path, *RESNET)).ok()
     chosen = choice_in(tmp_path)
     assert (chosen["captured"], chosen["checked"], chosen["kernels"]) == (True, True, taken)
@@ -178,7 +180,7 @@ def test_kernels_are_taken_only_if_they_run_agree_and_are_faster(
 
 def dying_on(*kernels):
     trace_in_place_of_capturing()
-    compilation.fused_forward = spoil(kernels, "SIGKILL")
+    paths.fused_forward = spoil(kernels, "SIGKILL")
 
 
 @pytest.mark.lengthy
@@ -207,8 +209,8 @@ def test_no_option_trains_unchecked(cli, command, tmp_path, monkeypatch, option)
         with_a_fault(monkeypatch.setattr)
         monkeypatch.setenv("FAULT", "frozen rate")
         option += " --kernels=torch"
-    monkeypatch.setattr(compilation, "fused_forward", spoil(["folded"], "gradient"))
-    monkeypatch.setattr(compilation, "compile_static", lambda function: lambda images: 1.1 * function(images))
+    monkeypatch.setattr(paths, "fused_forward", spoil(["folded"], "gradient"))
+    monkeypatch.setattr(paths, "compile_static", lambda function: lambda images: 1.1 * function(images))
     assert "disagreed with the plain step" in cli(*command(tmp_path / "asked", *RESNET, *option.split())).ok().err
     cli(*command(tmp_path / "plain", *RESNET, "--no-cuda-graphs")).ok()
     assert_same_run(tmp_path / "asked", tmp_path / "plain")

@@ -14,6 +14,7 @@ from fastimagenet.training.data import shards_of
 from fastimagenet.training.kernels import folding, reference
 from fastimagenet.training.preflight import Shape
 from fastimagenet.training.step import self_check
+from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.step.self_check import SelfCheck
 
 RECIPES = {"muon": "optimizer=muon nesterov=true lr=0.01 ema=0.995", "sgd": "lr=2"}
@@ -48,7 +49,7 @@ def with_a_gradient_off(fold, position):
 def find_planted_faults(network, keys, images):
     step = make_step("cpu", "precision=bf16", "size=32", *keys.split(), network=network)
     before, check = snapshot(step.state()), check_of(step, images)
-    step.use_kernels("folded")
+    step.use(StepPath("folded"))
     found, sound = {}, reference.fold
     for name, fold in {
         "none": sound,

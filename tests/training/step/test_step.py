@@ -90,10 +90,21 @@ def test_an_overflow_in_the_very_first_step_changes_nothing_but_the_count(device
     torch.testing.assert_close(weights_and_momenta(advance(step, 2)), weights_and_momenta(expected))
 
 
-def test_a_rehearsal_changes_nothing(device):
+def test_a_dry_run_changes_nothing(device):
     step = make_step(device, "precision=fp16", "loss_scale=dynamic", "ranks=2")
     before = advance(step, 2, ranks=2)
     torch.testing.assert_close(advance(step, 2, ranks=2, dry_run=True), before, rtol=0, atol=0)
+
+
+def test_a_trial_leaves_nothing_in_the_logged_terms():
+    def objective(network, batch):
+        return {"loss": F.cross_entropy(network(batch.images), batch.labels), "three": torch.tensor(3.0)}
+
+    step = make_step("cpu", objective=objective)
+    with step.trial():
+        advance(step, 2, dry_run=True)
+    loss = step(0, 0.1, shards_of(0, 1, 1, BATCH), batches("cpu").__next__)
+    assert step.read_metrics([loss])["three"] == 3
 
 
 def test_a_step_never_reads_a_value_back_from_the_device(device):

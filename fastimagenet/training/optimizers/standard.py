@@ -1,6 +1,6 @@
-"""SGD with momentum, LARS, and apex's FusedSGD."""
+"""SGD with momentum, LARS, apex's SGD and AdamW."""
 
-import importlib.util
+from collections.abc import Mapping
 
 import torch
 
@@ -8,7 +8,10 @@ from fastimagenet.errors import UserError
 from fastimagenet.training.optimizers.base import Optimizer, unscaled_gradient
 from fastimagenet.training.optimizers.master_weights import Block
 
-SGD_BUFFERS = {"momentum_buffer": "momentum"}
+# torch's names for the state, and a checkpoint's.
+_SGD_BUFFERS = {"momentum_buffer": "momentum"}
+_ADAMW_BUFFERS = {"exp_avg": "average", "exp_avg_sq": "square_average"}
+_EPSILON = 1e-8
 
 
 class Sgd(Optimizer):
@@ -16,7 +19,7 @@ class Sgd(Optimizer):
 
     def _build(self) -> None:
         options = {"momentum": self._recipe.momentum, "nesterov": self._recipe.nesterov, "fused": True}
-        self._sgd = self._adopt(torch.optim.SGD, self._weights.blocks, SGD_BUFFERS, **options)
+        self._sgd = self._adopt(torch.optim.SGD, self._weights.blocks, _SGD_BUFFERS, **options)
 
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         if not self._recipe.max_momentum:
@@ -62,17 +65,17 @@ class ApexSgd(Optimizer):
     waits_for_the_device = True
 
     def _build(self) -> None:
-        if importlib.util.find_spec("apex") is None:
-            raise _no_apex("apex is not installed")
-        try:
-            from apex.optimizers import FusedSGD
-        except ImportError as error:
-            raise _no_apex(f"the installed apex is broken, or is the unrelated PyPI package ({error})") from None
         options = {"momentum": self._recipe.momentum, "nesterov": self._recipe.nesterov}
         try:
-            self._sgd = self._adopt(FusedSGD, self._weights.blocks, SGD_BUFFERS, **options)
-        except RuntimeError as error:
-            raise _no_apex(f"this apex cannot run here ({error})") from None
+            from apex.optimizers import FusedSGD
+
+            self._sgd = self._adopt(FusedSGD, self._weights.blocks, _SGD_BUFFERS, **options)
+        except (ImportError, RuntimeError) as error:
+            raise UserError(
+                'optimizer = "apex-sgd" needs a GPU and NVIDIA apex with its CUDA extensions, and that is not '
+                f"installed or cannot run here ({error}). Build it from github.com/NVIDIA/apex (`pip install apex` "
+                "gives an unrelated PyPI package), or use --set optimizer=sgd, which computes the same update."
+            ) from None
 
     def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
         if skip:
@@ -85,9 +88,40 @@ class ApexSgd(Optimizer):
         self._sgd.step()
 
 
-def _no_apex(cause: str) -> UserError:
-    return UserError(
-        f'optimizer = "apex-sgd" needs a GPU and NVIDIA apex with its CUDA extensions, but {cause}. Build it from '
-        "github.com/NVIDIA/apex (`pip install apex` is another project), or use --set optimizer=sgd, which "
-        "computes the same update."
-    )
+class AdamW(Optimizer):
+    """torch's fused AdamW. The recipe's momentum is its beta1, and a schedule of that needs our own update."""
+
+    def state(self) -> dict[str, torch.Tensor]:
+        return super().state() | {f"steps.{block.kind}": steps for block, steps in self._steps.items()}
+
+    def load_state(self, saved: Mapping[str, torch.Tensor]) -> None:
+        super().load_state(saved)
+        for block, steps in self._steps.items():  # blocks that differ only in their rate share one saved count
+            steps.copy_(saved.get(f"steps.{block.kind}", steps))
+
+    def _takes(self, block: Block) -> bool:
+        return True
+
+    def _build(self) -> None:
+        self._steps = {block: block.master.new_zeros(()) for block in self._weights.blocks if self._takes(block)}
+        options = {"betas": (self._recipe.momentum, self._recipe.beta2), "eps": _EPSILON, "fused": True}
+        if self._steps:
+            self._adamw = self._adopt(torch.optim.AdamW, list(self._steps), _ADAMW_BUFFERS, **options)
+        for block, steps in self._steps.items():
+            self._adamw.state[block.master]["step"] = steps
+
+    def _step(self, divisor: torch.Tensor, skip: torch.Tensor) -> None:
+        if self._steps and not self._recipe.max_momentum:
+            return self._step_fused(self._adamw, divisor, skip)
+        taken = ~skip
+        beta1 = self._scalars.momentum
+        beta2 = self._recipe.beta2
+        for block, steps in self._steps.items():
+            gradient = unscaled_gradient(block, divisor, skip)
+            rate = block.scaled(self._scalars.rate) * taken
+            average = self._buffer("average", block).lerp_(gradient, (1 - beta1) * taken)
+            squares = self._buffer("square_average", block).lerp_(gradient.square_(), (1 - beta2) * taken)
+            count = steps.add_(taken).clamp(min=1).double()
+            deviation = torch.div(squares, 1 - beta2**count, out=gradient).sqrt_().add_(_EPSILON)
+            block.master.mul_(1 - rate * self._decay(block))
+            block.master.addcdiv_(average * (rate / (1 - beta1**count)), deviation, value=-1)
