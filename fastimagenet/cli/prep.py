@@ -1,8 +1,8 @@
-"""`fastimagenet prep`"""
+"""`fastimagenet prep`: packing a store, and inspecting it."""
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.filesize import decimal
@@ -10,11 +10,15 @@ from rich.filesize import decimal
 import fastimagenet
 from fastimagenet.cli.arguments import Data, Overrides, command_group, local_path
 from fastimagenet.cli.output import Json, print_json, print_table
-from fastimagenet.data.store.forecast import SAFETY_FACTOR, Forecast
 from fastimagenet.errors import UserError, printable, some_of
 from fastimagenet.utils.console import format_duration
 
+if TYPE_CHECKING:
+    from fastimagenet.data.store.forecast import Forecast
+
 EncodingName = Literal["jpeg", "blocks", "raw"]  # the store's own, whose module is too slow to import for --help
+
+_SIZES_HEADER = ("split", "images", "size", "on disk", "encoding")
 
 app = command_group(
     "Pack an image set, and inspect the result.", "prep resize-imagenet ~/imagenet /data/packed --for dawn-1-machine"
@@ -113,7 +117,7 @@ def resize_imagenet(
     if dry_run:
         from fastimagenet.data.prepare import prep_for
 
-        return show_forecast(prep_for(src, data, **_pack_keywords(context.params)).forecast(), as_json)
+        return _show_forecast(prep_for(src, data, **_pack_keywords(context.params)).forecast(), as_json)
     keywords = _pack_keywords(context.params)
     from fastimagenet.data.loader.kernel_cache import start_compiling
 
@@ -153,8 +157,6 @@ def info(data: Data, as_json: Json = False) -> None:
 
     Example: fastimagenet prep info /data/packed
     """
-    from rich.filesize import decimal
-
     from fastimagenet.data.store.reader import Store
 
     store = Store(data)
@@ -186,21 +188,12 @@ def info(data: Data, as_json: Json = False) -> None:
         )
         return
     print(printable(f"{data}: {len(store.classes):,} classes ({some_of(store.classes, 3)})"))
-    columns = [(name, split, size, split.columns[str(size)]) for name, split in splits.items() for size in split.sizes]
-    print_table(
-        ("split", "images", "size", "on disk", "encoding"),
-        [
-            (
-                name,
-                f"{split.images:,}",
-                size,
-                decimal(each.data_bytes),
-                "JPEG, not resized" if size == "full" else each.codec,
-            )
-            for name, split, size, each in columns
-        ],
-        left=(0, 4),
-    )
+    rows = []
+    for name, split in splits.items():
+        for size in split.sizes:
+            each = split.columns[str(size)]
+            rows.append((name, f"{split.images:,}", size, decimal(each.data_bytes), _encoding(size, each.codec)))
+    print_table(_SIZES_HEADER, rows, left=(0, 4))
     print(f"Packed from {store.manifest.form}, with --exif {store.manifest.reading.exif}.")
     if skipped:
         names = some_of(each["name"] for each in skipped)
@@ -271,21 +264,27 @@ def verify(data: Data, as_json: Json = False) -> None:
         print(printable(f"{data} is sound: every checksum matches."))
 
 
-def show_forecast(forecast: Forecast, as_json: bool) -> None:
+def _encoding(size: object, codec: object) -> str:
+    return "JPEG, not resized" if size == "full" else str(codec)
+
+
+def _show_forecast(forecast: "Forecast", as_json: bool) -> None:
+    from fastimagenet.data.store.forecast import SAFETY_FACTOR
+
     if as_json:
         content = asdict(forecast)
         for size in content["sizes"]:
             size |= size.pop("codec").model_dump(include={"encoding", "quality"})
         return print_json(content | {"fits": forecast.fits})
     print_table(
-        ("split", "images", "size", "on disk", "encoding"),
+        _SIZES_HEADER,
         [
             (
                 each.split,
                 "roughly " * (not forecast.counted) + f"{each.images:,}",
                 each.size,
                 decimal(each.disk_bytes),
-                ("JPEG, not resized" if each.size == "full" else str(each.codec)) + ", already packed" * each.packed,
+                _encoding(each.size, each.codec) + ", already packed" * each.packed,
             )
             for each in forecast.sizes
         ],
@@ -295,9 +294,12 @@ def show_forecast(forecast: Forecast, as_json: bool) -> None:
     print_table(
         ("train size", "val size", "RAM", "GPU memory"),
         [
-            (each.source or "", each.val_source or "", decimal(each.ram_bytes), decimal(each.gpu_bytes))
-            if each.gpu_bytes
-            else (each.source or "", each.val_source or "", decimal(each.ram_bytes), "not held")
+            (
+                each.source or "",
+                each.val_source or "",
+                decimal(each.ram_bytes),
+                decimal(each.gpu_bytes) if each.gpu_bytes else "not held",
+            )
             for each in forecast.memory
         ],
     )

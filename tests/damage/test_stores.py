@@ -126,6 +126,18 @@ def test_a_stopped_prep_does_not_seal_an_index_that_was_damaged_meanwhile(shapes
     )
 
 
+def test_a_journal_without_checksums_begins_its_columns_again(shapes, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(PackJob, "finish", lambda *_: 1 / 0)
+        fi.pack(shapes, tmp_path / "data", 20, workers=1)
+    journal = json.loads((path := tmp_path / "data/unfinished.json").read_text())
+    del journal["checksum"], journal["splits"]["train"]["20"]["index_crc"]
+    path.write_text(json.dumps(journal))
+    (tmp_path / "data/train/20.index").write_bytes(bytes(2400))
+    continued, whole = (fi.pack(shapes, tmp_path / name, 20, workers=1).root for name in ("data", "whole"))
+    assert files_of(continued) == files_of(whole)
+
+
 def test_a_prep_whose_store_is_renamed_leaves_the_old_name_alone(shapes, tmp_path, monkeypatch):
     data, options, finish = tmp_path / "data", {"sizes": [20], "workers": 1}, PackJob.finish
 

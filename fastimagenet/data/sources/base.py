@@ -1,18 +1,18 @@
 """What prep needs from any form of image set."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from fastimagenet.data.sources.containers import Content, read_content
-
-if TYPE_CHECKING:
-    from fastimagenet.data.sources.label_lists import LabelList
+from fastimagenet.data.sources.containers import Content, File, read_content
+from fastimagenet.data.sources.label_lists import LabelList
+from fastimagenet.errors import UserError
 
 SAMPLES_PER_SPLIT = 48
-SAMPLE_BYTES = 32 << 20
+_SAMPLE_BYTES = 32 << 20
+_TAR_HEADER_BYTES = 512
 
 
 class SourceImage(NamedTuple):
@@ -51,12 +51,11 @@ class Classes:
 
 
 class Source(ABC):
-    """Each form of image set is one subclass, in a module of `forms` with a `find` function that recognises it."""
+    """An image set in any form. `detect.open_source` recognises the form, and fills in how it was asked for."""
 
-    form: str  # in words, for the user
     location = ""  # as `open_source` would take it again
     label_files: Sequence[Path] = ()
-    label_list: "LabelList | None" = None  # what those files hold
+    label_list: LabelList | None = None  # what those files hold
     label_column: str | None = None
     split_column: str | None = None
     has_sidecar = False  # a list that lies beside its images is read
@@ -64,7 +63,7 @@ class Source(ABC):
     for_validation = False  # it has no splits, and is published for validation
 
     def __init__(self, form: str, classes: Classes | None = None) -> None:
-        self.form = form
+        self.form = form  # in words, for the user
         self.classes = classes or Classes()
 
     @abstractmethod
@@ -75,11 +74,46 @@ class Source(ABC):
         """Every image, in the same order on every call: a killed prep relies on that to continue."""
 
 
+class Archives(Source):
+    """Files that each hold images of one split, which `read` yields. `rest` has a split that is kept in another way."""
+
+    def __init__(
+        self,
+        form: str,
+        files: Mapping[str, Sequence[File]],
+        read: Callable[[str, File], Iterator[SourceImage]],
+        classes: Classes | None = None,
+        rest: Source | None = None,
+    ) -> None:
+        super().__init__(form, classes)
+        self._files = files
+        self._read = read
+        self._rest = rest
+
+    def survey(self) -> Survey:
+        survey = self._rest.survey() if self._rest else {}
+        for split, files in self._files.items():
+            if split in survey:
+                raise UserError(f"{self.location} has the {split} images in two forms. Keep one.")
+            survey[split] = survey_stream(self._images_of(split), sum(file.nbytes for file in files))
+        return dict(sorted(survey.items()))
+
+    def images(self) -> Iterator[SourceImage]:
+        for split in self._files:
+            yield from self._images_of(split)
+        if self._rest:
+            yield from self._rest.images()
+
+    def _images_of(self, split: str) -> Iterator[SourceImage]:
+        for file in self._files[split]:
+            yield from self._read(split, file)
+
+
 def first_few(images: Iterable[SourceImage]) -> list[SourceImage]:
     few: list[SourceImage] = []
     for image in images:
         few.append(image)
-        if len(few) == SAMPLES_PER_SPLIT or sum(each.nbytes for each in few) > SAMPLE_BYTES:
+        if len(few) == SAMPLES_PER_SPLIT or sum(each.nbytes for each in few) > _SAMPLE_BYTES:
             break
     return few
 
@@ -87,7 +121,5 @@ def first_few(images: Iterable[SourceImage]) -> list[SourceImage]:
 def survey_stream(images: Iterable[SourceImage], nbytes: int) -> SplitSurvey:
     """Estimate a split from its first images, since archives of `nbytes` cannot be counted without reading all."""
     samples = first_few(images)
-    block = 512  # a tar's header for each
-    return SplitSurvey(
-        nbytes * len(samples) // (sum(each.nbytes + block for each in samples) or 1), samples, exact=False
-    )
+    sampled = sum(each.nbytes + _TAR_HEADER_BYTES for each in samples)
+    return SplitSurvey(nbytes * len(samples) // (sampled or 1), samples, exact=False)

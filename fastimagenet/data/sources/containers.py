@@ -23,10 +23,21 @@ from fastimagenet.data.sources.names import is_image, is_litter, path_parts
 from fastimagenet.errors import UserError
 from fastimagenet.storage.s3 import S3Prefix
 
-log = logging.getLogger(__name__)
-
-
 MAX_FILE_BYTES = 256 << 20
+_MAX_TEXT_BYTES = 128 << 20
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
+_USUAL_HEADER_BYTES = 512
+_ENCRYPTED = 0x1
+# Kaggle's ImageNet has half a million XML files of boxes, which would take a quarter of the index's memory.
+_NEVER_READ = ".xml"
+# ISA-L inflates several times faster than zlib, and one process has to do it for all the workers.
+_DECOMPRESSORS: Mapping[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": igzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+
+log = logging.getLogger(__name__)
 
 
 class UnreadableImageError(Exception):
@@ -57,7 +68,7 @@ class File(Readable, Protocol):
     def read_part(self, offset: int, length: int) -> bytes: ...
 
 
-class Part(NamedTuple):
+class _FilePart(NamedTuple):
     file: File
     offset: int
     nbytes: int
@@ -84,14 +95,24 @@ class Absent(NamedTuple):
 Content = bytes | Readable
 
 
-def too_large(nbytes: int) -> Absent:
+def _too_large(nbytes: int) -> Absent:
     return Absent(f"it has {nbytes:,} bytes, and the limit is {MAX_FILE_BYTES >> 20} MiB")
 
 
 def read_content(content: Content) -> bytes:
     if isinstance(content, bytes):
         return content
-    return (too_large(content.nbytes) if content.nbytes > MAX_FILE_BYTES else content).read()
+    return (_too_large(content.nbytes) if content.nbytes > MAX_FILE_BYTES else content).read()
+
+
+def read_text(file: File) -> str:
+    if file.nbytes > _MAX_TEXT_BYTES:
+        raise UserError(f"{file.location} is over {_MAX_TEXT_BYTES >> 20} MiB, too large for a list. Give a text file.")
+    try:
+        with io.TextIOWrapper(file.open(), encoding="utf-8-sig") as text:
+            return text.read()
+    except UnicodeDecodeError:
+        raise UserError(f"{file.location} is not UTF-8 text. Save it again as text or CSV in UTF-8.") from None
 
 
 class Folder(Protocol):
@@ -141,10 +162,7 @@ class Listing:
 class LocalFile(NamedTuple):
     name: str
     location: str
-
-    @property
-    def remote(self) -> bool:
-        return False
+    remote: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -229,14 +247,7 @@ class RemoteFolder(NamedTuple):
         return Listing(self.name, self.location.address, [*map(RemoteFolder, folders)], [*files])
 
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # signature, and the lengths of the name and the extra field
-_USUAL_HEADER_BYTES = 512
-_ENCRYPTED = 0x1
-# Kaggle's ImageNet has half a million XML files of boxes, which would take a quarter of the index's memory.
-_NEVER_READ = ".xml"
-
-
-class ZipMember(NamedTuple):
+class _ZipMember(NamedTuple):
     archive: File
     name: str
     offset: int
@@ -280,44 +291,48 @@ class ZipMember(NamedTuple):
         return self.read()[offset : offset + length]
 
 
-class ZipFolder:
+class ArchiveFolder:
+    """A folder that is known from the paths of an archive's members."""
+
     def __init__(self, name: str, location: str) -> None:
         self.name = name
         self._location = location
-        self.folders: dict[str, ZipFolder] = {}
+        self._folders: dict[str, ArchiveFolder] = {}
         self.files: dict[str, File] = {}
 
-    def folder(self, name: str) -> "ZipFolder":
-        if name not in self.folders:
-            self.folders[name] = ZipFolder(name, f"{self._location}/{name}")
-        return self.folders[name]
+    def folder(self, path: list[str]) -> "ArchiveFolder":
+        """Return the folder at `path` from here, which is added if it is new."""
+        here = self
+        for name in path:
+            if name not in here._folders:
+                here._folders[name] = ArchiveFolder(name, f"{here._location}/{name}")
+            here = here._folders[name]
+        return here
 
     def listing(self) -> Listing:
-        return Listing(self.name, self._location, list(self.folders.values()), list(self.files.values()))
+        return Listing(self.name, self._location, list(self._folders.values()), list(self.files.values()))
 
 
 def open_zip(file: File) -> Folder:
-    root = ZipFolder(file.name[: -len(".zip")], file.location)
-    members = _read_index(file)
+    root = ArchiveFolder(file.name[: -len(".zip")], file.location)
+    members = _zip_index(file)
     members.reverse()
     while members:  # each of zipfile's records is freed as its smaller one is made
         member = members.pop()
         if member.flag_bits & _ENCRYPTED or member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             how = "a password" if member.flag_bits & _ENCRYPTED else "a compression other than deflate"
             raise UserError(f"{file.location} has {how}. Unzip it, and give the folder as SRC.")
-        folder = root
         parts = path_parts(member.filename)
         name = parts.pop() if parts and not member.filename.endswith(("/", "\\")) else None
-        for part in parts:
-            folder = folder.folder(part)
+        folder = root.folder(parts)
         if name and not name.endswith(_NEVER_READ):
             sizes = (member.compress_size, member.file_size)
             deflated = member.compress_type == zipfile.ZIP_DEFLATED
-            folder.files[name] = ZipMember(file, name, member.header_offset, *sizes, member.CRC, deflated)
+            folder.files[name] = _ZipMember(file, name, member.header_offset, *sizes, member.CRC, deflated)
     return root
 
 
-def _read_index(file: File) -> list[zipfile.ZipInfo]:
+def _zip_index(file: File) -> list[zipfile.ZipInfo]:
     try:
         # macOS and Info-ZIP write UTF-8 names without saying so.
         with file.open() as stream, zipfile.ZipFile(stream, metadata_encoding="utf-8") as archive:
@@ -329,23 +344,16 @@ def _read_index(file: File) -> list[zipfile.ZipInfo]:
         raise UserError(f"{file.location} is cut short or damaged ({error}). Download it again.") from None
 
 
-# ISA-L inflates several times faster than zlib, and one process has to do it for all the workers.
-_DECOMPRESSORS: Mapping[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": igzip.open,
-    b"BZh9": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
-_LINK = Absent("it is a link; make the archive with `tar --dereference --hard-dereference`")
-
-
 class Member(NamedTuple):
+    """A file in a tar."""
+
     path: list[str]
     nbytes: int
     content: Content
     archive: str
 
 
-class _Header(tarfile.TarInfo):
+class _StrictTarInfo(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         try:
@@ -368,7 +376,7 @@ def members(file: File, *, nested: bool = False) -> Iterator[Member]:
             if decompress:
                 stream = files.enter_context(decompress(stream, "rb"))
             in_place = file if isinstance(file, LocalFile) and not decompress else None
-            yield from _read(stream, in_place, file.location, [], nested)
+            yield from _read_tar(stream, in_place, file.location, [], nested)
             while decompress and stream.read(1 << 20):  # its checksum comes last
                 pass
     except (tarfile.TarError, EOFError, OSError, isal_zlib.error, lzma.LZMAError) as error:
@@ -380,11 +388,11 @@ def members(file: File, *, nested: bool = False) -> Iterator[Member]:
         ) from None
 
 
-def _read(
+def _read_tar(
     stream: IO[bytes], in_place: File | None, location: str, above: list[str], nested: bool, end: float = math.inf
 ) -> Iterator[Member]:
     """The tar that starts at `stream`'s position. It only seeks forwards, which a decompressor can do."""
-    archive = tarfile.TarFile(fileobj=stream, tarinfo=_Header, encoding="utf-8")
+    archive = tarfile.TarFile(fileobj=stream, tarinfo=_StrictTarInfo, encoding="utf-8")
     while header := archive.next():
         archive.members.clear()  # type: ignore[attr-defined]
         if archive.offset > end:  # an inner tar that is cut short runs on into the next one
@@ -395,15 +403,15 @@ def _read(
             continue
         if nested and header.isfile() and path[-1].endswith(".tar"):
             folder = [*path[:-1], path[-1][:-4]]
-            yield from _read(stream, in_place, f"{path[-1]} in {location}", folder, False, archive.offset)
+            yield from _read_tar(stream, in_place, f"{path[-1]} in {location}", folder, False, archive.offset)
             continue
         content: Content
         if not header.isfile() or header.issparse():
-            content = _LINK
+            content = Absent("it is a link; make the archive with `tar --dereference --hard-dereference`")
         elif header.size > MAX_FILE_BYTES:
-            content = too_large(header.size)
+            content = _too_large(header.size)
         elif in_place:
-            content = Part(in_place, header.offset_data, header.size)
+            content = _FilePart(in_place, header.offset_data, header.size)
         else:
             content = stream.read(header.size)
         # Looking at its last block now tells an archive that is cut short from a damaged image.

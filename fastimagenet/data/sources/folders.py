@@ -1,33 +1,85 @@
-"""Folders of images, on a disk, on S3 or in a zip: one folder a class, or any layout with a list of labels."""
+"""Images in folders, loose or in tars: one folder a class, or any layout with a list of labels."""
 
 import logging
 import random
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple
 
-from fastimagenet.data.sources import devkit
-from fastimagenet.data.sources.base import SAMPLES_PER_SPLIT, Classes, Source, SourceImage, SplitSurvey, Survey
-from fastimagenet.data.sources.containers import File, Listing
-from fastimagenet.data.sources.imagenet import WNID
+from fastimagenet.data.sources import layouts, names
+from fastimagenet.data.sources.base import (
+    SAMPLES_PER_SPLIT,
+    Classes,
+    Source,
+    SourceImage,
+    SplitSurvey,
+    Survey,
+    survey_stream,
+)
+from fastimagenet.data.sources.containers import ArchiveFolder, File, Listing, LocalFile, members
+from fastimagenet.data.sources.imagenet import DEVKIT, IMAGES, WNID
 from fastimagenet.data.sources.label_lists import LabelList
-from fastimagenet.data.sources.layouts import ClassReader, is_under_letter, mark_validation_set
-from fastimagenet.data.sources.names import only_wraps, split_named, split_of_whole, splits_of_folders
+from fastimagenet.data.sources.layouts import ClassReader, SplitFolder, is_flat
+from fastimagenet.data.sources.names import is_image, is_tar, split_mentioned, split_named, tar_stem
+from fastimagenet.data.sources.shards import warn_of_gaps
 from fastimagenet.errors import UserError, some_of
+
+TO_IGNORE_SPLITS = "To train on all the images, give --split-column none."
+_IMAGES_TO_LOOK_AT = 32
+_PART_WORDS = ("images", "part", "shard")  # after others, such as fold or v, a number tells whole sets apart
 
 log = logging.getLogger(__name__)
 
 
-class SplitFolder(NamedTuple):
-    listing: Listing
-    prefix: str  # of its images' names
-    labels: LabelList | None = None  # without them, its folders are the classes
+def find_split_folders(here: Listing, labels: LabelList | None = None) -> Source | None:
+    splits = layouts.split_folders(here)
+    if not splits or (not labels and layouts.train_is_a_class(here, splits)):
+        return None
+    packed = {folder.prefix.partition("/")[0] for folder in splits.values()}
+    _tell_of_left_out([each.name for each in here.folders if each.name not in packed])
+    if labels:
+        splits |= {split: splits[split]._replace(labels=labels) for split in _listed_splits(splits, labels)}
+    return Folders(splits, labels)
 
 
-class _Found(NamedTuple):
+def without_splits(here: Listing, labels: LabelList | None) -> Source:
+    """Read a folder as one split: validation if its name says so, and otherwise training."""
+    if not labels and not here.images:
+        layouts.require_classes(here.location, [folder.name for folder in here.folders])
+        for inner in (folder.listing() for folder in here.folders):
+            if len(layouts.split_folders(inner)) == 2:
+                raise UserError(f"{inner.location} is a set of its own, not a class. Give that folder as SRC.")
+    source = Folders({names.split_of_whole(here.name): SplitFolder(here, "", labels)}, labels)
+    if not (labels and any(labels.counts)):  # a list that names splits knows better than a folder's name
+        layouts.mark_validation_set(source, (image.class_name for image in source.images()), here.name)
+    return source
+
+
+def find_tars(here: Listing, labels: LabelList | None, ignore_splits: bool) -> Source | None:
+    tars = [file for file in here.files if is_tar(file.name) and not file.name.startswith(DEVKIT)]
+    if len(tars) > 1:
+        by_split = defaultdict(list)
+        for file in tars:
+            by_split[split_mentioned(file.name)].append(file)
+        if None in by_split or not all(map(_are_parts, by_split.values())):
+            raise UserError(
+                f"{here.location} holds several tars ({some_of(file.name for file in tars)}) that are not clearly "
+                "classes, numbered parts of a split, or WebDataset shards with labels. Give one as SRC, keep one named "
+                "for train and one for val, or unpack them."
+            )
+        for split, files in by_split.items():
+            warn_of_gaps(str(split), files)
+        tars = [file for file in tars if file not in by_split["test"]]
+    return TarredFolders(tars, labels, ignore_splits) if tars else None
+
+
+class _Listed(NamedTuple):
     split: str
-    class_name: str
     name: str
+    class_name: str
     file: File
 
     def image(self) -> SourceImage:
@@ -35,82 +87,221 @@ class _Found(NamedTuple):
         return SourceImage(self.split, self.name, self.class_name, self.file.nbytes, self.file)
 
 
-class _Tally:
-    """Counts a split's images by class, and draws a fair sample of them."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._drawn: list[_Found] = []
-        self._seen = 0
-        self._chance = random.Random(0)
-
-    def add(self, found: _Found) -> None:
-        self._counts[found.class_name] += 1
-        self._seen += 1
-        if self._seen <= SAMPLES_PER_SPLIT:
-            self._drawn.append(found)
-        elif (slot := int(self._chance.random() * self._seen)) < SAMPLES_PER_SPLIT:
-            self._drawn[slot] = found
-
-    def survey(self) -> SplitSurvey:
-        return SplitSurvey(self._seen, [found.image() for found in self._drawn], dict(self._counts))
-
-
 class Folders(Source):
-    def __init__(self, form: str, splits: Mapping[str, SplitFolder], classes: Classes | None = None) -> None:
-        super().__init__(form, classes)
+    """Folders that can be listed. `labels` is the user's list, which those of the `splits` have that it is for."""
+
+    def __init__(
+        self,
+        splits: Mapping[str, SplitFolder],
+        labels: LabelList | None = None,
+        form: str | None = None,
+        classes: Classes | None = None,
+    ) -> None:
+        form = form or ("images with a list of labels" if labels else "class folders")
+        super().__init__(form, classes or _classes_of(labels))
         self._splits = dict(sorted(splits.items()))
-        self._readers = {
-            split: ClassReader(
-                folder.listing.location, (self.has_sidecar or not folder.labels) and _has_letter_folders(folder.listing)
-            )
-            for split, folder in self._splits.items()
-        }
+        self._labels = labels
+        self._readers = {split: ClassReader(each.listing, each.listing.location) for split, each in splits.items()}
 
     def survey(self) -> Survey:
-        tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        drawn: dict[str, list[_Listed]] = defaultdict(list)
+        seen: Counter[str] = Counter()
+        chance = random.Random(0)
         for found in self._files():
-            tallies[found.split].add(found)
-        if self._splits and not tallies:
+            split = found.split
+            counts[split][found.class_name] += 1
+            seen[split] += 1
+            if seen[split] <= SAMPLES_PER_SPLIT:
+                drawn[split].append(found)
+            elif (slot := int(chance.random() * seen[split])) < SAMPLES_PER_SPLIT:  # which keeps the sample fair
+                drawn[split][slot] = found
+        if not seen:
             raise UserError(f"The list puts every image of {self.location} in the test split. Give other labels.")
-        for reader in self._readers.values():
-            reader.warn_of_doubts()
-        return {split: tally.survey() for split, tally in sorted(tallies.items())}
+        if self._labels:
+            _learn_from(
+                self._labels, self, any(not each.labels or is_flat(each.listing) for each in self._splits.values())
+            )
+        return {
+            split: SplitSurvey(seen[split], [*map(_Listed.image, drawn[split])], counts[split])
+            for split in sorted(seen)
+        }
 
     def images(self) -> Iterator[SourceImage]:
-        return (found.image() for found in self._files())
+        return map(_Listed.image, self._files())
 
-    def _files(self) -> Iterator[_Found]:
+    def _files(self) -> Iterator[_Listed]:
         for split, (listing, prefix, labels) in self._splits.items():
             name = None
             for path, file in listing.walk_images() if labels else _in_class_folders(listing):
                 name = prefix + path
                 where, class_name = labels.place(name, split, in_split_folder=bool(prefix)) if labels else (split, "")
-                if where == "test":
-                    continue
-                if not (class_name := class_name or self._readers[split].class_of(path.split("/")) or ""):
-                    raise unlabelled(listing.location, [path, *(f.name for f in listing.images if f.name != path)])
-                yield _Found(where, class_name, name, file)
+                if where != "test":
+                    yield _Listed(where, name, class_name or self._readers[split].class_of(path.split("/")), file)
             if name is None:
                 raise UserError(f"No images in {listing.location}. Add its images, or remove it.")
 
 
-class ListedFolders(Folders):
-    """Folders of which some or all have their labels in the user's list."""
+class _TarLayout(NamedTuple):
+    nested: bool  # it holds a tar for each class
+    wrapping: list[str]  # the folders above the splits, or above the classes
+    split: str | None  # of all its images, if it has no split folders
+    reader: ClassReader
 
-    def __init__(self, splits: Mapping[str, SplitFolder], labels: LabelList) -> None:
-        classes = Classes(numbered=True, first_validation=labels.first_validation_classes())
-        super().__init__("images with a list of labels", splits, classes)
+
+class TarredFolders(Source):
+    """A tar has no index, so its first images give the layout, and the rest must keep it."""
+
+    def __init__(self, tars: list[File], labels: LabelList | None, ignore_splits: bool = False) -> None:
+        form = "images in a tar with a list of labels" if labels else "class folders in a tar"
+        super().__init__(form, _classes_of(labels))
         self._labels = labels
+        self._ignore_splits = ignore_splits or labels or len(tars) > 1
+        self._layouts = {tar: _layout_of(tar, bool(labels)) for tar in tars}
+        self._train_is_listed: bool | None = None
+        layout = self._layouts[tars[0]]
+        if layout.split and len(tars) == 1 and not (labels and any(labels.counts)):
+            classes = (image.class_name for image in islice(self._read(tars[0]), _IMAGES_TO_LOOK_AT))
+            layouts.mark_validation_set(self, classes, tars[0].name, *layout.wrapping)
 
     def survey(self) -> Survey:
-        survey = super().survey()
-        self._labels.warn_of_doubts()
-        names = self._labels.folders_by_label()
-        mixed = any(not each.labels or is_flat(each.listing) for each in self._splits.values())
-        if names and (mixed or all(map(WNID.fullmatch, names))):  # as Caffe's train.txt numbers its class folders
-            self.classes.names = names
-        return survey
+        images: Counter[str] = Counter()
+        samples = {}
+        for tar, layout in self._layouts.items():
+            guess = survey_stream(self._read(tar), tar.nbytes)
+            split = guess.samples[0].split if guess.samples else "train"
+            samples[split] = guess.samples
+            # Prep opens files only for the splits that are surveyed, so each that may come is there.
+            images.update(dict.fromkeys([layout.split] if layout.split else IMAGES, 0) | {split: guess.images})
+            if split == "val" and not layout.split and guess.images > IMAGES["val"]:  # the rest must be for training
+                images.update(train=guess.images - IMAGES["val"], val=IMAGES["val"] - guess.images)
+        counts = dict(self._labels.counts) if self._labels else {}
+        if self._labels and self._labels.tests_validate and all(each.split for each in self._layouts.values()):
+            counts["val"] = counts["test"]
+        return {
+            split: replace(guess, images=counts.get(split, images[split]), samples=samples.get(split, guess.samples))
+            for split in IMAGES
+            if split in images or split in counts
+        }
+
+    def images(self) -> Iterator[SourceImage]:
+        has_parts = len({split_mentioned(tar.name) for tar in self._layouts}) < len(self._layouts)
+        part_of: dict[str, File] = {}
+        classes = defaultdict(set)
+        for tar in self._layouts:
+            for image in self._read(tar):
+                if has_parts and (other := part_of.setdefault(image.name, tar)) is not tar:
+                    raise UserError(
+                        f"{other.location} and {tar.name} both hold {image.name}, so they may be folds or versions of "
+                        "a set, and not its parts. Keep one tar for each split, or give the images different names."
+                    )
+                classes[image.split].add(image.class_name)
+                yield image
+        for tar, layout in self._layouts.items():
+            if layout.split and not self._labels:
+                layouts.require_classes(tar.location, classes[layout.split])
+        if self._labels:
+            _learn_from(self._labels, self, only_some_in_class_folders=False)
+
+    def _read(self, tar: File) -> Iterator[SourceImage]:
+        nested, wrapping, whole_split, reader = self._layouts[tar]
+        left_out = set()
+        for full_path, nbytes, content, archive in members(tar, nested=nested):
+            if not is_image(full_path[-1]):
+                self._check_other_file(tar, full_path)
+                continue
+            inside = full_path[: len(wrapping)] == wrapping
+            path = full_path[len(wrapping) :]
+            below = path if whole_split else path[1:]
+            split = (whole_split or split_named(path[0])) if inside else None
+            in_a_split = any(split_named(folder) in IMAGES for folder in full_path[:-1])
+            if whole_split:  # then a class may still be called train
+                fits = inside and not (in_a_split and (len(path) > 2 or self._labels or split_named(path[0]) == "val"))
+            else:
+                fits = bool(split) or not in_a_split
+            if not fits:
+                raise layouts.does_not_fit(full_path, archive)
+            if split not in IMAGES:
+                left_out.add(path[0] if inside else full_path[0])
+                continue
+            if not (self._labels or whole_split) and len(below) > 2 and names.only_wraps(below[0], split):
+                raise UserError(
+                    f"{path[0]}/{below[0]}/ in {archive} may be a class or a folder of classes. "
+                    "Unpack the tar, and give the folder."
+                )
+            # Two tars may each have a 1.jpg.
+            name = "/".join([split, *path] if whole_split and len(self._layouts) > 1 else path)
+            if self._labels:
+                split, class_name = self._from_list(self._labels, name, split, in_split_folder=name != "/".join(below))
+            else:
+                class_name = reader.class_of(below)
+            if split != "test":
+                yield SourceImage(split, name, class_name, nbytes, content, archive)
+        _tell_of_left_out(sorted(left_out))
+
+    def _from_list(self, labels: LabelList, name: str, split: str, in_split_folder: bool) -> tuple[str, str]:
+        """Return an image's split and class. ImageNet's training images need no rows, since wnids are their folders."""
+        if split == "train" and in_split_folder and WNID.fullmatch(folder := name.split("/")[-2]):
+            if self._train_is_listed is None:
+                self._train_is_listed = "train" in labels.counts or labels.row_for(name, split) is not None
+            if not self._train_is_listed:
+                return split, folder
+        return labels.place(name, split, in_split_folder=in_split_folder)
+
+    def _check_other_file(self, tar: File, path: list[str]) -> None:
+        """A list may come after the images that it is about, and so cannot be followed inside a tar."""
+        name = path[-1]
+        if name == names.TINY_ANNOTATIONS and not self._labels:
+            raise UserError(
+                f"{tar.location} is Tiny ImageNet, whose labels need an index. Unpack it, and give the folder."
+            )
+        if name in names.SIDECARS and not self._labels:
+            log.warning("%s in %s is not read. If it gives the classes or splits, unpack the tar.", name, tar.location)
+        if not self._ignore_splits and self._layouts[tar].split == "train" and names.lists_held_out_images(name):
+            raise UserError(
+                f"{tar.location} has the split list {'/'.join(path)}, which cannot be read inside a tar. Unpack it, "
+                f"and give the folder. {TO_IGNORE_SPLITS}"
+            )
+
+
+def _layout_of(tar: File, labelled: bool) -> _TarLayout:
+    """Lay out the tar's first images as folders, and read those as any others."""
+    paths = (each.path for each in members(tar) if is_image(each.path[-1]) or is_tar(each.path[-1]))
+    first = list(islice(paths, 2))
+    if not first:
+        raise UserError(f"{tar.location} holds no images. Give a tar of class folders.")
+    inner_tars = [path[-1] for path in first]
+    if nested := all(map(is_tar, inner_tars)):
+        if not (
+            all(name.endswith(".tar") for name in inner_tars) and layouts.are_class_tars([*map(tar_stem, inner_tars)])
+        ):
+            raise UserError(f"{tar.location} holds archives such as {inner_tars[0]}. Unpack it, and give the folder.")
+        paths = (each.path for each in members(tar, nested=True))
+    start = ArchiveFolder(tar.name, tar.location)
+    for *folders, name in islice((path for path in chain(first, paths) if is_image(path[-1])), _IMAGES_TO_LOOK_AT):
+        start.folder(folders).files[name] = LocalFile(name, tar.location)  # only its name is used
+    here = start.listing()
+    wrapping = []
+    # The start may show only one class, or one letter of classes, and that is no wrapping.
+    while not layouts.has_letter_folders(here) and (inner := layouts.wrapped(here, labelled)):
+        if inner.images and not any(split_named(each.name) for each in inner.folders):
+            break
+        here = inner
+        wrapping.append(inner.name)
+    for folder in (each.listing() for each in here.folders):
+        # Images right inside train/ may be a class of that name.
+        if (split := split_named(folder.name)) and (labelled or split == "val" or folder.folders):
+            return _TarLayout(nested, wrapping, None, ClassReader(folder, tar.location))
+    return _TarLayout(nested, wrapping, names.split_of_whole(tar.name), ClassReader(here, tar.location))
+
+
+def _are_parts(tars: list[File]) -> bool:
+    """Return whether the tars are one, or numbered as `train_0.tar` and `train_1.tar` are, and not by image size."""
+    matches = [re.fullmatch(r"(.*?([a-z]+)[\W_]*)(\d+)(-of-\d+)?", tar_stem(tar.name).lower()) for tar in tars]
+    numbered = [
+        (each[1], int(each[3])) for each in matches if each and (each[2] in _PART_WORDS or split_named(each[2]))
+    ]
+    return len(tars) == 1 or (len(numbered) == len(tars) and len(dict(numbered)) == 1 and min(numbered)[1] <= 1)
 
 
 def _in_class_folders(listing: Listing) -> Iterator[tuple[str, File]]:
@@ -122,67 +313,6 @@ def _in_class_folders(listing: Listing) -> Iterator[tuple[str, File]]:
             yield path, file
         if path is None:
             raise UserError(f"No images in the class folder {inner.location}. Add its images, or remove it.")
-
-
-def _has_letter_folders(listing: Listing) -> bool:
-    return all(len(folder.name) == 1 for folder in listing.folders) and all(
-        not letter.images and all(is_under_letter([letter.name, each.name]) for each in letter.folders)
-        for letter in (folder.listing() for folder in listing.folders)
-    )
-
-
-def is_flat(listing: Listing) -> bool:
-    """Return whether there are images that no folders tell apart."""
-    return bool(listing.images) or (len(listing.folders) == 1 and is_flat(listing.folders[0].listing()))
-
-
-def unlabelled(location: str, names: list[str]) -> UserError:
-    remedy = "Put each image in a folder named for its class, or give their classes with --labels FILE."
-    if names[0].startswith("ILSVRC2012_val_"):
-        remedy = (
-            f"Give a folder that holds {devkit.NAME}.tar.gz and either val/ or ILSVRC2012_img_val.tar, "
-            "or give --labels LOC_val_solution.csv."
-        )
-    return UserError(f"{location} has images outside any class folder ({some_of(names, 2)}). {remedy}")
-
-
-def split_folders(here: Listing) -> dict[str, SplitFolder]:
-    """The training and validation folders of `here`, if images are in them."""
-    splits: dict[str, SplitFolder] = {}
-    split_of = splits_of_folders([folder.name for folder in here.folders])
-    for folder in here.folders:
-        if (split := split_of.get(folder.name)) and split != "test":
-            if split in splits:
-                raise UserError(
-                    f"Both {splits[split].prefix} and {folder.name}/ in {here.location} look like the {split} split. "
-                    "Keep one."
-                )
-            splits[split] = _unwrapped(folder.listing(), split)
-    return splits if any(folder.listing.has_images() for folder in splits.values()) else {}
-
-
-def _unwrapped(outer: Listing, split: str) -> SplitFolder:
-    if len(outer.folders) == 1 and not outer.images and only_wraps(outer.folders[0].name, split):
-        inner = outer.folders[0].listing()
-        if inner.folders and not inner.images:
-            return SplitFolder(inner, f"{outer.name}/{inner.name}/")
-    return SplitFolder(outer, f"{outer.name}/")
-
-
-def find(here: Listing, labels: LabelList | None = None) -> Source | None:
-    splits = split_folders(here)
-    if not splits or (not labels and train_is_a_class(here, splits)):
-        return None
-    packed = {folder.prefix.partition("/")[0] for folder in splits.values()}
-    if left_out := [f"{each.name}/" for each in here.folders if each.name not in packed]:
-        log.info("Leaving out %s: only the training and validation folders are packed.", some_of(left_out))
-    if labels:
-        splits |= {split: splits[split]._replace(labels=labels) for split in _listed_splits(splits, labels)}
-        return ListedFolders(splits, labels)
-    if "val" in splits and splits["val"].listing.images and (kit := devkit.read_beside(here)):
-        splits["val"] = splits["val"]._replace(labels=kit.labels)
-        return Folders("unpacked ImageNet with the devkit", splits, kit.classes)
-    return Folders("class folders", splits)
 
 
 def _listed_splits(splits: Mapping[str, SplitFolder], labels: LabelList) -> list[str]:
@@ -204,35 +334,20 @@ def _listed_splits(splits: Mapping[str, SplitFolder], labels: LabelList) -> list
     ]
 
 
-def train_is_a_class(here: Listing, splits: Mapping[str, SplitFolder]) -> bool:
-    """Return whether the folder `train` is a class, as it is beside `bus` and `boat`."""
-    others = (folder.listing() for folder in here.folders if not split_named(folder.name))
-    return list(splits) == ["train"] and bool(splits["train"].listing.images) and any(map(Listing.has_images, others))
+def _classes_of(labels: LabelList | None) -> Classes:
+    return Classes(numbered=True, first_validation=labels.first_validation_classes()) if labels else Classes()
 
 
-def without_splits(here: Listing, labels: LabelList | None) -> Source:
-    """Read a folder as one split: validation if its name says so, and otherwise training."""
-    # A list that names splits knows better than a folder's name.
-    split = split_of_whole(here.name)
-    names = [] if labels and any(labels.counts) else [here.name]
-    if not labels and not here.images:
-        check_are_classes(here.location, [folder.name for folder in here.folders])
-        for inner in (folder.listing() for folder in here.folders):
-            if len(split_folders(inner)) == 2:
-                raise UserError(f"{inner.location} is a set of its own, not a class. Give that folder as SRC.")
-    whole = {split: SplitFolder(here, "", labels)}
-    source = ListedFolders(whole, labels) if labels else Folders("class folders", whole)
-    return mark_validation_set(source, (image.class_name for image in source.images()), *names)
+def _learn_from(labels: LabelList, source: Source, only_some_in_class_folders: bool) -> None:
+    """After a pass over all the images, name numbered classes by their folders, as Caffe's train.txt allows."""
+    labels.log_warnings()
+    if (folders := labels.folders_by_label()) and (only_some_in_class_folders or all(map(WNID.fullmatch, folders))):
+        source.classes.names = folders
 
 
-def check_are_classes(location: str, names: Collection[str]) -> None:
-    """Refuse the folders of a set without splits if they cannot be its classes."""
-    if len(names) < 2 or all(map(split_named, names)):
-        raise UserError(
-            f"{location} has all its images in {some_of(f'{name}/' for name in names)}, which tells no classes apart. "
-            "Put each image in a folder named for its class, or give their classes with --labels FILE."
-        )
-    if len(splits := splits_of_folders(names)) > 1 and not any(map(split_named, splits)):
-        raise UserError(
-            f"{some_of(sorted(splits))} in {location} are splits, not classes. Unpack it, and give the folder."
+def _tell_of_left_out(folders: list[str]) -> None:
+    if folders:
+        log.info(
+            "Leaving out %s: only the training and validation folders are packed.",
+            some_of(f"{each}/" for each in folders),
         )

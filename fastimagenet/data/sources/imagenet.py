@@ -1,22 +1,35 @@
-"""Recognising ImageNet, and noticing when a copy of it is not whole."""
+"""What is known of ImageNet, by which a copy is recognised and held against the original: its counts and labels."""
 
 import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from fastimagenet.data.sources.base import Source, Survey
 from fastimagenet.errors import UserError, some_of
 
 CLASSES = 1000
 IMAGES = {"train": 1_281_167, "val": 50_000}
-IMAGES_A_CLASS = {"train": (732, 1300), "val": (50, 50)}
+_IMAGES_A_CLASS = {"train": (732, 1300), "val": (50, 50)}
 NUMBERED_CLASSES = frozenset(map(str, range(CLASSES)))
+DEVKIT = "ILSVRC2012_devkit_t12"
 WNID = re.compile(r"n\d{8}")
-_IMAGENET_FILE = re.compile(r"(^|/)(ILSVRC201\d_|n\d{8}_\d+)[^/]*$")
+IMAGE_NAME = re.compile(r"(^|/)(ILSVRC201\d_|n\d{8}_\d+)[^/]*$")
 _VALIDATION_FILE = re.compile(r"ILSVRC2012_val_(\d{8})")
 _FIRST_VALIDATION_FILE = re.compile(r"ILSVRC2012_val_0000000([1-5])(?!\d)")
 # Of the 1,000 wnids, sorted, with a space between them.
 _WNIDS_SHA256 = "791ce0333040dd249d13133f90d28ef0263ffc01e5de0afd85b3e32048d7d456"
+# Of validation images 1 to 5.
+_STANDARD = (65, 970, 230, 809, 516)
+_DEVKIT_IDS = (490, 361, 171, 822, 297)
+_WNIDS = ("n01751748", "n09193705", "n02105855", "n04263257", "n03125729")
+_WORDS = ("seasnake", "alp", "shetlandsheepdog", "soupbowl", "cradle")
+_IN_SORTED_ORDER = "positions among the sorted wnids"
+_TENSORFLOWS = "TensorFlow's labels, which count from 1"
+_NUMBERINGS = {
+    _IN_SORTED_ORDER: _STANDARD,
+    _TENSORFLOWS: tuple(label + 1 for label in _STANDARD),
+    "the devkit's ids": _DEVKIT_IDS,
+    "the devkit's ids minus 1": tuple(number - 1 for number in _DEVKIT_IDS),
+}
 
 
 def validation_name(number: int) -> str:
@@ -27,16 +40,6 @@ def first_validation_classes(images: Iterable[tuple[str, str]]) -> dict[int, str
     """Return the classes of validation images 1 to 5 by their numbers, out of (name, class) pairs."""
     found = ((_FIRST_VALIDATION_FILE.search(name), class_name) for name, class_name in images)
     return {int(match[1]): class_name for match, class_name in found if match and class_name}
-
-
-def is_from_imagenet(source: Source, survey: Survey, listed: list[str] | None) -> bool:
-    """Whether the images are ImageNet's, all or some. This is needed before the pass, so a sample decides."""
-    samples = [image for split in survey.values() for image in split.samples]
-    return (
-        source.imagenet
-        or any(names and all(map(WNID.fullmatch, names)) for names in (listed, source.classes.names))
-        or all(WNID.fullmatch(image.class_name) or _IMAGENET_FILE.search(image.name) for image in samples)
-    )
 
 
 def has_imagenet_classes(classes: Collection[str], from_imagenet: bool) -> bool:
@@ -50,7 +53,7 @@ def has_imagenet_classes(classes: Collection[str], from_imagenet: bool) -> bool:
 def differences(split: str, counts: Mapping[str, int], names: Iterable[str] = ()) -> str | None:
     """Describe how a split differs from ImageNet's, if it does. `counts` are by class, and `names` are images'."""
     total = sum(counts.values())
-    (least, most) = IMAGES_A_CLASS[split]
+    least, most = _IMAGES_A_CLASS[split]
     short = [f"{name} ({count})" for name, count in counts.items() if count < least]
     long = [f"{name} ({count:,})" for name, count in counts.items() if count > most]
     if total == IMAGES[split] and not short and not long:
@@ -67,21 +70,6 @@ def differences(split: str, counts: Mapping[str, int], names: Iterable[str] = ()
     return f"{text} Accuracy will not be comparable with published figures."
 
 
-# Of validation images 1 to 5.
-_STANDARD = (65, 970, 230, 809, 516)
-_DEVKIT = (490, 361, 171, 822, 297)
-_WNIDS = ("n01751748", "n09193705", "n02105855", "n04263257", "n03125729")
-_WORDS = ("seasnake", "alp", "shetlandsheepdog", "soupbowl", "cradle")
-_IN_SORTED_ORDER = "positions among the sorted wnids"
-_TENSORFLOWS = "TensorFlow's labels, which count from 1"
-_NUMBERINGS = {
-    _IN_SORTED_ORDER: _STANDARD,
-    _TENSORFLOWS: tuple(label + 1 for label in _STANDARD),
-    "the devkit's ids": _DEVKIT,
-    "the devkit's ids minus 1": tuple(number - 1 for number in _DEVKIT),
-}
-
-
 def check_numbering(first: Mapping[int, str], names: Sequence[str], trains: bool) -> str | None:
     """Refuse labels that are sure to be wrong, and return a warning for those that only differ from the usual ones.
 
@@ -93,8 +81,11 @@ def check_numbering(first: Mapping[int, str], names: Sequence[str], trains: bool
         labels = {image: int(name) for image, name in sorted(first.items())}
     else:
         labels = {image: label_of.get(name, -1) for image, name in sorted(first.items())}
-    plain = {name if WNID.fullmatch(name) else _plain(name): label for name, label in label_of.items()}
-    true = {image: plain.get(_WNIDS[image - 1], plain.get(_WORDS[image - 1])) for image in labels}
+    known = {
+        name if WNID.fullmatch(name) else re.sub(r"[^a-z]", "", name.partition(",")[0].lower()): label
+        for name, label in label_of.items()
+    }
+    true = {image: known.get(_WNIDS[image - 1], known.get(_WORDS[image - 1])) for image in labels}
     named = {image: label for image, label in true.items() if label is not None}
     if len(labels) < 2 or (named and named.items() <= labels.items()):
         return None
@@ -131,7 +122,3 @@ def unusual_order(classes: Sequence[str]) -> str | None:
         f"The classes start {some_of(classes, 3)}, and are not in the sorted order of published ImageNet networks. "
         "To evaluate such a network, pack into a new folder without --classes."
     )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[^a-z]", "", name.partition(",")[0].lower())

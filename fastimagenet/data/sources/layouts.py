@@ -1,4 +1,4 @@
-"""Published sets whose folders do not mean what class folders usually do."""
+"""Where the splits and the classes are in a tree of folders, be it on a disk, on S3, in a zip or at a tar's start."""
 
 import logging
 import re
@@ -6,43 +6,142 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from fastimagenet.data.sources.base import Source
-from fastimagenet.data.sources.imagenet import NUMBERED_CLASSES, WNID
-from fastimagenet.data.sources.names import composed, only_wraps, sole_split_mentioned, split_mentioned
+from fastimagenet.data.sources.containers import Listing
+from fastimagenet.data.sources.imagenet import DEVKIT, NUMBERED_CLASSES, WNID
+from fastimagenet.data.sources.label_lists import LabelList
+from fastimagenet.data.sources.names import (
+    composed,
+    is_tar,
+    is_under_letter,
+    is_zip,
+    only_wraps,
+    sole_split_mentioned,
+    split_mentioned,
+    split_named,
+    splits_of_folders,
+)
+from fastimagenet.errors import UserError, some_of
 
+VALIDATION_SET = re.compile(r"imagenet([-_ ]?v2|[-_ ](a|r|sketch))(?![a-z0-9])", re.IGNORECASE)
 # Hugging Face's archives of ImageNet have no folders, and add each image's wnid to its name.
 _WNID_IN_NAME = re.compile(r".+_(n\d{8})\.\w+")
 _PIECE = re.compile(r"(?<![a-z])(part|shard|chunk|batch|fold)(?![a-z])", re.IGNORECASE)
+_TO_LABEL = "Put each image in a folder named for its class, or give their classes with --labels FILE."
 
 log = logging.getLogger(__name__)
 
 
-class ValidationSet(NamedTuple):
-    name: re.Pattern[str]  # of its folder or archive, in lower case
-    numbered: bool  # its folders' names are the labels
+class SplitFolder(NamedTuple):
+    listing: Listing
+    prefix: str  # of its images' names
+    labels: LabelList | None = None  # without them, its folders are the classes
 
 
-VALIDATION_SETS = (
-    ValidationSet(re.compile(r"imagenet[-_ ]?v2(?![a-z0-9])"), numbered=True),
-    ValidationSet(re.compile(r"imagenet[-_ ](a|r|sketch)(?![a-z0-9])"), numbered=False),
-)
+def wrapped(here: Listing, labelled: bool) -> Listing | None:
+    """Return the single folder that `here` merely wraps, ignoring a stray picture or archive beside it.
+
+    A `labelled` set needs no class folders, so only what lies above its splits is wrapping.
+    """
+    if len(here.folders) != 1 or split_named(here.folders[0].name):
+        return None
+    inner = here.folders[0].listing()
+    if not inner.has_images():
+        return None if here.images or any(is_tar(each.name) or is_zip(each.name) for each in here.files) else inner
+    only_splits = inner.folders and not here.images and all(split_named(each.name) for each in inner.folders)
+    if only_splits or split_folders(inner) or wrapped(inner, labelled=True):
+        return inner
+    return inner if inner.folders and not (labelled or here.images) else None
 
 
-def validation_set(*names: str) -> ValidationSet | None:
-    return next((each for each in VALIDATION_SETS for name in names if each.name.search(name.lower())), None)
+def split_folders(here: Listing) -> dict[str, SplitFolder]:
+    """The training and validation folders of `here`, if images are in them."""
+    splits: dict[str, SplitFolder] = {}
+    split_of = splits_of_folders([folder.name for folder in here.folders])
+    for folder in here.folders:
+        if (split := split_of.get(folder.name, "test")) == "test":
+            continue
+        if split in splits:
+            raise UserError(
+                f"Both {splits[split].prefix} and {folder.name}/ in {here.location} look like the {split} split. "
+                "Keep one."
+            )
+        outer = folder.listing()
+        splits[split] = SplitFolder(outer, f"{outer.name}/")
+        if len(outer.folders) == 1 and not outer.images and only_wraps(outer.folders[0].name, split):
+            inner = outer.folders[0].listing()
+            if inner.folders and not inner.images:
+                splits[split] = SplitFolder(inner, f"{outer.name}/{inner.name}/")
+    return splits if any(folder.listing.has_images() for folder in splits.values()) else {}
 
 
-def mark_validation_set(source: Source, classes: Iterable[str], *names: str) -> Source:
-    """Apply what is known of a source without splits, if both its `names` and its `classes` are a known set's."""
-    known = None if "train" in map(sole_split_mentioned, names) else validation_set(*names)
-    if known and all(name in NUMBERED_CLASSES or WNID.fullmatch(name) for name in classes):
-        source.for_validation = source.imagenet = True
-        source.classes.numbered |= known.numbered
-    return source
+def train_is_a_class(here: Listing, splits: dict[str, SplitFolder]) -> bool:
+    """Return whether the folder `train` is a class, as it is beside `bus` and `boat`."""
+    others = (folder.listing() for folder in here.folders if not split_named(folder.name))
+    return list(splits) == ["train"] and bool(splits["train"].listing.images) and any(map(Listing.has_images, others))
 
 
-def is_under_letter(folders: Sequence[str]) -> bool:
-    """Return whether a path starts as `a/airfield` does, which is how Places365 and SUN397 keep their classes."""
-    return len(folders) > 1 and bool(re.fullmatch(r"([a-z])/\1[a-z].*", f"{folders[0]}/{folders[1]}"))
+def is_flat(listing: Listing) -> bool:
+    """Return whether there are images that no folders tell apart."""
+    return bool(listing.images) or (len(listing.folders) == 1 and is_flat(listing.folders[0].listing()))
+
+
+def has_letter_folders(listing: Listing) -> bool:
+    return {len(folder.name) for folder in listing.folders} == {1} and all(
+        not letter.images and all(is_under_letter([letter.name, each.name]) for each in letter.folders)
+        for letter in (folder.listing() for folder in listing.folders)
+    )
+
+
+class ClassReader:
+    """Gives the class of each image of a split from its path within the split."""
+
+    def __init__(self, split: Listing, location: str) -> None:
+        self._location = location
+        self._under_letters = has_letter_folders(split)
+        self._has_warned = False
+
+    def class_of(self, path: Sequence[str]) -> str:
+        *folders, name = path
+        if not folders:
+            if match := _WNID_IN_NAME.fullmatch(name):
+                return match[1]
+            remedy = _TO_LABEL
+            if name.startswith("ILSVRC2012_val_"):
+                remedy = (
+                    f"Give a folder that holds {DEVKIT}.tar.gz and either val/ or ILSVRC2012_img_val.tar, "
+                    "or give --labels LOC_val_solution.csv."
+                )
+            raise UserError(f"{self._location} has images outside any class folder, such as {name}. {remedy}")
+        if self._under_letters:
+            if not is_under_letter(folders):
+                raise does_not_fit(path, self._location)
+            return composed("/".join(folders))
+        if folders[1:] and not (self._has_warned or folders[1] == folders[0] or only_wraps(folders[1], "")):
+            self._has_warned = True
+            log.warning(
+                "%s has folders within its class folders: the images in %s/ get the class %r. "
+                "If the inner folders are the classes, move them up or give --labels FILE.",
+                *(self._location, "/".join(folders), folders[0]),
+            )
+        return composed(folders[0])
+
+
+def does_not_fit(path: Sequence[str], tar: str) -> UserError:
+    return UserError(
+        f"{'/'.join(path)} does not fit the layout of the images before it in {tar}. "
+        "Unpack the tar, and give the folder that holds the splits or the classes."
+    )
+
+
+def require_classes(location: str, names: Collection[str]) -> None:
+    """Refuse the folders of a set without splits if they cannot be its classes."""
+    if len(names) < 2 or all(map(split_named, names)):
+        folders = some_of(f"{name}/" for name in names)
+        raise UserError(f"{location} has all its images in {folders}, which tells no classes apart. {_TO_LABEL}")
+    if len(splits := splits_of_folders(names)) > 1 and not any(map(split_named, splits)):
+        raise UserError(
+            f"{some_of(sorted(splits))} in {location} are splits, not classes. Unpack it, and give the folder."
+        )
 
 
 def are_class_tars(stems: Collection[str]) -> bool:
@@ -54,27 +153,9 @@ def are_class_tars(stems: Collection[str]) -> bool:
     return len({re.sub(r"\d+", "", stem) for stem in stems}) == len(stems)
 
 
-class ClassReader:
-    """Gives the class of each image of a split from its path within the split."""
-
-    def __init__(self, location: str, under_letters: bool = False) -> None:
-        self._location = location
-        self._under_letters = under_letters
-        self._nested: str | None = None
-
-    def class_of(self, path: Sequence[str]) -> str | None:
-        if len(path) == 1:
-            return match[1] if (match := _WNID_IN_NAME.fullmatch(path[0])) else None
-        if self._under_letters:
-            return composed("/".join(path[:-1]))
-        if len(path) > 2 and not (self._nested or path[1] == path[0] or only_wraps(path[1], "")):
-            self._nested = "/".join(path[:-1])
-        return composed(path[0])
-
-    def warn_of_doubts(self) -> None:
-        if self._nested:
-            log.warning(
-                "%s has folders within its class folders: the images in %s/ get the class %r. "
-                "If the inner folders are the classes, move them up or give --labels FILE.",
-                *(self._location, self._nested, self._nested.partition("/")[0]),
-            )
+def mark_validation_set(source: Source, classes: Iterable[str], *names: str) -> None:
+    """Mark a source without splits as ImageNet-V2, -R, -A or -Sketch, if both its `names` and `classes` say so."""
+    known = None if "train" in map(sole_split_mentioned, names) else VALIDATION_SET.search("/".join(names))
+    if known and all(name in NUMBERED_CLASSES or WNID.fullmatch(name) for name in classes):
+        source.for_validation = source.imagenet = True
+        source.classes.numbered |= not known[2]  # V2's folders are its labels

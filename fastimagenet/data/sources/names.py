@@ -1,21 +1,29 @@
-"""What the names of files and folders mean."""
+"""What the names of files, folders and classes mean."""
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-SPLIT_NAMES = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val"}
-TEST_NAMES = ("test", "testing")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm"),
     *(".heic", ".heif", ".hif"),
     ".jxl",  # not decoded, but reported rather than left out unnoticed
 )
-TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".json", ".mat")
+ONE_HOT_FILE = "_classes.csv"  # Roboflow's
+SIDECARS = ("metadata.csv", "metadata.jsonl", ONE_HOT_FILE)  # label lists that lie beside their images
+TINY_ANNOTATIONS = "val_annotations.txt"
 SPLITS_BY_ID = "train_test_split.txt"
 _FILLER = r"(?:[-_ \d]|list|images?|files?|split|set)*"
-_SPLIT_LIST = re.compile(rf"{_FILLER}(trainval|{'|'.join([*SPLIT_NAMES, *TEST_NAMES])}){_FILLER}")
+_SPLIT_LIST = re.compile(rf"{_FILLER}(trainval|{'|'.join(SPLIT_WORDS)}){_FILLER}")
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
+_LONGEST_CLASS_NAME = 1000
 _WORD = re.compile(r"[A-Za-z]+")
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -30,11 +38,11 @@ def is_image(name: str) -> bool:
 
 
 def is_tar(name: str) -> bool:
-    return name.lower().endswith(TAR_SUFFIXES)
+    return name.lower().endswith(_TAR_SUFFIXES)
 
 
 def tar_stem(name: str) -> str:
-    return next(name[: -len(suffix)] for suffix in TAR_SUFFIXES if name.lower().endswith(suffix))
+    return next(name[: -len(suffix)] for suffix in _TAR_SUFFIXES if name.lower().endswith(suffix))
 
 
 def is_zip(name: str) -> bool:
@@ -43,7 +51,7 @@ def is_zip(name: str) -> bool:
 
 def split_named(folder: str) -> str | None:
     """The split that a folder is named for: train, val or test."""
-    return "test" if folder.lower() in TEST_NAMES else SPLIT_NAMES.get(folder.lower())
+    return SPLIT_WORDS.get(folder.lower())
 
 
 def split_mentioned(file: str) -> str | None:
@@ -53,16 +61,16 @@ def split_mentioned(file: str) -> str | None:
 
 def splits_of_folders(names: Collection[str]) -> dict[str, str]:
     """Find the folders that are splits: those named for one, or else pairs such as `seg_train` and `seg_test`."""
-    plain = {name: split for name in names if (split := split_named(name))}
-    if set(plain.values()) - {"test"}:
-        return plain
+    named = {name: split for name in names if (split := split_named(name))}
+    if set(named.values()) - {"test"}:
+        return named
     alike: dict[str, dict[str, str]] = {}
     for name in names:
         if split := split_mentioned(name):
             rest = _WORD.sub(lambda word: "" if split_named(word[0]) else word[0], name)
             alike.setdefault(rest.lower(), {})[name] = split
-    twins = (group for group in alike.values() if "train" in group.values() and len(set(group.values())) > 1)
-    return plain | {name: split for group in twins for name, split in group.items()}
+    pairs = (group for group in alike.values() if "train" in group.values() and len(set(group.values())) > 1)
+    return named | {name: split for group in pairs for name, split in group.items()}
 
 
 def sole_split_mentioned(name: str) -> str | None:
@@ -88,6 +96,20 @@ def split_of_whole(name: str) -> str:
 def only_wraps(folder: str, split: str) -> bool:
     """Return whether a split's only folder is an extra level, as in `train/train/` or `val/images/`."""
     return split_mentioned(folder) == split or folder.lower() in ("images", "data")
+
+
+def is_under_letter(folders: Sequence[str]) -> bool:
+    """Return whether a path starts as `a/airfield` does, which is how Places365 and SUN397 keep their classes."""
+    return bool(re.match(r"([a-z])/\1[a-z]", "/".join(folders)))
+
+
+def is_class_name(text: str) -> bool:
+    return 0 < len(text) <= _LONGEST_CLASS_NAME and not UNPRINTABLE.search(text)
+
+
+def plain(text: str) -> str:
+    """Return `text` in lower case, without spaces or punctuation."""
+    return re.sub(r"[\W_]", "", text.casefold())
 
 
 def path_parts(path: str) -> list[str]:

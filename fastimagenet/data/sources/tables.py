@@ -1,61 +1,52 @@
-"""Text files as rows of cells: CSV and its kin, `name label` lines, and JSON records."""
+"""A label list's text as rows of (image, class, split): CSV and its kin, `name label` lines, or JSON lines."""
 
 import csv
-import io
 import json
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
-from fastimagenet.data.sources.containers import File
-from fastimagenet.data.sources.names import IMAGE_SUFFIXES
-from fastimagenet.errors import UserError
+from fastimagenet.data.sources.imagenet import IMAGES, WNID, validation_name
+from fastimagenet.data.sources.names import IMAGE_SUFFIXES, ONE_HOT_FILE, SPLIT_WORDS, is_class_name, is_image, plain
+from fastimagenet.errors import UserError, some_of
 
-MAX_TEXT_BYTES = 128 << 20
-MAX_NAME_LENGTH = 1000
-HEAD_ROWS = 30
-UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
-_RECORDS = re.compile(r'\s*(\[\s*)?\{\s*"')
+NO_COLUMN = "none"
+_HEAD_ROWS = 30
+# Best first. Headings are compared in lower case, without spaces or punctuation.
+_NAME_HEADINGS = (
+    *("filepath", "imagepath", "path", "filename", "file", "imagename", "imagefile", "image", "img", "fname"),
+    *("imageid", "name", "id"),
+)
+_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "wnid", "predictionstring")
+_TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_SPLIT_HEADING = re.compile(r"split|partition|subset|set|dataset|is(val|valid|validation|train|training)")
 _NAME_THEN_LABEL = re.compile(rf"(.*?(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))}))\s+(.*)", re.IGNORECASE)
 _PATH = re.compile(r'[^\t;|"/\\]*[/\\][^\t;|"]*')
 # What follows an image's name, where that is several columns and not one class with spaces.
 _MORE_COLUMNS = re.compile(r"\d+(\s+\d+)+|\S+\s+(train|val|valid|validation|test)")
+_FLOAT = re.compile(r"\d{1,15}\.0+|\d{1,15}(\.\d+)?[eE]\+\d\d")
+
+log = logging.getLogger(__name__)
 
 
-def read_text(file: File) -> str:
-    if file.nbytes > MAX_TEXT_BYTES:
-        raise UserError(f"{file.location} is over {MAX_TEXT_BYTES >> 20} MiB, too large for a list. Give a text file.")
-    try:
-        with io.TextIOWrapper(file.open(), encoding="utf-8-sig") as text:
-            return text.read()
-    except UnicodeDecodeError:
-        raise UserError(f"{file.location} is not UTF-8 text. Save it again as text or CSV in UTF-8.") from None
+class LabelRow(NamedTuple):
+    name: str
+    label: str  # may be empty for a test image, and in a list that only gives splits
+    split: str | None = None
 
 
-def parse_json(text: str, location: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{location} is not valid JSON ({error}). Mend it, or download it again.") from None
-
-
-def is_class_name(text: str) -> bool:
-    return 0 < len(text) <= MAX_NAME_LENGTH and not UNPRINTABLE.search(text)
-
-
-class Table:
+class TextTable:
     """Iterating gives each row's line number and cells, without blank rows. It parses anew, to save memory."""
 
     def __init__(self, text: str, location: str) -> None:
         self.location = location
-        records = _RECORDS.match(text)
-        self.is_json = bool(records)
-        self._array = parse_json(text, location) if records and records[1] else None
-        self._lines = [] if self._array else text.split("\n")
+        self._is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+        self._lines = text.split("\n")
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        for number, row in self._records() if self.is_json else self._split_lines():
+        for number, row in self._records() if self._is_json else self._split_lines():
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
@@ -65,36 +56,31 @@ class Table:
     def paths(self) -> list[str]:
         """Return the lines if each is only a path with a folder, and otherwise nothing."""
         lines = [line for line in map(str.strip, self._lines) if line]
-        if self.is_json or not all(map(_PATH.fullmatch, lines)):
+        if self._is_json or not all(map(_PATH.fullmatch, lines)):
             return []
         # A space or a comma may be part of a name, unless it could as well set a label apart in every line.
-        doubtful = [line for line in lines if re.search(r"[ ,]", line)]
-        if any(_NAME_THEN_LABEL.fullmatch(line) for line in doubtful):
-            return []
-        return lines if len(doubtful) < len(lines) else []
+        divided = [line for line in lines if re.search(r"[ ,]", line)]
+        return [] if len(divided) == len(lines) or any(map(_NAME_THEN_LABEL.fullmatch, divided)) else lines
 
-    def fault(self, number: int, problem: str) -> UserError:
-        if self._array:
-            return UserError(f"Record {number} of {self.location} {problem}. Mend or remove it.")
-        line = self._lines[number - 1][:80]
-        return UserError(f"Line {number} of {self.location} {problem}: {line!r}. Mend or remove that line.")
+    def fault(self, number: int, problem: str, remedy: str = "Mend or remove that line.") -> UserError:
+        return UserError(f"Line {number} of {self.location} {problem}: {self._lines[number - 1][:80]!r}. {remedy}")
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the first record's keys as a header, and then each record's values."""
         keys = None
-        for number, record in enumerate(self._array or self._lines, 1):
-            if not self._array:
-                if not record.strip():
-                    continue
-                record = parse_json(record, f"Line {number} of {self.location}")
-            if not isinstance(record, dict):
-                raise self.fault(number, "is not a JSON object")
+        for number, line in enumerate(self._lines, 1):
+            if not line.strip():
+                continue
+            try:
+                record = {**json.loads(line)}
+            except (ValueError, TypeError, RecursionError):
+                raise self.fault(number, "is not a JSON object", "Give one whole object on each line.") from None
             if keys is None:
                 yield 0, (keys := list(record))
             yield number, [_cell(record.get(key)) for key in keys]
 
     def _split_lines(self) -> Iterator[tuple[int, list[str]]]:
-        head = [re.sub(r'"[^"]*"', "", line.strip()) for line in islice(filter(str.strip, self._lines), HEAD_ROWS)]
+        head = [re.sub(r'"[^"]*"', "", line.strip()) for line in islice(filter(str.strip, self._lines), _HEAD_ROWS)]
         # The separator is the mark that most of the first rows have outside quotes.
         if not (separator := next((mark for mark in "\t;,|" if 2 * sum(mark in x for x in head) > len(head)), None)):
             labels = [match[2] for line in head if (match := _NAME_THEN_LABEL.fullmatch(line))]
@@ -109,6 +95,196 @@ class Table:
                 number = rows.line_num + 1  # a quoted cell may span lines
         except csv.Error as error:
             raise UserError(f"{self.location} is not a table ({error}). Check its quotes.") from None
+
+
+def label_rows(
+    table: TextTable,
+    column: str | None = None,
+    split_column: str | None = None,
+    *,
+    chosen_by_user: bool = True,
+    beside_classes: bool = False,
+) -> Iterator[LabelRow]:
+    """Yield a label list's rows. Only in a list that the user chose is a column of any heading taken for classes.
+
+    A list that lies `beside_classes` may give only splits. It has no rows if it gives neither, as a list of captions.
+    """
+    head = list(islice(table, _HEAD_ROWS))
+    if not head:
+        raise UserError(f"{table.location} has no rows. Give a row for each image, with its name and class.")
+    if all(len(cells) == 1 for _, cells in head):
+        yield from _imagenet_validation(table)
+        return
+    header_line, headings, name_at = _header(table.location, head, column)
+
+    def body() -> Iterator[tuple[int, list[str]]]:
+        return (
+            (number, cells + [""] * (len(headings) - len(cells))) for number, cells in table if number > header_line
+        )
+
+    split_at, split_of = _split_column(table.location, headings, body, column, split_column)
+    others = {n: each for n, each in enumerate(headings) if n not in (name_at, split_at)}
+    is_one_hot = table.location.endswith(ONE_HOT_FILE) and len(others) > 1 and not column
+    label_of = None
+    if not beside_classes or is_one_hot or any(_may_head_labels(each, _LABEL_HEADINGS) for each in headings):
+        candidates = [others.get(n, "") for n in range(len(headings))]
+        label_at = None if is_one_hot else label_column(table.location, candidates, column, _LABEL_HEADINGS)
+        label_of = _label_reader(others, label_at, chosen_by_user)
+    elif split_at is None:
+        return
+    for number, cells in body():
+        split = None
+        if split_at is not None and not (split := split_of.get(_word(cells[split_at]))):
+            problem = f"has {cells[split_at][:30]!r} under {headings[split_at]}, which is not train, val or test"
+            raise table.fault(number, problem, "Mend that line, or give --split-column none.")
+        label = label_of(cells) if label_of else ""
+        needs_label = label_of and split != "test"
+        if label is None and needs_label:
+            raise table.fault(
+                number,
+                f"has no `label` among {some_of(headings, 12)}, nor a 1 for one class and a 0 for each other",
+                "Name the column of classes with --label-column, or mend that line.",
+            )
+        label = label if label and is_class_name(label) else ""
+        if len(cells) > len(headings) or not cells[name_at] or (needs_label and not label):
+            raise table.fault(number, "is not an image's name and one label")
+        yield LabelRow(cells[name_at], label, split)
+
+
+def label_column(location: str, headings: Sequence[str], asked: str | None, usual: Sequence[str]) -> int | None:
+    """Return the position of the heading that was asked for, or else of the best of the `usual` ones."""
+    if asked:
+        return _position(location, headings, asked, "--label-column")
+    best = _best(headings, usual)
+    rivals = [each for n, each in enumerate(headings) if n != best and _may_head_labels(each, usual)]
+    if best is not None and rivals:
+        log.warning(
+            "The classes are taken from the column %s of %s. For %s, give --label-column.",
+            *(headings[best], location, some_of(rivals)),
+        )
+    return best
+
+
+def _header(location: str, head: list[tuple[int, list[str]]], column: str | None) -> tuple[int, list[str], int]:
+    """Return the header's line number, its headings (empty if there is none), and the column of the images' names."""
+    names = [each for each in _NAME_HEADINGS if each != plain(column or "")]
+    header = None
+    above = None
+    name_at = 0
+    for line, cells in head:
+        if any(map(is_image, cells)):
+            name_at = list(map(is_image, cells)).index(True)
+            if not header and above and len(above[1]) >= len(cells) > 1:
+                header = (*above, name_at)
+            break
+        named = _best(cells, names)
+        labelled = _best(cells, [plain(column)] if column else _LABEL_HEADINGS)
+        if named is not None and len(cells) > 1:
+            header = (line, cells, named)
+            if labelled is not None or len(cells) == 2:
+                break
+        elif labelled is not None and len(cells) == 2:
+            return line, cells, 1 - labelled
+        above = (line, cells)
+    else:
+        line = 1
+    if header:
+        return header
+    if (width := len(head[-1][1])) != 2 or name_at > 1 or head[0][0] == 0:  # only JSON's keys have line 0
+        raise UserError(
+            f"{location} has {width} columns and no header that tells them apart. "
+            "Give two columns, or head the right ones `filename` and `label`."
+        )
+    return line - 1, ["", ""], name_at
+
+
+def _split_column(
+    location: str,
+    headings: list[str],
+    body: Callable[[], Iterator[tuple[int, list[str]]]],
+    column: str | None,
+    asked: str | None,
+) -> tuple[int | None, Mapping[str, str]]:
+    """Return the position of the column of splits, if there is one, and the split that each of its values means."""
+    if asked and asked != NO_COLUMN:
+        return _position(location, headings, asked, "--split-column"), _splits_under(asked)
+    for position, heading in enumerate(headings):
+        if not asked and _SPLIT_HEADING.fullmatch(plain(heading)) and plain(heading) != plain(column or ""):
+            split_of = _splits_under(heading)
+            values = {_word(cells[position]) for _, cells in body()}
+            if {"train", "val"}.intersection(map(split_of.get, values)):
+                return position, split_of
+            log.warning(
+                "The column %s of %s holds %s, and not train or val, so it does not decide the split.",
+                *(heading, location, some_of(sorted(repr(value[:30]) for value in values), 3)),
+            )
+    return None, {}
+
+
+def _splits_under(heading: str) -> Mapping[str, str]:
+    if not ((match := _SPLIT_HEADING.fullmatch(plain(heading))) and match[1]):
+        return SPLIT_WORDS | {"dev": "val"}
+    is_train = SPLIT_WORDS[match[1]] == "train"
+    return {word: "train" if truth == is_train else "val" for word, truth in _TRUTH.items()}
+
+
+def _label_reader(
+    others: Mapping[int, str], position: int | None, chosen_by_user: bool
+) -> Callable[[list[str]], str | None]:
+    """Return a function that gives a row's class. Without a `position`, that is in `others`: alone, or as one-hot."""
+    # pandas writes its index without a heading, and reads that as "Unnamed: 0".
+    headed = [n for n, heading in others.items() if plain(heading) not in ("", "unnamed0")] or list(others)
+    if position is None and len(headed) == 1 and chosen_by_user:
+        position = headed[0]
+
+    def label_of(cells: list[str]) -> str | None:
+        if position is None:
+            marks = [_TRUTH.get(_word(cells[n] or "0")) for n in headed]
+            is_one_hot = len(marks) > 1 and None not in marks and marks.count(True) == 1
+            return others[headed[marks.index(True)]] if is_one_hot else None
+        if others[position].lower() == "predictionstring":  # Kaggle's: a wnid and a box for each object, of one class
+            return cells[position].partition(" ")[0]
+        return _number(cells[position])
+
+    return label_of
+
+
+def _imagenet_validation(table: TextTable) -> Iterator[LabelRow]:
+    """Read a list without names, such as TensorFlow's, in which line n is for ImageNet's validation image n."""
+    labels = [" ".join(cells) for _, cells in table]
+    numbers = len(labels) == IMAGES["val"] and all(each.isdecimal() and is_class_name(each) for each in labels)
+    if not (numbers or all(map(WNID.fullmatch, labels))):
+        raise UserError(
+            f"{table.location} has one column. Give each row an image's name and its class, or class/image.jpg."
+        )
+    return (LabelRow(validation_name(number), label) for number, label in enumerate(labels, 1))
+
+
+def _best(headings: Sequence[str], wanted: Sequence[str]) -> int | None:
+    found = list(map(plain, headings))
+    return next((found.index(each) for each in wanted if each in found), None)
+
+
+def _may_head_labels(heading: str, usual: Sequence[str]) -> bool:
+    return plain(heading) in usual or "label" in heading.lower()
+
+
+def _position(location: str, headings: Sequence[str], asked: str, option: str) -> int:
+    found = [n for n, each in enumerate(headings) if each == asked]
+    found = found or [n for n, each in enumerate(map(plain, headings)) if each and each == plain(asked)]
+    if len(found) != 1:
+        has = f"the columns {some_of(filter(None, headings), 12)}" if any(headings) else "no header"
+        raise UserError(f"{location} has {has}. Give {option} a heading that it has once, not {asked}.")
+    return found[0]
+
+
+def _number(cell: str) -> str:
+    """Return 2.0 and 2.0E+00, as spreadsheets and numpy write numbers, as 2, and any other cell as it is."""
+    return str(int(float(cell))) if _FLOAT.fullmatch(cell) and float(cell).is_integer() else cell
+
+
+def _word(cell: str) -> str:
+    return _number(cell).lower()
 
 
 def _name_and_label(line: str) -> list[str]:

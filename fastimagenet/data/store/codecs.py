@@ -16,8 +16,7 @@ FULL_CODEC = Codec(encoding="jpeg", quality=98)
 # Any loss in a small validation image costs accuracy. A large one can be a fine JPEG: see docs/encodings.md.
 LARGEST_RAW_VALIDATION = 256
 VALIDATION_QUALITY = 98
-# From this quality on, subsampling would be most of a validation image's loss. Below it, --val-quality gives the pixels
-# that earlier versions gave.
+# From this quality on, subsampling would be most of a validation image's loss.
 FULL_CHROMA_QUALITY = 95
 # Up to this size a GPU outruns a few cores' JPEG decoding, and ImageNet in blocks fits in 80 GB beside the network.
 LARGEST_IN_BLOCKS = 192
@@ -55,11 +54,6 @@ class Asked:
         return Codec(encoding=self.encoding)
 
 
-def sizes_for_gpus(recipes: Iterable[Recipe]) -> set[Size]:
-    """Return the sizes that these recipes train on with a GPU. A recipe in fp32 is taken to be for a CPU."""
-    return {size for recipe in recipes if recipe.precision != "fp32" for size in recipe.stored_sizes()["train"]}
-
-
 def for_validation(codec: Codec) -> Codec:
     return codec.model_copy(update={"full_chroma": (codec.quality or 0) >= FULL_CHROMA_QUALITY})
 
@@ -67,11 +61,13 @@ def for_validation(codec: Codec) -> Codec:
 def choose_codecs(
     wanted: Mapping[str, Collection[Size]],
     asked: Mapping[str, Asked],
-    for_gpus: Collection[Size],
+    recipes: Iterable[Recipe],
     manifest: Manifest,
     journal: Journal,
 ) -> dict[str, dict[Size, Codec]]:
     """Give each split's `wanted` sizes what was asked for, or else what the store uses, or else the default."""
+    # A recipe in fp32 is taken to be for a CPU.
+    for_gpus = {size for recipe in recipes if recipe.precision != "fp32" for size in recipe.stored_sizes()["train"]}
     begun = [each for each in journal.codecs() if each[1] != "full" and each[1] in wanted.get(each[0], ())]
     if not all(asked[split].allows(codec) for split, _, codec in begun):
         begun = []  # it was begun with other options
@@ -81,7 +77,11 @@ def choose_codecs(
             used[split][size] = codec
 
     def training(size: int) -> Codec:
-        return _training_codec(size, asked["train"], used["train"], for_gpus)
+        default = asked["train"].codec(DEFAULT_QUALITY)
+        if size in for_gpus and not asked["train"] and size not in used["train"]:
+            return BLOCKS_CODEC if size <= LARGEST_IN_BLOCKS else default
+        nearest_first = (used["train"][each] for each in sorted(used["train"], key=lambda each: abs(each - size)))
+        return next(filter(asked["train"].allows, nearest_first), default)
 
     def validation(size: int) -> Codec:
         if size in used["val"] and asked["val"].allows(used["val"][size]):
@@ -98,12 +98,3 @@ def choose_codecs(
         split: {size: FULL_CODEC if size == "full" else choose[split](size) for size in sorted_sizes(sizes)}
         for split, sizes in wanted.items()
     }
-
-
-def _training_codec(size: int, asked: Asked, used: Mapping[int, Codec], for_gpus: Collection[Size]) -> Codec:
-    # A store without blocks gets none unless they are asked for, since older versions could no longer read it.
-    may_have_blocks = not used or BLOCKS_CODEC in used.values()
-    if size in for_gpus and may_have_blocks and not asked and size not in used:
-        return BLOCKS_CODEC if size <= LARGEST_IN_BLOCKS else asked.codec(DEFAULT_QUALITY)
-    nearest_first = (used[each] for each in sorted(used, key=lambda each: abs(each - size)))
-    return next(filter(asked.allows, nearest_first), asked.codec(DEFAULT_QUALITY))

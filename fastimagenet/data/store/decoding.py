@@ -19,6 +19,7 @@ from fastimagenet.data.store.format import PLAIN, Appearance, Codec, Exif, Size
 from fastimagenet.errors import UserError, first_line, require
 
 MAX_PIXELS = 70_000_000
+MAX_JPEG_SIDE = 65_500
 # Not all that Pillow opens: some of its other plugins start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _SMALL_PIXELS = 4_000_000
@@ -48,6 +49,50 @@ class Traits(NamedTuple):
 
     transparent: bool = False
     deep: bool = False
+
+
+class StoredImage(NamedTuple):
+    content: bytes
+    height: int
+    width: int
+
+
+def render_sizes(
+    content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore", appearance: Appearance = PLAIN
+) -> dict[Size, StoredImage]:
+    pixels, ordinary = decode(content, exif, appearance)
+    height, width = len(pixels), pixels.shape[1] // 3
+    stored = {}
+    for size, codec in codecs.items():
+        shape = stored_shape(height, width, size)
+        unchanged = shape == (height, width)
+        if unchanged and ordinary and codec.encoding == "jpeg":
+            stored[size] = StoredImage(content, *shape)
+        else:
+            rows = pixels if unchanged else resize(pixels, 0, 0, height, width, shape)
+            if codec.encoding == "jpeg" and max(shape) > MAX_JPEG_SIDE:
+                raise UnreadableImageError(f"it is {width} x {height}, and a JPEG's side is at most {MAX_JPEG_SIDE}")
+            stored[size] = StoredImage(encode(rows, codec, keep_chroma=size == "full"), *shape)
+    return stored
+
+
+def stored_shape(height: int, width: int, size: Size) -> tuple[int, int]:
+    """The shape with short side `size` and the same aspect ratio, unless that would enlarge the image."""
+    short = min(height, width)
+    if size == "full" or short <= size:
+        return height, width
+    return round(height * size / short), round(width * size / short)
+
+
+def encode(rows: np.ndarray, codec: Codec, *, keep_chroma: bool = False) -> bytes:
+    if codec.encoding == "raw":
+        return rows.tobytes()
+    if codec.encoding == "blocks":
+        return encode_blocks(rows)
+    # The same library as Pillow's encoder, without the two copies that make that one 70% slower at these sizes.
+    pixels = rows.reshape(len(rows), -1, 3)
+    subsampling = "444" if keep_chroma or codec.full_chroma else "420"
+    return simplejpeg.encode_jpeg(pixels, codec.quality, colorsubsampling=subsampling, fastdct=False)
 
 
 def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[np.ndarray, bool]:
@@ -187,50 +232,3 @@ def orientation_of(image: Image.Image) -> int | None:
         return int(tags[ExifTags.Base.Orientation])
     except Exception:  # absent, or broken in any of many ways
         return None
-
-
-MAX_JPEG_SIDE = 65_500
-
-
-class StoredImage(NamedTuple):
-    content: bytes
-    height: int
-    width: int
-
-
-def stored_shape(height: int, width: int, size: Size) -> tuple[int, int]:
-    """The shape with short side `size` and the same aspect ratio, unless that would enlarge the image."""
-    short = min(height, width)
-    if size == "full" or short <= size:
-        return height, width
-    return round(height * size / short), round(width * size / short)
-
-
-def render_sizes(
-    content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore", appearance: Appearance = PLAIN
-) -> dict[Size, StoredImage]:
-    pixels, ordinary = decode(content, exif, appearance)
-    height, width = len(pixels), pixels.shape[1] // 3
-    stored = {}
-    for size, codec in codecs.items():
-        shape = stored_shape(height, width, size)
-        unchanged = shape == (height, width)
-        if unchanged and ordinary and codec.encoding == "jpeg":
-            stored[size] = StoredImage(content, *shape)
-        else:
-            rows = pixels if unchanged else resize(pixels, 0, 0, height, width, shape)
-            if codec.encoding == "jpeg" and max(shape) > MAX_JPEG_SIDE:
-                raise UnreadableImageError(f"it is {width} x {height}, and a JPEG's side is at most {MAX_JPEG_SIDE}")
-            stored[size] = StoredImage(encode(rows, codec, keep_chroma=size == "full"), *shape)
-    return stored
-
-
-def encode(rows: np.ndarray, codec: Codec, *, keep_chroma: bool = False) -> bytes:
-    if codec.encoding == "raw":
-        return rows.tobytes()
-    if codec.encoding == "blocks":
-        return encode_blocks(rows)
-    # The same library as Pillow's encoder, without the two copies that make that one 70% slower at these sizes.
-    pixels = rows.reshape(len(rows), -1, 3)
-    subsampling = "444" if keep_chroma or codec.full_chroma else "420"
-    return simplejpeg.encode_jpeg(pixels, codec.quality, colorsubsampling=subsampling, fastdct=False)

@@ -1,4 +1,4 @@
-"""`prep resize-imagenet --dry-run`: the disk, memory and time that packing will take, with nothing written."""
+"""The disk, memory and time that packing will take, from a sample: for `--dry-run`, and to check the free space."""
 
 import shutil
 import time

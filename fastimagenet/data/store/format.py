@@ -4,7 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -13,8 +13,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
 from fastimagenet.utils.files import write_atomically
 
-# Format 2 adds the blocks encoding. A store without it is still written as format 1, which older versions read.
-FORMAT = 2
+FORMAT = 2  # of a store that has the blocks encoding; any other is format 1
 MANIFEST_NAME = "store.json"  # written last: only what it lists is whole
 JOURNAL_NAME = "unfinished.json"
 LABELS_NAME = "labels.bin"
@@ -30,8 +29,8 @@ Exif = Literal["apply", "ignore"]
 SplitBy = Literal["position", "content"]
 Level = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[Level, Level, Level]
-MIN_SIZE = 8
-MAX_SIZE = 8192
+_MIN_SIZE = 8
+_MAX_SIZE = 8192
 
 
 class Codec(BaseModel, frozen=True):
@@ -64,12 +63,11 @@ class Skipped(BaseModel, frozen=True):
 
 
 class Appearance(BaseModel, frozen=True):
-    """How transparent and 16-bit pictures become 8-bit RGB. The defaults are for what was written without it."""
+    """How transparent and 16-bit pictures become 8-bit RGB. The defaults are what Pillow's own conversion does."""
 
     background: Colour | None = None  # None drops alpha
-    white_level: int | None = Field(
-        default=65535, ge=1, lt=2**31
-    )  # None scales each picture by the bit depth that it needs
+    # None scales each picture by the bit depth that it needs.
+    white_level: int | None = Field(default=65535, ge=1, lt=2**31)
 
 
 PLAIN = Appearance()
@@ -80,14 +78,14 @@ class Reading(BaseModel):
     """How the source was read. Every size has to be made the same way."""
 
     exif: Exif = "ignore"
-    appearance: Appearance = PLAIN
+    appearance: Appearance = AS_SEEN
     val_fraction: float = 0.0
     seed: int = 0
-    split_by: SplitBy = "position"  # what decides an image's side, for val_fraction and for a recipe's holdout
+    split_by: SplitBy = "content"  # what decides an image's side, for val_fraction and for a recipe's holdout
     labels: str | None = None  # the first label list
     more_labels: list[str] = []
     label_column: str | None = None
-    split_column: str | None = "none"  # earlier versions wrote no such key, and read no such column
+    split_column: str | None = None
     sidecar: bool = False  # a list beside the images was read
 
     def label_options(self) -> list[str]:
@@ -127,7 +125,7 @@ class Manifest(BaseModel):
 class UnfinishedColumn(BaseModel):
     images: int  # known to be on disk
     codec: Codec | None
-    index_crc: int | None = None  # of those images' records; earlier versions wrote none
+    index_crc: int  # of those images' records
 
 
 class Journal(BaseModel):
@@ -175,8 +173,8 @@ def parse_size(text: str) -> Size:
     text = text.strip().lower()
     if text == "full":
         return "full"
-    if not text.isdecimal() or not MIN_SIZE <= int(text) <= MAX_SIZE:
-        raise UserError(f"{text!r} is not a size. Give a short side from {MIN_SIZE} to {MAX_SIZE} pixels, or full.")
+    if not text.isdecimal() or not _MIN_SIZE <= int(text) <= _MAX_SIZE:
+        raise UserError(f"{text!r} is not a size. Give a short side from {_MIN_SIZE} to {_MAX_SIZE} pixels, or full.")
     return int(text)
 
 
@@ -209,11 +207,26 @@ def parse_document(text: bytes, origin: str | Path, kind: type[Document]) -> Doc
                 f"{origin} has store format {content['format']}, and this version reads up to {FORMAT}. "
                 "Upgrade fastimagenet."
             )
-        return kind.model_validate(checked(content))
+        return kind.model_validate(upgrade(checked(content), kind))
     except WrongChecksumError as error:
         raise UserError(f"{origin} is damaged: {error}. {COPY_OR_PACK_AGAIN} {HOW_TO_KEEP_AN_EDIT}") from None
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{origin} is damaged. {COPY_OR_PACK_AGAIN}") from None
+
+
+def upgrade(content: dict[str, Any], kind: type[Document]) -> dict[str, Any]:
+    """Return a manifest or journal of any release as today's. Nothing else knows which keys an old one lacks."""
+    if reading := content.get("reading"):
+        # Alpha was dropped, images were held out by their position in their class, and no list gave splits.
+        content["reading"] = {"appearance": PLAIN, "split_by": "position", "split_column": "none"} | reading
+    if kind is Journal:
+        if reading:  # a finished store's manifest overrules this, and any other has no split to keep to yet
+            content["reading"]["split_by"] = "content"
+        for columns in content["splits"].values():
+            for column in columns.values():
+                if "index_crc" not in column:  # its records cannot be checked, so it begins again
+                    column.update(images=0, index_crc=0)
+    return content
 
 
 def write_document(path: Path, document: Manifest | Journal) -> None:

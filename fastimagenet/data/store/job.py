@@ -5,10 +5,11 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 from rich.filesize import decimal
 
-from fastimagenet.data.sources.base import Source, SourceImage, Survey
+from fastimagenet.data.sources.base import Source, Survey
 from fastimagenet.data.sources.classes import LabelOrder
 from fastimagenet.data.store.forecast import SAFETY_FACTOR, cost_of_an_image
 from fastimagenet.data.store.format import (
@@ -25,7 +26,7 @@ from fastimagenet.data.store.format import (
 )
 from fastimagenet.data.store.split_writer import SplitWriter, different_source
 from fastimagenet.data.store.white_level import UnmeasuredError
-from fastimagenet.data.store.workers import Rendered, Task, Unreadable, Workers
+from fastimagenet.data.store.workers import Rendered, Task, Unreadable, Workers, render
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.utils.console import CountingProgress, Progress
 from fastimagenet.utils.files import HeldFolder, check_free_space
@@ -47,7 +48,7 @@ class PackJob:
         files: ExitStack,
     ) -> None:
         self._folder = folder
-        self._root = (root := folder.path)
+        self._root = root = folder.path
         self._source = source
         self._manifest = manifest
         self._codecs = codecs
@@ -59,15 +60,7 @@ class PackJob:
         # The journal marks the folder as ours before any other file appears in it.
         write_document(root / JOURNAL_NAME, journal)
         self._writers = {
-            split: SplitWriter(
-                root / split,
-                manifest.splits.get(split),
-                sizes,
-                journal.splits.get(split, {}),
-                journal.skipped.get(split, []),
-                journal.first_transparent.get(split),
-                files,
-            )
+            split: SplitWriter(root / split, manifest.splits.get(split), sizes, journal, files)
             for split, sizes in codecs.items()
         }
         self._commit()
@@ -79,8 +72,9 @@ class PackJob:
         counted = all(split.exact for split in survey.values())
         progress = CountingProgress("packed", total, done) if counted else _GuessedProgress(total, done)
         try:
-            with Workers(workers, reading.exif, reading.appearance) as pool, progress:
-                for task, result in pool.render(self._tasks()):
+            with Workers(workers) as pool, progress:
+                work = partial(render, exif=reading.exif, appearance=reading.appearance)
+                for task, result in pool.in_order(work, self._tasks()):
                     if isinstance(result, Unreadable):
                         self._skip(task, result)
                     elif result.traits.deep and task.expected_crc is None and not measured:
@@ -103,8 +97,10 @@ class PackJob:
         for split, writer in self._writers.items():
             if split in self.classes_found:
                 self._manifest.splits[split] = writer.finish(order.label_of, self._manifest.reading)
-            else:
-                self._remove(split, writer)
+            elif split in self._manifest.splits:
+                self._delete_columns(split, set(writer.columns))
+            else:  # a tar turned out not to have it
+                shutil.rmtree(self._root / split)
         self._manifest.classes = order.classes
         write_document(self._root / MANIFEST_NAME, self._manifest)
         (self._root / JOURNAL_NAME).unlink()
@@ -120,9 +116,10 @@ class PackJob:
     def _skip(self, task: Task, result: Unreadable) -> None:
         image = task.image
         reason = result.reason
+        problem = f"Cannot read the image {image.name} in {image.archive or self._source.location}"
         if not result.may_skip:
-            raise UserError(f"Cannot read the image {self._place(image)}. {reason}")
-        problem = f"Cannot read the image {self._place(image)}: {reason.rstrip('.')}."
+            raise UserError(f"{problem}. {reason}")
+        problem += f": {reason.rstrip('.')}."
         if task.expected_crc is not None:
             raise UserError(f"{problem} It is in the store already, so it cannot be skipped. Restore it.")
         skipped = sum(len(writer.skipped) for writer in self._writers.values())
@@ -134,9 +131,6 @@ class PackJob:
             )
         log.warning("%s Skipping it.", problem)
         self._writers[image.split].skip(image, reason)
-
-    def _place(self, image: SourceImage) -> str:
-        return f"{image.name} in {image.archive or self._source.location}"
 
     def _announce(self, survey: Survey) -> tuple[int, int]:
         """Check that the work fits the disk. Returns how many images it covers, and how many of those are done."""
@@ -177,10 +171,8 @@ class PackJob:
     def _commit(self) -> None:
         self._require_unmoved()
         journal = Journal(reading=self._manifest.reading, finds_white_level=self._finds_white_level)
-        for split, writer in self._writers.items():
-            journal.splits[split], journal.skipped[split] = writer.commit()
-            if writer.first_transparent is not None:
-                journal.first_transparent[split] = writer.first_transparent
+        for writer in self._writers.values():
+            writer.commit(journal)
         write_document(self._root / JOURNAL_NAME, journal)
         self._committed = time.monotonic()
 
@@ -188,13 +180,6 @@ class PackJob:
         """The old name may be another store's by now."""
         if (now := self._folder.path) != self._root:
             raise UserError(f"The store was renamed during packing. Run the same command with {now} as DATA.")
-
-    def _remove(self, split: str, writer: SplitWriter) -> None:
-        """Delete the files that were opened for a split that a tar turned out not to have."""
-        if writer.is_new:
-            shutil.rmtree(self._root / split)
-        else:
-            self._delete_columns(split, set(writer.columns))
 
     def _delete_columns(self, split: str, names: set[str]) -> None:
         for name in names:

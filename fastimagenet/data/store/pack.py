@@ -4,28 +4,25 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from fastimagenet.data.sources import imagenet
 from fastimagenet.data.sources.base import Source, Survey
-from fastimagenet.data.sources.class_lists import ClassList
 from fastimagenet.data.sources.classes import (
+    ClassList,
     Found,
     LabelOrder,
     label_order,
-    listed_classes,
     names_by_number,
     tell_meaning_of_numbers,
     warn_of_surprises,
 )
-from fastimagenet.data.sources.imagenet import check_numbering, unusual_order
 from fastimagenet.data.store.appearance import colour_name, parse_background
-from fastimagenet.data.store.codecs import Asked, choose_codecs, sizes_for_gpus
+from fastimagenet.data.store.codecs import Asked, choose_codecs
 from fastimagenet.data.store.forecast import Forecast, forecast
 from fastimagenet.data.store.format import (
-    AS_SEEN,
     CATALOG,
     JOURNAL_NAME,
     MANIFEST_NAME,
@@ -40,7 +37,7 @@ from fastimagenet.data.store.format import (
     read_document,
     sorted_sizes,
 )
-from fastimagenet.data.store.holdout import HeldOut, HeldOutByContent
+from fastimagenet.data.store.holdout import HeldOut
 from fastimagenet.data.store.job import PackJob, no_size_asked
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.split_writer import different_source, read_catalog
@@ -57,14 +54,14 @@ log = logging.getLogger(__name__)
 
 
 def pack(source: Source, root: str | Path, sizes: SizesBySplit = DEFAULT_SIZES, **options: Any) -> Store:
+    """As `fastimagenet.pack`, for a source that is already open, and with each split's own sizes."""
     return Prep(source, root, sizes, **options).run()
 
 
 class Prep:
     """Makes, continues, extends or repairs the store at `root`. Only `run` writes anything.
 
-    Options that are None default to what the store already uses. `classes` are in label order, with or without titles.
-    `recipes` are those that `sizes` were chosen for.
+    The options are those of `fastimagenet.pack`. Any that is None defaults to what the store already uses.
     """
 
     def __init__(
@@ -74,7 +71,7 @@ class Prep:
         sizes: SizesBySplit,
         *,
         recipes: Sequence[Recipe] = (),
-        classes: Sequence[str] | Mapping[str, str] | ClassList | None = None,
+        classes: Sequence[str] | ClassList | None = None,
         encoding: Encoding | None = None,
         quality: int | None = None,
         val_encoding: Encoding | None = None,
@@ -87,44 +84,55 @@ class Prep:
         seed: int | None = None,
         skip_bad: int = 0,
     ) -> None:
-        self._root = (root := Path(root))
+        if exif not in (None, *get_args(Exif)):
+            raise UserError(f"exif cannot be {exif!r}. Make it one of {', '.join(get_args(Exif))}.")
+        if workers is not None and workers < 1:
+            raise UserError(f"workers cannot be {workers}. Make it 1 or more.")
+        if isinstance(classes, Sequence) and len(set(classes)) < len(classes):
+            raise UserError("`classes` has a name more than once. Give each class a name of its own.")
+        self._root = root = Path(root)
         self._sizes = sizes
         self._recipes = recipes
         self._skip_bad = skip_bad
         self._workers = workers or available_cpus()
         self._classes = classes
         self._asked = {"train": Asked(encoding, quality), "val": Asked(val_encoding, val_quality, "val_")}
-        if isinstance(classes, Sequence) and len(set(classes)) < len(classes):
-            raise UserError("`classes` has a name more than once. Give each class a name of its own.")
-        if not (is_unused(root) or (root / MANIFEST_NAME).exists() or (root / JOURNAL_NAME).exists()):
-            raise UserError(f"{root} holds other files and is not a store. Give a new or empty folder as DATA.")
         self._label_list = source.label_list
-        self._reading = reading = _reading(root, source, {"exif": exif, "val_fraction": val_fraction, "seed": seed})
-        self._source = _with_validation_split(source, reading)
+        self._old = old = read_document(root / MANIFEST_NAME, Manifest)
+        journal = None if old else read_document(root / JOURNAL_NAME, Journal)
+        if not (old or journal or is_unused(root)):
+            raise UserError(f"{root} holds other files and is not a store. Give a new or empty folder as DATA.")
+        before = old.reading if old else journal.reading if journal else None
+        given = {"exif": exif, "val_fraction": val_fraction, "seed": seed}
+        self._reading = reading = self._merged_reading(source, before, given)
+        if reading.val_fraction:
+            self._source: Source = HeldOut(
+                source, reading.val_fraction, reading.seed, Store(root, old) if old else None
+            )
+        else:
+            self._source = source
         self._survey = survey = self._source.survey()
-        if self._label_list and all(split.exact for split in survey.values()):
-            self._label_list.require_used()
+        self._require_lists_used(all(split.exact for split in survey.values()))
         if not (("train" in survey and sizes.get("train")) or self._asked["val"]):
             self._asked["val"] = self._asked["train"]  # there is nothing else that they could be meant for
         seen = {split: each.counts or {image.class_name for image in each.samples} for split, each in survey.items()}
         listed = list(self._listed(seen)) or None
-        self._from_imagenet = imagenet.is_from_imagenet(self._source, survey, listed)
-        if "exif" not in reading.model_fields_set:
-            reading.exif = "ignore" if self._from_imagenet else "apply"
-        if "appearance" not in reading.model_fields_set:
-            reading.appearance = Appearance(white_level=None) if self._from_imagenet else AS_SEEN
+        self._from_imagenet = _is_from_imagenet(source, survey, listed)
+        if self._from_imagenet and not before:
+            reading.exif = exif or "ignore"
+            reading.appearance = Appearance(white_level=None)
         self._level_is_given = white_level is not None
-        self._finds_level = not self._level_is_given and _white_level_is_open(root, reading)
-        reading.appearance = _appearance(root, reading.appearance, background, white_level)
-        _announce(self._source, survey, reading)
+        is_open = not reading.appearance.white_level or bool(journal and journal.finds_white_level)
+        self._finds_level = is_open and not self._level_is_given
+        reading.appearance = self._merged_appearance(background, white_level)
+        _announce(source, survey, reading)
         if source.for_validation and val_fraction is None and "train" not in survey:
             log.info("This set is published for validation; --val-fraction changes that.")
         # Where a listing tells the classes, a source that is refused costs no time and leaves no folder behind.
         counts = {split: each.counts for split, each in survey.items() if each.counts}
-        check_numbering(
-            source.classes.first_validation, names_by_number(counts, source.classes, listed), "train" in survey
-        )
-        _label_order(root, self._source, counts, listed)
+        names = names_by_number(counts, source.classes, listed)
+        imagenet.check_numbering(source.classes.first_validation, names, "train" in survey)
+        self._label_order(counts, listed)
 
     def forecast(self) -> Forecast:
         manifest, journal = self._documents()
@@ -132,11 +140,11 @@ class Prep:
         return forecast(self._root, self._survey, manifest, journal, self._sizes, codecs, self._recipes, self._workers)
 
     def run(self) -> Store:
-        if isinstance(self._source, HeldOutByContent):
-            self._survey = self._source.choose(self._workers)
-            if self._label_list:
-                self._label_list.require_used()
+        if isinstance(self._source, HeldOut):
+            self._survey = self._source.choose(self._survey, self._workers)
+            self._require_lists_used(all(split.exact for split in self._survey.values()))
         with sole_writer(self._root) as held:
+            self._old = read_document(self._root / MANIFEST_NAME, Manifest)  # another prep may have finished since
             journal = read_document(self._root / JOURNAL_NAME, Journal)
             # The source may have changed since an earlier attempt found its level.
             measured = bool(
@@ -166,13 +174,12 @@ class Prep:
         appearance = self._reading.appearance
         if self._finds_level:
             self._reading.appearance = appearance.model_copy(update={"white_level": find_white_level(measured)})
-        elif appearance.white_level and not self._level_is_given and (self._root / MANIFEST_NAME).exists():
+        elif appearance.white_level and not self._level_is_given and self._old:
             require_room(measured, appearance.white_level)
         if level := self._reading.appearance.white_level:
             tell_of_scale(measured, level)
 
     def _pack(self, held: HeldFolder, measured: bool) -> PackJob:
-        root = self._root
         source = self._source
         with ExitStack() as files:
             manifest, journal = self._documents()
@@ -180,11 +187,11 @@ class Prep:
                 held, source, manifest, journal, self._still_to_make(manifest, journal), self._skip_bad, files
             )
             job.run(self._survey, self._workers, measured)
-            if self._label_list:
-                self._label_list.require_used()
+            self._require_lists_used(all_are_placed=True)
             titles = self._listed(job.classes_found)
-            order = _label_order(root, source, job.classes_found, listed := list(titles) or None)
-            _check_imagenets_labels(root, source, job.classes_found, order, listed)
+            listed = list(titles) or None
+            order = self._label_order(job.classes_found, listed)
+            self._check_imagenets_labels(job.classes_found, order, listed)
             warn_of_surprises(order, job.classes_found, source.classes, listed or manifest.classes or None)
             words = {**source.classes.titles, **manifest.titles, **{name: t for name, t in titles.items() if t}}
             manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
@@ -193,20 +200,78 @@ class Prep:
             job.finish(order)
         return job
 
+    def _require_lists_used(self, all_are_placed: bool) -> None:
+        if self._label_list and all_are_placed:
+            self._label_list.require_used()
+
     def _listed(self, found: Found) -> Mapping[str, str]:
         """Return the classes that the user listed, each with its title or an empty string."""
-        if not isinstance(self._classes, ClassList):
-            return self._classes if isinstance(self._classes, Mapping) else dict.fromkeys(self._classes or (), "")
-        old = read_document(self._root / MANIFEST_NAME, Manifest)
-        return listed_classes(self._classes, found, self._source.classes, old.classes if old else [])
+        if isinstance(self._classes, ClassList):
+            return self._classes.for_source(found, self._source.classes, self._old.classes if self._old else ())
+        return dict.fromkeys(self._classes or (), "")
+
+    def _label_order(self, found: Found, listed: list[str] | None) -> LabelOrder:
+        own = self._source.classes
+        if self._old:
+            if listed not in (None, self._old.classes):
+                raise UserError(
+                    f"{self._root} has another label order than --classes gives. Leave --classes out to keep the "
+                    "store's, or pack into a new folder."
+                )
+            listed = self._old.classes
+            unknown = {name for names in found.values() for name in names} - set(listed)
+            if new := [name for name in unknown if not (own.numbered and name.isdecimal())]:
+                raise different_source(self._root, f"it has no class {some_of(sorted(new))}")
+        return label_order(found, own, listed, gaps_in_val=bool(self._reading.val_fraction))
+
+    def _check_imagenets_labels(self, found: Found, order: LabelOrder, listed: list[str] | None) -> None:
+        own = self._source.classes
+        packed = read_catalog(self._root / "val", -1) if "val" in found and (self._root / "val").exists() else ()
+        first = imagenet.first_validation_classes((entry.name, entry.class_name) for entry in packed)
+        names = names_by_number(found, own, listed) or order.classes
+        numbering = imagenet.check_numbering(own.first_validation | first, names, "train" in found)
+        for warning in filter(None, (numbering, imagenet.unusual_order(order.classes))):
+            log.warning("%s", warning)
+
+    def _merged_reading(self, source: Source, before: Reading | None, given: Mapping[str, object]) -> Reading:
+        """Merge the given options with those that the store was begun with."""
+        merged = before.model_dump() if before else {"exif": "apply", "val_fraction": float(source.for_validation)}
+        for name, value in given.items():
+            if value is not None:
+                self._require_unchanged(name, merged.get(name), value)
+                merged[name] = value
+        lists = [str(path) for path in source.label_files]
+        labels = {
+            "labels": next(iter(lists), None),
+            "more_labels": lists[1:],
+            "label_column": source.label_column,
+            "split_column": source.split_column,
+            "sidecar": source.has_sidecar,
+        }
+        return Reading.model_validate(merged | labels)
+
+    def _merged_appearance(self, background: str | Sequence[int] | None, level: int | None) -> Appearance:
+        if level is not None and not (isinstance(level, int) and 0 < level < 2**31):
+            raise UserError(f"The white level cannot be {level!r}. Give the value that stands for white, such as 4095.")
+        before = self._reading.appearance
+        colour = before.background if background is None else parse_background(background)
+        self._require_unchanged("background", colour_name(before.background), colour_name(colour))
+        if before.white_level and level:
+            self._require_unchanged("white_level", before.white_level, level)
+        return Appearance(background=colour, white_level=level or before.white_level)
+
+    def _require_unchanged(self, name: str, before: object, value: object) -> None:
+        if self._old and value != before:
+            option = "--" + name.replace("_", "-")
+            raise UserError(f"{self._root} was packed with {option} {before}. For {value}, pack into a new folder.")
 
     def _documents(self) -> tuple[Manifest, Journal]:
         """Return the manifest and the journal to go on from."""
         manifest = Manifest(source=self._source.location, form=self._source.form, reading=self._reading, classes=[])
-        if old := read_document(self._root / MANIFEST_NAME, Manifest):
-            manifest.classes = old.classes
-            manifest.titles = old.titles
-            manifest.splits = old.splits
+        if self._old:
+            manifest.classes = self._old.classes
+            manifest.titles = self._old.titles
+            manifest.splits = self._old.splits
         journal = read_document(self._root / JOURNAL_NAME, Journal) or Journal()
         journal.finds_white_level = self._finds_level
         if journal.reading and (changed := _changed_option(journal.reading, self._reading)):
@@ -217,7 +282,7 @@ class Prep:
 
     def _still_to_make(self, manifest: Manifest, journal: Journal) -> dict[str, dict[Size, Codec]]:
         sizes = {split: self._sizes.get(split, ()) for split in self._survey}
-        chosen = choose_codecs(sizes, self._asked, sizes_for_gpus(self._recipes), manifest, journal)
+        chosen = choose_codecs(sizes, self._asked, self._recipes, manifest, journal)
         codecs = {
             split: _lacking(self._root, manifest, split, wanted)
             for split, wanted in chosen.items()
@@ -228,58 +293,14 @@ class Prep:
         return codecs
 
 
-def _reading(root: Path, source: Source, options: Mapping[str, object]) -> Reading:
-    """Merge the given options with those that the store was begun with. A finished store's cannot change."""
-    finished = read_document(root / MANIFEST_NAME, Manifest)
-    earlier = finished or read_document(root / JOURNAL_NAME, Journal)
-    before = earlier.reading.model_dump() if earlier and earlier.reading else {}
-    given = {name: value for name, value in options.items() if value is not None}
-    for name, value in given.items():
-        if finished and value != before[name]:
-            raise _packed_with(root, "--" + name.replace("_", "-"), before[name], value)
-    lists = [str(path) for path in source.label_files]
-    labels = {
-        "labels": next(iter(lists), None),
-        "more_labels": lists[1:],
-        "label_column": source.label_column,
-        "split_column": source.split_column,
-        "sidecar": source.has_sidecar,
-    }
-    defaults = {"val_fraction": float(source.for_validation), "split_by": "content"}
-    return Reading.model_validate(defaults | before | given | labels)
-
-
-def _with_validation_split(source: Source, reading: Reading) -> Source:
-    if not reading.val_fraction:
-        return source
-    by_content = reading.split_by == "content" and reading.val_fraction < 1
-    return (HeldOutByContent if by_content else HeldOut)(source, reading.val_fraction, reading.seed)
-
-
-def _appearance(
-    root: Path, before: Appearance, background: str | Sequence[int] | None, level: int | None
-) -> Appearance:
-    """Merge the given options with the store's, or with the defaults."""
-    if level is not None and not (isinstance(level, int) and 0 < level < 2**31):
-        raise UserError(f"The white level cannot be {level!r}. Give the value that stands for white, such as 4095.")
-    colour = before.background if background is None else parse_background(background)
-    if (root / MANIFEST_NAME).exists():
-        if colour != before.background:
-            raise _packed_with(root, "--background", colour_name(before.background), colour_name(colour))
-        if before.white_level and level not in (None, before.white_level):
-            raise _packed_with(root, "--white-level", before.white_level, level)
-    return Appearance(background=colour, white_level=level or before.white_level)
-
-
-def _white_level_is_open(root: Path, reading: Reading) -> bool:
-    if reading.appearance.white_level is None:
-        return True
-    journal = read_document(root / JOURNAL_NAME, Journal)
-    return bool(journal and journal.finds_white_level) and not (root / MANIFEST_NAME).exists()
-
-
-def _packed_with(root: Path, option: str, before: object, value: object) -> UserError:
-    return UserError(f"{root} was packed with {option} {before}. For {value}, pack into a new folder.")
+def _is_from_imagenet(source: Source, survey: Survey, listed: list[str] | None) -> bool:
+    """Whether the images are ImageNet's, all or some. This is needed before the pass, so a sample decides."""
+    samples = (image for split in survey.values() for image in split.samples)
+    return (
+        source.imagenet
+        or any(names and all(map(imagenet.WNID.fullmatch, names)) for names in (listed, source.classes.names))
+        or all(imagenet.WNID.fullmatch(each.class_name) or imagenet.IMAGE_NAME.search(each.name) for each in samples)
+    )
 
 
 def _changed_option(before: Reading, now: Reading) -> str | None:
@@ -305,30 +326,6 @@ def _announce(source: Source, survey: Survey, reading: Reading) -> None:
             "This source has no validation images, and training needs some. To hold out a share of each class, "
             "pack into a new folder with --val-fraction 0.1; to make it all validation images, --val-fraction 1."
         )
-
-
-def _label_order(root: Path, source: Source, found: Found, listed: list[str] | None) -> LabelOrder:
-    old = read_document(root / MANIFEST_NAME, Manifest)
-    held_out = isinstance(source, HeldOut)
-    if old is None:
-        return label_order(found, source.classes, listed, gaps_in_val=held_out)
-    if listed is not None and listed != old.classes:
-        raise UserError(f"{root} has another label order than --classes gives. Pack into a new folder to change it.")
-    names = {name for split in found.values() for name in split}
-    if new := {name for name in names - set(old.classes) if not (source.classes.numbered and name.isdecimal())}:
-        raise different_source(root, f"it has no class {some_of(sorted(new))}")
-    return label_order(found, source.classes, old.classes, gaps_in_val=held_out)
-
-
-def _check_imagenets_labels(
-    root: Path, source: Source, found: Found, order: LabelOrder, listed: list[str] | None
-) -> None:
-    packed = read_catalog(root / "val", -1) if "val" in found and (root / "val").exists() else ()
-    first = imagenet.first_validation_classes((entry.name, entry.class_name) for entry in packed)
-    names = names_by_number(found, source.classes, listed) or order.classes
-    numbering = check_numbering(source.classes.first_validation | first, names, "train" in found)
-    for warning in filter(None, (numbering, unusual_order(order.classes))):
-        log.warning("%s", warning)
 
 
 def _warn_if_not_all_of_imagenet(store: Store) -> None:

@@ -21,6 +21,7 @@ from fastimagenet.data.store.format import (
     CatalogEntry,
     Codec,
     ColumnInfo,
+    Journal,
     Reading,
     Size,
     Skipped,
@@ -35,70 +36,6 @@ _RECORD = struct.Struct("<QIIII")
 assert _RECORD.size == INDEX_RECORD.itemsize
 
 
-class ColumnWriter:
-    def __init__(self, folder: Path, name: str, codec: Codec | None, earlier: UnfinishedColumn | None) -> None:
-        """Continue the column where the journal says it got to, or from the start if the files do not agree."""
-        folder.mkdir(parents=True, exist_ok=True)
-        self.codec = codec
-        self.images = 0
-        self._data_bytes = 0
-        self._index_crc = 0
-        self._data_path, self._index_path = column_paths(folder, name)
-        self._data = self._data_path.open("ab")
-        self._index = self._index_path.open("ab")
-        self.cut_to(earlier.images if earlier and self._can_continue(earlier) else 0)
-
-    def append(self, content: bytes, height: int = 0, width: int = 0) -> None:
-        record = _RECORD.pack(self._data_bytes, len(content), height, width, zlib.crc32(content))
-        self._data.write(content)
-        self._index.write(record)
-        self._data_bytes = self._data_bytes + len(content)
-        self._index_crc = zlib.crc32(record, self._index_crc)
-        self.images += 1
-
-    def cut_to(self, images: int) -> None:
-        self.flush()
-        self.images, self._data_bytes, self._index_crc = images, self._end_of(images), self._crc_of(images)
-        self._data.truncate(self._data_bytes)
-        self._index.truncate(images * _RECORD.size)
-
-    def flush(self, *, durably: bool = False) -> None:
-        for file in (self._data, self._index):
-            file.flush()
-            if durably:
-                os.fsync(file.fileno())
-
-    def progress(self) -> UnfinishedColumn:
-        return UnfinishedColumn(images=self.images, codec=self.codec, index_crc=self._index_crc)
-
-    def info(self) -> ColumnInfo:
-        self.flush()
-        return ColumnInfo(data_bytes=self._data_bytes, index_crc=self._index_crc, codec=self.codec)
-
-    def close(self) -> None:
-        try:
-            self._data.close()
-        finally:
-            self._index.close()
-
-    def _can_continue(self, earlier: UnfinishedColumn) -> bool:
-        return (
-            earlier.codec == self.codec
-            and self._index.tell() >= earlier.images * _RECORD.size
-            and earlier.index_crc in (None, self._crc_of(earlier.images))
-            and self._data.tell() >= self._end_of(earlier.images)
-        )
-
-    def _crc_of(self, images: int) -> int:
-        return zlib.crc32(np.fromfile(self._index_path, INDEX_RECORD, count=images).data)
-
-    def _end_of(self, images: int) -> int:
-        if images == 0:
-            return 0
-        last = np.fromfile(self._index_path, INDEX_RECORD, count=1, offset=(images - 1) * _RECORD.size)[0]
-        return int(last["offset"]) + int(last["length"])
-
-
 class SplitWriter:
     """Call `lacking` for each source image in order, and later `append` or `skip` in the same order."""
 
@@ -107,9 +44,7 @@ class SplitWriter:
         folder: Path,
         finished: SplitInfo | None,
         codecs: dict[Size, Codec],
-        unfinished: Mapping[str, UnfinishedColumn],
-        skipped: list[Skipped],
-        first_transparent: int | None,
+        journal: Journal,
         files: ExitStack,
     ) -> None:
         self._folder = folder
@@ -117,24 +52,21 @@ class SplitWriter:
         self._codecs = codecs
         to_write: dict[str, Codec | None] = {} if finished else {CATALOG: None}
         to_write.update({str(size): codec for size, codec in codecs.items()})
-        self.first_transparent = first_transparent
-        self.columns: dict[str, ColumnWriter] = {}
-        for name, codec in to_write.items():
-            self.columns[name] = ColumnWriter(folder, name, codec, unfinished.get(name))
-            files.callback(self.columns[name].close)
+        self._first_transparent = journal.first_transparent.get(folder.name)
+        begun = journal.splits.get(folder.name, {})
+        self.columns = {
+            name: _ColumnWriter(folder, name, codec, begun.get(name), files) for name, codec in to_write.items()
+        }
         self._catalogued = finished.images if finished else self.columns[CATALOG].images
         self._cut_to(self._catalogued)
         self._earlier = read_catalog(folder, self._catalogued)
         # Those after the last packed image are simply tried again.
-        before = finished.skipped if finished else [each for each in skipped if each.position < self._catalogued]
+        skipped = [each for each in journal.skipped.get(folder.name, ()) if each.position < self._catalogued]
+        before = finished.skipped if finished else skipped
         self._skipped_before = {(each.position, each.name, each.nbytes): each for each in before}
         self.skipped: list[Skipped] = []
         self._seen = 0
         self.rewound = False
-
-    @property
-    def is_new(self) -> bool:
-        return self._finished is None
 
     def lacking(self, image: SourceImage) -> tuple[dict[Size, Codec], int | None]:
         """The sizes still to make of this image, and the checksum that its bytes had if it was packed."""
@@ -157,8 +89,8 @@ class SplitWriter:
         self, new: CatalogEntry | None, digest: int, stored: Mapping[Size, StoredImage], transparent: bool
     ) -> None:
         if new:
-            if transparent and self.first_transparent is None:
-                self.first_transparent = self.columns[CATALOG].images
+            if transparent and self._first_transparent is None:
+                self._first_transparent = self.columns[CATALOG].images
             self.columns[CATALOG].append(new.encode(), *divmod(digest, 2**32))  # in place of height and width
         for size, image in stored.items():
             self.columns[str(size)].append(*image)
@@ -169,18 +101,20 @@ class SplitWriter:
             Skipped(name=image.name, archive=image.archive, nbytes=image.nbytes, reason=reason, position=position)
         )
 
-    def commit(self) -> tuple[dict[str, UnfinishedColumn], list[Skipped]]:
-        """Flush what was appended to the disk, and return each column's progress and the skipped images."""
-        for column in self.columns.values():
-            column.flush(durably=True)
-        columns = {name: each.progress() for name, each in self.columns.items()}
-        return columns, [*self.skipped, *self._skipped_before.values()]
+    def commit(self, journal: Journal) -> None:
+        """Flush what was appended to the disk, and note that in `journal`."""
+        split = self._folder.name
+        journal.splits[split] = {name: column.commit() for name, column in self.columns.items()}
+        journal.skipped[split] = [*self.skipped, *self._skipped_before.values()]
+        if self._first_transparent is not None:
+            journal.first_transparent[split] = self._first_transparent
 
     def end_of_source(self) -> None:
         if self._seen < self._catalogued:
             self._source_changed(self._seen, f"{next(self._earlier).name} is gone")
 
     def finish(self, label_of: Mapping[str, int], reading: Reading) -> SplitInfo:
+        """Write the labels and describe the split, after the last `commit`."""
         columns = {name: column.info() for name, column in self.columns.items()}
         if self._finished:
             return self._finished.model_copy(update={"columns": self._finished.columns | columns})
@@ -198,15 +132,15 @@ class SplitWriter:
             labels_crc=zlib.crc32(labels.data),
             columns=columns,
             skipped=self.skipped,
-            has_transparency=self.first_transparent is not None,
+            has_transparency=self._first_transparent is not None,
         )
 
     def _choices(self, reading: Reading) -> str:
-        """Return the choices that shaped the pixels. Ordinary pictures keep the fingerprint that they always had."""
+        """Return the choices that shaped the pixels. Those that changed no picture leave the fingerprint alone."""
         background = reading.appearance.background
         level = reading.appearance.white_level
         lines: list[str] = [reading.exif]
-        if background and self.first_transparent is not None:
+        if background and self._first_transparent is not None:
             lines.append("background {} {} {}".format(*background))
         if level not in (None, PLAIN.white_level):
             lines.append(f"white_level {level}")
@@ -222,10 +156,69 @@ class SplitWriter:
         self.rewound = True
 
     def _cut_to(self, images: int) -> None:
-        if self.first_transparent is not None and self.first_transparent >= images:
-            self.first_transparent = None
+        if self._first_transparent is not None and self._first_transparent >= images:
+            self._first_transparent = None
         for column in self.columns.values():
             column.cut_to(min(column.images, images))
+
+
+class _ColumnWriter:
+    def __init__(
+        self, folder: Path, name: str, codec: Codec | None, earlier: UnfinishedColumn | None, files: ExitStack
+    ) -> None:
+        """Continue the column where the journal says it got to, or from the start if the files do not agree."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.codec = codec
+        self.images = 0
+        self._data_bytes = 0
+        self._index_crc = 0
+        data_path, self._index_path = column_paths(folder, name)
+        self._data = files.enter_context(data_path.open("ab"))
+        self._index = files.enter_context(self._index_path.open("ab"))
+        self.cut_to(earlier.images if earlier and self._can_continue(earlier) else 0)
+
+    def append(self, content: bytes, height: int = 0, width: int = 0) -> None:
+        record = _RECORD.pack(self._data_bytes, len(content), height, width, zlib.crc32(content))
+        self._data.write(content)
+        self._index.write(record)
+        self._data_bytes += len(content)
+        self._index_crc = zlib.crc32(record, self._index_crc)
+        self.images += 1
+
+    def cut_to(self, images: int) -> None:
+        self._data.flush()
+        self._index.flush()
+        self.images = images
+        self._data_bytes = self._end_of(images)
+        self._index_crc = self._crc_of(images)
+        self._data.truncate(self._data_bytes)
+        self._index.truncate(images * _RECORD.size)
+
+    def commit(self) -> UnfinishedColumn:
+        for file in (self._data, self._index):
+            file.flush()
+            os.fsync(file.fileno())
+        return UnfinishedColumn(images=self.images, codec=self.codec, index_crc=self._index_crc)
+
+    def info(self) -> ColumnInfo:
+        return ColumnInfo(data_bytes=self._data_bytes, index_crc=self._index_crc, codec=self.codec)
+
+    def _can_continue(self, earlier: UnfinishedColumn) -> bool:
+        return (
+            earlier.codec == self.codec
+            and self._index.tell() >= earlier.images * _RECORD.size
+            and earlier.index_crc == self._crc_of(earlier.images)
+            and self._data.tell() >= self._end_of(earlier.images)
+        )
+
+    def _crc_of(self, images: int) -> int:
+        return zlib.crc32(np.fromfile(self._index_path, INDEX_RECORD, count=images).data)
+
+    def _end_of(self, images: int) -> int:
+        if images == 0:
+            return 0
+        last = np.fromfile(self._index_path, INDEX_RECORD, count=1, offset=(images - 1) * _RECORD.size)[0]
+        return int(last["offset"]) + int(last["length"])
 
 
 def read_catalog(folder: Path, images: int) -> Iterator[CatalogEntry]:

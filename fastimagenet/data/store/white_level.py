@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 from fastimagenet.data.sources.base import Source
 from fastimagenet.data.store.appearance import Brightness, mostly_black, top_of_depth, white_level_for
-from fastimagenet.data.store.workers import Task, Workers
+from fastimagenet.data.store.decoding import brightness
+from fastimagenet.data.store.workers import read_all
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.utils.console import Progress
 
 Measured = Mapping[str, Brightness]  # by the picture's name
 
@@ -21,14 +21,11 @@ class UnmeasuredError(Exception):
 def measure(source: Source, workers: int) -> Measured:
     """Return the brightness of each 16-bit picture, in all the splits."""
     log.info("This set has 16-bit pictures. Reading it once more, to put them all on one scale.")
-    measured = {}
-    with Workers(workers) as pool, Progress() as progress:
-        for count, (task, brightness) in enumerate(pool.measure(Task(each, {}, None) for each in source.images()), 1):
-            if brightness:
-                place = f" in {task.image.archive}" if task.image.archive else ""
-                measured[task.image.name + place] = brightness
-            progress.show(f"measured {count:,} images")
-    return measured
+    return {
+        image.name + (f" in {image.archive}" if image.archive else ""): found
+        for image, found in read_all(source.images(), workers, brightness, "measuring")
+        if found
+    }
 
 
 def find_white_level(measured: Measured) -> int | None:

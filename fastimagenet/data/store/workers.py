@@ -1,4 +1,4 @@
-"""Rendering images on every core, in order, with a bounded number of bytes in flight."""
+"""Working on images on every core, in order, with a bounded number of bytes in flight."""
 
 import gc
 import multiprocessing
@@ -15,54 +15,24 @@ from typing import NamedTuple, Self, TypeVar
 
 from fastimagenet.data.sources.base import SourceImage
 from fastimagenet.data.sources.containers import Absent, UnreadableImageError
-from fastimagenet.data.store.appearance import Brightness
 from fastimagenet.data.store.decoding import (
     MissingDecoderError,
     StoredImage,
     Traits,
-    brightness,
     memory_needed,
     render_sizes,
     traits_of,
 )
-from fastimagenet.data.store.format import PLAIN, Appearance, Codec, Exif, Size
-from fastimagenet.data.store.image_keys import digest_of, numbers_of
+from fastimagenet.data.store.format import Appearance, Codec, Exif, Size
+from fastimagenet.data.store.image_keys import digest_of
 from fastimagenet.errors import UserError
 from fastimagenet.storage.s3 import CONNECTIONS
+from fastimagenet.utils.console import Progress
 from fastimagenet.utils.processes import exit_with
 
 SHARED_BYTES = 1 << 30
 # A 12-megapixel photograph is below this, so that usual sets use every core.
 UNCOUNTED_BYTES = 64 << 20
-
-
-class MemoryBudget:
-    """Memory that the workers share. Create it before they fork. If one dies, the pool ends the rest."""
-
-    def __init__(self, nbytes: int = SHARED_BYTES) -> None:
-        context = multiprocessing.get_context("fork")
-        self._total = nbytes
-        self._free = context.RawValue("q", nbytes)
-        self._changed = context.Condition()
-
-    @contextmanager
-    def holding(self, nbytes: int) -> Iterator[None]:
-        """Wait until `nbytes` are free. More than the whole budget waits for all of it."""
-        if nbytes <= UNCOUNTED_BYTES:
-            yield
-            return
-        share = min(nbytes, self._total)
-        with self._changed:
-            self._changed.wait_for(lambda: self._free.value >= share)
-            self._free.value -= share
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._free.value += share
-                self._changed.notify_all()
-
-
 CHUNK_IMAGES = 32
 CHUNK_BYTES = 2 << 20
 CHUNKS_PER_WORKER = 3
@@ -70,7 +40,7 @@ BYTES_IN_FLIGHT = 256 << 20
 
 Result = TypeVar("Result")
 
-_budget: MemoryBudget | None = None  # only in a worker
+_budget: "MemoryBudget | None" = None  # only in a worker
 
 
 class Task(NamedTuple):
@@ -101,20 +71,24 @@ def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif, appearance
         return Unreadable(str(error), may_skip=not isinstance(error, MissingDecoderError))
 
 
-def _measure(image: SourceImage, _: object) -> Brightness | None:
+def read_all(
+    images: Iterable[SourceImage], workers: int, examine: Callable[[bytes], Result], doing: str
+) -> Iterator[tuple[SourceImage, Result]]:
+    """Yield each image with what `examine` makes of its bytes, in a pass of its own before the packing."""
+    with Workers(workers) as pool, Progress() as progress:
+        results = pool.in_order(partial(_examine, examine), (Task(image, {}, None) for image in images))
+        for count, (task, result) in enumerate(results, 1):
+            progress.show(f"{doing}: read {count:,}")
+            yield task.image, result
+
+
+def _examine(examine: Callable[[bytes], Result], image: SourceImage, _: object) -> Result:
     try:
         content = image.read()
     except UnreadableImageError:  # it is reported when its turn comes to be packed
-        return None
+        content = b""
     with _room_for(content):
-        return brightness(content)
-
-
-def _identify(image: SourceImage, _: object) -> tuple[int, int, int]:
-    try:
-        return numbers_of(image.read())
-    except UnreadableImageError:  # it is reported when its turn comes to be packed
-        return numbers_of(b"")
+        return examine(content)
 
 
 def _room_for(content: bytes) -> AbstractContextManager[None]:
@@ -122,9 +96,8 @@ def _room_for(content: bytes) -> AbstractContextManager[None]:
 
 
 class Workers:
-    def __init__(self, count: int, exif: Exif = "ignore", appearance: Appearance = PLAIN) -> None:
+    def __init__(self, count: int) -> None:
         self._limit = count * CHUNKS_PER_WORKER
-        self._render = partial(render, exif=exif, appearance=appearance)
         # Forked workers inherit the compiled kernels and start at once. They all fork on the first task, which
         # is given here, before the progress bar has a thread.
         context = multiprocessing.get_context("fork")
@@ -137,16 +110,7 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def render(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Rendered | Unreadable]]:
-        return self._in_order(self._render, tasks)
-
-    def measure(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Brightness | None]]:
-        return self._in_order(_measure, tasks)
-
-    def identify(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, tuple[int, int, int]]]:
-        return self._in_order(_identify, tasks)
-
-    def _in_order(self, work: Callable[..., Result], tasks: Iterable[Task]) -> Iterator[tuple[Task, Result]]:
+    def in_order(self, work: Callable[..., Result], tasks: Iterable[Task]) -> Iterator[tuple[Task, Result]]:
         pending: deque[tuple[list[Task], Future[list[Result]]]] = deque()
         in_flight = 0
         try:
@@ -164,6 +128,33 @@ class Workers:
                 "A prep worker died, which most often means that the machine ran out of memory. "
                 "Run the same command again, with fewer --workers if need be; finished work is kept."
             ) from None
+
+
+class MemoryBudget:
+    """Memory that the workers share. Create it before they fork. If one dies, the pool ends the rest."""
+
+    def __init__(self, nbytes: int = SHARED_BYTES) -> None:
+        context = multiprocessing.get_context("fork")
+        self._total = nbytes
+        self._free = context.RawValue("q", nbytes)
+        self._changed = context.Condition()
+
+    @contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        """Wait until `nbytes` are free. More than the whole budget waits for all of it."""
+        if nbytes <= UNCOUNTED_BYTES:
+            yield
+            return
+        share = min(nbytes, self._total)
+        with self._changed:
+            self._changed.wait_for(lambda: self._free.value >= share)
+            self._free.value -= share
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._free.value += share
+                self._changed.notify_all()
 
 
 def _start_worker(parent: int, budget: MemoryBudget) -> None:

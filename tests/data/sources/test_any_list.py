@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.fuzz.labels import READERS
-from fastimagenet.data.sources.class_lists import parse_class_list
-from fastimagenet.data.sources.label_lists import label_rows
-from fastimagenet.data.sources.tables import Table
+from fastimagenet.data.sources.classes import ClassList
+from fastimagenet.data.sources.tables import TextTable, label_rows
 
 WORDS = st.from_regex(r"[a-zé猫]{1,6}( [a-z']{1,6}){0,2}", fullmatch=True)
 
@@ -45,7 +44,7 @@ def test_a_table_that_the_csv_module_writes_is_read_back(labels, separator, orde
     quoting = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
     writer = csv.writer(text := io.StringIO(), delimiter=separator, quoting=quoting, lineterminator="\n")
     writer.writerows([row[n] for n in order] for row in [("file", "label", "split"), *rows])
-    assert list(label_rows(Table(text.getvalue(), "list"))) == rows
+    assert list(label_rows(TextTable(text.getvalue(), "list"))) == rows
 
 
 @settings(derandomize=True, max_examples=60)
@@ -55,4 +54,4 @@ def test_each_form_of_a_class_list_keeps_its_order(names, numbered):
     texts = ["\n".join(names), json.dumps(names), json.dumps(dict(backwards))]
     texts += ["\n".join(form.format(*each) for each in backwards) for form in ("{0},{1}", "{1} {0}")]
     for text in texts:
-        assert list(parse_class_list(text, "list").choose(["0"] if numbered else names, numbered)) == names
+        assert list(ClassList(text, "list").choose(["0"] if numbered else names, numbered)) == names

@@ -6,7 +6,7 @@ import pytest
 
 import fastimagenet
 from fastimagenet import UserError
-from fastimagenet.data.sources.class_lists import MAX_CLASSES, parse_class_list
+from fastimagenet.data.sources.classes import MAX_CLASSES, ClassList
 
 NAMES = ["tench", "great white shark", "great grey owl"]
 LISTS = [
@@ -18,6 +18,7 @@ LISTS = [
     "id;name;note\n0.0;tench;x\n1.0;great white shark;y\n2.0;great grey owl;z",
     "class_id class_name\n0 tench\n1 great white shark\n2 great grey owl",
     "tench,,\n,,\ngreat white shark,,\ngreat grey owl,,",
+    "2 great grey owl\n0 tench\n1 great white shark",
     "0: tench\n1: great white shark\n2: great grey owl",
     "{0: 'tench',\n 1: \"great white shark\",\n 2: 'great grey owl'}",
     json.dumps(NAMES),
@@ -28,7 +29,7 @@ LISTS = [
 
 
 def chosen(text, found, numbered=False):
-    return parse_class_list(text, "classes.txt").choose(found, numbered)
+    return ClassList(text, "classes.txt").choose(found, numbered)
 
 
 @pytest.mark.parametrize("text", LISTS)
@@ -78,13 +79,24 @@ def test_a_list_that_counts_from_1_fits_labels_that_do(packer, text):
         (["stage 1", "stage 2", "stage 3", "normal"], "0123"),
         (["Xbox 1", "PlayStation 3", "Wii 2"], "012"),
         (["2 euro", "1 dollar", "3 pence"], "012"),
-        (["a", ",", "b", ";", "c"], "0123"),
-        (["# sign", "at sign", "/", "minus"], "012"),
     ],
 )
-def test_no_line_is_lost(lines, labels):
-    assert list(chosen("\n".join(lines), list(labels), True)) == lines
+def test_names_that_may_be_numbered_need_quotes_unless_the_source_has_them(lines, labels):
+    with pytest.raises(UserError, match="double quotes"):
+        chosen("\n".join(lines), list(labels), True)
+    assert list(chosen("\n".join(f'"{line}"' for line in lines), list(labels), True)) == lines
     assert list(chosen("\n".join(lines), lines)) == lines
+
+
+@pytest.mark.parametrize("lines", [["a", ",", "b", ";", "c"], ["# sign", "at sign", "/", "minus"]])
+def test_no_line_is_lost(lines):
+    assert list(chosen("\n".join(lines), list("012"), True)) == lines
+    assert list(chosen("\n".join(lines), lines)) == lines
+
+
+def test_a_header_never_makes_up_for_a_missing_class(packer):
+    src, labels = packer.source(["a.jpg", "b.jpg"]), packer.labels("l.txt", "a.jpg 0\nb.jpg 2")
+    packer(src, *labels, *packer.classes("idx,words\n0,cat\n1,dog")).refused("label 2", "only 2 classes")
 
 
 @pytest.mark.parametrize(
@@ -93,8 +105,7 @@ def test_no_line_is_lost(lines, labels):
         ("My pets\n0 cat\n1 dog", "01", "but not 'My pets'"),
         ("My pets\nid,name\n0,cat\n1,dog", "012", "but not 'My pets'"),
         ("stage 1\nstage 2\nnormal", "12", "but not 'normal'"),
-        ("idx,words\n0,cat\n1,dog", "012", "2 classes below its header"),
-        ("name,number\ncat,3\ndog,1\nfox,2", "012", "3 classes below its header"),
+        ("name,number\ncat,3\ndog,1\nfox,2", "012", "from 1, unlike the source"),
     ],
 )
 def test_numbers_that_may_or_may_not_be_labels_are_refused(text, labels, phrase):
@@ -150,6 +161,6 @@ def test_a_line_above_the_classes_is_noticed(packer):
         pytest.param("a\n" * (MAX_CLASSES + 1), "too many", id="long"),
     ],
 )
-def test_doubtful_lists_are_refused(text, phrase):
+def test_unclear_lists_are_refused(text, phrase):
     with pytest.raises(UserError, match=phrase):
         chosen(text, ["n01"])

@@ -22,9 +22,9 @@ from support import FASTIMAGENET, files_of, run
 
 from benchmarks import forms
 from benchmarks.forms import WRITERS, Item, class_files, write_files, write_tar, write_zip
-from fastimagenet.data.sources import devkit, imagenet, lmdb_to_shards
+from fastimagenet.data.sources import imagenet, lmdb_to_shards, official
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.sources.devkit import read_structs
+from fastimagenet.data.sources.official import read_structs
 from fastimagenet.data.store.reader import Store
 from fastimagenet.storage import s3
 
@@ -125,14 +125,14 @@ def test_all_real_validation_names_get_their_true_class(shared, tmp_path, route)
 def test_the_devkits_classes_are_read_as_scipy_reads_them(shared):
     content = (shared / "labels/meta.mat").read_bytes()
     expected = pytest.importorskip("scipy.io").loadmat(shared / "labels/meta.mat", squeeze_me=True)["synsets"]
-    assert read_structs(content, "synsets", devkit.FIELDS) == expected[list(devkit.FIELDS)].tolist()
+    assert read_structs(content, "synsets", official.SYNSET_FIELDS) == expected[list(official.SYNSET_FIELDS)].tolist()
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "html"])
 def test_a_damaged_devkit_is_refused(prep, shared, tmp_path, damage):
     whole = (shared / "labels/meta.mat").read_bytes()
     damaged = {"cut": whole[:100_000], "flipped": whole[:5000] + b"?" + whole[5001:], "html": b"<html>"}[damage]
-    forms.write_devkit(damaged, (shared / "labels" / devkit.GROUND_TRUTH).read_bytes(), tmp_path / "src")
+    forms.write_devkit(damaged, (shared / "labels" / official.GROUND_TRUTH).read_bytes(), tmp_path / "src")
     src = write_tar([("ILSVRC2012_val_00000001.JPEG", b"")], tmp_path / "src/ILSVRC2012_img_val.tar")
     prep(src).refused("meta.mat", "Download the devkit again")
 

@@ -9,15 +9,14 @@ import pytest
 
 import fastimagenet
 from fastimagenet import UserError
-from fastimagenet.data.sources.label_lists import label_rows
-from fastimagenet.data.sources.tables import Table
+from fastimagenet.data.sources.tables import TextTable, label_rows
 from fastimagenet.utils.checksums import checked
 
 SOURCES = pytest.mark.parametrize("at", ["src", "src.tar", "src.zip"])
 
 
 def rows(text, column=None, name="labels.csv"):
-    return [tuple(row) for row in label_rows(Table(text, name), column)]
+    return [tuple(row) for row in label_rows(TextTable(text, name), column)]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +27,6 @@ def rows(text, column=None, name="labels.csv"):
         ("photo,ash,oak\na.jpg,0,1\nb.jpg,1,0\n", None),
         (",path,tree\n0,a.jpg,oak\n1,b.jpg,ash\n", None),
         ('{"file_name": "a.jpg", "label": "oak"}\n\n{"label": ["ash"], "file_name": "b.jpg", "x": {}}\n', None),
-        ('[\n {"image": "a.jpg", "class": "oak"},\n {"image": "b.jpg", "class": "ash"}\n]', None),
         ("path,label,noisy\na.jpg,x,oak\nb.jpg,y,ash\n", "noisy"),
         ("Trees\n\nid,file,Name\n1,a.jpg,oak\n2,b.jpg,ash\n", "name"),
     ],
@@ -53,12 +51,13 @@ def test_a_one_hot_class_may_be_named_like_a_heading():
         ("filename,ash,oak\na.jpg,0,1\nb.jpg,0,0\n", None, "Line 3 .* a 1 for one class"),
         ("path,label,split\na.jpg,x,train\nb.jpg,x,trian\n", None, "Line 3 .*'trian' under split"),
         ('{"file_name": "a.jpg", "label": [1, 2]}', None, "Line 1 .* one label"),
-        ('{"file_name": "a.jpg", "label": 1}\n{"file_name"', None, "Line 2 .* not valid JSON"),
+        ('{"file_name": "a.jpg", "label": 1}\n{"file_name"', None, "Line 2 .* not a JSON object"),
+        ('[{"image": "a.jpg", "class": "oak"}]', None, "one whole object on each line"),
         ("a.jpg 3 7\nb.jpg 4 9\n", None, "3 columns"),
         ("cat\ndog\n", None, "one column"),
     ],
 )
-def test_doubtful_columns_are_refused(text, column, phrase):
+def test_unclear_columns_are_refused(text, column, phrase):
     with pytest.raises(UserError, match=phrase):
         rows(text, column)
 
@@ -163,7 +162,8 @@ def test_a_validation_folder_whose_rows_say_test_is_kept(packer, at):
 def test_the_column_of_splits_can_be_chosen(packer):
     src = packer.source(["1.jpg", "2.jpg"])
     labels = packer.labels("l.csv", "id,label,dataset,use\n1,a,train,val\n2,a,extra,train\n")
-    assert "holds 'extra'" in packer(src, *labels).ok().err
+    packer(src, *labels).refused("'extra'", "--split-column none")
+    packer(src, *labels, "--split-column", "none").ok()
     assert list(packer.packed("train")) == ["1.jpg", "2.jpg"]
     packer(src, *labels, "--split-column", "use").ok()
     packer(src, *labels, "--sizes", "16", again=True).ok()
@@ -216,7 +216,7 @@ def test_a_sidecar_labels_images_in_several_folders(packer, lists, above):
     assert (packer.store.classes, list(packer.packed("train").values())) == (["cat", "dog"], [1, 0, 0])
     packer(src, "--label-column", "none").ok()
     as_an_earlier_version_wrote(packer.data)
-    assert "packed by its folders" in packer(src, "--sizes", "16", again=True).ok().err
+    packer(src, "--sizes", "16", again=True).ok()
     assert (packer.store.classes, packer.store.sizes) == (["p0", "p1"], [8, 16])
 
 
@@ -234,7 +234,7 @@ def test_a_sidecar_splits_class_folders(packer, heading, above):
 
 
 @pytest.mark.parametrize(
-    "text", ["file_name,label\na/1.jpg,0\nb/2.jpg,1", "file_name,label\na/1.jpg,a", "file_name,text\na/1.jpg,x", ""]
+    "text", ["file_name,label\na/1.jpg,0\nb/2.jpg,1", "file_name,label\na/1.jpg,a", "file_name,text\na/1.jpg,x"]
 )
 def test_a_sidecar_that_adds_nothing_leaves_the_folders_as_classes(packer, text):
     packer.text("src/metadata.csv", text)
@@ -246,6 +246,8 @@ def test_a_sidecar_that_cannot_be_used_is_named(packer):
     src = packer.source(["a/1.jpg", "b/2.jpg"])
     packer.text("src/metadata.csv", "file_name,label\na/1.jpg,x")
     packer(src).refused("no row for b/2.jpg", "--label-column none")
+    packer.text("src/metadata.csv", "")
+    packer(src).refused("no rows", "--label-column none")
     packer.text("src/metadata.csv", "file_name,label\n7.jpg,x")
     assert "fit no image" in packer(src).ok().err
     assert "is not read" in packer(packer.source(["a/1.jpg", "b/2.jpg", "metadata.csv"], "src.tar")).ok().err

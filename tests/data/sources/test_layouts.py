@@ -2,18 +2,13 @@
 
 import shutil
 import unicodedata
-from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from noise_pictures import names_in, write_pictures
 
 from benchmarks.forms import write_files, write_tar, write_zip
 from fastimagenet import UserError
-from fastimagenet.data.sources.base import Source, SourceImage, SplitSurvey
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.store.holdout import HeldOut
 from fastimagenet.data.store.reader import Store
 
 PREP = ("prep", "resize-imagenet")
@@ -67,6 +62,13 @@ def test_images_without_classes_are_never_given_one(tmp_path, container, names):
         read(kept_as(container, names, tmp_path))
 
 
+@CONTAINERS
+def test_splits_are_found_at_any_depth_of_wrapping_with_a_list(tmp_path, container):
+    (tmp_path / "labels").write_text("1.jpg cat\n2.jpg dog\n")
+    src = kept_as(container, ["a/b/c/train/1.jpg", "a/b/c/val/2.jpg", "a/b/c/test/3.jpg"], tmp_path)
+    assert read(src, tmp_path / "labels") == [("train", "train/1.jpg", "cat"), ("val", "val/2.jpg", "dog")]
+
+
 def test_a_tar_whose_layout_changes_is_refused(tmp_path):
     with pytest.raises(UserError, match="does not fit the layout"):
         read(kept_as(".tar", [*(f"set/extra/{n}.jpg" for n in range(40)), "set/train/a/1.jpg"], tmp_path))
@@ -116,7 +118,7 @@ def test_label_lists_as_people_save_them(tmp_path, container, text):
         (b'a/1.jpg,"big\ncat"\nb/1.jpg,dog\n', "Line 1"),
     ],
 )
-def test_doubtful_label_lists_are_refused(cli, tmp_path, content, phrase):
+def test_unclear_label_lists_are_refused(cli, tmp_path, content, phrase):
     (tmp_path / "labels").write_bytes(content)
     src = kept_as("", ["a/1.jpg", "b/1.jpg"], tmp_path)
     cli(*PREP, src, tmp_path / "data", "--labels", tmp_path / "labels").refused(phrase)
@@ -160,29 +162,6 @@ def test_a_set_with_its_own_split_is_not_split_again(cli, shapes, tmp_path):
     cli(*PREP, shapes, tmp_path / "data", "--val-fraction", "0.1").refused("its own validation split")
     archive = shutil.make_archive(tmp_path / "set", "tar", shapes)
     cli(*PREP, archive, tmp_path / "data", "--val-fraction", "0.1").refused("its own validation split")
-
-
-class Counted(Source):
-    def __init__(self, counts, listed):
-        super().__init__("counts")
-        self.counts, self.listed = counts, listed
-
-    def survey(self):
-        return {"train": SplitSurvey(sum(self.counts.values()), [], self.counts if self.listed else None)}
-
-    def images(self):
-        return (SourceImage("train", "", name, 0, b"") for name, count in self.counts.items() for _ in range(count))
-
-
-@given(st.lists(st.integers(2, 80), min_size=1, max_size=4), st.integers(1, 99), st.integers(0, 9), st.booleans())
-def test_each_class_gives_its_share_to_within_one_image(sizes, percent, seed, listed):
-    counts = {str(number): size for number, size in enumerate(sizes)}
-    source = HeldOut(Counted(counts, listed), percent / 100, seed)
-    source.survey()
-    held = Counter(image.class_name for image in source.images() if image.split == "val")
-    for name, count in counts.items():
-        assert abs(held[name] - count * percent / 100) <= 1
-        assert listed <= held[name] < count
 
 
 @CONTAINERS

@@ -74,13 +74,17 @@ def test_a_recipe_for_gpus_gets_blocks_at_its_small_size(cli, shapes, data, tmp_
     assert codecs_in(fi.pack(shapes, tmp_path / "begun", recipes="fast-resnet50")) == expected
 
 
-@pytest.mark.parametrize(
-    "commands", [["--for demo"], ["--for fast-resnet50 --quality 90"], ["--sizes 16", "--for fast-resnet50"]]
-)
-def test_a_cpu_recipe_a_given_option_or_a_jpeg_store_gets_no_blocks(cli, shapes, data, commands):
+@pytest.mark.parametrize("commands", [["--for demo"], ["--for fast-resnet50 --quality 90"]])
+def test_a_cpu_recipe_or_a_given_option_gets_no_blocks(cli, shapes, data, commands):
     for options in commands:
         cli(*PREP, shapes, data, *options.split()).ok()
     assert format_of(data) == 1
+
+
+def test_a_recipe_for_gpus_adds_blocks_to_a_store_of_jpegs(shapes, data):
+    fi.pack(shapes, data, 16)
+    codecs = codecs_in(fi.pack(shapes, data, recipes="fast-resnet50"))
+    assert (codecs["train/16"], codecs["train/160"]) == (JPEG, "blocks")
 
 
 def test_blocks_are_added_to_a_store_whose_other_files_stay(cli, shapes, store, stores, data):

@@ -269,7 +269,7 @@ def test_no_process_waits_for_a_dead_one(long_job, data, victim):
 
 PEAK_MEMORY = """
 import re, resource, sys
-from fastimagenet.data.sources import open_source
+from fastimagenet.data.sources.detect import open_source
 from fastimagenet.data.store.pack import pack
 pack(open_source(sys.argv[1]), sys.argv[2], {"train": [16, "full"]}, workers=2)
 own = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
