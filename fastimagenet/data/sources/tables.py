@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -44,6 +45,9 @@ class TextTable:
         self.location = location
         self._is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
         self._lines = text.split("\n")
+        if self._is_json and self._is_json[1]:  # an array, whose records then count as its lines
+            with suppress(ValueError, RecursionError):  # reading its first line reports that
+                self._lines = list(map(json.dumps, json.loads(text)))
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         for number, row in self._records() if self._is_json else self._split_lines():

@@ -61,7 +61,8 @@ def render_sizes(
     content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore", appearance: Appearance = PLAIN
 ) -> dict[Size, StoredImage]:
     pixels, ordinary = decode(content, exif, appearance)
-    height, width = len(pixels), pixels.shape[1] // 3
+    height = len(pixels)
+    width = pixels.shape[1] // 3
     stored = {}
     for size, codec in codecs.items():
         shape = stored_shape(height, width, size)

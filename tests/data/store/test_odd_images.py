@@ -6,6 +6,7 @@ import resource
 import struct
 import time
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from fastimagenet.data.sources.containers import UnreadableImageError
 from fastimagenet.data.store import decoding, workers
 from fastimagenet.data.store.codecs import FULL_CODEC
 from fastimagenet.data.store.decoding import render_sizes
-from fastimagenet.data.store.format import Codec
+from fastimagenet.data.store.format import PLAIN, Codec
 from fastimagenet.data.store.reader import Store
 
 PREP = ("prep", "resize-imagenet")
@@ -178,8 +179,9 @@ def test_huge_images_take_turns(monkeypatch, kind, side, most):
 
     monkeypatch.setattr(workers, "render_sizes", decoding)
     image = SourceImage("val", "huge", "a", workers.CHUNK_BYTES, claiming(kind, side))
-    with workers.Workers(4, "ignore") as pool:
-        assert len(list(pool.render([workers.Task(image, {}, None)] * 4))) == 4
+    render = partial(workers.render, exif="ignore", appearance=PLAIN)
+    with workers.Workers(4) as pool:
+        assert len(list(pool.in_order(render, [workers.Task(image, {}, None)] * 4))) == 4
     assert min(most, 2) <= peak.value <= most
 
 
