@@ -15,7 +15,11 @@ from support import ROOT, rows_of, run
 from fastimagenet.cli.app import app
 from fastimagenet.recipe import Phase, Recipe, builtin_recipes, load_recipe, parse_recipe
 
-PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+}
+# The examples in commands.md are those of --help, which have a test of their own.
+WRITTEN = {name: page for name, page in PAGES.items() if name != "docs/reference/commands.md"}
 SMALL = ["--set=ranks=1", "--set=batch=100", "--set=size=32", "--set=source=32", "--set=precision=fp32"]
 SMALL_ARCH = "shufflenet_v2_x0_5"
 TINY = f"arch = '{SMALL_ARCH}'\nranks = 1\n[[phase]]\nepochs = 1\nsize = 32\nbatch = 50\nlr = 0.1\n"
@@ -128,11 +132,11 @@ def on_a_small_scale(words):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, page in PAGES.items() if command_lines(page) or blocks(page, "python")]
+    "name", [name for name, page in WRITTEN.items() if command_lines(page) or blocks(page, "python")]
 )
 def test_a_page_can_be_followed(follow, name):
     pytest.importorskip("timm")
-    names = {"DATA": "DATA"}
+    names = {}
     for language, block in re.findall(r"^```(sh|python)\n(.*?)^```", PAGES[name], re.DOTALL | re.MULTILINE):
         if language == "sh":
             for line in command_lines(f"```sh\n{block}```"):
@@ -144,7 +148,7 @@ def test_a_page_can_be_followed(follow, name):
 
 
 @pytest.mark.slow
-def test_the_tutorial_learns_real_pictures(cli, shared, tmp_path, monkeypatch, capsys):
+def test_the_tutorial_learns_real_pictures(cli, shared, tmp_path, monkeypatch):
     pytest.importorskip("timm")
     monkeypatch.chdir(tmp_path)
     shutil.unpack_archive(shared / "imagenette-96.tar.gz")
@@ -153,10 +157,10 @@ def test_the_tutorial_learns_real_pictures(cli, shared, tmp_path, monkeypatch, c
         for picture in sorted(folder.iterdir())[:30]:
             shutil.copy(picture, Path("pictures", folder.name))
     shutil.copy(min(Path("imagenette-96/val/n03028079").iterdir()), "new.jpg")
-    for line in command_lines(PAGES["tutorial.md"]):
-        cli(*shlex.split(line)).ok()
-    exec(*blocks(PAGES["tutorial.md"], "python"), {})
-    assert capsys.readouterr().out.startswith("n03028079 ")
+    printed = [
+        cli(*shlex.split(line)).ok().out for line in command_lines(PAGES["docs/getting-started/own-pictures.md"])
+    ]
+    assert re.search(r"^new\.jpg .*n03028079", printed[-1], re.MULTILINE)
     assert rows_of(Path("runs/tuned"))[-1].top1 >= 75
 
 
@@ -165,7 +169,7 @@ def test_help_has_an_example_that_works(cli, follow, path):
     text = " ".join(cli(*path, "--help").ok().out.partition("Example:")[2].partition("\n\n")[0].split())
     example = re.sub(r"(?<=\w-) (?=\w)", "", text).removeprefix("fastimagenet ")
     assert example.startswith(" ".join(path))
-    if not any(example in command_lines(page) for page in PAGES.values()) and "--onnx" not in example:
+    if not any(example in command_lines(page) for page in WRITTEN.values()) and "--onnx" not in example:
         follow(example)
 
 
@@ -179,18 +183,30 @@ def test_help_and_report_import_nothing_heavy(prepared):
 
 def test_links_lead_somewhere():
     for name, page in PAGES.items():
-        folder = ROOT if name == "README.md" else ROOT / "docs"
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page):
-            assert (folder / file).exists(), f"{name}: {file}"
-            headings = re.findall(r"^#+ (.*)", PAGES.get(file.rpartition("/")[2] or name, ""), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
-            assert not anchor or anchor in anchors, f"{name}: {file}#{anchor}"
+            target = (ROOT / name).parent / file if file else ROOT / name
+            assert target.exists(), f"{name}: {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{name}: {file}#{anchor}"
 
 
-def test_every_key_and_every_built_in_cost_is_in_the_manual():
-    page = PAGES["recipes.md"]
+def test_the_index_lists_every_page():
+    listed = {f"docs/{file}" for file in re.findall(r"\]\((.*?\.md)\)", PAGES["docs/index.md"])}
+    assert listed == set(PAGES) - {"README.md", "docs/index.md"}
+
+
+def test_every_key_is_in_the_manual():
     keys = {*Recipe.model_fields, *Phase.model_fields} - {"phases", "start_size"}
-    assert [key for key in keys if f"`{key}`" not in page] == []
+    assert [key for key in keys if f"`{key}`" not in PAGES["docs/reference/recipe-keys.md"]] == []
+
+
+def test_the_manual_has_each_built_in_cost():
+    page = PAGES["docs/reference/recipes.md"]
     for name in builtin_recipes():
         assert re.search(rf"^\| `{name}` \|.*\| {load_recipe(name).cost:.1f} \|", page, re.MULTILINE), name
-    assert parse_recipe(blocks(page, "toml")[0]).epochs == 14
+
+
+def test_the_example_recipe_is_valid():
+    assert parse_recipe(blocks(PAGES["docs/guides/write-a-recipe.md"], "toml")[0]).epochs == 14
