@@ -23,7 +23,7 @@ WRITTEN = {name: page for name, page in PAGES.items() if name != "docs/reference
 SMALL = ["--set=ranks=1", "--set=batch=100", "--set=size=32", "--set=source=32", "--set=precision=fp32"]
 SMALL_ARCH = "shufflenet_v2_x0_5"
 TINY = f"arch = '{SMALL_ARCH}'\nranks = 1\n[[phase]]\nepochs = 1\nsize = 32\nbatch = 50\nlr = 0.1\n"
-SMALL_PROGRAM = {'"cuda"': '"cpu"', "batch=512": "batch=50", '"imagenette-cpu"': '"mine.toml"'}
+SMALL_PROGRAM = {'"cuda"': '"cpu"', "batch=512": "batch=50", ' "imagenette-cpu"': ' "mine.toml"'}
 # These need machines, a download or files of their own, and have tests that supply them. Here they are only parsed.
 PARSED_ONLY = (
     "demo",
@@ -81,7 +81,7 @@ def follow(cli, prepared, shapes, tmp_path, monkeypatch):
     """Runs one of the manual's lines, in a copy of `prepared`."""
     here = shutil.copytree(prepared, tmp_path / "here")
     monkeypatch.chdir(here)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.syspath_prepend(here)
     monkeypatch.delitem(sys.modules, "mine", raising=False)
     (here / "pictures").symlink_to(shapes / "train")
     shutil.copy(next(shapes.glob("val/*/*")), here / "new.jpg")
@@ -113,7 +113,7 @@ def follow(cli, prepared, shapes, tmp_path, monkeypatch):
 def on_a_small_scale(words):
     if words[0] in ("launch", "sweep"):
         return ["--dry-run"]
-    if words[0] not in ("train", "doctor", "legacy") or "--print-schedule" in words:
+    if words[0] not in ("train", "doctor", "legacy") or "--print-schedule" in words or words == ["doctor"]:
         return []
     more = [
         *SMALL,
