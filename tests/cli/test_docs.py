@@ -18,8 +18,9 @@ from fastimagenet.recipe import Phase, Recipe, builtin_recipes, load_recipe, par
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
 }
-# The examples in commands.md are those of --help, which have a test of their own.
-WRITTEN = {name: page for name, page in PAGES.items() if name != "docs/reference/commands.md"}
+# One has signatures, and the other the examples of --help, which have a test of their own.
+GENERATED = ("docs/reference/python.md", "docs/reference/commands.md")
+WRITTEN = {name: page for name, page in PAGES.items() if name not in GENERATED}
 SMALL = ["--set=ranks=1", "--set=batch=100", "--set=size=32", "--set=source=32", "--set=precision=fp32"]
 SMALL_ARCH = "shufflenet_v2_x0_5"
 TINY = f"arch = '{SMALL_ARCH}'\nranks = 1\n[[phase]]\nepochs = 1\nsize = 32\nbatch = 50\nlr = 0.1\n"
