@@ -24,7 +24,7 @@ from benchmarks.pipelines import endless
 from fastimagenet import Loader
 from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
-from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.pixels.blocks import BLOCK_BYTES
 from fastimagenet.data.sources.detect import open_source
@@ -63,7 +63,7 @@ class FedStep:
         images = StoredImages(Store(data), "train", STORED_SIZE)
         self._planner = training_planner(images, recipe, phase, 0)
         self._prefetcher = Prefetcher(make_renderer(loader, world.device, 1, [images]), Normalisation(self.step.dtype))
-        self._prefetcher.prepare([Stage([images])])
+        self._prefetcher.prepare([PhaseGroup([images])])
 
     def capture(self) -> None:
         if reason := why_not_capturable(self.step, pass_kinds(self._shards, self._size)):

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from benchmarks.harness import join_alone, link_photographs, print_comparison
 from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
-from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.sources.detect import open_source
 from fastimagenet.data.sources.synthetic import draw_image_set
@@ -84,7 +84,7 @@ def ours(step: Step, store: Store, phase: Phase, captured: bool = False, kernels
     step.use(StepPath(kernels, captured=pass_kinds(shards, phase.size) if captured else ()))
     planner, numbers = training_planner(images, step.recipe, phase, 0), itertools.count()
     with Prefetcher(make_renderer("auto", step.world.device, None, [images]), Normalisation(step.dtype)) as prefetcher:
-        prefetcher.prepare([Stage([images])])
+        prefetcher.prepare([PhaseGroup([images])])
         prefetcher.follow(planner.plan(0, start, phase.batch) for start in itertools.count(0, phase.batch))
         with PassTimer(step) as timer:
             yield lambda: step(next(numbers), RATE, shards, partial(timer.take, prefetcher.take)), timer.waiting.lap

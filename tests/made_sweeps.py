@@ -3,8 +3,9 @@
 from safetensors.numpy import save_file
 
 from fastimagenet.recipe import dump_recipe, load_recipe
+from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.metrics import Row
-from fastimagenet.runs.run_folder import RunFolder, RunInfo, record_divergence
+from fastimagenet.runs.run_folder import RunFolder, record_divergence
 
 
 def make_seeds(out, name, finals, keys=(), hours=1.0, epochs=None, schedule="demo", data="abc"):

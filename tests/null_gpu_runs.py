@@ -22,7 +22,6 @@ from fastimagenet import Callback, DivergedError, UserError, train
 from fastimagenet.cli.app import main
 from fastimagenet.distributed.world import join_world
 from fastimagenet.recipe import builtin_recipes, load_recipe
-from fastimagenet.training.checkpointer import Checkpointer
 from fastimagenet.training.step.paths import PassKind, StepPath
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.trainer import Trainer
@@ -98,14 +97,14 @@ def whole_runs(store, recipe, folder):
         @functools.wraps(method)
         def counted(self, *arguments):
             if owner is Trainer:  # or the last checkpoint's thread would add its wait, in some runs
-                self.parts.checkpoint_writer.wait()
+                self.checkpointer.wait()
             with null_gpu.counting() as counts:
                 method(self, *arguments)
             parts.setdefault(name, []).append(vars(counts))
 
         setattr(owner, name, counted)
 
-    for owner, name in ((Trainer, "_train"), (Trainer, "_validate"), (Checkpointer, "_save"), (Step, "load_state")):
+    for owner, name in ((Trainer, "_train"), (Trainer, "_validate"), (Trainer, "_save"), (Step, "load_state")):
         count_each_call(owner, name)
 
     def command(*words):

@@ -67,7 +67,7 @@ def wait_until(condition, seconds=120, pause=0.01):
 
 
 def _reader_in_the_manual():
-    examples = (ROOT / "docs/formats.md").read_text().split("```python\n")
+    examples = (ROOT / "docs/reference/formats.md").read_text().split("```python\n")
     exec(next(each for each in examples if "def read_blocks" in each).partition("```")[0], names := {})
     return names["read_blocks"]
 

@@ -4,7 +4,7 @@ import torch
 from torch.fx import Interpreter
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fastimagenet.training.preflight import Shape
+from fastimagenet.training.preflight import StepShape
 from fastimagenet.training.step import graphs
 
 
@@ -44,6 +44,6 @@ class TracedPool:
 def trace_in_place_of_capturing(change=setattr, pool=TracedPool, captured_seconds=0.5, pass_seconds=None):
     """A trace is no faster than the plain step, so the clock is staged too."""
     change(graphs, "GraphPool", pool)
-    change(Shape, "seconds_a_step", lambda _, step: captured_seconds if step.path.captured else 1.0)
+    change(StepShape, "seconds_a_step", lambda _, step: captured_seconds if step.path.captured else 1.0)
     by_kernels = {"torch": 0.4, "fused": 0.3, "folded": 0.2} | (pass_seconds or {})
-    change(Shape, "seconds_for_passes", lambda _, step: by_kernels[step.path.kernels])
+    change(StepShape, "seconds_for_passes", lambda _, step: by_kernels[step.path.kernels])

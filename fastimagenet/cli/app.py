@@ -8,11 +8,10 @@ import fastimagenet
 from fastimagenet.cli import (
     demo,
     doctor,
-    evaluate,
     export,
+    inference,
     launch,
     legacy,
-    predict,
     prep,
     report,
     schedule,
@@ -36,8 +35,8 @@ app.add_typer(schedule.app, name="schedule")
 app.command()(train.train)
 app.command()(sweep.sweep)
 app.add_typer(launch.app, name="launch")
-app.command()(evaluate.evaluate)
-app.command()(predict.predict)
+app.command()(inference.evaluate)
+app.command()(inference.predict)
 app.command()(export.export)
 app.command(context_settings=legacy.PASS_ON)(legacy.legacy)
 app.command()(report.report)

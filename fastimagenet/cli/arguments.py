@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -35,17 +35,6 @@ Epochs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Stretch or shrink the recipe to this many epochs in all.")
 ]
 Device = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
-CropPct = Annotated[
-    float | None,
-    typer.Option(metavar="SHARE", help="The crop's share of the resized picture.  [default: the weights' own]"),
-]
-Interpolation = Annotated[
-    Literal["bilinear", "bicubic"] | None, typer.Option(help="The resizing filter.  [default: the weights' own]")
-]
-ResizeMode = Annotated[
-    Literal["crop", "squash", "pad"] | None,
-    typer.Option(help="How a picture is made square.  [default: the weights' own]"),
-]
 Workers = Annotated[
     int | None, typer.Option(min=1, help="Loader threads a process.  [default: its share of the cores]")
 ]

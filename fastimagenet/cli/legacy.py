@@ -2,7 +2,7 @@
 
 import typer
 
-from fastimagenet.cli.evaluate import print_score
+from fastimagenet.cli.inference import print_score
 
 # argparse reads the words, help included, since 2018 command lines rely on its habits.
 PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}

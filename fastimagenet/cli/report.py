@@ -16,7 +16,7 @@ from fastimagenet.reports.logs import Hints, Metric, Unit
 from fastimagenet.reports.report import RunReport, is_sweep, make_names_unique, read_results
 from fastimagenet.reports.settings import compared_settings, settings_of
 from fastimagenet.runs.metrics import Target
-from fastimagenet.utils.files import user_path
+from fastimagenet.utils.files import checked_file, checked_folder, user_path
 
 log = logging.getLogger(__name__)
 
@@ -107,22 +107,17 @@ def report(
 
 def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | None, dawnbench: Path | None) -> None:
     """Refuse bad paths before writing anything. The suffixes keep `--html a.tsv b.tsv` from destroying a.tsv."""
-    if html and html.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--html names the page to write, and {html} is not one. End its name with .html.")
+    if html:
+        checked_file("--html", html, ".html", ".htm", replaces="")
     if plot:
-        from fastimagenet.reports.charts import figure_format
-
-        figure_format(plot)
+        checked_file("--plot", plot, ".png", ".svg", replaces="")
+    if dawnbench:
+        checked_folder("--dawnbench", dawnbench)
     if tensorboard:
         from fastimagenet.reports.scalars import require_tensorboard
 
         require_tensorboard()
-    for file in (html, plot):
-        if file and file.is_dir():
-            raise UserError(f"{file} is a folder. Give the name of a file to write.")
-    for folder in (tensorboard, dawnbench):
-        if folder and folder.exists() and not folder.is_dir():
-            raise UserError(f"{folder} is a file. Give a folder to write in.")
+        checked_folder("--tensorboard", tensorboard)
 
 
 def _read_all(runs: Sequence[str], prices: Sequence[float], hints: Hints) -> list[RunReport]:

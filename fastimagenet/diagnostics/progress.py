@@ -114,7 +114,7 @@ def measure_costs(context: RunContext) -> tuple[Costs, Costs]:
     validation = {}
     phases = [epoch.phase for epoch in context.remaining]
     validated = [epoch.phase for epoch in context.remaining if epoch.validates]
-    with context.step.buffers_kept():
+    with context.step.trial():
         for shape, phase in {training_shape(each): each for each in phases}.items():
             first, *_ = shards = context.data.shards[phase]
             plan = context.data.training[phase].plan(0, first.start, min(first.images, enough))

@@ -25,8 +25,7 @@ from fastimagenet.data.loader.prefetch import default_workers
 from fastimagenet.data.loader.renderer import BATCHES_AHEAD
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.loader.transfer import transfer_to
-from fastimagenet.data.pixels.crops import render_crops
-from fastimagenet.data.pixels.layouts import RAW
+from fastimagenet.data.pixels.crops import RAW, render_crops
 from fastimagenet.data.pixels.resize import resize
 from fastimagenet.data.sources.containers import LocalFile, LocalFolder, UnreadableImageError, read_content
 from fastimagenet.data.store.appearance import Brightness, as_rgb, brightness_of, is_deep

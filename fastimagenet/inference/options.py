@@ -8,7 +8,7 @@ from fastimagenet.data.loader.framing import Filter
 from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.errors import UserError, did_you_mean
-from fastimagenet.recipe.recipe import ResizeMode
+from fastimagenet.recipe.keys import ResizeMode
 
 VAL_BATCH = 128
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
-from fastimagenet.data.loader.renderer import Stage
+from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.data.store.reader import Store
@@ -74,7 +74,7 @@ class InferenceSetup:
         first_error: Callable[[str | None], str | None] = lambda own: own,
     ) -> Iterator[Prefetcher]:
         with Prefetcher(make_renderer("auto", self.device, self.workers, [images]), self.normalisation) as prefetcher:
-            prefetcher.prepare([Stage([images])], None, first_error)
+            prefetcher.prepare([PhaseGroup([images])], None, first_error)
             prefetcher.follow(plans)
             yield prefetcher
 

@@ -13,8 +13,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from fastimagenet.recipe.load import RecipeError
-from fastimagenet.recipe.recipe import StoredSize
+from fastimagenet.recipe.keys import RecipeError, StoredSize
 
 MAX_EPOCHS = 10_000
 

@@ -8,8 +8,8 @@ from typing import Any
 import tomli_w
 
 from fastimagenet.legacy.phases import MAX_EPOCHS, Rate, Stage, Timeline, listed_phases
-from fastimagenet.recipe.load import RecipeError, parse_recipe
-from fastimagenet.recipe.recipe import Recipe
+from fastimagenet.recipe.keys import RecipeError
+from fastimagenet.recipe.recipe import Recipe, parse_recipe
 
 
 @dataclass(frozen=True)

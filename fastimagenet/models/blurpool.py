@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastimagenet.recipe.recipe import Blurpool
+from fastimagenet.recipe.keys import Blurpool
 
 # Blurring the image itself, before the first convolution, would only lose detail.
 MIN_CHANNELS = 16

@@ -19,7 +19,7 @@ from fastimagenet.data.store.format import PLAIN
 from fastimagenet.errors import UserError, first_line
 from fastimagenet.models.layers import Tensors
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.recipe.recipe import Blurpool
+from fastimagenet.recipe.keys import Blurpool
 from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
 from fastimagenet.runs.metrics import Row
 from fastimagenet.runs.run_folder import RunFolder, is_run_file

@@ -177,7 +177,9 @@ def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float | No
 
 def _all_keys(inputs: dict[str, Any]) -> Keys:
     """Return a recipe's keys with their defaults. "phase" holds, for each phase key, a list of its values."""
-    from fastimagenet.recipe.recipe import FOLLOWS, PHASE_KEYS, TABLE_KEYS, TOP_KEYS, Phase, Recipe, as_plain
+    from fastimagenet.recipe.keys import FOLLOWS, PHASE_KEYS, TABLE_KEYS, TOP_KEYS, Phase
+    from fastimagenet.recipe.recipe import Recipe
+    from fastimagenet.recipe.written import as_plain
 
     keys = {key: as_plain(Recipe.model_fields[key].default) for key in TOP_KEYS} | tomllib.loads(inputs["recipe"])
     for table in TABLE_KEYS:
@@ -206,7 +208,7 @@ def _differing_keys(recipes: Sequence[Keys]) -> list[Keys]:
 
 
 def _phase_columns(recipes: Sequence[Mapping[str, list[Any]]]) -> dict[str, list[Any]]:
-    from fastimagenet.recipe.recipe import FOLLOWS
+    from fastimagenet.recipe.keys import FOLLOWS
 
     totals = [sum(map(int, recipe["epochs"])) for recipe in recipes]
     columns: dict[str, list[Any]] = {"epochs": list(totals), "phases": [len(recipe["epochs"]) for recipe in recipes]}

@@ -1,7 +1,7 @@
 """DATA and RUN as users give them: a path, or an s3:// address."""
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -13,15 +13,31 @@ from fastimagenet.data.store.subset import size_to_read, subset
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs import COPIED_BACK_VARIABLE
 from fastimagenet.runs.inputs import RunInfo
+from fastimagenet.runs.mirror import Mirror
 from fastimagenet.runs.run_folder import INFO_NAME, WEIGHTS_NAME, RunFolder, has_final_weights, is_run_file, parse_info
 from fastimagenet.storage import is_s3, location_of
-from fastimagenet.utils.files import user_path
+from fastimagenet.utils.files import sole_writer, user_path
 
 _downloads: ContextVar[tuple[ExitStack, dict[str, Path]] | None] = ContextVar("downloads", default=None)
 
 
 def absolute(address: str) -> str:
     return location_of(address).absolute
+
+
+def local_path_of(address: str | Path) -> Path | None:
+    return None if is_s3(address) else user_path(address)
+
+
+@contextmanager
+def writing_run(run: str | Path) -> Iterator[tuple[RunFolder, Callable[[], None]]]:
+    """Yield a folder that this process alone may write, and a function that brings it up to date if it is on S3."""
+    if root := local_path_of(run):
+        with sole_writer(root) as held:
+            yield RunFolder(held, shown_as=str(root)), lambda: None
+    else:
+        with Mirror(str(run)) as mirror:
+            yield mirror.folder, mirror.push
 
 
 def split_key(weights: str) -> tuple[str, str | None]:

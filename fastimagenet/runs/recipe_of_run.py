@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastimagenet.recipe import Recipe, load_recipe, parse_recipe
-from fastimagenet.recipe.load import Overrides, earlier_versions
-from fastimagenet.recipe.recipe import RecipeError
+from fastimagenet.recipe.keys import RecipeError
+from fastimagenet.recipe.recipe import earlier_versions
+from fastimagenet.recipe.written import Overrides
 from fastimagenet.runs.locate import find_run_info
 
 log = logging.getLogger(__name__)

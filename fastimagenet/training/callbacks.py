@@ -21,7 +21,8 @@ from fastimagenet.models.layers import batch_norms, hooks_of
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs.metrics import Row, Target
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.training.step.graphs import HostState
+from fastimagenet.training.step.graphs import PythonValues
+from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.step.step import Step
 from fastimagenet.user_code import load, note_files_of, require_signature
 
@@ -269,9 +270,9 @@ def _following_changes(step: Step, hook: str) -> Iterator[None]:
     """The user's callbacks are called for `hook` within this, on all ranks together."""
     modes = {module: module.training for module in step.network.modules()}
     tensors = _identify_tensors(step.network)
-    is_fast = step.graph_pool or step.kernels != "torch"
+    is_fast = step.path.captured or step.path.kernels != "torch"
     settings = _layer_settings(step.network) if is_fast else {}
-    values = step.host_state() if step.graph_pool else None
+    values = PythonValues(step.network, step.objective) if step.path.captured else None
     validated = step.published_state() if hook in HOOKS_BEFORE_SAVING else {}
     validated = {name: tensor.clone() for name, tensor in validated.items()}
     yield
@@ -287,9 +288,8 @@ def _following_changes(step: Step, hook: str) -> Iterator[None]:
     step.weights.adopt_network_changes()
     if validated:
         _require_unchanged(validated, step.published_state(), hook)
-    if is_fast and (changed := step.world.first_error(some_of(_changes(step, settings, values), 3))):
-        step.release_graphs()
-        step.use_kernels("torch")
+    if is_fast and (changed := step.world.first_error(some_of(_changes(step.network, settings, values), 3))):
+        step.use(StepPath(compiled=step.path.compiled))
         log.warning(
             "Going on without the fast path, because a callback changed %s, which it would not follow. To keep CUDA "
             "graphs, hold a value that changes in a tensor on the device, and change it in place.",
@@ -297,10 +297,10 @@ def _following_changes(step: Step, hook: str) -> Iterator[None]:
         )
 
 
-def _changes(step: Step, settings: dict[str, tuple], values: HostState | None) -> list[str]:
+def _changes(network: nn.Module, settings: dict[str, tuple], values: PythonValues | None) -> list[str]:
     """A graph repeats Python's values, and neither it nor our kernels would see a layer's new mode or hooks."""
-    layers = [f"the layer {name!r}" for name, now in _layer_settings(step.network).items() if now != settings.get(name)]
-    return layers or (step.host_state().changes_since(values) if values else [])
+    layers = [f"the layer {name!r}" for name, now in _layer_settings(network).items() if now != settings.get(name)]
+    return layers or (values.changed() if values else [])
 
 
 def _layer_settings(network: nn.Module) -> dict[str, tuple]:

@@ -28,9 +28,10 @@ from fastimagenet.models.weight_files import (
     write_tensors,
 )
 from fastimagenet.recipe import Recipe
+from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.locate import local_copy, local_path_of, writing_run
 from fastimagenet.runs.metrics import Record, Row, first_wrong_row
-from fastimagenet.runs.run_folder import RunFolder, RunInfo, is_run_file, record_divergence
+from fastimagenet.runs.run_folder import RunFolder, is_run_file, record_divergence
 from fastimagenet.utils.files import PARTIAL_SUFFIX
 
 KEPT = 2  # so that a damaged newest one is not the end of the run

@@ -22,8 +22,7 @@ from torch import nn
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.models.build import build_model
-from fastimagenet.models.initialise import LoadedWeights, looks_trained
-from fastimagenet.models.lent_weights import has_values, origins_of
+from fastimagenet.models.initialise import LoadedWeights, has_values, looks_trained, origins_of
 from fastimagenet.options import Options
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs.inputs import Code, code_name, short_digest

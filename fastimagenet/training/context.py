@@ -46,6 +46,7 @@ from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.provenance import info_for, record_inputs, remember_shared_layers
 from fastimagenet.training.step import graphs
 from fastimagenet.training.step.fast_path import PathChoice, TrialMark
+from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog, watching_for_notice
 from fastimagenet.training.timing import PassTimer
@@ -120,7 +121,7 @@ class RunContext:
             self.earlier_dtype,
             self.model.no_decay,
         )
-        self.held.callback(step.release_graphs)
+        self.held.callback(step.use, StepPath())
         return step
 
     @cached_property
@@ -208,13 +209,13 @@ class RunContext:
         path = PathChoice(
             self.step, self.preflight, self.options, TrialMark(self.out, world), self.watchdog, show_status
         )
-        with self.step.buffers_kept():
+        with self.step.trial():
             with path.preparing():
                 self.preflight.run(show_status)
             path.make()
             self.checkpointer.reserve(self.step.state())
             room = self.preflight.spare_bytes() if self.renderer.may_hold else None
-        self._compile_seconds = path.compiling.seconds
+        self._compile_seconds = path.compile_seconds
         show_status("preparing the loader")
         world.from_each(finish_compiling)
         if stages := self.data.stages(self.remaining):

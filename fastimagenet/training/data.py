@@ -16,14 +16,15 @@ from rich.filesize import decimal
 from fastimagenet.data.loader.framing import Framing
 from fastimagenet.data.loader.plans import Place, Plan, TrainingPlanner, ValidationPlanner
 from fastimagenet.data.loader.prefetch import Batch, Prefetcher
-from fastimagenet.data.loader.renderer import Renderer, Stage
+from fastimagenet.data.loader.renderer import PhaseGroup, Renderer
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.store.format import Size, parse_size, size_rank, sorted_sizes
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.inference.validation import VAL_BATCH, warn_if_lossy
+from fastimagenet.inference.options import VAL_BATCH
+from fastimagenet.inference.validation import warn_if_lossy
 from fastimagenet.recipe import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.runs.inputs import ChosenSize
 from fastimagenet.runs.locate import local_store
@@ -111,7 +112,7 @@ class RunData:
     def validation_batches(self, epoch: Epoch) -> Iterator[Batch]:
         return self._batches(epoch, "val")
 
-    def stages(self, epochs: Sequence[Epoch]) -> list[Stage]:
+    def stages(self, epochs: Sequence[Epoch]) -> list[PhaseGroup]:
         """Group `epochs` by the stored sizes that they read."""
 
         def sources(epoch: Epoch) -> list[StoredImages]:
@@ -119,7 +120,7 @@ class RunData:
 
         groups = [list(group) for _, group in groupby(epochs, lambda epoch: [each.size for each in sources(epoch)])]
         return [
-            Stage(
+            PhaseGroup(
                 sources(group[0])[: 1 + any(epoch.validates for epoch in group)],
                 sorted({epoch.phase_number for epoch in group}),
             )
@@ -256,7 +257,7 @@ def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
         )
 
 
-def announce_loaders(renderer: Renderer, stages: Sequence[Stage]) -> list[dict[str, Any]]:
+def announce_loaders(renderer: Renderer, stages: Sequence[PhaseGroup]) -> list[dict[str, Any]]:
     """Say which path each stage takes, and return the same for run.json."""
     record = []
     lines = []

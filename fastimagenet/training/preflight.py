@@ -15,7 +15,8 @@ from fastimagenet.models.failures import explained, explained_training, memory_a
 from fastimagenet.models.layers import logits_of
 from fastimagenet.recipe import Epoch, Phase
 from fastimagenet.training.data import RunData, Shard, validation_shape
-from fastimagenet.training.step.step import PassKind, Step, pass_kinds
+from fastimagenet.training.step.paths import PassKind, pass_kinds
+from fastimagenet.training.step.step import Step
 
 # Of a GPU's memory, for what no trial shows: fragmentation, an optimizer's first step, and the user's callbacks.
 MARGIN_SHARE = 0.05
@@ -64,9 +65,7 @@ class StepShape:
 
     def seconds_for_passes(self, step: Step) -> float:
         """About how long a step's forward and backward passes would take as graphs, without capturing them."""
-        return len(self.shards) * device_seconds(
-            lambda: step.dry_run_alone(self.shards[-1].images, self.size), step.world
-        )
+        return len(self.shards) * device_seconds(step.pass_on_noise(self.shards[-1].images, self.size), step.world)
 
 
 def shapes_of(epochs: Sequence[Epoch], shards: Mapping[Phase, Sequence[Shard]]) -> dict[tuple[int, int], StepShape]:
@@ -95,8 +94,8 @@ class Preflight:
             say(f"trying {shape}")
             with self.explained(shape):
                 shape.dry_run(self._step)
-        for shape in self.shapes[:1]:
-            self._step.try_augmentation(shape.shards[0].images, shape.size)
+        for shape in self.shapes[:1] if self._recipe.augment else ():
+            self._step.augmentation.warn_if_clamping(self._step.noise(shape.shards[0].images, (shape.size, shape.size)))
         for epoch in self._validated:
             planner = self._data.validation[epoch.phase]
             # The largest tries the memory, but a network may take that shape and not the others.

@@ -1,7 +1,6 @@
 """A contact sheet of what the network sees, made by a run's own planners, renderer and augmentation."""
 
 import math
-import random
 import unicodedata
 from collections.abc import Iterator
 from itertools import product
@@ -23,6 +22,7 @@ from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.recipe import Recipe, plan_epochs
 from fastimagenet.training.data import plan_of_shard, shards_of, training_planner, validation_planner
 from fastimagenet.training.objective import BatchAugmentation
+from fastimagenet.training.optimizers.base import seed_generators
 
 DEFAULT_SIZE = 224
 MAX_SHEET_PIXELS = 100_000_000
@@ -86,7 +86,8 @@ class Preview:
             # The whole of a rank's batch, since its first image is mixed with its last.
             plan = plan_of_shard(planner, epoch, step, shard)
             batch = _render(prefetcher, plan)
-            _seed_as_the_step_does(derive_key("dropout", self._seed, epoch.steps_before + step, shard.number))
+            key = derive_key("dropout", self._seed, epoch.steps_before + step, shard.number)
+            seed_generators(key, CPU.device, for_user_code=True)
             images, targets = augment(batch)
             for sample, image, target in zip(plan.samples[: count - start], images, targets, strict=False):
                 yield self._tile(int(sample), image, target)
@@ -121,12 +122,6 @@ def _plain_recipe(store: Store, split: str) -> Recipe:
 def _render(prefetcher: Prefetcher, plan: Plan) -> Batch:
     prefetcher.follow([plan])
     return prefetcher.take()
-
-
-def _seed_as_the_step_does(key: int) -> None:
-    torch.default_generator.manual_seed(key)
-    random.seed(key)
-    np.random.seed(key % 2**32)
 
 
 def draw_sheet(tiles: list[Tile]) -> Image.Image:

@@ -17,12 +17,12 @@ from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import leaving_out, subset, whole_of
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
-from fastimagenet.models.lent_weights import remember
+from fastimagenet.models.initialise import remember
 from fastimagenet.recipe import Recipe, dump_recipe
-from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, ReadWeights, short_digest
+from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, ReadWeights, RunInfo, short_digest
 from fastimagenet.runs.locate import absolute, local_path_of
 from fastimagenet.runs.origin import Origin, TrainedOn, is_there, read_origin, weights_named_in, without_seen
-from fastimagenet.runs.run_folder import RunFolder, RunInfo
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.checkpoint import SavedRun, checkpoint_to_continue
 from fastimagenet.training.data import choose_sizes
 from fastimagenet.training.environment import this_process

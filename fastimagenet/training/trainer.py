@@ -143,7 +143,6 @@ class Trainer:
         checkpoint = self.context.saved.checkpoint
         try:
             self.callbacks.start(checkpoint.tensors if checkpoint else {})
-            self.step.clear_metrics()  # of the trials on noise
             self._poll()
             with self.context.training():
                 self.metrics.begin()

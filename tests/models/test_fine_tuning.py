@@ -25,7 +25,7 @@ from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, ra
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.reading import class_dependent_names
 from fastimagenet.models.weight_files import checkpoint_paths, read_tensors, write_tensors
-from fastimagenet.training.step.step import PassKind
+from fastimagenet.training.step.paths import PassKind, StepPath
 
 SHORT = fi.Recipe(ranks=1, phases=[{"epochs": 1, "size": 32, "source": "full", "batch": 50, "lr": 0.05}])
 
@@ -153,7 +153,7 @@ def test_a_captured_step_follows_the_rate_in_every_layer(device, monkeypatch, ex
         freeze(network := pretrained(10), ["0", "1"], 10)
         step = make_step(device, "optimizer=adamw", "layer_decay=0.5", "head_lr_factor=3", network=network)
         if captured:
-            step.capture([PassKind(BATCH, 16, last=True)])
+            step.use(StepPath(captured=[PassKind(BATCH, 16, last=True)]))
         ends.append(advance(step, 3))
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 

@@ -28,7 +28,7 @@ from fastimagenet.models.foreign import Wanted, weights_for
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.reading import read_weights
 from fastimagenet.models.trained import load_trained
-from fastimagenet.training.distillation import Distillation
+from fastimagenet.training.objective import Distillation
 from fastimagenet.utils.console import show_messages
 
 ARCH = "tiny:resnet"

@@ -14,7 +14,7 @@ from support import ROOT
 import fastimagenet as fi
 from fastimagenet import Loader
 from fastimagenet.data.store.reader import Store
-from fastimagenet.recipe.load import builtin_recipes, earlier_versions
+from fastimagenet.recipe.recipe import builtin_recipes, earlier_versions
 from fastimagenet.utils.checksums import checksum_of
 
 STORE, RUN = ROOT / "tests/format-1/store", ROOT / "tests/format-1/run"

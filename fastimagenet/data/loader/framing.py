@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from fastimagenet.recipe.recipe import CropShare, Interpolation, ResizeMode
+from fastimagenet.recipe.keys import CropShare, Interpolation, ResizeMode
 
 DEFAULT_RESIZE = 1.14  # the short side, over the crop
 DEFAULT_CROP_PCT = 1 / DEFAULT_RESIZE

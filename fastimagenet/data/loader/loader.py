@@ -29,7 +29,7 @@ from fastimagenet.data.store.subset import subset
 from fastimagenet.distributed import ranks
 from fastimagenet.errors import UserError
 from fastimagenet.options import RendererName
-from fastimagenet.recipe.recipe import Interpolation, ResizeMode
+from fastimagenet.recipe.keys import Interpolation, ResizeMode
 from fastimagenet.utils.files import user_path
 
 EpochAndStep = tuple[int, int]

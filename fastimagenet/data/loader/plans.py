@@ -21,7 +21,7 @@ from fastimagenet.data.loader.sampling import (
 )
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.pixels.crops import CROP, find_regions
-from fastimagenet.recipe.recipe import Flip, Interpolation, ResizeMode
+from fastimagenet.recipe.keys import Flip, Interpolation, ResizeMode
 
 RECT_GROUP = 128  # fixed, so that accuracy does not depend on the hardware
 RECT_MULTIPLE = 8

@@ -17,7 +17,7 @@ from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.world import join_world
 from fastimagenet.options import Options
 from fastimagenet.recipe import Epoch, Recipe
-from fastimagenet.recipe.recipe import REFERENCE_SIZE
+from fastimagenet.recipe.keys import REFERENCE_SIZE
 from fastimagenet.runs.locate import find_store
 from fastimagenet.training.context import RunContext, fit_to_world, settle_device
 from fastimagenet.training.cpu_tuning import keeping_freed_memory

@@ -6,12 +6,11 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 
 from fastimagenet.data.loader.plans import Plan, ValidationPlanner
-from fastimagenet.data.loader.renderer import BATCHES_AHEAD, Stage
+from fastimagenet.data.loader.renderer import BATCHES_AHEAD, PhaseGroup
 from fastimagenet.diagnostics.doctor.machine import Disk, measure_disk
 from fastimagenet.distributed.timing import mean_seconds, seconds_for
 from fastimagenet.distributed.world import World
@@ -22,7 +21,9 @@ from fastimagenet.recipe import Epoch, Phase
 from fastimagenet.training.context import RunContext
 from fastimagenet.training.data import Shard, shards_of
 from fastimagenet.training.kernels.resnet import kernels_to_try
-from fastimagenet.training.step.step import Step, pass_kinds
+from fastimagenet.training.step.fast_path import why_kernels_fail, why_not_capturable
+from fastimagenet.training.step.paths import pass_kinds
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.utils.console import Progress
 
@@ -103,7 +104,7 @@ class WarmLoader:
         self._world = context.world
         self.data = context.data
         self.prefetcher = context.prefetcher
-        self.prefetcher.prepare([Stage(self.data.sources)], None, self._world.first_error)
+        self.prefetcher.prepare([PhaseGroup(self.data.sources)], None, self._world.first_error)
 
     def speeds(self, phase: Phase, seconds: float) -> list[float]:
         """Return each rank's images/s."""
@@ -196,7 +197,7 @@ class TimedModel:
         self.warming_seconds += max(first - taken, 0) + 5 * min(len(shards), 2) * taken * whole / images
         if self._compiles:
             for each in (self._alone, self._grouped):
-                each.forward.compiled_shapes.add((images, phase.size))
+                each.use(each.path._replace(compiled=each.path.compiled | {(images, phase.size)}))
         return [Shard(number, 0, images, 1.0) for number in range(max(min(len(shards), int(seconds / taken)), 1))]
 
     def _seconds_to_launch_an_image(self, phase: Phase, shards: Sequence[Shard]) -> float:
@@ -213,8 +214,8 @@ class TimedModel:
         return min(tries) / sum(shard.images for shard in shards)
 
     def _release_graphs(self) -> None:
-        self._alone.release_graphs()
-        self._grouped.release_graphs()
+        for step in (self._alone, self._grouped):
+            step.use(step.path._replace(captured=()))
 
     def _seconds_to_reduce(self, seconds: float) -> float:
         parameters = [each for each in self._grouped.network.parameters() if each.requires_grad]
@@ -263,18 +264,18 @@ class TimedModel:
         self._release_graphs()
         for _ in range(2 * (self._compiles or self._captures)):  # DDP rebuilds its buckets in the second
             _on_noise(step, phase, shards)()
-        if self._captures and (reason := step.why_not_capturable(pass_kinds(shards, phase.size))):
+        if self._captures and (reason := why_not_capturable(step, pass_kinds(shards, phase.size))):
             log.warning("Measuring without CUDA graphs, because %s.", reason)
             self._captures = False
         while self._kernels and (self._captures or self._forced):
-            trial = partial(step.dry_run_alone, shards[0].images, phase.size)
-            if not (failure := step.why_kernels_fail(self._kernels[0], trial)):
-                step.use_kernels(self._kernels[0])
+            trial = step.pass_on_noise(shards[0].images, phase.size)
+            if not (failure := why_kernels_fail(step, self._kernels[0], trial)):
+                step.use(step.path._replace(kernels=self._kernels[0]))
                 break
             log.warning("Measuring without the %s kernels, because %s.", self._kernels.pop(0), failure)
         if self._captures:
             try:
-                step.capture(pass_kinds(shards, phase.size))
+                step.use(step.path._replace(captured=pass_kinds(shards, phase.size)))
             except RuntimeError as error:
                 raise UserError(f"Capturing the step failed: {root_cause(error)}. Add --no-cuda-graphs.") from None
 

@@ -15,7 +15,7 @@ from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset
 from fastimagenet.errors import UserError
 from fastimagenet.recipe import Recipe, dump_recipe, load_recipe, override_warnings
-from fastimagenet.recipe.checks import BUILT_IN_OPTIMIZERS
+from fastimagenet.recipe.keys import BUILT_IN_OPTIMIZERS
 from fastimagenet.runs.locate import sizes_to_read
 from fastimagenet.runs.origin import is_there, weights_named_in
 from fastimagenet.storage import is_s3

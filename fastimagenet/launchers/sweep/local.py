@@ -20,7 +20,7 @@ from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.errors import StoppedError, UserError, printable
 from fastimagenet.launchers.local import count_processes
 from fastimagenet.launchers.sweep.plan import Plan, SweepRun, describe_outcome
-from fastimagenet.runs import CONSOLE_LOG
+from fastimagenet.runs.run_folder import CONSOLE_LOG
 from fastimagenet.training.stopping import StopRequest
 from fastimagenet.utils.files import sole_writer
 from fastimagenet.utils.limits import available_cpus

@@ -19,7 +19,7 @@ from fastimagenet.errors import RestartError, UserError, first_line, root_cause,
 from fastimagenet.options import Kernels, Options
 from fastimagenet.training.kernels.launching import SecondDerivativeError
 from fastimagenet.training.kernels.resnet import compiling_ahead, kernels_to_try
-from fastimagenet.training.preflight import Preflight, Shape
+from fastimagenet.training.preflight import Preflight, StepShape
 from fastimagenet.training.step.graphs import PythonValues, why_not_recordable
 from fastimagenet.training.step.paths import PassKind, StepPath
 from fastimagenet.training.step.self_check import SelfCheck
@@ -59,9 +59,9 @@ class PathChoice:
         # A shape between these folds some of the blocks that the largest does, so only these are checked and timed.
         by_pixels = sorted(self._shapes, key=lambda shape: shape.batch * shape.size**2)
         self._tried = list(dict.fromkeys(by_pixels[:1] + by_pixels[-1:]))
-        self._checks: dict[tuple[Shape, bool], SelfCheck] = {}
-        self._step_seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
-        self._pass_seconds: dict[Shape, dict[str, float]] = {shape: {} for shape in self._shapes}
+        self._checks: dict[tuple[StepShape, bool], SelfCheck] = {}
+        self._step_seconds: dict[StepShape, dict[str, float]] = {shape: {} for shape in self._shapes}
+        self._pass_seconds: dict[StepShape, dict[str, float]] = {shape: {} for shape in self._shapes}
         self._notes: list[str] = []
         self._paths = self._paths_left()
         self._own: list[Kernels] = [path for path in self._paths if path != "torch"]
@@ -208,7 +208,7 @@ class PathChoice:
         step = self._step
         forced = self._options.compile == "on"
         # Without graphs, the host's time counts too.
-        seconds_of = Shape.seconds_for_passes if self._to_capture else Shape.seconds_a_step
+        seconds_of = StepShape.seconds_for_passes if self._to_capture else StepShape.seconds_a_step
         eager = {shape: seconds_of(shape, step) for shape in self._shapes if not forced}
         short = [shape for shape, seconds in eager.items() if shape.steps * seconds < LEAST_SECONDS_TO_COMPILE]
         if short:
@@ -228,7 +228,7 @@ class PathChoice:
                 step.use(before)
                 log.info("That is no faster, and will not be used.")
 
-    def _why_compiling_fails(self, shape: Shape) -> str | None:
+    def _why_compiling_fails(self, shape: StepShape) -> str | None:
         """Add `shape` to the compiled ones. It gets code of its own, so it has to pass a self-check of its own."""
         step = self._step
         check = self._check_of(shape, other_kernels=True)
@@ -251,7 +251,7 @@ class PathChoice:
         fault = self._fault(check)
         return fault and f"the compiled step {fault}"
 
-    def _check_of(self, shape: Shape, *, other_kernels: bool) -> SelfCheck:
+    def _check_of(self, shape: StepShape, *, other_kernels: bool) -> SelfCheck:
         """The first call for a check has to come while `shape` is on the plain path."""
         if (shape, other_kernels) not in self._checks:
             self._say(f"taking plain steps on {shape}, to compare with")
@@ -267,7 +267,7 @@ class PathChoice:
             with self._watchdog.armed():
                 self._step_seconds[shape][path] = shape.seconds_a_step(self._step)
 
-    def _total(self, seconds: dict[Shape, dict[str, float]], path: str) -> float:
+    def _total(self, seconds: dict[StepShape, dict[str, float]], path: str) -> float:
         return sum(shape.steps * seconds[shape][path] for shape in self._tried)
 
     def _captured_name(self) -> str:
@@ -282,7 +282,7 @@ class PathChoice:
         log.warning("%s", line)
 
 
-def _passes_of(shape: Shape) -> set[tuple[int, int]]:
+def _passes_of(shape: StepShape) -> set[tuple[int, int]]:
     return {(shard.images, shape.size) for shard in shape.shards}
 
 

@@ -20,7 +20,7 @@ from fastimagenet.models.initialise import closing_norms
 from fastimagenet.models.layers import batch_norms
 from fastimagenet.training.kernels import reference
 from fastimagenet.training.kernels.resnet import fused_features, kernels_for
-from fastimagenet.training.preflight import Shape
+from fastimagenet.training.preflight import StepShape
 from fastimagenet.training.step.step import Step
 
 # Each step's share of the recipe's peak rate. Larger ones would blow rounding up. At None, a step overflows.
@@ -56,7 +56,7 @@ Samples = dict[str, torch.Tensor]
 class SelfCheck:
     """Make it while `step` is on the plain path for `shape`, and ask for its `fault` on the fast one."""
 
-    def __init__(self, step: Step, shape: Shape, *, other_kernels: bool) -> None:
+    def __init__(self, step: Step, shape: StepShape, *, other_kernels: bool) -> None:
         self._step = step
         self._shape = shape
         self._before, self._drift = self._change_without_gradients()

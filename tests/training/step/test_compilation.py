@@ -13,7 +13,7 @@ from support import assert_same_run
 from torch._dynamo.utils import counters
 
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.training.preflight import Shape
+from fastimagenet.training.preflight import StepShape
 from fastimagenet.training.step import paths
 
 
@@ -85,7 +85,7 @@ def auto(cli, command, monkeypatch, tmp_path):
 
         with monkeypatch.context() as patch:
             patch.setattr(paths, "compile_static", compiler)
-            patch.setattr(Shape, "seconds_a_step", seconds)
+            patch.setattr(StepShape, "seconds_a_step", seconds)
             said = cli(*command(out, "--device", "cpu", "--compile", "auto")).ok().err
         shapes = json.loads((tmp_path / out / "run.json").read_text())["starts"][0]["step"]["shapes"]
         return [shape["size"] for shape in shapes if shape["compiled"]], said

@@ -12,7 +12,7 @@ from fastimagenet.recipe import plan_epochs
 from fastimagenet.training.checkpoint import snapshot
 from fastimagenet.training.data import shards_of
 from fastimagenet.training.kernels import folding, reference
-from fastimagenet.training.preflight import Shape
+from fastimagenet.training.preflight import StepShape
 from fastimagenet.training.step import self_check
 from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.step.self_check import SelfCheck
@@ -21,7 +21,7 @@ RECIPES = {"muon": "optimizer=muon nesterov=true lr=0.01 ema=0.995", "sgd": "lr=
 
 
 def check_of(step, images=8):
-    return SelfCheck(step, Shape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, images)), other_kernels=True)
+    return SelfCheck(step, StepShape(plan_epochs(step.recipe, 100)[0], shards_of(0, 1, 1, images)), other_kernels=True)
 
 
 def without_its_branch(fold):
