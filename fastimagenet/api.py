@@ -38,7 +38,15 @@ _running = threading.RLock()
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. Accuracies are in percent: `top1` of model.safetensors, and `best_top1` of best.safetensors."""
+    """What `train` returns. Accuracies are in percent.
+
+    Attributes:
+        out: The run folder.
+        top1, top5: The last validation's accuracies, which are those of `model.safetensors`.
+        hours: The run's time up to that validation.
+        best_top1, best_epoch: The best validation, whose weights are in `best.safetensors`.
+        history: The `epoch`, `hours`, `top1` and `top5` of each validation.
+    """
 
     out: str
     top1: float
@@ -46,7 +54,7 @@ class Result:
     hours: float
     best_top1: float
     best_epoch: int
-    history: list[Row]  # the epoch, hours, top1 and top5 of each validation
+    history: list[Row]
 
 
 def train(

@@ -160,9 +160,9 @@ class RecipeKeys(_Table):
         pattern=_OPTIMIZER,
         description='"sgd", "apex-sgd", "adamw", "lars", "muon", "torch:NAME", "timm:NAME" or "module:function"',
     )
-    """The first five are built in, and can run in a CUDA graph. LARS and Muon update weight matrices and convolutions,
-    and leave the other parameters to SGD and AdamW respectively. Muon's step is scaled to AdamW's, so one rate serves
-    both."""
+    """SGD, AdamW, LARS and Muon are built in, and can run in a CUDA graph. LARS and Muon update weight matrices and
+    convolutions, and leave the other parameters to SGD and AdamW respectively. Muon's step is scaled to AdamW's, so one
+    rate serves both."""
     optimizer_options: dict[str, Any] = Field(
         {}, description="a table of the optimizer's own arguments, such as {betas = [0.9, 0.99]}"
     )

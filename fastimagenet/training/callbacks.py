@@ -37,23 +37,38 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Run:
-    """A run in progress, as callbacks see it."""
+    """A run in progress, as callbacks see it.
 
-    id: str  # the same on every rank and after every resume
-    out: str  # the run folder, as the user gave it
-    folder: Path | None  # the local run folder, on the ranks that write it
+    Attributes:
+        id: A name for the run that is the same on every rank and after every resume.
+        out: The run folder, as you gave it.
+        folder: The local run folder on the ranks that write it, and None on the others.
+        recipe, seed: What the run trains with.
+        classes: The classes' names, in the order of their labels.
+        network: The network, in the recipe's precision and without DDP's wrapper.
+        device, rank, world_size: This process's device and rank, and the number of processes.
+        epoch: The current epoch, counted from 0.
+        step, total_steps: How many steps the whole run has taken, and how many it has.
+        history: The `epoch`, `hours`, `top1` and `top5` of each validation so far.
+        best: The validation whose weights are in `best.safetensors`.
+        stopping: Whether the run has been asked to finish early.
+    """
+
+    id: str
+    out: str
+    folder: Path | None
     recipe: Recipe
     seed: int
     classes: list[str]
-    network: nn.Module  # in the recipe's precision, and without DDP's wrapper
+    network: nn.Module
     device: torch.device
     rank: int
     world_size: int
-    epoch: int  # the current one, counted from 0
-    step: int  # how many steps the whole run has taken
+    epoch: int
+    step: int
     total_steps: int
-    history: list[Row]  # the epoch, hours, top1 and top5 of each validation so far
-    best: Row | None  # the validation whose weights are in best.safetensors
+    history: list[Row]
+    best: Row | None
     stopping: bool = False
 
     @property

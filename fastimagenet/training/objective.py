@@ -36,14 +36,22 @@ log = logging.getLogger(__name__)
 
 
 class TrainingBatch(NamedTuple):
-    """What an objective is given. Everything is a tensor on the device, so that a CUDA graph sees it change."""
+    """What an objective is given. Everything is a tensor on the device, so that a CUDA graph sees it change.
 
-    images: torch.Tensor  # N x 3 x H x W, normalised, in the recipe's precision
-    targets: torch.Tensor  # the labels or, after mixup or cutmix, each class's share (N x classes)
+    Attributes:
+        images: N x 3 x H x W, normalised, in the recipe's precision.
+        targets: The labels or, after mixup or cutmix, each class's share of each image (N x classes).
+        labels: Each image's own label, whatever it was mixed with.
+        indices: Each image's position among the store's training images.
+        epoch, step: The epoch, and the step of the whole run, both counted from 0.
+    """
+
+    images: torch.Tensor
+    targets: torch.Tensor
     labels: torch.Tensor
-    indices: torch.Tensor  # each image's position among the store's training images
-    epoch: torch.Tensor  # from 0
-    step: torch.Tensor  # of the whole run, from 0
+    indices: torch.Tensor
+    epoch: torch.Tensor
+    step: torch.Tensor
 
 
 # Returns the mean loss over the batch, or a dict of "loss" and other terms to log.

@@ -57,7 +57,7 @@ def _from_raw(first: tl.tensor, room: int, stride: int, row: tl.tensor, column: 
 def _from_blocks(
     first: tl.tensor, room: int, stride: int, row: tl.tensor, column: tl.tensor, wanted: tl.tensor
 ) -> tuple:
-    """A block is 11 words, and a pixel needs 4 of them. docs/formats.md gives the bits."""
+    """A block is 11 words, and a pixel needs 4 of them. docs/reference/formats.md gives the bits."""
     at = (row >> 3) * (stride >> 2) + (column >> 3) * 11
     wanted &= (at >= 0) & (at <= (room >> 2) - 11)
     block = first.to(tl.pointer_type(tl.int32)) + at

@@ -1,7 +1,7 @@
 """The `blocks` encoding: every 8 x 8 pixels take 44 bytes, so any pixel can be read without the others.
 
 A block's colours lie on a plane. Each pixel has a *level* from 0 to 15 between two end colours, and each cell of 2 x 2
-pixels has a *shade* from 0 to 3 along a second direction, the *tint*. docs/formats.md gives the bytes.
+pixels has a *shade* from 0 to 3 along a second direction, the *tint*. docs/reference/formats.md gives the bytes.
 """
 
 from typing import Any

@@ -29,7 +29,7 @@ from fastimagenet.storage import location_of
 from fastimagenet.storage.s3 import S3Prefix
 from fastimagenet.utils.files import user_path
 
-_CONVERT = 'Convert it to WebDataset shards, as "Other formats" in docs/data.md shows.'
+_CONVERT = 'Convert it to WebDataset shards, as "Other formats" in docs/reference/data-sources.md shows.'
 _FORMATS = (  # the pattern of a file's name, what it is, and the remedy
     (r".*\.tfrec(ords?)?([-.].*)?|(train|val\w*)-\d+-of-\d+", "a TFRecord file", _CONVERT),
     (r".*\.rec", "an MXNet RecordIO file", _CONVERT),

@@ -13,7 +13,7 @@ RAW_CODEC = Codec(encoding="raw")
 BLOCKS_CODEC = Codec(encoding="blocks")
 # Raw originals would take ten times the space. Only images that are not ordinary JPEGs are encoded at this quality.
 FULL_CODEC = Codec(encoding="jpeg", quality=98)
-# Any loss in a small validation image costs accuracy. A large one can be a fine JPEG: see docs/encodings.md.
+# Any loss in a small validation image costs accuracy. A large one can be a fine JPEG.
 LARGEST_RAW_VALIDATION = 256
 VALIDATION_QUALITY = 98
 # From this quality on, subsampling would be most of a validation image's loss.

@@ -1,4 +1,4 @@
-"""The files of a store. docs/formats.md describes them for readers in other languages."""
+"""The files of a store. docs/reference/formats.md describes them for readers in other languages."""
 
 import json
 import zlib

@@ -1,4 +1,4 @@
-"""The blocks encoding, against the reader in docs/formats.md and against JPEG."""
+"""The blocks encoding, against the reader in docs/reference/formats.md and against JPEG."""
 
 import io
 import os
