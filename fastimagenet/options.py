@@ -1,86 +1,94 @@
-"""How to carry a run out. Unlike the recipe, these may change between one start of a run and the next."""
+"""How to carry a run out. Unlike the recipe, these may change between one start of a run and the next.
 
+A field of `Options` is a keyword of `fastimagenet.train`, an option of `train`, `launch` and `sweep`, and part of the
+job that a launcher sends. Its `description` is its help, and its `title` names its value there.
+"""
+
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from pathlib import Path
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, DeviceChoice
 from fastimagenet.errors import UserError, did_you_mean
 
 RendererName = Literal["auto", "cpu", "device", "dali", "resident"]
-
-
 CompileChoice = Literal["off", "auto", "on"]
 Kernels = Literal["folded", "fused", "torch"]  # that run a ResNet's passes, from the fewest bytes moved to the most
-KernelChoice = Literal["auto", "folded", "fused", "torch"]
+KernelChoice = Literal["auto", Kernels]
 
 
-class OptionKeys(TypedDict, total=False):
-    """The fields of `Options`, as keyword arguments of `train`."""
+class Options(BaseModel):
+    # `--help` reads the fields, and need not wait for a validator to be built.
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="constants")
 
-    device: DeviceChoice
-    workers: int | None
-    loader: RendererName
-    compile: CompileChoice | None
-    cuda_graphs: bool | None
-    kernels: KernelChoice
-    half_on_cpu: bool
-    rescale: bool
-    log_every: int | None
-    checkpoint_minutes: float
-    watch_spot: bool
-    timeout: int
-    continue_from: str | Path | None
-    tensorboard: bool
-    wandb: str | None
-    mlflow: str | None
-    profile: bool
-    exit_when_stuck: bool
-    started: float | None
+    rescale: bool = Field(
+        default=False, description="Keep the batch a process and scale the rate, not the global batch."
+    )
+    continue_from: str | None = Field(
+        default=None, title="CHECKPOINT", description="Begin where another run's checkpoint is."
+    )
+    device: DeviceChoice = Field(default="auto", description="auto takes a GPU if there is one.")
+    workers: int | None = Field(
+        default=None, ge=1, description="Loader threads a process.  [default: its share of the cores]"
+    )
+    loader: RendererName = Field(default="auto", description="Where the pixels are made. auto chooses by phase.")
+    compile: CompileChoice | None = Field(
+        default=None,
+        description="torch.compile: auto compiles the shapes that repay it.  [default: auto on a GPU; off on a CPU, "
+        "or with --cuda-graphs or --no-cuda-graphs]",
+    )
+    cuda_graphs: bool | None = Field(
+        default=None,
+        description="Use CUDA graphs even if they are no faster, or never. They have to agree with the plain step.  "
+        "[default: use them if they are faster]",
+    )
+    kernels: KernelChoice = Field(
+        default="auto", description="What runs a ResNet's layers. auto takes the fastest on a GPU, and torch on a CPU."
+    )
+    half_on_cpu: bool = Field(
+        default=False, description="Use the recipe's fp16 or bf16 on a CPU, even where that is slower."
+    )
+    log_every: int | None = Field(
+        default=None, ge=1, title="STEPS", description="Steps between metrics.  [default: 50; 10 on a CPU]"
+    )
+    checkpoint_minutes: float = Field(default=10.0, ge=0, description="Save this often, as well as after each epoch.")
+    watch_spot: bool = Field(
+        default=False, description="On an EC2 spot instance, save and stop at its interruption notice."
+    )
+    timeout: int = Field(
+        default=DEFAULT_TIMEOUT, ge=1, title="SECONDS", description="How long to wait for a silent rank or machine."
+    )
+    tensorboard: bool = Field(default=False, description="Write event files to RUN/tensorboard.")
+    wandb: str | None = Field(default=None, title="PROJECT", description="Log to this Weights & Biases project.")
+    mlflow: str | None = Field(default=None, title="EXPERIMENT", description="Log to this MLflow experiment.")
+    profile: bool = Field(default=False, description="Trace a few steps into RUN/trace.json.gz.")
 
+    # These are about one process, so no command line has them and no launcher sends them.
+    exit_when_stuck: bool = Field(default=False, exclude=True)  # so that a launcher can start it again
+    started: float | None = Field(default=None, exclude=True)  # the time.monotonic() from which the hours count
 
-@dataclass(frozen=True)
-class Options:
-    device: DeviceChoice = "auto"
-    workers: int | None = None  # loader threads for each process
-    loader: RendererName = "auto"
-    compile: CompileChoice | None = None
-    cuda_graphs: bool | None = None  # None uses them if they are faster
-    kernels: KernelChoice = "auto"
-    half_on_cpu: bool = False
-    rescale: bool = False
-    log_every: int | None = None  # steps
-    checkpoint_minutes: float = 10.0
-    watch_spot: bool = False  # save and stop at EC2's spot interruption notice
-    timeout: int = DEFAULT_TIMEOUT  # seconds
-    continue_from: str | Path | None = None
-    tensorboard: bool = False
-    wandb: str | None = None  # the project
-    mlflow: str | None = None  # the experiment
-    profile: bool = False
-    exit_when_stuck: bool = False  # end the process when it makes no progress, so that a launcher can restart it
-    started: float | None = None  # the time.monotonic() from which to count the run's hours
+    @field_validator("*", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> Self:
         """Make options from a program's keyword arguments, or say which of them is wrong."""
-        from pydantic import TypeAdapter, ValidationError
-
-        known = [field.name for field in fields(cls)]
-        for name, value in given.items():
-            if name not in known:
-                advice = did_you_mean(name, known) or f" A recipe's key goes in overrides={{{name!r}: {value!r}}}."
-                raise UserError(f"train has no option {name!r}.{advice}")
         try:
-            options = TypeAdapter(cls).validate_python(given)
+            return cls(**given)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise UserError(f"{first['loc'][0]} cannot be {first['input']!r}. {first['msg']}.") from None
-        for name, least in {"workers": 1, "log_every": 1, "timeout": 1, "checkpoint_minutes": 0}.items():
-            if (value := getattr(options, name)) is not None and value < least:
-                raise UserError(f"{name} cannot be {value}. Make it {least} or more.")
-        return options
+            problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        value = problem["input"]
+        if name not in cls.model_fields:
+            as_key = f" A recipe's key goes in overrides={{{name!r}: {value!r}}}."
+            raise UserError(f"train has no option {name!r}.{did_you_mean(name, cls.model_fields) or as_key}")
+        least = problem.get("ctx", {}).get("ge")
+        remedy = problem["msg"] if least is None else f"Make it {least:g} or more"
+        raise UserError(f"{name} cannot be {value!r}. {remedy}.")
 
     def settled(self, can_capture: bool) -> Self:
         """Return these options with the device's defaults. A run looks for its fastest path unless it is given one."""
@@ -88,6 +96,25 @@ class Options:
             raise UserError("--cuda-graphs needs a GPU. Leave it out.")
         if self.compile == "on" and self.kernels not in ("auto", "torch"):
             raise UserError(f"--compile on and --kernels {self.kernels} exclude each other. Give one of them.")
-        chooses = can_capture and self.cuda_graphs is None
-        compile_choice = self.compile or ("auto" if chooses else "off")
-        return replace(self, compile=compile_choice, cuda_graphs=None if chooses else bool(self.cuda_graphs))
+        if can_capture and self.cuda_graphs is None:
+            return self.model_copy(update={"compile": self.compile or "auto"})
+        return self.model_copy(update={"compile": self.compile or "off", "cuda_graphs": bool(self.cuda_graphs)})
+
+
+TRAIN_OPTIONS = [name for name, field in Options.model_fields.items() if not field.exclude]
+# Those that change what the doctor measures.
+DOCTOR_OPTIONS = [
+    "rescale",
+    "device",
+    "workers",
+    "loader",
+    "compile",
+    "cuda_graphs",
+    "kernels",
+    "half_on_cpu",
+    "timeout",
+]
+
+
+def flag_of(name: str, prefix: str = "--") -> str:
+    return prefix + name.replace("_", "-")

@@ -100,7 +100,7 @@ class Region:
         for _ in range(count):
             (machine := self.network.add_machine()).boot(GATE=self.gate, **settings)
             # This spares compiling the kernels again. numba finds them fresh, since tar keeps the files' times.
-            kernels = "fastimagenet/pixels/__pycache__"
+            kernels = "fastimagenet/data/pixels/__pycache__"
             shutil.copytree(ROOT / kernels, machine.disk / CODE / kernels)
             (machine.disk / CODE / "sitecustomize.py").write_text(SHORT_LEASE)
 

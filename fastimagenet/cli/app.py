@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-import fastimagenet
+from fastimagenet import __version__
 from fastimagenet.cli import (
     demo,
     doctor,
@@ -45,7 +45,7 @@ app.command()(doctor.doctor)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"fastimagenet {fastimagenet.__version__}")
+        print(f"fastimagenet {__version__}")
         raise typer.Exit
 
 

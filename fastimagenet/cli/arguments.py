@@ -1,14 +1,57 @@
-"""What several commands' definitions share."""
+"""The arguments that several commands share, and the command line's options that `Options` generates."""
 
-from collections.abc import Collection, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from fastimagenet.distributed.ranks import DeviceChoice
-from fastimagenet.options import CompileChoice, KernelChoice, RendererName
+from fastimagenet.options import Options, flag_of
 from fastimagenet.utils.files import user_path
+
+Command = Callable[..., None]
+
+
+def taking_options(names: Sequence[str]) -> Callable[[Command], Command]:
+    """Give a command these fields of `Options` on its command line, and their values as its parameter `options`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_options(**given: Any) -> None:
+            options = Options.checked({name: given.pop(name) for name in names})
+            command(**given, options=options)
+
+        parameters: list[inspect.Parameter] = []
+        for own in inspect.signature(command).parameters.values():
+            parameters += map(_parameter, names) if own.name == "options" else [own]
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return with_options
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    field = Options.model_fields[name]
+    annotation = Annotated[field.annotation, _option(name)]  # type: ignore[name-defined]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+def _option(name: str) -> Any:
+    field = Options.model_fields[name]
+    # Given a name, typer makes no --no-NAME, which a switch that is off by default does not need.
+    flags = [flag_of(name)] if field.default is False else []
+    limits = {key: getattr(each, key) for each in field.metadata for key in ("ge", "le") if hasattr(each, key)}
+    return typer.Option(
+        *flags,
+        help=field.description,
+        metavar=field.title,
+        min=limits.get("ge"),
+        max=limits.get("le"),
+        show_default=field.default is not None,
+    )
 
 
 def local_path(given: str | Path) -> Path:
@@ -18,13 +61,15 @@ def local_path(given: str | Path) -> Path:
     return user_path(given)
 
 
+def command_group(about: str, example: str) -> typer.Typer:
+    return typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=f"{about}\n\nExample: fastimagenet {example}")
+
+
 Data = Annotated[
     Path, typer.Argument(parser=local_path, metavar="DATA", help="A store made by `prep resize-imagenet`.")
 ]
 DataAnywhere = Annotated[str, typer.Argument(metavar="DATA", help="A packed store: a folder, or an s3:// address.")]
-ClusterFile = Annotated[
-    Path, typer.Argument(parser=local_path, metavar="CLUSTER.toml", help="The machines; see the files in launch/.")
-]
+SCHEDULE = typer.Option("--schedule", metavar="SCHEDULE", help="A built-in name or a TOML file.")
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
@@ -34,53 +79,18 @@ Overrides = Annotated[
 Epochs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Stretch or shrink the recipe to this many epochs in all.")
 ]
-Device = Annotated[DeviceChoice, typer.Option(help="auto takes a GPU if there is one.")]
-Workers = Annotated[
-    int | None, typer.Option(min=1, help="Loader threads a process.  [default: its share of the cores]")
-]
+Device = Annotated[DeviceChoice, _option("device")]
+Workers = Annotated[int | None, _option("workers")]
 Gpus = Annotated[int | None, typer.Option(min=1, help="GPUs to use.  [default: all]")]
 Procs = Annotated[int | None, typer.Option(min=1, max=1024, help="Use this many CPU processes instead.")]
-Rescale = Annotated[
-    bool, typer.Option("--rescale", help="Keep the batch a process and scale the rate, not the global batch.")
+CropPct = Annotated[
+    float | None,
+    typer.Option(metavar="SHARE", help="The crop's share of the resized picture.  [default: the weights' own]"),
 ]
-LoaderChoice = Annotated[RendererName, typer.Option(help="Where the pixels are made. auto chooses by phase.")]
-Compile = Annotated[
-    CompileChoice | None,
-    typer.Option(
-        "--compile",
-        help="torch.compile: auto compiles the shapes that repay it.  [default: auto on a GPU; off on a CPU, or with "
-        "--cuda-graphs or --no-cuda-graphs]",
-    ),
+Interpolation = Annotated[
+    Literal["bilinear", "bicubic"] | None, typer.Option(help="The resizing filter.  [default: the weights' own]")
 ]
-CudaGraphs = Annotated[
-    bool | None,
-    typer.Option(
-        "--cuda-graphs/--no-cuda-graphs",
-        show_default=False,
-        help="Use CUDA graphs even if they are no faster, or never. They have to agree with the plain step.  "
-        "[default: use them if they are faster]",
-    ),
+ResizeMode = Annotated[
+    Literal["crop", "squash", "pad"] | None,
+    typer.Option(help="How a picture is made square.  [default: the weights' own]"),
 ]
-KernelsOption = Annotated[
-    KernelChoice, typer.Option(help="What runs a ResNet's layers. auto takes the fastest on a GPU, and torch on a CPU.")
-]
-HalfOnCpu = Annotated[
-    bool, typer.Option("--half-on-cpu", help="Use the recipe's fp16 or bf16 on a CPU, even where that is slower.")
-]
-Timeout = Annotated[int, typer.Option(min=1, metavar="SECONDS", help="How long to wait for a silent rank or machine.")]
-
-
-def command_group(about: str, example: str) -> typer.Typer:
-    return typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=f"{about}\n\nExample: fastimagenet {example}")
-
-
-def as_words(command: Any, given: Mapping[str, Any], leave_out: Collection[str]) -> list[str]:
-    """Return, as words of a command line, the options in `given` that differ from `command`'s defaults."""
-    words = []
-    for parameter in command.params:
-        value = given.get(parameter.name, parameter.default)
-        if parameter.name not in leave_out and value != parameter.default:
-            for each in value if parameter.multiple else [value]:
-                name = (parameter.secondary_opts if each is False else parameter.opts)[0]
-                words.append(name if isinstance(each, bool) else f"{name}={each}")
-    return words

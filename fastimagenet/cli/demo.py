@@ -7,10 +7,9 @@ from typing import Annotated
 
 import typer
 
-import fastimagenet
 from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.report import report
-from fastimagenet.launchers.local import run_ranks
+from fastimagenet.launchers.job import Job
 
 TRAIN_PER_CLASS = 160
 VAL_PER_CLASS = 40
@@ -33,7 +32,9 @@ def demo(
 
     Example: fastimagenet demo --out demo-run
     """
+    from fastimagenet.data.prepare import pack
     from fastimagenet.data.sources.synthetic import CLASSES, draw_image_set
+    from fastimagenet.launchers.local import run_ranks
 
     with tempfile.TemporaryDirectory(prefix="fastimagenet-demo-") as scratch:
         images = Path(scratch) / "images"
@@ -41,8 +42,8 @@ def demo(
         run = (out or Path(scratch)) / "run"
         log.info("Drawing a synthetic image set: %d classes of coloured shapes. This is not ImageNet.", len(CLASSES))
         draw_image_set(images, TRAIN_PER_CLASS, VAL_PER_CLASS)
-        fastimagenet.pack(images, data, recipes="demo")
-        run_ranks("train", ["--schedule=demo", f"--out={run}", "--", str(data)], gpus=None, procs=PROCESSES)
+        pack(images, data, recipes="demo")
+        run_ranks(Job(data=str(data), schedule="demo", run=str(run), procs=PROCESSES))
         print(f"\nAccuracy on synthetic images, where chance is {100 // len(CLASSES)}% top-1:")
         report([str(run)], "top1=80")
     if not out:

@@ -6,56 +6,28 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fastimagenet.cli.arguments import (
-    Compile,
-    CudaGraphs,
-    Device,
-    Epochs,
-    Gpus,
-    HalfOnCpu,
-    KernelsOption,
-    LoaderChoice,
-    Overrides,
-    Procs,
-    Rescale,
-    Timeout,
-    Workers,
-    as_words,
-)
+from fastimagenet.cli.arguments import SCHEDULE, Epochs, Gpus, Overrides, Procs, taking_options
 from fastimagenet.cli.output import Json, format_table
-from fastimagenet.distributed.ranks import (
-    is_first_rank,
-    under_torchrun,
-)
+from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
 from fastimagenet.errors import UserError, printable
-from fastimagenet.launchers.local import run_ranks
-from fastimagenet.launchers.workers import RESULT_MARK
-from fastimagenet.options import Options
+from fastimagenet.launchers.job import RESULT_MARK, Job
+from fastimagenet.options import DOCTOR_OPTIONS, Options
 
 if TYPE_CHECKING:
     from fastimagenet.diagnostics.doctor.examine import Diagnosis
 
 
+@taking_options(DOCTOR_OPTIONS)
 def doctor(
-    context: typer.Context,
     data: Annotated[str | None, typer.Argument(metavar="[DATA]", help="A packed store.")] = None,
-    schedule: Annotated[
-        str | None, typer.Option("--schedule", metavar="SCHEDULE", help="A built-in name or a TOML file.")
-    ] = None,
+    schedule: Annotated[str | None, SCHEDULE] = None,
     overrides: Overrides = None,
     epochs: Epochs = None,
     gpus: Gpus = None,
     procs: Procs = None,
     seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="About how long to measure.")] = 45,
-    rescale: Rescale = False,
-    device: Device = "auto",
-    workers: Workers = None,
-    loader: LoaderChoice = "auto",
-    compile_choice: Compile = None,
-    cuda_graphs: CudaGraphs = None,
-    kernels: KernelsOption = "auto",
-    half_on_cpu: HalfOnCpu = False,
-    timeout: Timeout = Options.timeout,
+    *,
+    options: Options,
     as_json: Json = False,
     marked: Annotated[bool, typer.Option("--marked", hidden=True)] = False,
 ) -> None:
@@ -69,7 +41,7 @@ def doctor(
 
     if (overrides or epochs) and not schedule:
         raise UserError("--set and --epochs change a recipe. Name it with --schedule.")
-    if sum(map(bool, (gpus, procs, device != "auto"))) > 1:
+    if sum(map(bool, (gpus, procs, options.device != "auto"))) > 1:
         raise UserError("--gpus, --procs and --device exclude each other. Give one of them.")
     recipe = load_recipe(schedule, overrides or (), epochs) if schedule else None
     if data:
@@ -77,22 +49,12 @@ def doctor(
     import torch
 
     from fastimagenet.diagnostics.doctor.examine import examine
+    from fastimagenet.launchers.local import run_ranks
 
-    if not under_torchrun() and (gpus or procs or (device != "cpu" and torch.cuda.device_count() > 1)):
-        words = as_words(context.command, context.params, leave_out={"data", "gpus", "procs", "device"})
-        run_ranks("doctor", [*words, *(["--", data] if data else [])], gpus, procs, max_restarts=0, timeout=timeout)
+    if not under_torchrun() and (gpus or procs or (options.device != "cpu" and torch.cuda.device_count() > 1)):
+        job = Job(command="doctor", data=data or "", schedule=schedule or "", overrides=overrides, epochs=epochs)
+        run_ranks(job.but(options=options, seconds=seconds, as_json=as_json, gpus=gpus, procs=procs, max_restarts=0))
         return
-    options = Options(
-        device=device,
-        workers=workers,
-        loader=loader,
-        compile=compile_choice,
-        cuda_graphs=cuda_graphs,
-        kernels=kernels,
-        half_on_cpu=half_on_cpu,
-        rescale=rescale,
-        timeout=timeout,
-    )
     diagnosis = examine(data, recipe, options, seconds, started)
     for line in _lines(diagnosis, as_json) if is_first_rank() else ():
         print(RESULT_MARK * marked + line)

@@ -13,10 +13,11 @@ import typer
 
 from fastimagenet.distributed.ranks import local_rank, under_torchrun
 from fastimagenet.errors import RestartError, StoppedError, UserError, explain, printable
-from fastimagenet.launchers.workers import WorkerFailure, launching_agent
+from fastimagenet.launchers.job import launching_agent, report_to_agent
 from fastimagenet.utils.processes import exit_with
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else on stdout.")]
+_INTERRUPTED = 130
 
 
 def spell_out_unknown_characters() -> None:
@@ -42,9 +43,6 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: 
         yield "  ".join(cells).rstrip()
 
 
-_INTERRUPTED = 130
-
-
 @contextmanager
 def reporting_failures(owns_process: bool) -> Iterator[None]:
     """Turn an exception into a message and an exit status. Only with `owns_process` may it restart the process."""
@@ -61,7 +59,7 @@ def reporting_failures(owns_process: bool) -> Iterator[None]:
         message = explain(error)
         stopped = isinstance(error, StoppedError)
         if agent:
-            WorkerFailure.from_error(error).report()
+            report_to_agent(error)
         elif message is None:
             raise
         elif isinstance(error, RestartError) and owns_process and not under_torchrun():

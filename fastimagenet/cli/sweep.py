@@ -1,16 +1,16 @@
 """`fastimagenet sweep`"""
 
-import inspect
 import logging
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fastimagenet.cli.arguments import DataAnywhere, Epochs, Overrides, as_words, local_path
-from fastimagenet.cli.train import train
+from fastimagenet.cli.arguments import DataAnywhere, Epochs, Overrides, local_path, taking_options
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.launchers.job import Job
+from fastimagenet.options import TRAIN_OPTIONS, Options
 
 if TYPE_CHECKING:
     from fastimagenet.launchers.config import Slurm
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@taking_options([name for name in TRAIN_OPTIONS if name != "continue_from"])
 def sweep(
-    context: typer.Context,
     data: DataAnywhere,
     schedules: Annotated[
         list[str], typer.Option("--schedule", metavar="SCHEDULE", help="A built-in name or a TOML file. Repeatable.")
@@ -48,7 +48,8 @@ def sweep(
     ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="With --cluster, return once it is submitted.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the grid, and print the commands.")] = False,
-    **passed_on: Any,
+    *,
+    options: Options,
 ) -> None:
     """Train every combination of some recipe keys. Each run is an ordinary run folder within DIR.
 
@@ -56,21 +57,14 @@ def sweep(
     """
     from fastimagenet.launchers.sweep.grid import Grid
     from fastimagenet.launchers.sweep.job_array import ArraySweep
-    from fastimagenet.launchers.sweep.local import LocalSweep, make_slots
-    from fastimagenet.launchers.sweep.plan import Plan
+    from fastimagenet.launchers.sweep.local import LocalSweep
+    from fastimagenet.launchers.sweep.plan import Sweep
 
-    root: Any = context.find_root().command
     fixed = [*(overrides or ()), *([] if holdout is None else [f"holdout={holdout}"])]
     grid = Grid(schedules, vary or (), fixed, epochs, range(first_seed, first_seed + seeds))
-    slurm = _slurm_cluster(cluster, detach, chooses_device=gpus_per_run > 1 or passed_on["device"] != "auto")
-    processes = (slurm and slurm.processes()) or gpus_per_run
-    plan = Plan(data, grid, out, processes, passed_on["rescale"])
-    options = as_words(root.get_command(context, "train"), passed_on, {"device"} if slurm else {"device", "workers"})
-    runner = (
-        ArraySweep(plan, slurm, jobs, options, passed_on["timeout"], detach)
-        if slurm
-        else LocalSweep(plan, make_slots(passed_on["device"], jobs, gpus_per_run), passed_on["workers"], options)
-    )
+    slurm = _slurm_cluster(cluster, detach, chooses_device=gpus_per_run > 1 or options.device != "auto")
+    plan = Sweep(grid, Job(data=data, options=options), out, (slurm and slurm.processes()) or gpus_per_run)
+    runner = ArraySweep(plan, slurm, jobs, detach) if slurm else LocalSweep(plan, jobs, gpus_per_run)
     if dry_run:
         runner.dry_run()
         return
@@ -95,14 +89,3 @@ def _slurm_cluster(path: Path | None, detach: bool, chooses_device: bool) -> "Sl
     if chooses_device:
         raise UserError(f"{path} says what each run trains on. Leave out --gpus-per-run and --device.")
     return cluster
-
-
-def _with_options_of_train(own: inspect.Signature) -> inspect.Signature:
-    """Typer makes a command's options from its signature, so a new option of `train` becomes one of `sweep` too."""
-    *named, _ = own.parameters.values()
-    left_out = {*own.parameters, "schedule", "seed", "continue_from"}
-    others = (each for name, each in inspect.signature(train).parameters.items() if name not in left_out)
-    return own.replace(parameters=[*named, *others])
-
-
-sweep.__signature__ = _with_options_of_train(inspect.signature(sweep))  # type: ignore[attr-defined]

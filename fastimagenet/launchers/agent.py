@@ -10,9 +10,9 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import get_args
 
 from torch.distributed import DistError
 from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
@@ -24,18 +24,50 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from fastimagenet.errors import LostPeerError, StoppedError, UserError
-from fastimagenet.launchers.workers import AGENT_VARIABLE, Group, WorkerFailure, seconds_to_stop
+from fastimagenet.launchers.job import (
+    AGENT_VARIABLE,
+    FailureKind,
+    Job,
+    NodePlace,
+    RankFailure,
+    job_name,
+    seconds_to_stop,
+)
 from fastimagenet.training.stopping import stop_signals
+from fastimagenet.utils.limits import available_cpus
 
 log = logging.getLogger(__name__)
 
 
-class _Agent(LocalElasticAgent):
-    failure: WorkerFailure | None = None
+def run_agent(job: Job, place: NodePlace, processes: int, command: Sequence[str]) -> None:
+    """Run `fastimagenet COMMAND` as this machine's ranks, to its end."""
+    # Beside a GPU the cores belong to the loader; torch's own threads would only spin on them.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cpus() // processes) if job.procs else 1))
+    _prepare_process()
+    agent = None
+    with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
+        try:
+            agent = _Agent(_worker_spec(job, place, processes, command), job, scratch)
+            result = agent.run()
+        except SignalException:
+            raise StoppedError from None
+        except (RendezvousError, DistError) as error:
+            earlier = f"{agent.failure.message}\n" if agent and agent.failure else ""
+            raise LostPeerError(
+                f"{earlier}{platform.node()} lost or never met the other machines at {place.address}:{job.port}, "
+                f"within {job.options.timeout} s ({type(error).__name__})."
+            ) from None
+    if result is None or result.is_failed():
+        failure = agent.failure or RankFailure("The other machines closed the rendezvous.", "secondary")
+        raise {"stopped": StoppedError, "secondary": LostPeerError}.get(failure.kind, UserError)(failure.message)
 
-    def __init__(self, group: Group, scratch: str) -> None:
-        super().__init__(_worker_spec(group), DefaultLogsSpecs(scratch), exit_barrier_timeout=group.timeout)
-        self._group = group
+
+class _Agent(LocalElasticAgent):
+    failure: RankFailure | None = None
+
+    def __init__(self, spec: WorkerSpec, job: Job, scratch: str) -> None:
+        super().__init__(spec, DefaultLogsSpecs(scratch), exit_barrier_timeout=job.options.timeout)
+        self._job = job
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         try:
@@ -44,13 +76,13 @@ class _Agent(LocalElasticAgent):
             if not self._pcontext:
                 raise
             # torch would kill the ranks after 30 s, and 2.11 has no setting for that.
-            _stop_ranks(self._pcontext, stop.sigval, self._group)
+            _stop_ranks(self._pcontext, stop.sigval, self._job)
             return RunResult(WorkerState.SUCCEEDED)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         result = super()._monitor_workers(worker_group)
         if result.is_failed():
-            self.failure = first_real_failure(result.failures.values())
+            self.failure = _first_cause(result.failures.values())
             if self.failure.kind in ("error", "stopped"):
                 self._remaining_restarts = 0
             elif self.failure.kind == "restart":
@@ -61,35 +93,14 @@ class _Agent(LocalElasticAgent):
         return result
 
 
-def run_group(group: Group) -> None:
-    """Run this machine's ranks to the end of their command."""
-    _set_environment(group)
-    agent = None
-    with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
-        try:
-            agent = _Agent(group, scratch)
-            result = agent.run()
-        except SignalException:
-            raise StoppedError from None
-        except (RendezvousError, DistError) as error:
-            earlier = f"{agent.failure.message}\n" if agent and agent.failure else ""
-            raise LostPeerError(
-                f"{earlier}{platform.node()} lost or never met the other machines at {group.address}:{group.port}, "
-                f"within {group.timeout} s ({type(error).__name__})."
-            ) from None
-    if result is None or result.is_failed():
-        failure = agent.failure or WorkerFailure("The other machines closed the rendezvous.", "echo")
-        raise {"stopped": StoppedError, "echo": LostPeerError}.get(failure.kind, UserError)(failure.message)
-
-
-def _stop_ranks(ranks: PContext, number: signal.Signals, group: Group) -> None:
+def _stop_ranks(ranks: PContext, number: signal.Signals, job: Job) -> None:
     """Pass a stop signal on, and wait while the ranks save. Raise how they ended, unless they finished the run."""
     for each in set(stop_signals()) - {signal.SIGINT}:  # only a second Ctrl-C means now
         signal.signal(each, lambda *_: None)
-    seconds = seconds_to_stop(group.timeout)
+    seconds = seconds_to_stop(job.options.timeout)
     setting = "--timeout"
-    if number == signal.SIGUSR1 and group.seconds_after_usr1 and group.seconds_after_usr1 < seconds:
-        seconds = group.seconds_after_usr1
+    if number == signal.SIGUSR1 and job.seconds_after_usr1 and job.seconds_after_usr1 < seconds:
+        seconds = job.seconds_after_usr1
         setting = "signal_seconds"
     deadline = time.monotonic() + seconds
     killed = "The ranks were killed at a second Ctrl-C."
@@ -105,61 +116,55 @@ def _stop_ranks(ranks: PContext, number: signal.Signals, group: Group) -> None:
     failures = [each for each in result.failures.values() if each.exitcode not in unharmed] if result else []
     if not (failures or killed):
         raise StoppedError
-    failure = first_real_failure(failures) if failures else WorkerFailure(killed, "crash")
+    failure = _first_cause(failures) if failures else RankFailure(killed, "crash")
     if failure.kind in ("error", "stopped"):
         raise (UserError if failure.kind == "error" else StoppedError)(failure.message)
     advice = "The run may not have saved. The same command resumes it from its last checkpoint."
     raise StoppedError(f"{killed or failure.message}\n{advice}")
 
 
-def first_real_failure(failures: Collection[ProcessFailure]) -> WorkerFailure:
+def _first_cause(failures: Collection[ProcessFailure]) -> RankFailure:
     # Ranks that are stuck in a collective outlast the agent's SIGTERM, and it kills them after 30 s.
     prompt = [each for each in failures if each.timestamp < min(other.timestamp for other in failures) + 25]
-    reports = [WorkerFailure.from_torchrun(each.error_file_data) or _unreported(each) for each in prompt]
-    return min(
-        reports, key=lambda report: (("error", "stopped", "restart", "crash", "echo").index(report.kind), report.time)
-    )
+    return min(map(_report_of, prompt), key=lambda report: (get_args(FailureKind).index(report.kind), report.time))
 
 
-def _unreported(failure: ProcessFailure) -> WorkerFailure:
+def _report_of(failure: ProcessFailure) -> RankFailure:
+    if reported := failure.error_file_data.get("fastimagenet"):
+        return RankFailure(*reported)
     how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with status {failure.exitcode}"
     if failure.exitcode == -signal.SIGKILL:
         how += ", which often means that the machine ran out of memory"
     # The agent sends SIGTERM to the survivors of a failure, and NCCL aborts a rank whose peers time out.
-    kind: Any = "echo" if -failure.exitcode in (signal.SIGTERM, signal.SIGABRT) else "crash"
-    return WorkerFailure(f"Process {failure.local_rank} on {platform.node()} {how}.", kind, failure.timestamp)
+    kind: FailureKind = "secondary" if -failure.exitcode in (signal.SIGTERM, signal.SIGABRT) else "crash"
+    return RankFailure(f"Process {failure.local_rank} on {platform.node()} {how}.", kind, failure.timestamp)
 
 
-def _worker_spec(group: Group) -> WorkerSpec:
+def _worker_spec(job: Job, place: NodePlace, processes: int, command: Sequence[str]) -> WorkerSpec:
+    host = f"[{place.address}]" if ":" in place.address else place.address
     rendezvous = RendezvousParameters(
         "c10d",
-        f"[{group.address}]:{group.port}" if ":" in group.address else f"{group.address}:{group.port}",
-        group.name,
-        group.machines,
-        group.machines,
-        local_addr=group.own_address,
-        is_host=group.hosts_rendezvous,
-        join_timeout=group.timeout,
-        read_timeout=group.timeout,
+        f"{host}:{job.port if place.machines > 1 else 0}",
+        job_name(job.run),  # keeps out the machines of another job that has the same port
+        place.machines,
+        place.machines,
+        local_addr=place.own_address,
+        is_host=place.first,
+        join_timeout=job.options.timeout,
+        read_timeout=job.options.timeout,
     )
     return WorkerSpec(
         "rank",
-        group.processes,
+        processes,
         get_rendezvous_handler(rendezvous),
         entrypoint=sys.executable,
-        # -P keeps Python from putting the current folder first, where an old copy of the user's code may be.
-        args=("-u", *["-P"] * bool(group.import_first), "-m", "fastimagenet", *group.command),
-        max_restarts=group.max_restarts,
-        local_addr=group.own_address,
+        args=("-u", "-m", "fastimagenet", *command),
+        max_restarts=job.max_restarts,
+        local_addr=place.own_address,
     )
 
 
-def _set_environment(group: Group) -> None:
-    for name, value in group.environment().items():
-        os.environ.setdefault(name, value)
-    if group.import_first:
-        folders = [*group.import_first, os.curdir, os.environ.get("PYTHONPATH")]
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+def _prepare_process() -> None:
     os.environ[AGENT_VARIABLE] = str(os.getpid())
     # Ranks that restart on the agent's store would find the last round's addresses in it.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

@@ -9,34 +9,31 @@ import os
 import sys
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import fastimagenet
-from fastimagenet import user_code
+from fastimagenet import __version__, user_code
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.launchers.job import UserFiles
 from fastimagenet.recipe import Recipe, builtin_recipes
 
 log = logging.getLogger(__name__)
 
-
-ROOT = Path(fastimagenet.__file__).parent
+ROOT = Path(__file__).parents[1]
 # tests/launchers/test_cluster_files.py compares this with pyproject.toml.
 REQUIRED = (
     *("boto3", "filelock", "isal", "jinja2", "matplotlib", "mpmath", "numba", "numpy", "pillow", "psutil"),
     *("pydantic", "rich", "safetensors", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),
 )
-
-
-def _sources() -> dict[str, Path]:
-    return {str(path.relative_to(ROOT)): path for path in sorted(ROOT.rglob("*")) if path.suffix in (".py", ".html")}
+# A Slurm script carries the files, and by default may have 4 MB.
+MAX_BYTES = 2 << 20
 
 
 @functools.cache
 def code_version() -> str:
     """The version, and a digest of the code: two checkouts can differ under one version number."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in _sources().values()))
-    return f"{fastimagenet.__version__}+{digest.hexdigest()[:8]}"
+    return f"{__version__}+{digest.hexdigest()[:8]}"
 
 
 def as_tarball() -> bytes:
@@ -46,13 +43,6 @@ def as_tarball() -> bytes:
         for name, path in files.items():
             archive.add(path, f"fastimagenet/{name}")
     return content.getvalue()
-
-
-# A Slurm script carries the files, and by default may have 4 MB.
-MAX_BYTES = 2 << 20
-
-# Compressed contents, by the folder that they are imported from, in the order of sys.path, and then by name.
-UserFiles = dict[str, dict[str, str]]
 
 
 def collect(recipe: Recipe, limited: bool = True) -> UserFiles:
@@ -88,6 +78,19 @@ def unpack(files: UserFiles, recipe: Recipe, scratch: Path) -> dict[str, str]:
             (scratch / str(number) / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / str(number) / name).write_bytes(content)
     return {str(scratch / str(number)): root for number, root in enumerate(files)}
+
+
+def import_settings(folders: Collection[str]) -> dict[str, str]:
+    """Return the variables with which a rank imports from `folders` first."""
+    if not folders:
+        return {}
+    search_path = os.pathsep.join(filter(None, [*folders, os.curdir, os.environ.get("PYTHONPATH")]))
+    # Python would put the current folder first, where an old copy of the user's code may be.
+    return {"PYTHONPATH": search_path, "PYTHONSAFEPATH": "1"}
+
+
+def _sources() -> dict[str, Path]:
+    return {str(path.relative_to(ROOT)): path for path in sorted(ROOT.rglob("*")) if path.suffix in (".py", ".html")}
 
 
 def _find(recipe: Recipe) -> dict[str, list[str]]:

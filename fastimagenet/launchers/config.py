@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT
 from fastimagenet.errors import UserError, did_you_mean
-from fastimagenet.launchers.workers import DEFAULT_RESTARTS
+from fastimagenet.launchers.job import DEFAULT_RESTARTS
 
 MAX_FILE_BYTES = 1 << 20
 # The launching shell's settings for these reach every node.
@@ -33,7 +33,9 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 # ssh hands a host's name to a shell where the user's config has a ProxyCommand, so quoting it would not be enough.
-Host = Annotated[str, _matching(r"[\w\[][\w.@:%\[\]-]*", "a host: write name, user@name, an address or an ssh alias")]
+HostName = Annotated[
+    str, _matching(r"[\w\[][\w.@:%\[\]-]*", "a host: write name, user@name, an address or an ssh alias")
+]
 Word = Annotated[str, _matching(r"\w[\w.,:+-]*", "one plain word")]
 
 
@@ -49,14 +51,16 @@ class Cluster(BaseModel):
     @field_validator("env", mode="before")
     @classmethod
     def _plain_settings(cls, settings: Any) -> Any:
-        for name in settings if isinstance(settings, dict) else ():
+        if not isinstance(settings, dict):
+            return settings
+        for name in settings:
             if not re.fullmatch(r"[A-Za-z_]\w*", name):
                 raise ValueError(f"{name!r} is not the name of a variable")
             if _is_secret(name, str(settings[name])):
                 raise ValueError(
                     f"{name} looks like a credential, and these are written to scripts. Set it on the nodes"
                 )
-        return {name: str(each) for name, each in settings.items()} if isinstance(settings, dict) else settings
+        return {name: str(each) for name, each in settings.items()}
 
     @model_validator(mode="after")
     def _one_kind_of_process(self) -> Self:
@@ -70,12 +74,8 @@ class Cluster(BaseModel):
         return each and each * getattr(self, "nodes", 1)
 
     def environment(self) -> dict[str, str]:
-        names = [
-            name
-            for name in os.environ
-            if name.startswith(FORWARDED_PREFIXES) and not _is_secret(name, os.environ[name])
-        ]
-        return {name: os.environ[name] for name in names} | self.env
+        forwarded = {name: value for name, value in os.environ.items() if name.startswith(FORWARDED_PREFIXES)}
+        return {name: value for name, value in forwarded.items() if not _is_secret(name, value)} | self.env
 
 
 class OneMachine(Cluster):
@@ -89,9 +89,9 @@ class OverSsh(Cluster):
 
 class Ssh(OverSsh):
     kind: Literal["ssh"]
-    hosts: list[Host] = Field(min_length=1, max_length=1024)
+    hosts: list[HostName] = Field(min_length=1, max_length=1024)
     command: list[str] = Field(["fastimagenet"], min_length=1)
-    address: Host | None = None
+    address: HostName | None = None
 
     @field_validator("hosts")
     @classmethod
@@ -174,15 +174,10 @@ class Ec2(OverSsh):
         return self
 
 
-KINDS: dict[str, type[OneMachine | Ssh | Slurm | Ec2]] = {
-    "one-machine": OneMachine,
-    "ssh": Ssh,
-    "slurm": Slurm,
-    "ec2": Ec2,
-}
+KINDS: dict[str, type[Cluster]] = {"one-machine": OneMachine, "ssh": Ssh, "slurm": Slurm, "ec2": Ec2}
 
 
-def load_cluster(path: Path) -> OneMachine | Ssh | Slurm | Ec2:
+def load_cluster(path: Path) -> Cluster:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over 1 MiB, too large for a cluster file. Start from one in launch/.")
     try:
@@ -193,7 +188,10 @@ def load_cluster(path: Path) -> OneMachine | Ssh | Slurm | Ec2:
         raise UserError(f"{path} is not valid TOML: {error}. Start from a file in launch/.") from None
     kind = KINDS.get(str(keys.get("kind")))
     if kind is None:
-        raise UserError(f"{path}: {_explain_kind(keys)} The kinds are {', '.join(KINDS)}.")
+        problem = 'kind is missing. Add a line such as kind = "ssh", above any line in brackets.'
+        if "kind" in keys:
+            problem = f"kind cannot be {keys['kind']!r}.{did_you_mean(str(keys['kind']).lower(), KINDS)}"
+        raise UserError(f"{path}: {problem} The kinds are {', '.join(KINDS)}.")
     keys |= {key: [keys[key]] for key in ("command", "subnet") if isinstance(keys.get(key), str)}
     if misplaced := [key for key in kind.model_fields if isinstance(keys.get("env"), dict) and key in keys["env"]]:
         raise UserError(f"{path}: {misplaced[0]} stands below [env], which makes it a variable. Move it above.")
@@ -201,17 +199,6 @@ def load_cluster(path: Path) -> OneMachine | Ssh | Slurm | Ec2:
         return kind.model_validate(keys)
     except ValidationError as error:
         raise UserError("\n".join(f"{path}: {_explain(each, kind)}" for each in error.errors())) from None
-
-
-def _explain_kind(keys: dict[str, Any]) -> str:
-    if "kind" in keys:
-        return f"kind cannot be {keys['kind']!r}.{did_you_mean(str(keys['kind']).lower(), KINDS)}"
-    for name, value in keys.items():
-        if name.lower() == "kind":
-            return f"unknown key {name!r}. Did you mean 'kind'?"
-        if isinstance(value, dict) and "kind" in value:
-            return f"kind stands below [{name}]. Move it above the first line in brackets."
-    return 'kind is missing. Add a line such as kind = "ssh".'
 
 
 def _explain(problem: Any, kind: type[Cluster]) -> str:

@@ -9,13 +9,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
 from fastimagenet.errors import TransientError, UserError
-from fastimagenet.launchers.job import Job, Outcome, job_name
-from fastimagenet.launchers.workers import seconds_to_stop
+from fastimagenet.launchers.job import Job, Outcome, job_name, seconds_to_stop
 from fastimagenet.utils.files import state_folder, write_atomically
 
 # For an agent to end once its ranks have. One that is still looking for the other machines heeds no signal.
@@ -26,23 +25,25 @@ class Daemon:
     def __init__(self, run: str, host: str) -> None:
         """`host` is this node's name to the launcher, which tells apart nodes that share a home folder."""
         self.folder = state_folder() / job_name(run) / hashlib.sha256(host.encode()).hexdigest()[:12]
-        self._log, self._outcome, self._pid = (self.folder / name for name in ("log", "outcome.json", "pid"))
+        self._log = self.folder / "log"
+        self._outcome = self.folder / "outcome.json"
+        self._pid = self.folder / "pid"
         self._timeout = self.folder / "timeout"  # the job's
         self.cancelled = self.folder / "cancelled"  # there once the user has stopped the job
         self.told_to_stop = self.folder / "told-to-stop"  # by a launcher, which may be about to start it again
 
-    def start(self, arguments: list[str], request: str) -> int:
-        """Run `fastimagenet ARGUMENTS` with `request` on its stdin. Returns where in the log its output begins."""
+    def start(self, request: dict[str, Any]) -> int:
+        """Hand `request` to a new `fastimagenet launch node run`. Return where in the log its output begins."""
         with self._lock() as lock:
             if lock is None:
                 raise UserError("This run is already going here. See `launch status`, or end it with `launch stop`.")
             for note in (self._outcome, self.cancelled, self.told_to_stop):
                 note.unlink(missing_ok=True)
-            write_atomically(self._timeout, str(Job.model_validate(json.loads(request)["job"]).timeout))
+            write_atomically(self._timeout, str(Job.model_validate(request["job"]).options.timeout))
             with self._log.open("ab") as log:
                 offset = log.tell()
                 process = subprocess.Popen(
-                    [sys.executable, "-u", "-m", "fastimagenet", *arguments],
+                    [sys.executable, "-u", "-m", "fastimagenet", "launch", "node", "run"],
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
@@ -52,7 +53,7 @@ class Daemon:
             write_atomically(self._pid, str(process.pid))
         assert process.stdin
         with process.stdin:
-            process.stdin.write(request.encode())
+            process.stdin.write(json.dumps(request).encode())
         return offset
 
     def running(self) -> bool:
@@ -82,7 +83,6 @@ class Daemon:
                     yield log.tell(), line[:-1].decode(errors="replace")
 
     def seconds_to_save(self) -> int:
-        # The file is missing if no job has run here, or an earlier version started it.
         return seconds_to_stop(int(self._timeout.read_text())) if self._timeout.exists() else 0
 
     def stop(self, seconds_to_save: int = 0) -> None:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from fastimagenet.errors import LostPeerError, UserError, printable, some_of
 from fastimagenet.launchers.config import Ssh
-from fastimagenet.launchers.job import Outcome
+from fastimagenet.launchers.job import RESULT_MARK, Outcome
 from fastimagenet.launchers.ssh import Host, UnreachableError, on_each
-from fastimagenet.launchers.workers import RESULT_MARK
 
 log = logging.getLogger(__name__)
+
+_printing = threading.Lock()
 
 
 class Fleet:
@@ -73,8 +74,9 @@ class Fleet:
         deadline = time.monotonic() + self.wait_seconds
         said = False
         while True:
-            results = zip(waiting, on_each(waiting, Host.ping), strict=True)
-            silent = {host: each for host, each in results if isinstance(each, UnreachableError)}
+            silent = {
+                host: each for host, each in on_each(waiting, Host.ping).items() if isinstance(each, UnreachableError)
+            }
             if all(map(self.is_gone, waiting := list(silent))):
                 return silent
             if self.are_booting(waiting):
@@ -85,18 +87,6 @@ class Fleet:
                 log.info("Waiting for %s to answer.", some_of(host.name for host in silent))
             said = True
             time.sleep(1)
-
-
-_printing = threading.Lock()
-
-
-def print_line(host: str, line: str) -> None:
-    """Print a line of a host's log. The table and the doctor's report go to stdout, as on one machine."""
-    with _printing, contextlib.suppress(OSError):  # the terminal may have been closed
-        if line.startswith(("~~", RESULT_MARK)):
-            print(printable(line.removeprefix(RESULT_MARK)), flush=True)
-        else:
-            print(printable(f"[{host}] {line}"), file=sys.stderr, flush=True)
 
 
 class LogFollower:
@@ -156,3 +146,12 @@ class LogFollower:
                     print_line(host.name, "The connection broke; trying again.")
                 time.sleep(3)
         return None
+
+
+def print_line(host: str, line: str) -> None:
+    """Print a line of a host's log. The table and the doctor's report go to stdout, as on one machine."""
+    with _printing, contextlib.suppress(OSError):  # the terminal may have been closed
+        if line.startswith(("~~", RESULT_MARK)):
+            print(printable(line.removeprefix(RESULT_MARK)), flush=True)
+        else:
+            print(printable(f"[{host}] {line}"), file=sys.stderr, flush=True)

@@ -3,13 +3,45 @@
 import logging
 import os
 import shlex
-from collections.abc import Sequence
-from typing import Any
 
 from fastimagenet.errors import UserError, printable
-from fastimagenet.launchers.workers import Group
+from fastimagenet.launchers.checks import check_job
+from fastimagenet.launchers.job import Job, NodePlace
+from fastimagenet.recipe import Recipe
+from fastimagenet.runs.locate import find_store, local_store
+from fastimagenet.runs.recipe_of_run import recipe_of_run
 
 log = logging.getLogger(__name__)
+
+
+def launch_here(job: Job, *, dry_run: bool) -> None:
+    recipe = recipe_of_run(job.run, job.schedule, job.overrides or (), job.epochs)
+    find_store(job.data)  # before the seconds that importing torch takes
+    if not dry_run:
+        stage(job, recipe)
+        run_ranks(job)
+        return
+    check_job(job, recipe, job.gpus or job.procs)
+    try:
+        processes = f"{count_processes(job.gpus, job.procs)} processes"
+    except UserError as error:  # a command is often tried out on another machine than the one it is for
+        log.warning("This launch would fail here. %s", error)
+        processes = f"{job.gpus} processes" if job.gpus else "one process for each GPU"
+    print(f"# As {processes}, under torchrun's agent:")
+    print(printable(shlex.join(["fastimagenet", *_rank_command(job)])))
+
+
+def stage(job: Job, recipe: Recipe) -> None:
+    """Bring the data to this machine. That may take minutes, so the GPUs are checked first."""
+    count_processes(job.gpus, job.procs)
+    local_store(job.data, recipe, job.run)
+
+
+def run_ranks(job: Job, place: NodePlace | None = None) -> None:
+    processes = count_processes(job.gpus, job.procs)
+    from fastimagenet.launchers.agent import run_agent
+
+    run_agent(job, place or NodePlace(), processes, _rank_command(job))
 
 
 def count_processes(gpus: int | None, procs: int | None) -> int:
@@ -22,27 +54,10 @@ def count_processes(gpus: int | None, procs: int | None) -> int:
 
     from fastimagenet.distributed.gpus import require_gpus
 
-    require_gpus(gpus := gpus or max(torch.cuda.device_count(), 1))
+    gpus = gpus or max(torch.cuda.device_count(), 1)
+    require_gpus(gpus)
     return gpus
 
 
-def run_ranks(command: str, arguments: Sequence[str], gpus: int | None, procs: int | None, **group: Any) -> None:
-    """Run `train` or `doctor` on `gpus` GPUs or `procs` CPU processes; with neither, on all GPUs."""
-    processes = count_processes(gpus, procs)
-    from fastimagenet.launchers.agent import run_group
-
-    run_group(Group(_rank_words(command, arguments, procs), processes, on_gpus=not procs, **group))
-
-
-def dry_run_ranks(command: str, arguments: Sequence[str], gpus: int | None, procs: int | None) -> None:
-    try:
-        processes = f"{count_processes(gpus, procs)} processes"
-    except UserError as error:  # a command is often tried out on another machine than the one it is for
-        log.warning("This launch would fail here. %s", error)
-        processes = f"{gpus} processes" if gpus else "one process for each GPU"
-    print(f"# As {processes}, under torchrun's agent:")
-    print(printable(shlex.join(["fastimagenet", *_rank_words(command, arguments, procs)])))
-
-
-def _rank_words(command: str, arguments: Sequence[str], procs: int | None) -> list[str]:
-    return [command, f"--device={'cpu' if procs else 'cuda'}", *arguments]
+def _rank_command(job: Job) -> list[str]:
+    return [job.command, f"--device={'cpu' if job.procs else 'cuda'}", *job.arguments()]

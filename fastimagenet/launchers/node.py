@@ -19,44 +19,14 @@ import psutil
 from fastimagenet.errors import LostPeerError, StoppedError, TransientError, UserError, explain, printable
 from fastimagenet.launchers import code
 from fastimagenet.launchers.daemon import Daemon
-from fastimagenet.launchers.job import LAST_FAILURE, WATCH_SPOT, Job, NodePlace, Outcome, job_name
-from fastimagenet.launchers.local import count_processes, run_ranks
+from fastimagenet.launchers.job import EXIT_STATUSES, LAST_FAILURE, Job, NodePlace, Outcome
+from fastimagenet.launchers.local import run_ranks, stage
 from fastimagenet.launchers.node_requests import read_request, serve
-from fastimagenet.launchers.slurm.script import TASK_STATUSES, read_allocation
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs import COPIED_BACK_VARIABLE
-from fastimagenet.runs.locate import local_store
-from fastimagenet.storage.s3 import ConflictError, S3Prefix
-from fastimagenet.training.stopping import has_notice
+from fastimagenet.storage.s3 import ConflictError, S3Prefix, is_s3
 
 log = logging.getLogger(__name__)
-
-
-def own_address(towards: str, port: int) -> str:
-    """This machine's address on the route to `towards`. Nothing is sent."""
-    try:
-        family, kind, _, _, target = socket.getaddrinfo(towards, port, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return probe.getsockname()[0]
-    except OSError as error:
-        raise UserError(f"There is no route to {towards}: {error.strerror}. Check that name or address.") from None
-
-
-def choose_interface(place: NodePlace, port: int) -> str:
-    """Point NCCL and Gloo at the route to the first machine, unless the user has. Returns the address on it."""
-    address = own_address(place.address, port)
-    if place.peer and ipaddress.ip_address(address).is_loopback:
-        address = own_address(place.peer, port)  # Debian resolves a machine's own name to 127.0.1.1
-    interfaces = psutil.net_if_addrs().items()
-    name = next((name for name, each in interfaces if any(one.address.split("%")[0] == address for one in each)), "lo")
-    # To NCCL a bare name is a prefix.
-    defaults = {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name}
-    kept = "".join(f" Keeping your {key}={os.environ[key]}." for key in defaults if key in os.environ)
-    log.info("The route to %s is through %s, from %s.%s", place.address, name, address, kept)
-    for key, value in defaults.items():
-        os.environ.setdefault(key, value)
-    return address
 
 
 def run_verb(verb: str, words: list[str]) -> None:
@@ -82,24 +52,27 @@ def _run_for_ssh() -> None:
     def work() -> None:
         if job.first_address_file:
             Path(job.first_address_file).write_text("" if place.first else place.address)
-        if job.mark_when_over and job.run_on_s3 and place.first:
+        if job.mark_when_over and is_s3(job.run) and place.first:
             S3Prefix.at(job.run).delete(LAST_FAILURE)  # an earlier attempt's would hide this one's
         _run_ranks(job, place)
 
     outcome = _outcome_of(job, work)
     # The launcher stops every node once one has ended, and that must not keep this one from saying why it did.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    outcome.has_spot_notice = outcome.kind != "finished" and WATCH_SPOT in job.options and has_notice()
+    is_finished = outcome.kind == "finished"
+    if job.options.watch_spot and not is_finished:
+        from fastimagenet.training.stopping import has_notice  # the launcher's requests need not import training
+
+        outcome.has_spot_notice = has_notice()
     try:
         daemon.record(outcome)
-        if outcome.kind != "finished":
+        if not is_finished:
             print(outcome.message)
     finally:
-        is_finished = outcome.kind == "finished"
         if job.mark_when_over and (is_finished or not daemon.told_to_stop.exists()):
             if is_finished or not job.mark_only_when_finished:
                 Path(job.mark_when_over).touch()
-            if job.run_on_s3:  # also for a launcher that stays, since it may have died
+            if is_s3(job.run):  # also for a launcher that stays, since it may have died
                 _record_last_failure(job.run, request["host"], outcome)
 
 
@@ -117,17 +90,19 @@ def _work_for_slurm(verb: str, words: list[str]) -> None:
     job = Job.model_validate_json(sys.stdin.read())
 
     def work() -> None:
-        place, port = read_allocation(words)
+        if not all(words):
+            raise UserError("scontrol or sinfo did not name the job's nodes. Check that both work in a batch script.")
+        job_id, machines, address, peer, first_name, own_name = words
+        place = NodePlace(machines=int(machines), address=address, first=own_name == first_name, peer=peer)
         if verb == "slurm-stage":
-            count_processes(job.gpus, job.procs)  # before the minutes that staging may take
-            local_store(job.data, parse_recipe(job.recipe), job.run)
-        else:
-            _run_ranks(job.model_copy(update={"port": job.port or port}), place)
+            stage(job, parse_recipe(job.recipe))
+        else:  # below the ports that the kernel hands out
+            _run_ranks(job.but(port=job.port or 20_000 + int(job_id) % 10_000), place)
 
     outcome = _outcome_of(job, work)
     if outcome.kind != "finished":
         print(printable(outcome.message), file=sys.stderr)
-    sys.exit(TASK_STATUSES[outcome.kind])
+    sys.exit(EXIT_STATUSES[outcome.kind])
 
 
 def _outcome_of(job: Job, work: Callable[[], None]) -> Outcome:
@@ -149,28 +124,19 @@ def _outcome_of(job: Job, work: Callable[[], None]) -> Outcome:
     return Outcome(kind="finished", time=time.time())
 
 
+def _out_of_time(*_: object) -> None:
+    print("The machines' time is nearly up. Saving and stopping.")
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
 def _run_ranks(job: Job, place: NodePlace) -> None:
-    out = [f"--out={job.run}"] if job.command == "train" else []
     with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
-        (recipe := Path(scratch, "schedule.toml")).write_text(job.recipe, encoding="utf-8")
+        schedule = Path(scratch, "schedule.toml")
+        schedule.write_text(job.recipe, encoding="utf-8")
         unpacked = code.unpack(job.user_files, parse_recipe(job.recipe), Path(scratch))
+        os.environ.update(code.import_settings(unpacked))
         try:
-            run_ranks(
-                job.command,
-                [f"--schedule={recipe}", *out, *job.options, "--", job.data],
-                job.gpus,
-                job.procs,
-                max_restarts=job.max_restarts,
-                timeout=job.timeout,
-                seconds_after_usr1=job.seconds_after_usr1,
-                machines=place.machines,
-                address=place.address,
-                port=job.port if place.machines > 1 else 0,
-                own_address=choose_interface(place, job.port),
-                hosts_rendezvous=place.first,
-                name=job_name(job.run),
-                import_first=list(unpacked),
-            )
+            run_ranks(job.but(schedule=str(schedule)), place.but(own_address=_choose_interface(place, job.port)))
         except UserError as error:
             message = str(error)
             for folder, original in unpacked.items():  # so that a traceback names the files that the user edits
@@ -178,6 +144,28 @@ def _run_ranks(job: Job, place: NodePlace) -> None:
             raise type(error)(message) from None
 
 
-def _out_of_time(*_: object) -> None:
-    print("The machines' time is nearly up. Saving and stopping.")
-    os.kill(os.getpid(), signal.SIGTERM)
+def _choose_interface(place: NodePlace, port: int) -> str:
+    """Point NCCL and Gloo at the route to the first machine, unless the user has. Returns the address on it."""
+    address = _own_address(place.address, port)
+    if place.peer and ipaddress.ip_address(address).is_loopback:
+        address = _own_address(place.peer, port)  # Debian resolves a machine's own name to 127.0.1.1
+    interfaces = psutil.net_if_addrs().items()
+    name = next((name for name, each in interfaces if any(one.address.split("%")[0] == address for one in each)), "lo")
+    # To NCCL a bare name is a prefix.
+    defaults = {"NCCL_SOCKET_IFNAME": f"={name}", "GLOO_SOCKET_IFNAME": name}
+    kept = "".join(f" Keeping your {key}={os.environ[key]}." for key in defaults if key in os.environ)
+    log.info("The route to %s is through %s, from %s.%s", place.address, name, address, kept)
+    for key, value in defaults.items():
+        os.environ.setdefault(key, value)
+    return address
+
+
+def _own_address(towards: str, port: int) -> str:
+    """This machine's address on the route to `towards`. Nothing is sent."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(towards, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return probe.getsockname()[0]
+    except OSError as error:
+        raise UserError(f"There is no route to {towards}: {error.strerror}. Check that name or address.") from None

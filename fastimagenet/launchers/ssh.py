@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -25,10 +25,8 @@ from fastimagenet.launchers.node_requests import MARKER, receive_run, send_run
 
 log = logging.getLogger(__name__)
 
-
 Value = TypeVar("Value")
 Problems = list[tuple["Host", str | UserError]]
-
 # Never a prompt, and a dead link is noticed in 15 s. The user's ssh_options come first, and so win.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 ANSWER_SECONDS = 120
@@ -44,6 +42,8 @@ _PAUSES_AFTER_DROPS = (0.5, 1, 1, 2, 2, 4, 4)
 _logins: dict[str, threading.Semaphore] = {}  # for each machine that ssh connects to first
 _running: dict[int, subprocess.Popen[bytes]] = {}  # each thread's latest ssh
 _thread = threading.local()  # under `on_each`, its `abandoned` is set once nobody waits for its work
+# These requests change nothing on a host, so a dry run can really send them.
+_CHECKS = ("status", "check", "listen", "probe")
 
 
 class UnreachableError(TransientError):
@@ -60,15 +60,8 @@ class Host:
 
     def ssh_command(self, words: Sequence[str]) -> list[str]:
         options = (word for option in _OPTIONS for word in ("-o", option))
-        return [
-            "ssh",
-            "-T",
-            *self.ssh_options,
-            *options,
-            "--",
-            self.target,
-            f"echo {_LOGGED_IN} && {shlex.join(words)}",
-        ]
+        remote = f"echo {_LOGGED_IN} && {shlex.join(words)}"
+        return ["ssh", "-T", *self.ssh_options, *options, "--", self.target, remote]
 
     def node_command(self, verb: str) -> list[str]:
         # Quoting would disarm the tilde, and commands start in the home folder anyway.
@@ -224,7 +217,7 @@ class RemoteCommand:
         self._process.stdout.close()
 
 
-def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value | UserError]:
+def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> dict[Host, Value | UserError]:
     """Do `work` on all hosts at once. A host's error is returned as its result, so that all can be reported."""
 
     def attempt(host: Host) -> Value | UserError:
@@ -242,7 +235,7 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
         asked = {pool.submit(attempt, host): host for host in hosts}
         while waiting := wait(asked, PATIENCE_SECONDS).not_done:
             log.info("Still waiting for %s.", some_of(asked[each].name for each in waiting))
-        return [each.result() for each in asked]
+        return {host: each.result() for each, host in asked.items()}
     finally:
         # Ctrl-C must not wait for a long staging or installation.
         abandoned.set()
@@ -251,17 +244,20 @@ def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> list[Value 
             _running.pop(thread).kill()
 
 
-def on_all(hosts: Sequence[Host], work: Callable[[Host], Value]) -> list[Value]:
+def on_all(hosts: Iterable[Host], work: Callable[[Host], Value]) -> dict[Host, Value]:
     """Do `work` on all hosts at once, and raise if any fails."""
     results = on_each(hosts, work)
-    if problems := errors_among(hosts, results):
+    if problems := errors_among(results):
         raise as_one_error(problems)
-    return [each for each in results if not isinstance(each, UserError)]
+    return answers_among(results)
 
 
-def errors_among(hosts: Sequence[Host], results: Sequence[object]) -> Problems:
-    """Return the errors in what `on_each` returned, each with its host."""
-    return [(host, each) for host, each in zip(hosts, results, strict=True) if isinstance(each, UserError)]
+def errors_among(results: Mapping[Host, object]) -> Problems:
+    return [(host, each) for host, each in results.items() if isinstance(each, UserError)]
+
+
+def answers_among(results: Mapping[Host, Value | UserError]) -> dict[Host, Value]:
+    return {host: each for host, each in results.items() if not isinstance(each, UserError)}
 
 
 def as_one_error(problems: Problems, heading: str = "") -> UserError:
@@ -270,12 +266,8 @@ def as_one_error(problems: Problems, heading: str = "") -> UserError:
     return kind(heading + "\n".join(f"{host.name}: {problem}" for host, problem in problems))
 
 
-# These requests change nothing on a host, so a dry run can really send them.
-_CHECKS = ("status", "check", "listen", "probe")
-
-
 @contextmanager
-def rehearsal() -> Iterator[None]:
+def only_warnings() -> Iterator[None]:
     """While open, only warnings are logged, since the other messages would report things that did not happen."""
     logging.disable(logging.INFO)
     try:
@@ -284,16 +276,18 @@ def rehearsal() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-def rehearsed(hosts: Sequence[Host]) -> list[Host]:
+def dry_run_hosts(hosts: Sequence[Host]) -> list[Host]:
     """Return stand-ins for `hosts`. They pass the checks on to the real ones, unless ssh reaches none of those."""
-    silences = on_each(hosts, Host.ping) if shutil.which("ssh") else ["There is no ssh here."]
+    silences = [*on_each(hosts, Host.ping).values()] if shutil.which("ssh") else ["There is no ssh here."]
     if all(silences):
         log.warning("The hosts and their data were not checked, because none answers. %s", silences[0])
-    return [RehearsedHost(**vars(host), real=None if all(silences) else host) for host in hosts]
+    return [DryRunHost(**vars(host), real=None if all(silences) else host) for host in hosts]
 
 
 @dataclass(frozen=True)
-class RehearsedHost(Host):
+class DryRunHost(Host):
+    """Prints each command, and passes on to the `real` host only the requests that change nothing."""
+
     real: Host | None = None
     asked: set[str] = field(default_factory=set, compare=False)
 

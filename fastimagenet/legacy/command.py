@@ -1,20 +1,13 @@
 """Running a 2018 command line: translate it, pack its data, then train or evaluate as the other commands do."""
 
-import dataclasses
 import logging
-import os
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import fastimagenet
 from fastimagenet.distributed.ranks import declared_world_size, is_first_rank, is_later_task, under_torchrun
 from fastimagenet.errors import UserError
-from fastimagenet.legacy.translate import Flags, translate
-from fastimagenet.options import Options
+from fastimagenet.legacy.translate import translate
 from fastimagenet.recipe import Recipe, dump_recipe
 from fastimagenet.runs.locate import absolute, find_run_info
 from fastimagenet.storage import location_of
@@ -24,13 +17,116 @@ from fastimagenet.utils.files import user_path
 if TYPE_CHECKING:
     from fastimagenet.inference.evaluate import Evaluation
 
+
 log = logging.getLogger(__name__)
 
-
 STATE_DICTS = (".pt", ".pth", ".bin", ".tar", ".ckpt")
+LOGGED_RANKS = 8
+_TORCHRUN = "torchrun --nproc-per-node GPUS -m fastimagenet legacy ..."
 
 
-def run_folder(line: Namespace) -> str:
+def run_command(line: Namespace) -> "Evaluation | None":
+    """Do what the command line asks. Return the score if it evaluates."""
+    if not line.data and not line.print_schedule:
+        raise UserError("DATA is missing. Give the folder of images, or --print-schedule to see only the recipe.")
+    trains = line.print_schedule or not line.evaluate
+    recipe, notes = translate(line, _recipe_ranks(line) if trains else 1)
+    if line.prof:
+        notes.append("--prof traces a few steps into the run folder, and does not cut the run short.")
+    for note in line.notes:
+        log.info("Note: %s", note)
+    for note in notes if trains else ():
+        log.warning("%s", note)
+    if line.print_schedule:
+        if is_first_rank():
+            print(dump_recipe(recipe), end="")
+        return None
+    _refuse_separate_copies(line)
+    if not location_of(line.data).exists():
+        raise UserError(f"{line.data} does not exist. Give DATA as a folder of images, or as a packed store.")
+    if not trains:
+        return _evaluate(line, recipe)
+    _train(line, recipe)
+    return None
+
+
+def _train(line: Namespace, recipe: Recipe) -> None:
+    run = _run_folder(line)
+    continue_from = _checkpoint_to_continue(line, run)
+    # What can be refused is refused before the hour that packing may take.
+    if info := find_run_info(run):
+        info.require_same(run, recipe, line.seed)
+    from fastimagenet.api import train
+    from fastimagenet.legacy.packing import packed
+    from fastimagenet.models.build import require_known
+    from fastimagenet.training.context import settle_device
+
+    if ":" not in recipe.arch:
+        require_known(recipe.arch)
+    settle_device(line.options)
+    with packed(line, recipe) as store:
+        log.info("The run folder is %s.", run)
+        keywords = line.options.model_dump() | {"continue_from": continue_from, "exit_when_stuck": True}
+        train(store, recipe, run, seed=line.seed, **keywords)
+
+
+def _evaluate(line: Namespace, recipe: Recipe) -> "Evaluation":
+    weights = _weights_to_evaluate(line)
+    from fastimagenet.data.loader.framing import Framing
+    from fastimagenet.inference.evaluate import evaluate
+    from fastimagenet.legacy.packing import packed
+
+    is_of_2018 = Path(weights).suffix in STATE_DICTS
+    arch = recipe.arch if line.arch or is_of_2018 else None
+    # The 2018 code scored every checkpoint in its own way.
+    keywords = Framing().model_dump(include={"crop_pct", "interpolation"}) if is_of_2018 else {}
+    keywords |= line.options.model_dump(include={"device", "workers"})
+    with packed(line, recipe, evaluating=True) as store:
+        return evaluate(store, weights, rect=line.val_ar, arch=arch, **keywords)
+
+
+def _recipe_ranks(line: Namespace) -> int:
+    """Return the recipe's `ranks`. The command outranks torchrun, so it keeps its global batch on other hardware."""
+    started = declared_world_size()
+    written = line.world_size
+    if written in (None, -1):  # the old default
+        written = line.launcher.nproc_per_node and line.launcher.nproc_per_node * line.launcher.nnodes
+    elif written < 1:
+        raise UserError(f"--world-size cannot be {written}. Give the number of GPUs, on all machines together.")
+    if written and started and written != started:
+        log.warning(
+            "The command is written for %d GPUs, and torchrun started %d processes. The global batch stays that of %d.",
+            *(written, started, written),
+        )
+    if not written and not started:
+        log.warning(
+            "With neither torchrun nor --world-size, the global batch is that of %d GPUs, as in the logged runs. "
+            "For that of one GPU, add --world-size 1.",
+            LOGGED_RANKS,
+        )
+    return int(written or started or LOGGED_RANKS)
+
+
+def _refuse_separate_copies(line: Namespace) -> None:
+    """Refuse a later rank that torchrun did not start. In 2018 it met the others at --dist-url; here it cannot."""
+    if under_torchrun():
+        return
+    expects_others = line.distributed or line.dist_url or line.launcher.nproc_per_node
+    numbered = any(str(number or 0) != "0" for number in (line.local_rank, line.launcher.node_rank))
+    if numbered or (expects_others and is_later_task()):
+        raise UserError(
+            "This process is started as one of several, but not by torchrun, so it would train a separate copy. "
+            f"Start them all with: {_TORCHRUN}"
+        )
+    if expects_others:
+        log.warning(
+            "torchrun did not start this process, so it meets no others and does all ranks' work on one device. "
+            "Starting it again would train a separate copy. For several GPUs: %s",
+            _TORCHRUN,
+        )
+
+
+def _run_folder(line: Namespace) -> str:
     given = line.save_dir or line.logdir
     if line.save_dir and line.logdir and absolute(line.save_dir) != absolute(line.logdir):
         log.warning("--logdir has no effect beside --save-dir: logs and weights share one folder.")
@@ -41,7 +137,7 @@ def run_folder(line: Namespace) -> str:
     return (line.resume and _run_of(line.resume)) or "runs/imagenet"
 
 
-def checkpoint_to_continue(line: Namespace, run: str) -> str | None:
+def _checkpoint_to_continue(line: Namespace, run: str) -> str | None:
     """The checkpoint of another run that `run` is to begin at."""
     if line.start_epoch and not line.resume:
         raise UserError(
@@ -77,13 +173,13 @@ def checkpoint_to_continue(line: Namespace, run: str) -> str | None:
     return str(path)
 
 
-def weights_to_evaluate(line: Namespace) -> str:
+def _weights_to_evaluate(line: Namespace) -> str:
     if line.resume:
         return line.resume
     if line.pretrained:
         arch = line.arch or "resnet50"
         return arch if arch.startswith("timm:") else f"timm:{arch}.tv_in1k"  # the weights that torchvision had in 2018
-    if find_run_info(run := run_folder(line)):
+    if find_run_info(run := _run_folder(line)):
         return run
     raise UserError(f"--evaluate has no weights to score: {run} holds no run. Add --resume RUN, or --pretrained.")
 
@@ -95,150 +191,3 @@ def _run_of(location: str) -> str | None:
     path = user_path(location)
     folder = path.parent.parent if path.parent.name == "checkpoints" and path.suffix == ".safetensors" else path
     return str(folder) if (folder / "run.json").is_file() else None
-
-
-LOGGED_RANKS = 8
-_TORCHRUN = "torchrun --nproc-per-node GPUS -m fastimagenet legacy ..."
-
-
-def recipe_ranks(line: Namespace) -> int:
-    """Return the recipe's `ranks`. The command outranks torchrun, so it keeps its global batch on other hardware."""
-    started = declared_world_size()
-    written = line.world_size
-    if written in (None, -1):  # the old default
-        written = line.launcher.nproc_per_node and line.launcher.nproc_per_node * line.launcher.nnodes
-    elif written < 1:
-        raise UserError(f"--world-size cannot be {written}. Give the number of GPUs, on all machines together.")
-    if written and started and written != started:
-        log.warning(
-            "The command is written for %d GPUs, and torchrun started %d processes. The global batch stays that of %d.",
-            *(written, started, written),
-        )
-    if not written and not started:
-        log.warning(
-            "With neither torchrun nor --world-size, the global batch is that of %d GPUs, as in the logged runs. "
-            "For that of one GPU, add --world-size 1.",
-            LOGGED_RANKS,
-        )
-    return int(written or started or LOGGED_RANKS)
-
-
-def refuse_separate_copies(line: Namespace) -> None:
-    """Refuse a later rank that torchrun did not start. In 2018 it met the others at --dist-url; here it cannot."""
-    if under_torchrun():
-        return
-    expects_others = line.distributed or line.dist_url or line.launcher.nproc_per_node
-    numbered = any(str(number or 0) != "0" for number in (line.local_rank, line.launcher.node_rank))
-    if numbered or (expects_others and is_later_task()):
-        raise UserError(
-            "This process is started as one of several, but not by torchrun, so it would train a separate copy. "
-            f"Start them all with: {_TORCHRUN}"
-        )
-    if expects_others:
-        log.warning(
-            "torchrun did not start this process, so it meets no others and does all ranks' work on one device. "
-            "Starting it again would train a separate copy. For several GPUs: %s",
-            _TORCHRUN,
-        )
-
-
-def run_command(line: Namespace) -> "Evaluation | None":
-    """Do what the command line asks. Return the score if it evaluates."""
-    if not line.data and not line.print_schedule:
-        raise UserError("DATA is missing. Give the folder of images, or --print-schedule to see only the recipe.")
-    flags = Flags(**{field.name: getattr(line, field.name) for field in dataclasses.fields(Flags)})
-    trains = line.print_schedule or not line.evaluate
-    if not trains:
-        flags = dataclasses.replace(flags, pretrained=False)  # it then names what to score
-    recipe, notes = translate(flags, recipe_ranks(line) if trains else 1, line.overrides)
-    if line.prof:
-        notes.append("--prof traces a few steps into the run folder, and does not cut the run short.")
-    for note in line.notes:
-        log.info("Note: %s", note)
-    for note in notes if trains else ():
-        log.warning("%s", note)
-    if line.print_schedule:
-        if is_first_rank():
-            print(dump_recipe(recipe), end="")
-        return None
-    refuse_separate_copies(line)
-    if not location_of(line.data).exists():
-        raise UserError(f"{line.data} does not exist. Give DATA as a folder of images, or as a packed store.")
-    if not trains:
-        return _evaluate(line, recipe)
-    _train(line, recipe)
-    return None
-
-
-def _train(line: Namespace, recipe: Recipe) -> None:
-    run = run_folder(line)
-    continue_from = checkpoint_to_continue(line, run)
-    # What can be refused is refused before the hour that packing may take.
-    if info := find_run_info(run):
-        info.require_same(run, recipe, line.seed)
-    from fastimagenet.models.build import require_known
-    from fastimagenet.training.context import settle_device
-
-    if ":" not in recipe.arch:
-        require_known(recipe.arch)
-    settle_device(Options(device=line.device))
-    with _packed(line, recipe) as store:
-        log.info("The run folder is %s.", run)
-        fastimagenet.train(
-            store,
-            recipe,
-            run,
-            seed=line.seed,
-            device=line.device,
-            workers=_workers(line),
-            half_on_cpu=line.half_on_cpu,
-            log_every=line.print_freq,
-            timeout=line.timeout,
-            profile=line.prof,
-            continue_from=continue_from,
-            exit_when_stuck=True,
-        )
-
-
-def _evaluate(line: Namespace, recipe: Recipe) -> "Evaluation":
-    weights = weights_to_evaluate(line)
-    arch = recipe.arch if line.arch or Path(weights).suffix in STATE_DICTS else None
-    from fastimagenet.data.loader.framing import Framing
-
-    # The 2018 code scored every checkpoint in its own way.
-    framing = Framing().model_dump(include={"crop_pct", "interpolation"}) if Path(weights).suffix in STATE_DICTS else {}
-    with _packed(line, recipe, evaluating=True) as store:
-        return fastimagenet.evaluate(
-            store, weights, rect=line.val_ar, arch=arch, **framing, device=line.device, workers=_workers(line)
-        )
-
-
-@contextmanager
-def _packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterator[str]:
-    """Yield the store to read, once every machine has one. To evaluate, a store with any size will do."""
-
-    from fastimagenet.legacy import packing  # slow to import, and --print-schedule does without
-
-    sizes = {"val": {recipe.phases[-1].val_source}} if evaluating else recipe.stored_sizes()
-    data = store = os.path.expanduser(line.data)
-    if packing.is_store(data):
-        if line.packed:
-            log.warning("--packed has no effect: %s is packed already.", data)
-        prepare = partial(packing.require_sizes, data, {} if evaluating else sizes)
-    else:
-        root = user_path(line.packed) if line.packed else packing.place_of_copy(data, sizes)
-        store = str(root)
-        prepare = partial(packing.pack_once, data, root, sizes, [] if evaluating else [recipe])
-    with ExitStack() as held:
-        if under_torchrun():
-            from fastimagenet.legacy.packing import all_machines_ready
-
-            held.enter_context(all_machines_ready(prepare, line.timeout))
-        else:
-            prepare()
-        yield store
-
-
-def _workers(line: Namespace) -> int | None:
-    """Return the loader's threads. -j 0 meant loading in the training process, so it becomes one thread."""
-    return None if line.workers is None else max(line.workers, 1)

@@ -1,4 +1,4 @@
-"""The packed copy of an unpacked DATA: where it lies, and making it once."""
+"""The packed copy of an unpacked DATA: where it lies, and making it once while the other ranks wait."""
 
 import datetime
 import logging
@@ -7,36 +7,55 @@ import platform
 import shlex
 import threading
 import time
+from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import filelock
 import torch.distributed as dist
 
-import fastimagenet
+from fastimagenet.data.prepare import pack
 from fastimagenet.data.sources.detect import open_source
 from fastimagenet.data.store.format import JOURNAL_NAME, MANIFEST_NAME, Manifest, Size, read_document, sorted_sizes
-from fastimagenet.distributed.ranks import local_rank, rank_and_host, restart_count
+from fastimagenet.distributed.ranks import local_rank, rank_and_host, restart_count, under_torchrun
 from fastimagenet.errors import LostPeerError, UserError
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs.locate import absolute, find_store
 from fastimagenet.storage import is_s3, location_of, scratch_folder
+from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
 
-
 Sizes = Mapping[str, Collection[Size]]  # by split
-
 # `pack` has a queue too, but each process in that one lists every image again when its turn comes.
 QUEUE_NAME = ".packing"
+POLL_SECONDS = 0.2
 
 
-def is_store(data: str) -> bool:
-    return any(map(location_of(data).exists, (MANIFEST_NAME, JOURNAL_NAME)))
+@contextmanager
+def packed(line: Namespace, recipe: Recipe, evaluating: bool = False) -> Iterator[str]:
+    """Yield the store to read, once every machine has one. To evaluate, a store with any size will do."""
+    sizes = {"val": {recipe.phases[-1].val_source}} if evaluating else recipe.stored_sizes()
+    data = store = os.path.expanduser(line.data)
+    if any(map(location_of(data).exists, (MANIFEST_NAME, JOURNAL_NAME))):
+        if line.packed:
+            log.warning("--packed has no effect: %s is packed already.", data)
+        prepare = partial(_require_sizes, data, {} if evaluating else sizes)
+    else:
+        root = user_path(line.packed) if line.packed else place_of_copy(data, sizes)
+        store = str(root)
+        prepare = partial(_pack_once, data, root, sizes, [] if evaluating else [recipe])
+    if under_torchrun():
+        with _all_machines_ready(prepare, line.options.timeout):
+            yield store
+    else:
+        prepare()
+        yield store
 
 
-def require_sizes(data: str, sizes: Sizes) -> None:
+def _require_sizes(data: str, sizes: Sizes) -> None:
     store = find_store(data)
     for split, wanted in sizes.items():
         for size in sorted_sizes(wanted):
@@ -54,7 +73,7 @@ def place_of_copy(data: str, sizes: Sizes) -> Path:
     return beside if os.access(beside.parent, os.W_OK) and not elsewhere.exists() else elsewhere
 
 
-def pack_once(data: str, root: Path, sizes: Sizes, recipes: list[Recipe]) -> None:
+def _pack_once(data: str, root: Path, sizes: Sizes, recipes: list[Recipe]) -> None:
     """Pack `sizes`, which are those of `recipes` or else for validation. Others that share `root` wait for it."""
     if _is_current(root, data, sizes):
         log.info("Reading the packed copy of %s in %s.", data, root)
@@ -69,7 +88,7 @@ def pack_once(data: str, root: Path, sizes: Sizes, recipes: list[Recipe]) -> Non
     with filelock.FileLock(root / QUEUE_NAME):
         try:
             if not _is_current(root, data, sizes):
-                fastimagenet.pack(data, root, val_sizes=sizes["val"], recipes=recipes)
+                pack(data, root, val_sizes=sizes["val"], recipes=recipes)
         except UserError as error:
             raise UserError(
                 f"{error}\n--packed DIR chooses another folder. To give options of prep, first run:\n  {command}"
@@ -114,11 +133,8 @@ def _prep_options(sizes: Sizes) -> str:
     return " ".join(f"{flag} {','.join(map(str, sorted_sizes(each)))}" for flag, each in listed.items() if each)
 
 
-POLL_SECONDS = 0.2
-
-
 @contextmanager
-def all_machines_ready(prepare: Callable[[], None], timeout: int) -> Iterator[None]:
+def _all_machines_ready(prepare: Callable[[], None], timeout: int) -> Iterator[None]:
     """Run `prepare` on each machine's first rank, and wait for all. `timeout` only limits the time without a heartbeat.
 
     Stay inside this while the ranks work together, because the first rank may host their rendezvous store.

@@ -5,13 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn, get_args
 
-from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, DeviceChoice
 from fastimagenet.errors import UserError, did_you_mean
+from fastimagenet.options import Options, flag_of
 
 _ABOUT = """Run a command line of the 2018 fast.ai/DIUx scripts, alone or under torchrun.
 
 Example: fastimagenet legacy /data/packed --save-dir runs/first --fp16 --init-bn0 --epochs 45 --lr 0.4 -b 192"""
-
 # Flag: the values that it takes, and why it no longer does anything.
 _OBSOLETE: dict[str, tuple[int | str, str]] = {
     "--distributed": (0, "a run is distributed when torchrun starts it"),
@@ -33,8 +32,36 @@ _REFUSED = {
     "--scale-lr": "Multiply the rates in --phases by it.",
     "--autoscale-lr2batch": "Write the scaled rates into --phases.",
 }
+_OPTIONS_OF_TRAIN = ("device", "half_on_cpu", "timeout")
 _LAUNCHER = re.compile(r"(.*/)?(python[\d.]*|torchrun)|[A-Z][A-Z\d_]*=.*")
 _TYPESET = re.compile("[\u2013\u2014\u2018-\u201f]")
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """Return the flags, with `options`, `launcher` (a pasted launcher's flags) and `notes` (on flags without effect).
+
+    A flag of the recipe is None unless it was given, where that matters.
+    """
+    own, launcher_words = _without_launcher(list(words))
+    parser = _parser()
+    line, unknown = parser.parse_known_args(own)
+    if line.data is None and not str(line.log_all_workers or 0).isdecimal():
+        line.data = line.log_all_workers  # it was given bare, just before DATA
+    if unknown or (line.data and _TYPESET.match(line.data)):
+        raise _not_understood(unknown or [line.data], line, parser)
+    # -j 0 meant loading in the training process, so it becomes one thread.
+    workers = None if line.workers is None else max(line.workers, 1)
+    of_2018 = {"workers": workers, "log_every": line.print_freq, "profile": line.prof}
+    line.options = Options.checked(of_2018 | {name: getattr(line, name) for name in _OPTIONS_OF_TRAIN})
+    line.launcher = _read_launcher(launcher_words)
+    line.notes = [
+        f"{flag} no longer does anything: {reason}."
+        for flag, (_, reason) in _OBSOLETE.items()
+        if getattr(line, flag[2:].replace("-", "_")) is not None
+    ]
+    if launcher_words:
+        line.notes.append("What comes before the script's name is not run; only its count of processes is kept.")
+    return line
 
 
 class _Parser(argparse.ArgumentParser):
@@ -46,26 +73,6 @@ class _Refuse(argparse.Action):
     def __call__(self, *_: Any, **__: Any) -> NoReturn:
         flag = self.option_strings[0]
         raise UserError(f"{flag} is not supported, and the result would differ without it. {_REFUSED[flag]}")
-
-
-def parse(words: Sequence[str]) -> argparse.Namespace:
-    """Return the flags, plus `launcher` (a pasted launcher's flags) and `notes` (on flags that have no effect)."""
-    own, launcher_words = _without_launcher(list(words))
-    parser = _parser()
-    line, unknown = parser.parse_known_args(own)
-    if line.data is None and not str(line.log_all_workers or 0).isdecimal():
-        line.data = line.log_all_workers  # it was given bare, just before DATA
-    if unknown or (line.data and _TYPESET.match(line.data)):
-        raise _not_understood(unknown or [line.data], line, parser)
-    line.launcher = _read_launcher(launcher_words)
-    line.notes = [
-        f"{flag} no longer does anything: {reason}."
-        for flag, (_, reason) in _OBSOLETE.items()
-        if getattr(line, flag[2:].replace("-", "_")) is not None
-    ]
-    if launcher_words:
-        line.notes.append("What comes before the script's name is not run; only its count of processes is kept.")
-    return line
 
 
 def _without_launcher(words: list[str]) -> tuple[list[str], list[str]]:
@@ -168,6 +175,8 @@ def _add_new(add: Any) -> None:
     add("--packed", metavar="DIR", help="Where to keep the packed copy of DATA.  [default: DATA-packed]")
     add("--set", action="append", default=[], dest="overrides", metavar="KEY=VALUE", help="Change the recipe.")
     add("--seed", type=int, metavar="N", help="Decides the initial weights, order and crops.")
-    add("--device", choices=get_args(DeviceChoice), default="auto", help="auto takes a GPU if there is one.")
-    add("--half-on-cpu", action="store_true", help="Use fp16 even on a CPU.")
-    add("--timeout", type=_positive, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="For a silent rank or machine.")
+    for name in _OPTIONS_OF_TRAIN:
+        field = Options.model_fields[name]
+        value = {"metavar": field.title, "choices": get_args(field.annotation) or None}
+        takes = {"action": "store_true"} if field.annotation is bool else value
+        add(flag_of(name), default=field.default, help=field.description, **takes)

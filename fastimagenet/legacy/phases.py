@@ -1,4 +1,7 @@
-"""The schedule of the later scripts: --phases, where entries with 'bs' set the images and those with 'lr' the rate."""
+"""A 2018 schedule as a timeline of images and rates, and reading one from --phases, as the later scripts took it.
+
+There, entries with 'bs' set the images and those with 'lr' the rate.
+"""
 
 import ast
 import difflib
@@ -16,10 +19,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from fastimagenet.recipe.keys import RecipeError, StoredSize
 
 MAX_EPOCHS = 10_000
+MAX_CHARACTERS = 32_768
+EXAMPLE = """--phases "[{'ep':0,'sz':128,'bs':512,'trndir':'-sz/160'}, {'ep':(0,5),'lr':(1.0,2.0)}]\""""
+CURLY_QUOTES = re.compile("[\u2018-\u201f]")
+_BASE64 = re.compile(r"""(b?['"])?(gA[A-Za-z0-9+/]{2}|[A-Za-z0-9+/]{24})[A-Za-z0-9+/=\s]*['"]?""")
+_NOT_LITERAL = (ast.BinOp, ast.Name, ast.Call, ast.Attribute, ast.Subscript)
+MAX_ENTRIES = 500
+_FOLDER = r"^(-sz/[0-9]{1,4})?/?$"
+_FOLDER_IN_WORDS = "'' for the original images, or a resized set such as '-sz/160'"
+_IMAGE_KEYS = {"sz", "trndir", "valdir", "min_scale", "rect_val", "use_ar", "keep_dl"}
 
 
 @dataclass(frozen=True)
-class Stage:
+class ImageSettings:
     """The images that are read from epoch `start` on."""
 
     start: int
@@ -44,13 +56,13 @@ class Rate:
         return self.first + self.slope * (epoch - self.start)
 
 
-Change = TypeVar("Change", Stage, Rate)
+Change = TypeVar("Change", ImageSettings, Rate)
 
 
 @dataclass(frozen=True)
 class Timeline:
     epochs: int
-    stages: Sequence[Stage]
+    stages: Sequence[ImageSettings]
     rates: Sequence[Rate]
 
     def phases(self) -> list[dict[str, Any]]:
@@ -61,8 +73,8 @@ class Timeline:
         own_validation = any(stage.val_source != stage.source for stage in self.stages)
         tables = []
         for start, end in itertools.pairwise([*cuts, self.epochs]):
-            stage = in_force(self.stages, start)
-            rate = in_force(self.rates, start)
+            stage = _in_force(self.stages, start)
+            rate = _in_force(self.rates, start)
             table = {key: getattr(stage, key) for key in ("size", "source", "batch", "min_scale", "rect_val")}
             table |= {"val_source": stage.val_source} if own_validation else {}
             ends = [_tidy(rate.at(epoch) * stage.rate_factor, rate.first) for epoch in (start, end)]
@@ -70,25 +82,62 @@ class Timeline:
         return tables
 
 
-def in_force(changes: Sequence[Change], epoch: int) -> Change:
-    """Return the last entry that has begun by this epoch."""
-    return next(change for change in reversed(changes) if change.start <= epoch)
+class PhaseEntry(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    ep: tuple[Annotated[int, Field(ge=0, le=MAX_EPOCHS)], ...] = Field(
+        min_length=1, max_length=2, description=f"an epoch from 0 to {MAX_EPOCHS}, or two as (first, end)"
+    )
+    lr: tuple[Annotated[float, Field(ge=0)], ...] = Field(
+        (), min_length=1, max_length=2, description="a number that is 0 or more, or two as (first, last)"
+    )
+    epoch_step: bool | int = Field(False, description="True")
+    bs: int = Field(0, ge=1, le=65_536, description="a whole number from 1 to 65536")
+    sz: int = Field(0, ge=8, le=8192, description="a whole number of pixels from 8 to 8192")
+    trndir: str = Field("", pattern=_FOLDER, description=_FOLDER_IN_WORDS)
+    valdir: str = Field("", pattern=_FOLDER, description=_FOLDER_IN_WORDS)
+    min_scale: float = Field(0.08, gt=0, le=1, description="a share of the image's area, above 0 and at most 1")
+    rect_val: bool = Field(False, description="True or False")
+    use_ar: bool = Field(False, description="True or False")  # rect_val's earlier name
+    keep_dl: bool = Field(False, description="True or False")
+
+    @field_validator("ep", "lr", mode="before")
+    @classmethod
+    def _as_tuple(cls, value: Any) -> Any:
+        return tuple(value) if isinstance(value, list | tuple) else (value,)
 
 
-def _tidy(rate: float, scale: float) -> float:
-    """Round away floating-point noise: 0.33599999999999997 becomes 0.336, and -1e-17 becomes 0."""
-    return 0.0 if abs(rate) < 1e-13 * scale else float(f"{rate:.13g}")
+def listed_phases(text: str, notes: list[str]) -> Timeline:
+    entries = _read_entries(text)
+    for place, entry in entries.items():
+        _check(entry, place)
+    with_rate = {place: entry for place, entry in entries.items() if entry.lr}
+    if not any(entry.ep[0] == 0 for entry in with_rate.values()):
+        raise RecipeError("--phases gives epoch 0 no rate. Add an entry such as {'ep':(0,5),'lr':(1.0,2.0)}.")
+    epochs = max(entry.ep[-1] for entry in with_rate.values())
+    if not epochs:
+        raise RecipeError("--phases does not say when the run ends. Give the last rate a range, such as 'ep':(0,35).")
+    notes += [
+        f"{place} has no effect: the run ends after {epochs} epochs, the greatest 'ep' of an entry with 'lr'."
+        for place, entry in entries.items()
+        if entry.ep[0] >= epochs
+    ]
+    with_batch = {place: entry for place, entry in entries.items() if entry.bs and entry.ep[0] < epochs}
+    return Timeline(epochs, _stages(with_batch, notes), _rates(with_rate, epochs, notes))
 
 
-MAX_CHARACTERS = 32_768
-EXAMPLE = """--phases "[{'ep':0,'sz':128,'bs':512,'trndir':'-sz/160'}, {'ep':(0,5),'lr':(1.0,2.0)}]\""""
-CURLY_QUOTES = re.compile("[\u2018-\u201f]")
+def _read_entries(text: str) -> dict[str, PhaseEntry]:
+    """The entries in order, each under the name that messages give it."""
+    listed = _read_literals(text)
+    if not (isinstance(listed, list | tuple) and listed and all(isinstance(each, dict) for each in listed)):
+        raise RecipeError(f"--phases is not a list of dictionaries. Write it like {EXAMPLE}.")
+    if len(listed) > MAX_ENTRIES:
+        raise RecipeError(f"--phases has {len(listed):,} entries, over {MAX_ENTRIES}. Write a TOML recipe instead.")
+    named = {f"--phases, entry {number}": keys for number, keys in enumerate(listed, 1)}
+    return {place: _entry(keys, place) for place, keys in named.items()}
 
-_BASE64 = re.compile(r"""(b?['"])?(gA[A-Za-z0-9+/]{2}|[A-Za-z0-9+/]{24})[A-Za-z0-9+/=\s]*['"]?""")
-_NOT_LITERAL = (ast.BinOp, ast.Name, ast.Call, ast.Attribute, ast.Subscript)
 
-
-def read_literals(text: str) -> object:
+def _read_literals(text: str) -> object:
     text = text.replace("\N{NO-BREAK SPACE}", " ").strip()
     if _BASE64.fullmatch(text):
         raise RecipeError(
@@ -116,59 +165,17 @@ def read_literals(text: str) -> object:
         ) from None
 
 
-MAX_ENTRIES = 500
-
-_FOLDER = r"^(-sz/[0-9]{1,4})?/?$"
-_FOLDER_IN_WORDS = "'' for the original images, or a resized set such as '-sz/160'"
-
-
-class Entry(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-    ep: tuple[Annotated[int, Field(ge=0, le=MAX_EPOCHS)], ...] = Field(
-        min_length=1, max_length=2, description=f"an epoch from 0 to {MAX_EPOCHS}, or two as (first, end)"
-    )
-    lr: tuple[Annotated[float, Field(ge=0)], ...] = Field(
-        (), min_length=1, max_length=2, description="a number that is 0 or more, or two as (first, last)"
-    )
-    epoch_step: bool | int = Field(False, description="True")
-    bs: int = Field(0, ge=1, le=65_536, description="a whole number from 1 to 65536")
-    sz: int = Field(0, ge=8, le=8192, description="a whole number of pixels from 8 to 8192")
-    trndir: str = Field("", pattern=_FOLDER, description=_FOLDER_IN_WORDS)
-    valdir: str = Field("", pattern=_FOLDER, description=_FOLDER_IN_WORDS)
-    min_scale: float = Field(0.08, gt=0, le=1, description="a share of the image's area, above 0 and at most 1")
-    rect_val: bool = Field(False, description="True or False")
-    use_ar: bool = Field(False, description="True or False")  # rect_val's earlier name
-    keep_dl: bool = Field(False, description="True or False")
-
-    @field_validator("ep", "lr", mode="before")
-    @classmethod
-    def _as_tuple(cls, value: Any) -> Any:
-        return tuple(value) if isinstance(value, list | tuple) else (value,)
-
-
-def read_entries(text: str) -> dict[str, Entry]:
-    """The entries in order, each under the name that messages give it."""
-    listed = read_literals(text)
-    if not (isinstance(listed, list | tuple) and listed and all(isinstance(each, dict) for each in listed)):
-        raise RecipeError(f"--phases is not a list of dictionaries. Write it like {EXAMPLE}.")
-    if len(listed) > MAX_ENTRIES:
-        raise RecipeError(f"--phases has {len(listed):,} entries, over {MAX_ENTRIES}. Write a TOML recipe instead.")
-    named = {f"--phases, entry {number}": keys for number, keys in enumerate(listed, 1)}
-    return {place: _entry(keys, place) for place, keys in named.items()}
-
-
-def _entry(keys: dict[Any, Any], place: str) -> Entry:
+def _entry(keys: dict[Any, Any], place: str) -> PhaseEntry:
     for key in keys:
-        if key not in Entry.model_fields:
-            near = difflib.get_close_matches(key, Entry.model_fields, n=1) if isinstance(key, str) else []
-            advice = f"Did you mean {near[0]!r}?" if near else f"The keys are {', '.join(Entry.model_fields)}."
+        if key not in PhaseEntry.model_fields:
+            near = difflib.get_close_matches(key, PhaseEntry.model_fields, n=1) if isinstance(key, str) else []
+            advice = f"Did you mean {near[0]!r}?" if near else f"The keys are {', '.join(PhaseEntry.model_fields)}."
             raise RecipeError(f"{place}: unknown key {_shown(key)}. {advice}")
     try:
-        return Entry.model_validate(keys)
+        return PhaseEntry.model_validate(keys)
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
-    expected = Entry.model_fields[key].description
+    expected = PhaseEntry.model_fields[key].description
     if key not in keys:
         raise RecipeError(f"{place}: {key!r} is missing. Add it as {expected}.")
     raise RecipeError(f"{place}: {key!r} cannot be {_shown(keys[key])}. Make it {expected}.")
@@ -181,29 +188,7 @@ def _shown(value: object) -> str:
         return "so large a number"
 
 
-_IMAGE_KEYS = {"sz", "trndir", "valdir", "min_scale", "rect_val", "use_ar", "keep_dl"}
-
-
-def listed_phases(text: str, notes: list[str]) -> Timeline:
-    entries = read_entries(text)
-    for place, entry in entries.items():
-        _check(entry, place)
-    with_rate = {place: entry for place, entry in entries.items() if entry.lr}
-    if not any(entry.ep[0] == 0 for entry in with_rate.values()):
-        raise RecipeError("--phases gives epoch 0 no rate. Add an entry such as {'ep':(0,5),'lr':(1.0,2.0)}.")
-    epochs = max(entry.ep[-1] for entry in with_rate.values())
-    if not epochs:
-        raise RecipeError("--phases does not say when the run ends. Give the last rate a range, such as 'ep':(0,35).")
-    notes += [
-        f"{place} has no effect: the run ends after {epochs} epochs, the greatest 'ep' of an entry with 'lr'."
-        for place, entry in entries.items()
-        if entry.ep[0] >= epochs
-    ]
-    with_batch = {place: entry for place, entry in entries.items() if entry.bs and entry.ep[0] < epochs}
-    return Timeline(epochs, _stages(with_batch, notes), _rates(with_rate, epochs, notes))
-
-
-def _check(entry: Entry, place: str) -> None:
+def _check(entry: PhaseEntry, place: str) -> None:
     if len(entry.ep) == 2 and entry.ep[0] >= entry.ep[1]:
         raise RecipeError(f"{place}: 'ep' {entry.ep} holds no epoch. Write (first, end), with the end above the first.")
     if len(entry.lr) == 2 and len(entry.ep) != 2:
@@ -216,10 +201,10 @@ def _check(entry: Entry, place: str) -> None:
         raise RecipeError(f"{place} has 'bs' and no 'sz'. Add 'sz', or 'keep_dl':True to change only the batch.")
 
 
-def _stages(entries: dict[str, Entry], notes: list[str]) -> list[Stage]:
+def _stages(entries: dict[str, PhaseEntry], notes: list[str]) -> list[ImageSettings]:
     if not any(entry.ep[0] == 0 and not entry.keep_dl for entry in entries.values()):
         raise RecipeError("--phases gives epoch 0 no images. Add an entry such as {'ep':0,'sz':128,'bs':512}.")
-    stages: list[Stage] = []
+    stages: list[ImageSettings] = []
     for place, entry in sorted(entries.items(), key=lambda named: (named[1].ep[0], named[1].keep_dl)):
         start = entry.ep[0]
         given = entry.model_fields_set
@@ -236,7 +221,7 @@ def _stages(entries: dict[str, Entry], notes: list[str]) -> list[Stage]:
             source = _stored(entry.trndir)
             val_source = _stored(entry.valdir if "valdir" in given else entry.trndir)
             rect_val = entry.rect_val or entry.use_ar
-            stages.append(Stage(start, entry.sz, entry.bs, source, val_source, entry.min_scale, rect_val))
+            stages.append(ImageSettings(start, entry.sz, entry.bs, source, val_source, entry.min_scale, rect_val))
     return stages
 
 
@@ -245,7 +230,7 @@ def _stored(folder: str) -> StoredSize:
     return int(size) if size else "full"
 
 
-def _rates(entries: dict[str, Entry], epochs: int, notes: list[str]) -> list[Rate]:
+def _rates(entries: dict[str, PhaseEntry], epochs: int, notes: list[str]) -> list[Rate]:
     """Return the learning rates. Each holds until a later entry begins, whatever its own range says."""
     rates: list[Rate] = []
     until = epochs
@@ -258,7 +243,7 @@ def _rates(entries: dict[str, Entry], epochs: int, notes: list[str]) -> list[Rat
     return rates
 
 
-def _rates_of(entry: Entry, until: int, place: str, notes: list[str]) -> list[Rate]:
+def _rates_of(entry: PhaseEntry, until: int, place: str, notes: list[str]) -> list[Rate]:
     if len(entry.lr) == 1:
         return [Rate(entry.ep[0], entry.lr[0])]
     (start, end) = entry.ep
@@ -272,3 +257,13 @@ def _rates_of(entry: Entry, until: int, place: str, notes: list[str]) -> list[Ra
     if "epoch_step" in entry.model_fields_set:  # the scripts never looked at its value
         return [Rate(epoch, ramp.at(epoch)) for epoch in range(start, until)]
     return [ramp]
+
+
+def _in_force(changes: Sequence[Change], epoch: int) -> Change:
+    """Return the last entry that has begun by this epoch."""
+    return next(change for change in reversed(changes) if change.start <= epoch)
+
+
+def _tidy(rate: float, scale: float) -> float:
+    """Round away floating-point noise: 0.33599999999999997 becomes 0.336, and -1e-17 becomes 0."""
+    return 0.0 if abs(rate) < 1e-13 * scale else float(f"{rate:.13g}")

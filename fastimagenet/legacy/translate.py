@@ -1,44 +1,16 @@
 """From the 2018 flags to a recipe."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 import tomli_w
 
-from fastimagenet.legacy.phases import MAX_EPOCHS, Rate, Stage, Timeline, listed_phases
-from fastimagenet.recipe.keys import RecipeError
-from fastimagenet.recipe.recipe import Recipe, parse_recipe
-
-
-@dataclass(frozen=True)
-class Flags:
-    """The 2018 flags that decide the recipe. Where it matters whether a flag was given, its default is None."""
-
-    arch: str | None = None
-    pretrained: bool = False
-    fp16: bool = False
-    loss_scale: float | None = None
-    init_bn0: bool = False
-    no_bn_wd: bool = False
-    momentum: float = 0.9
-    weight_decay: float = 1e-4
-
-    # The schedule, as the later scripts took it
-    phases: str | None = None
-
-    # The schedule, as the earlier ones did
-    epochs: int | None = None
-    lr: float | None = None
-    lr_sched: str | None = None
-    resize_sched: str | None = None
-    batch_size: str | None = None
-    batch_sched: str | None = None
-    lr_linear_scale: bool | None = None
-    val_ar: bool | None = None
-    use_352_folder: bool | None = None
-
+from fastimagenet.legacy.phases import MAX_EPOCHS, ImageSettings, Rate, Timeline, listed_phases
+from fastimagenet.options import flag_of
+from fastimagenet.recipe.load import RecipeError, parse_recipe
+from fastimagenet.recipe.recipe import Recipe
 
 DEFAULT_EPOCHS = 45
 DEFAULT_LR = 0.1
@@ -47,16 +19,58 @@ DEFAULT_RESIZE_SCHED = "0.4,0.92"
 DEFAULT_BATCH = 192
 LAST_STAGE_BATCH = 128
 GENTLER_FROM_RANKS = 64
+_REPLACED_BY_PHASES = (
+    *("epochs", "lr", "lr_sched", "resize_sched", "batch_size", "batch_sched"),
+    *("lr_linear_scale", "val_ar", "use_352_folder"),
+)
 
 
-def three_stages(flags: Flags, ranks: int, notes: list[str]) -> Timeline:
+def translate(flags: Namespace, ranks: int) -> tuple[Recipe, list[str]]:
+    """The recipe that `flags` stood for on `ranks` GPUs, and notes on what their author may not expect."""
+    notes: list[str] = []
+    table: dict[str, Any] = {
+        "arch": "resnet50" if flags.arch is None else flags.arch,
+        "ranks": ranks,
+        "init_bn0": flags.init_bn0,
+        "no_bn_wd": flags.no_bn_wd,
+        "momentum": flags.momentum,
+        "weight_decay": flags.weight_decay,
+        "phase": _timeline(flags, ranks, notes).phases(),
+        **_precision(flags, notes),
+    }
+    if flags.pretrained and (flags.print_schedule or not flags.evaluate):  # or it names what to score
+        table["pretrained"] = True
+    return parse_recipe(tomli_w.dumps(table), "The command line", flags.overrides), notes
+
+
+def _timeline(flags: Namespace, ranks: int, notes: list[str]) -> Timeline:
+    if flags.phases is None:
+        return _three_stages(flags, ranks, notes)
+    if rivals := [flag_of(name) for name in _REPLACED_BY_PHASES if getattr(flags, name) is not None]:
+        raise RecipeError(f"--phases is the whole schedule, so {', '.join(rivals)} would be lost. Leave one side out.")
+    return listed_phases(flags.phases, notes)
+
+
+def _precision(flags: Namespace, notes: list[str]) -> dict[str, Any]:
+    scale = flags.loss_scale
+    if not flags.fp16:
+        if scale is not None:
+            notes.append("--loss-scale has no effect without --fp16.")
+        return {"precision": "fp32"}
+    if scale is None and flags.phases is None:
+        scale = 1.0
+        notes.append("The loss scale is 1, the default before --phases. The logged runs gave --loss-scale 512 or 1024.")
+    return {"precision": "fp16", "loss_scale": 1024.0 if scale is None else scale}
+
+
+def _three_stages(flags: Namespace, ranks: int, notes: list[str]) -> Timeline:
     epochs = DEFAULT_EPOCHS if flags.epochs is None else flags.epochs
     if not 1 <= epochs <= MAX_EPOCHS:
         raise RecipeError(f"--epochs cannot be {epochs}. Give a whole number from 1 to {MAX_EPOCHS}.")
     return Timeline(epochs, _stages(flags, epochs, notes), _rates(flags, epochs, ranks, notes))
 
 
-def _stages(flags: Flags, epochs: int, notes: list[str]) -> list[Stage]:
+def _stages(flags: Namespace, epochs: int, notes: list[str]) -> list[ImageSettings]:
     text = DEFAULT_RESIZE_SCHED if flags.resize_sched is None else flags.resize_sched
     marks = _rising(text)
     if len(marks) == 2 and marks[-1] <= 1:
@@ -70,9 +84,9 @@ def _stages(flags: Flags, epochs: int, notes: list[str]) -> list[Stage]:
         )
     batches = _batches(flags)
     stages = [
-        Stage(0, 128, batches[0], source=160, val_source=160),
-        Stage(middle, 224, batches[1]),
-        Stage(last, 288, batches[2], min_scale=0.5, rect_val=bool(flags.val_ar)),
+        ImageSettings(0, 128, batches[0], source=160, val_source=160),
+        ImageSettings(middle, 224, batches[1]),
+        ImageSettings(last, 288, batches[2], min_scale=0.5, rect_val=bool(flags.val_ar)),
     ]
     if flags.use_352_folder:
         stages[1] = replace(stages[1], source=352, min_scale=0.086)
@@ -88,7 +102,7 @@ def _stages(flags: Flags, epochs: int, notes: list[str]) -> list[Stage]:
     return stages
 
 
-def _batches(flags: Flags) -> list[int]:
+def _batches(flags: Namespace) -> list[int]:
     if flags.batch_sched is not None and flags.batch_size is not None:
         raise RecipeError("--batch-size and --batch-sched both set the batch. Give one of them.")
     flag, text = (
@@ -106,7 +120,7 @@ def _batches(flags: Flags) -> list[int]:
     return batches * 3 if flag == "--batch-sched" else [*batches * 2, LAST_STAGE_BATCH]
 
 
-def _rates(flags: Flags, epochs: int, ranks: int, notes: list[str]) -> list[Rate]:
+def _rates(flags: Namespace, epochs: int, ranks: int, notes: list[str]) -> list[Rate]:
     lr = DEFAULT_LR if flags.lr is None else flags.lr
     if not 0 <= lr < math.inf:
         raise RecipeError(f"--lr cannot be {lr}. Give a number that is 0 or more.")
@@ -150,47 +164,3 @@ def _rising(text: str) -> list[float]:
 
 def _are_epochs(marks: list[float], epochs: int) -> bool:
     return all(mark.is_integer() and mark <= epochs for mark in marks)
-
-
-_REPLACED_BY_PHASES = (
-    *("epochs", "lr", "lr_sched", "resize_sched", "batch_size", "batch_sched"),
-    *("lr_linear_scale", "val_ar", "use_352_folder"),
-)
-
-
-def translate(flags: Flags, ranks: int, overrides: Sequence[str] = ()) -> tuple[Recipe, list[str]]:
-    """The recipe that `flags` stood for on `ranks` GPUs, and notes on what their author may not expect."""
-    notes: list[str] = []
-    table: dict[str, Any] = {
-        "arch": "resnet50" if flags.arch is None else flags.arch,
-        "ranks": ranks,
-        "init_bn0": flags.init_bn0,
-        "no_bn_wd": flags.no_bn_wd,
-        "momentum": flags.momentum,
-        "weight_decay": flags.weight_decay,
-        "phase": _timeline(flags, ranks, notes).phases(),
-        **_precision(flags, notes),
-    }
-    if flags.pretrained:
-        table["pretrained"] = True
-    return parse_recipe(tomli_w.dumps(table), "The command line", overrides), notes
-
-
-def _timeline(flags: Flags, ranks: int, notes: list[str]) -> Timeline:
-    if flags.phases is None:
-        return three_stages(flags, ranks, notes)
-    if rivals := [f"--{name.replace('_', '-')}" for name in _REPLACED_BY_PHASES if getattr(flags, name) is not None]:
-        raise RecipeError(f"--phases is the whole schedule, so {', '.join(rivals)} would be lost. Leave one side out.")
-    return listed_phases(flags.phases, notes)
-
-
-def _precision(flags: Flags, notes: list[str]) -> dict[str, Any]:
-    scale = flags.loss_scale
-    if not flags.fp16:
-        if scale is not None:
-            notes.append("--loss-scale has no effect without --fp16.")
-        return {"precision": "fp32"}
-    if scale is None and flags.phases is None:
-        scale = 1.0
-        notes.append("The loss scale is 1, the default before --phases. The logged runs gave --loss-scale 512 or 1024.")
-    return {"precision": "fp16", "loss_scale": 1024.0 if scale is None else scale}

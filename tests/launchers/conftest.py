@@ -4,7 +4,7 @@ from ec2 import Account
 
 from fastimagenet.launchers.ec2 import cloud as requests
 from fastimagenet.launchers.ec2 import fleet, launch, resources, scripts
-from fastimagenet.launchers.ssh import RehearsedHost
+from fastimagenet.launchers.ssh import DryRunHost
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 
 
@@ -36,7 +36,7 @@ def without_ssh(monkeypatch):
         return start(self, job)
 
     monkeypatch.setattr("fastimagenet.launchers.ssh.Host.run", None)
-    monkeypatch.setattr(fleet, "Host", RehearsedHost)
+    monkeypatch.setattr(fleet, "Host", DryRunHost)
     monkeypatch.setattr(fleet, "as_tarball", bytes)
     monkeypatch.setattr(launch, "in_background", lambda *_: None)  # another process would have the real ssh
     monkeypatch.setattr(SshLauncher, "_start", noted)

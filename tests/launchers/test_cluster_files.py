@@ -16,7 +16,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.launchers import code
 from fastimagenet.launchers.config import KINDS, load_cluster
 from fastimagenet.launchers.job import Job
-from fastimagenet.launchers.slurm.launcher import SlurmLauncher
+from fastimagenet.launchers.slurm import SlurmLauncher
 from fastimagenet.launchers.ssh import Host
 
 awkward = st.text("a -'\"$()`\\;%*~#\n{}é", min_size=1, max_size=12)
@@ -34,7 +34,7 @@ def test_each_shipped_file_names_every_key_with_a_valid_value(kind, tmp_path):
     ("kind", "phrases"),
     [
         ("one-machine", ["8 processes", "fastimagenet train"]),
-        ("ssh", ["-- node4 ", "fastimagenet launch node start'", '"--seed=4"', '"--rescale"', '"NCCL_ALGO":"Ring"']),
+        ("ssh", ["-- node4 ", "fastimagenet launch node start'", '"seed":4', '"rescale":true', '"NCCL_ALGO":"Ring"']),
         ("slurm", ["#SBATCH --gpus-per-node=8", "#SBATCH --signal=USR1@120", "#SBATCH --requeue", "sbatch --parsable"]),
     ],
 )
@@ -118,8 +118,8 @@ def test_bad_files(cli, store, tmp_path, keys, phrases):
     ("text", "message"),
     [
         ('hosts = ["a"]', "kind is missing"),
-        ('Kind = "ssh"', "Did you mean 'kind'"),
-        ('[cluster]\nkind = "ssh"', r"kind stands below \[cluster\]"),
+        ('Kind = "ssh"', 'kind is missing. Add a line such as kind = "ssh"'),
+        ('[cluster]\nkind = "ssh"', "above any line in brackets"),
         pytest.param("a = " + "[" * 5000, "not valid TOML", id="nested"),
     ],
 )

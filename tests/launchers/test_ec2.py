@@ -22,7 +22,7 @@ from fastimagenet.launchers.ec2.resources import Resources
 from fastimagenet.launchers.ec2.scripts import OVER_MARK
 from fastimagenet.launchers.job import Outcome
 from fastimagenet.launchers.node import _record_last_failure
-from fastimagenet.launchers.ssh import RehearsedHost, UnreachableError
+from fastimagenet.launchers.ssh import DryRunHost, UnreachableError
 from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
 
 
@@ -87,7 +87,7 @@ def test_a_detached_run_is_locked_down_and_tagged_and_stop_finds_it(cli, account
     attribute = account.ec2.describe_instance_attribute(InstanceId=instances[0]["InstanceId"], Attribute="userData")
     user_data = base64.b64decode(attribute["UserData"]["Value"]).decode()
     assert "shutdown -h +130" in user_data and OVER_MARK in user_data
-    assert (without_ssh[0].mark_when_over, without_ssh[0].options[-1]) == (OVER_MARK, "--watch-spot")
+    assert (without_ssh[0].mark_when_over, without_ssh[0].options.watch_spot) == (OVER_MARK, True)
     assert "dummy" not in user_data.lower()
 
     cli(*account.command()).refused("already has instances")
@@ -162,7 +162,7 @@ def test_nothing_is_left_whichever_step_of_a_launch_fails(cli, account, without_
         real(self)
 
     monkeypatch.setattr(Cloud, "_send", may_fail(Cloud._send, CloudError("No.", "Denied"), CloudError("No network.")))
-    monkeypatch.setattr(RehearsedHost, "run", may_fail(RehearsedHost.run, UserError("No."), UnreachableError("Cut.")))
+    monkeypatch.setattr(DryRunHost, "run", may_fail(DryRunHost.run, UserError("No."), UnreachableError("Cut.")))
     monkeypatch.setattr(Resources, "release", release)
     monkeypatch.setattr("fastimagenet.launchers.ec2.checks.check_requirements", lambda *_: None)
     command = account.command("--detach")
@@ -184,14 +184,14 @@ def test_nothing_is_left_whichever_step_of_a_launch_fails(cli, account, without_
 
 
 def test_a_broken_connection_costs_a_restart_and_not_the_fleet(cli, account, without_ssh, monkeypatch):
-    ask, troubles = RehearsedHost.ask, [TransientError("The download broke off."), UnreachableError("ssh failed.")]
+    ask, troubles = DryRunHost.ask, [TransientError("The download broke off."), UnreachableError("ssh failed.")]
 
     def troubled(self, verb, *arguments, **request):
         if verb == "stage" and self.name == account.instances()[0]["InstanceId"] and troubles:
             raise troubles.pop()
         return ask(self, verb, *arguments, **request)
 
-    monkeypatch.setattr(RehearsedHost, "ask", troubled)
+    monkeypatch.setattr(DryRunHost, "ask", troubled)
     err = cli(*account.command()).ok().err
     assert (err.count("Starting again"), err.count("Rented"), err.count("Installing")) == (2, 1, 1)
     troubles += [TransientError("The download broke off.")] * 2
@@ -226,7 +226,7 @@ def test_a_failure_is_recorded_for_a_launcher_that_may_have_died(account, tmp_pa
     job |= {"mark_when_over": str(tmp_path / "over"), "mark_only_when_finished": True}
     daemon = Daemon(job["run"], "here")
     place = {"machines": 1, "address": "127.0.0.1", "first": True}
-    daemon.start(["launch", "node", "run"], json.dumps({"host": "here", "job": job, "place": place}))
+    daemon.start({"host": "here", "job": job, "place": place})
     wait_until(daemon.outcome)
     assert f"here: {daemon.outcome().message}" in aws.download(account.bucket, "run/last-failure.txt").decode()
     assert not (tmp_path / "over").exists()
@@ -239,7 +239,7 @@ def test_a_machine_that_the_launcher_stops_does_not_end_itself(store, recipe, tm
     place = {"machines": 2, "address": "127.0.0.1", "first": True}
     daemon = Daemon(job["run"], "here")
     request = {"host": "here", "job": job | {"mark_when_over": str(mark)}, "place": place}
-    daemon.start(["launch", "node", "run"], json.dumps(request))
+    daemon.start(request)
     wait_until(lambda: "The route to" in str(list(daemon.lines(0))))
     daemon.stop()
     assert (daemon.outcome().kind, mark.exists()) == ("stopped", False)

@@ -16,7 +16,7 @@ from fastimagenet.errors import LostPeerError, StoppedError
 from fastimagenet.launchers import fleet
 from fastimagenet.launchers.ec2 import launch
 from fastimagenet.launchers.job import Outcome
-from fastimagenet.launchers.ssh import RehearsedHost, UnreachableError
+from fastimagenet.launchers.ssh import DryRunHost, UnreachableError
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 
 
@@ -62,7 +62,7 @@ def test_status_says_when_no_replacement_was_to_be_had(cli, account, background,
 
 
 def test_an_hour_without_a_network_does_not_stop_a_detached_run(background, without_ssh, monkeypatch):
-    request, minutes = RehearsedHost.request, itertools.count()
+    request, minutes = DryRunHost.request, itertools.count()
 
     class Clock:
         monotonic = staticmethod(lambda: 60 * next(minutes))
@@ -75,7 +75,7 @@ def test_an_hour_without_a_network_does_not_stop_a_detached_run(background, with
         return request(host, verb, *arguments, **named)
 
     monkeypatch.setattr(fleet, "time", Clock)
-    monkeypatch.setattr(RehearsedHost, "request", offline_at_first)
+    monkeypatch.setattr(DryRunHost, "request", offline_at_first)
     background()
     assert len(without_ssh) == 1
 

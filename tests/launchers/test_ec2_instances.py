@@ -1,7 +1,6 @@
 """What happens on a new instance. Its scripts run here in a real shell, with stubs for all that needs root."""
 
 import contextlib
-import json
 import os
 import shutil
 import socket
@@ -18,7 +17,7 @@ from fastimagenet.launchers.code import as_tarball
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.daemon import Daemon
 from fastimagenet.launchers.ec2 import scripts
-from fastimagenet.launchers.ssh import Host, RehearsedHost, UnreachableError
+from fastimagenet.launchers.ssh import DryRunHost, Host, UnreachableError
 
 HARMLESS = (
     "cat",
@@ -203,7 +202,7 @@ def test_an_instance_ends_itself_once_it_has_no_reason_to_stay(instance, reason,
     if reason == "job":  # which waits for a second machine
         job = {"data": str(store), "run": "run", "recipe": recipe.read_text(), "procs": 1}
         place = {"machines": 2, "address": "127.0.0.1", "first": True}
-        daemon.start(["launch", "node", "run"], json.dumps({"host": "here", "job": job, "place": place}))
+        daemon.start({"host": "here", "job": job, "place": place})
     with instance.service() as service:
         try:
             assert instance.stays_up(service)
@@ -233,7 +232,7 @@ def test_one_of_two_abandoned_instances_keeps_a_local_run(
         monkeypatch.setenv("XDG_STATE_HOME", str(instance.root))
         daemon = Daemon("run", name)
         place = {"machines": 2, "address": "127.0.0.1", "first": name == "first"}
-        daemon.start(["launch", "node", "run"], json.dumps({"host": name, "job": job, "place": place}))
+        daemon.start({"host": name, "job": job, "place": place})
         wait_until(daemon.outcome)
         (instance.root / "home/run").mkdir()
         (instance.root / "home/run/run.json").touch()
@@ -250,7 +249,7 @@ def test_one_of_two_abandoned_instances_keeps_a_local_run(
 
 
 def test_instances_that_wait_for_another_are_told_to_stay(cli, account, without_ssh, monkeypatch):
-    run, reminded = RehearsedHost.run, set()
+    run, reminded = DryRunHost.run, set()
 
     def slow_to_install(host, words, seconds):
         if words == ["touch", scripts.WANTED_MARK]:
@@ -260,7 +259,7 @@ def test_instances_that_wait_for_another_are_told_to_stay(cli, account, without_
         return run(host, words, seconds)
 
     monkeypatch.setattr("fastimagenet.launchers.ec2.fleet.REMINDER_SECONDS", 0.05)
-    monkeypatch.setattr(RehearsedHost, "run", slow_to_install)
+    monkeypatch.setattr(DryRunHost, "run", slow_to_install)
     cli(*account.command()).ok()
     assert reminded == {each["InstanceId"] for each in account.instances("terminated")}
 

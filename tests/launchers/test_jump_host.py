@@ -40,7 +40,7 @@ def test_no_connection_is_dropped_and_all_can_be_open_at_once(network, monkeypat
             remote.send(host.name.encode())
             return remote.finish()
 
-    assert on_all(hosts, echo) == [host.name for host in hosts]
+    assert on_all(hosts, echo) == {host: host.name for host in hosts}
 
 
 def test_a_connection_that_other_users_crowd_out_is_tried_again(network):
@@ -60,9 +60,9 @@ def test_a_refused_key_or_a_host_that_is_down_is_not_tried_again(network, monkey
     (host,) = hosts_behind(network, 1)
     monkeypatch.setattr(ssh, "_PAUSES_AFTER_DROPS", ("a pause that would raise",))
     network.machines[0].kill()
-    assert "forwarding failed" in str(on_each([host], Host.ping)[0])
+    assert "forwarding failed" in str(on_each([host], Host.ping)[host])
     (network.root / "key.pub").write_text("")
-    assert "Permission denied" in str(on_each([host], Host.ping)[0])
+    assert "Permission denied" in str(on_each([host], Host.ping)[host])
 
 
 def test_after_ctrl_c_no_host_that_waited_for_its_turn_gets_the_command(network, monkeypatch):

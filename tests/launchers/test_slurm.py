@@ -16,7 +16,7 @@ from own_code import SET_OBJECTIVE, digest_in, recorded_digest, write_objective
 from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, assert_same_run, checkpoints_in, run, start, stub_commands, wait_until
 
-from fastimagenet.launchers.slurm import launcher as queue
+from fastimagenet.launchers import slurm as queue
 
 CONFIG = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -312,8 +312,8 @@ def test_the_script_claims_no_save_of_its_own(submit, tmp_path):
 
 
 def test_ranks_wait_for_a_save_for_all_of_signal_seconds(submit):
-    assert '"--timeout=900"' in submit("run", "--dry-run", signal_seconds=900).out
-    assert "--timeout=900" not in submit("run", "--dry-run", "--timeout=50", signal_seconds=900).out
+    assert '"timeout":900' in submit("run", "--dry-run", signal_seconds=900).out
+    assert '"timeout":50' in submit("run", "--dry-run", "--timeout=50", signal_seconds=900).out
 
 
 @pytest.mark.slow

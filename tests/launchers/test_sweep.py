@@ -15,7 +15,7 @@ from support import FASTIMAGENET, assert_same_run, files_of, run, start, wait_un
 
 import fastimagenet as fi
 from fastimagenet.launchers.sweep import local
-from fastimagenet.launchers.sweep.grid import Grid, Setting, split_values
+from fastimagenet.launchers.sweep.grid import Grid, GridPoint, split_values
 from fastimagenet.launchers.sweep.plan import place_runs
 
 RECIPE = 'arch = "tiny:resnet"\nranks = 1\nprecision = "fp32"\n[[phase]]\nepochs = 2\nsize = 16\nbatch = 10\nlr = 0.1\n'
@@ -48,7 +48,7 @@ def test_values_are_split_only_between_them(values):
 @given(st.lists(st.text(max_size=4) | st.text("aA/", min_size=120, max_size=300), min_size=1, max_size=5))
 def test_names_are_safe_and_unique(tmp_path_factory, labels):
     base, out = fi.Recipe.load("demo"), tmp_path_factory.getbasetemp() / "absent"
-    settings = [Setting(base.replace(patience=n), [], [label, label]) for n, label in enumerate(labels)]
+    settings = [GridPoint(base.replace(patience=n), [], [label, label]) for n, label in enumerate(labels)]
     names = [str(run.folder.relative_to(out)) for run in place_runs(out, settings, range(2), "data", None)]
     assert len({name.lower() for name in names}) == 2 * len(labels)
     assert all(re.fullmatch(r"\w[\w.-]{0,200}", name, re.ASCII) for name in names)
@@ -65,7 +65,7 @@ def test_a_dry_run_lists_the_grid_with_seeds_outermost(cli, words, tmp_path):
 
 def test_schedules_tables_and_equal_recipes(schedule):
     vary = ["phase.1.lr=0.5", "lr=0.2,0.20", "arch_options={a = 1, b = 2},{a = 3}"]
-    recipes = [each.recipe for each in Grid([str(schedule), "demo"], vary).settings()]
+    recipes = [each.recipe for each in Grid([str(schedule), "demo"], vary).points()]
     assert [(each.epochs, each.arch_options) for each in recipes] == [
         (epochs, options) for epochs in (2, 6) for options in ({"a": 1, "b": 2}, {"a": 3})
     ]

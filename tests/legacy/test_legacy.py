@@ -8,6 +8,7 @@ import shlex
 import shutil
 import sys
 import time
+from argparse import Namespace
 
 import filelock
 import pytest
@@ -20,7 +21,8 @@ from support import assert_same_run, files_of, rows_of, run, wait_until
 
 from fastimagenet.data.store.reader import Store
 from fastimagenet.legacy.packing import QUEUE_NAME, place_of_copy
-from fastimagenet.legacy.translate import Flags, translate
+from fastimagenet.legacy.parser import parse
+from fastimagenet.legacy.translate import translate
 from fastimagenet.recipe import RecipeError, builtin_recipes, load_recipe, parse_recipe, plan_epochs
 
 LOGGED = "--fp16 --init-bn0 --lr-sched 0.14,0.47,0.78,0.95 --resize-sched 0.4,0.92 "
@@ -124,6 +126,10 @@ def listed(numbers):
     return ",".join(map(str, numbers))
 
 
+def flags_with(**given):
+    return Namespace(**vars(parse([])) | given)
+
+
 @given(
     st.integers(1, 30),
     st.floats(0.001, 5),
@@ -136,7 +142,7 @@ def listed(numbers):
 )
 def test_flags_give_the_old_rate_at_every_step(epochs, lr, drops, resizes, batches, ranks, bn0, scaled):
     schedules = {"lr_sched": listed(drops), "resize_sched": listed(resizes), "batch_sched": listed(batches)}
-    recipe, _ = translate(Flags(epochs=epochs, lr=lr, init_bn0=bn0, lr_linear_scale=scaled, **schedules), ranks)
+    recipe, _ = translate(flags_with(epochs=epochs, lr=lr, init_bn0=bn0, lr_linear_scale=scaled, **schedules), ranks)
     plan, span = plan_epochs(recipe, 10 * ranks), epochs * drops[0] + 0.5
     assert len(plan) == epochs
     for epoch in plan:
@@ -164,7 +170,7 @@ def test_a_ramp_carries_on_across_changes_of_batch(ramps, batches):
         entries.append({"ep": (start, start + length), "lr": (first, last)} | ({"epoch_step": True} if stepped else {}))
         ramp_of += [(start, length, first, last, stepped)] * length
     entries += [{"ep": epoch, "bs": batch, "keep_dl": True} for epoch, batch in batches.items()]
-    plan, batch = plan_epochs(translate(Flags(phases=repr(entries)), 1)[0], 10), 5
+    plan, batch = plan_epochs(translate(flags_with(phases=repr(entries)), 1)[0], 10), 5
     for epoch, (start, length, first, last, stepped) in zip(plan, ramp_of, strict=True):
         batch = batches.get(epoch.number, batch)
         assert (epoch.phase.batch, epoch.phase.size, epoch.phase.source, epoch.phase.min_scale) == (batch, 64, 80, 0.3)
@@ -181,7 +187,7 @@ odd_entries = st.dictionaries(keys, values | st.tuples(values, values)).map(lamb
 @given(odd_entries | st.text("[]{}(),:'-+*.019eplr \n\0\\"))
 def test_any_phases_are_a_recipe_or_one_clear_error(text):
     try:
-        assert translate(Flags(phases=text), 8)[0].epochs >= 2
+        assert translate(flags_with(phases=text), 8)[0].epochs >= 2
     except RecipeError as error:
         assert str(error).startswith("--phases")
 

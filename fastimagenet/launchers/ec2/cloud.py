@@ -10,7 +10,6 @@ from fastimagenet.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
-
 SETTLING_SECONDS = (0.5, 1, 2, 4, 8)
 RETRY_SECONDS = 5.0
 # AWS is busy or out of reach. No code means that it could not be asked.
@@ -82,7 +81,7 @@ class Cloud:
             raise CloudError(f"Cannot ask AWS: {error}. Check your credentials and the network.") from None
 
 
-class RehearsedCloud(Cloud):
+class DryRunCloud(Cloud):
     dry_run = True
 
     def __init__(self, region: str) -> None:

@@ -1,4 +1,4 @@
-"""Rented instances as a fleet: given this installation's code, and replaced when they are taken away."""
+"""Rented instances as a fleet: found in any zone, given this installation's code, and replaced when taken away."""
 
 import logging
 import math
@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from fastimagenet.errors import LostPeerError, StoppedError, TransientError, UserError, printable, some_of
@@ -26,11 +25,11 @@ from fastimagenet.launchers.ec2.scripts import (
 )
 from fastimagenet.launchers.ec2.site import Reservation, Site, as_utc, network_interfaces
 from fastimagenet.launchers.fleet import Fleet
-from fastimagenet.launchers.ssh import Host, RehearsedHost, on_all
+from fastimagenet.launchers.ssh import DryRunHost, Host, on_all
 from fastimagenet.storage.s3 import is_s3
+from fastimagenet.utils.files import state_folder
 
 log = logging.getLogger(__name__)
-
 
 RETRY_SECONDS = 30.0
 _NOT_OFFERED = "Unsupported"  # waiting does not change this one
@@ -45,106 +44,6 @@ _REFUSALS = {
     "VcpuLimitExceeded": "your vCPU quota is used up",
     _NOT_OFFERED: "EC2 does not offer this set-up",
 }
-
-
-class Renter:
-    def __init__(self, resources: Resources, cluster: Ec2, site: Site) -> None:
-        self._resources = resources
-        self._cluster = cluster
-        self.site = site
-        self._subnet = site.subnets[0]
-        self.deadline: float | None = None  # when the instances end themselves; known once the first are rented
-
-    def rent(self, count: int, latest: float = math.inf) -> list[str]:
-        """Start `count` instances, all or none, and return their ids. It waits for them until `latest` at most."""
-        cluster = self._cluster
-        replacing = self.deadline is not None
-        patience = max(60 * cluster.capacity_wait_minutes, cluster.wait_seconds * replacing)
-        give_up_at = min(time.time() + patience, latest)
-        said = ""
-        # A replacement has to be in the zone of those that remain, since EFA does not cross zones.
-        subnets = [self._subnet] if count < cluster.nodes else list(self.site.subnets)
-        refusals: dict[str, str] = {}
-        while True:
-            for subnet in list(subnets):
-                try:
-                    if self._reservation_has_started():
-                        return self._rent_in(subnet, count)
-                    refusals[subnet["AvailabilityZone"]] = "the reservation has not started"
-                except CloudError as error:
-                    if error.code not in _REFUSALS:
-                        raise
-                    refusals[subnet["AvailabilityZone"]] = f"{_REFUSALS[error.code]} ({error.code})"
-                    if error.code == _NOT_OFFERED:
-                        subnets.remove(subnet)
-                        if not subnets and len(set(refusals.values())) == 1:
-                            raise
-            why = f"{count} {cluster.instance_type}: " + "; ".join(
-                f"in {zone}, {each}" for zone, each in refusals.items()
-            )
-            if not subnets or time.time() >= give_up_at:
-                raise UserError(
-                    f"Could not rent {why}. Raise capacity_wait_minutes, or try fewer nodes, another region or a "
-                    "reservation."
-                )
-            if why != said:
-                log.info("Waiting up to %d minutes for %s.", math.ceil((give_up_at - time.time()) / 60), said := why)
-            time.sleep(max(min(RETRY_SECONDS, give_up_at - time.time()), 0))
-            if self._resources.is_cancelled():
-                raise StoppedError("`launch stop` or another launch of this run has ended the wait.")
-
-    def _reservation_has_started(self) -> bool:
-        if not self._cluster.reservation or self._resources.cloud.dry_run:
-            return True
-        reservation = Reservation.find(self._resources.cloud, self._cluster.reservation)
-        reservation.check(self._cluster)  # it may have failed, or come to its end, during the wait
-        return reservation.is_active
-
-    def _rent_in(self, subnet: dict[str, Any], count: int) -> list[str]:
-        block_end = self.site.reservation and self.site.reservation.ends_at()
-        deadline = self.deadline or min(
-            time.time() + 3600 * (self._cluster.max_hours or math.inf), block_end or math.inf
-        )
-        rented = self._resources.run_instances(self._request(subnet, count, deadline))
-        self._subnet = subnet
-        self.deadline = deadline
-        log.info("Rented %s in %s.", some_of(rented), subnet["AvailabilityZone"])
-        return rented
-
-    def _request(self, subnet: dict[str, Any], count: int, deadline: float) -> dict[str, Any]:
-        cluster = self._cluster
-        site = self.site
-        resources = self._resources
-        in_network = {"SubnetId": subnet["SubnetId"], "Groups": [resources.security_group], "DeleteOnTermination": True}
-        disk = {"VolumeSize": cluster.disk_gb, "VolumeType": "gp3", "Iops": 6000, "Throughput": 1000}
-        tagged = ("instance", "volume", "network-interface", *["spot-instances-request"] * cluster.spot)
-        request: dict[str, Any] = {
-            "ImageId": site.image["ImageId"],
-            "InstanceType": cluster.instance_type,
-            "MinCount": count,
-            "MaxCount": count,
-            "KeyName": cluster.key_name,
-            "IamInstanceProfile": {"Name": cluster.instance_profile},
-            "NetworkInterfaces": [each | in_network for each in network_interfaces(cluster, site.kind)],
-            "BlockDeviceMappings": [
-                {"DeviceName": site.image["RootDeviceName"], "Ebs": disk | {"DeleteOnTermination": True}}
-            ],
-            "MetadataOptions": {"HttpTokens": "required"},
-            "InstanceInitiatedShutdownBehavior": "terminate",
-            "UserData": user_data(cluster, deadline),
-            "ClientToken": uuid.uuid4().hex,  # so that a request which boto3 repeats rents nothing twice
-            "TagSpecifications": resources.tags(*tagged),
-        }
-        if site.reservation:  # which has its own place, and cannot join a new placement group
-            return request | site.reservation.launch_keys()
-        can_cluster = "cluster" in site.kind.get("PlacementGroupInfo", {}).get("SupportedStrategies", ())
-        if can_cluster and cluster.nodes > 1 and (group := resources.placement_group(subnet["AvailabilityZone"])):
-            request["Placement"] = {"GroupName": group}
-        if cluster.spot:
-            request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
-        return request
-
-
 # The largest types, and bare-metal ones, can take 20 minutes to boot.
 BOOT_SECONDS = 1800
 INSTALL_SECONDS = 2400
@@ -156,12 +55,13 @@ REMINDER_SECONDS = 60.0
 class Ec2Fleet(Fleet):
     is_rented = True
 
-    def __init__(self, resources: Resources, cluster: Ec2, known_hosts: Path, renter: Renter | None = None) -> None:
+    def __init__(self, resources: Resources, cluster: Ec2, renter: "Renter | None" = None) -> None:
         """Without a `renter`, it can only find the instances that a run has."""
         super().__init__([], cluster.wait_seconds)
         self._resources = resources
         self._cluster = cluster
-        self._known_hosts = known_hosts
+        if not resources.cloud.dry_run:
+            state_folder().mkdir(parents=True, exist_ok=True)
         self._renter = renter
         self._installed: set[Host] = set()
         self._boot_deadline = 0.0
@@ -288,9 +188,9 @@ class Ec2Fleet(Fleet):
         name = instance["InstanceId"]
         address = instance.get("PublicIpAddress") if cluster.public_ip else None
         # A new machine's key cannot be known beforehand. It is kept by instance, since addresses are reused.
-        known = str(self._known_hosts).replace("%", "%%")
+        known = str(state_folder() / "ec2_known_hosts").replace("%", "%%")
         options = ("StrictHostKeyChecking=accept-new", f'UserKnownHostsFile="{known}"', f"HostKeyAlias={name}")
-        return (RehearsedHost if self._resources.cloud.dry_run else Host)(
+        return (DryRunHost if self._resources.cloud.dry_run else Host)(
             name,
             f"{cluster.user}@{address or instance['PrivateIpAddress']}",
             ("env", f"PYTHONPATH={CODE}", python_on_instances(cluster), "-m", "fastimagenet"),
@@ -306,3 +206,103 @@ class Ec2Fleet(Fleet):
                 if line.startswith(WARNING_MARK):
                     log.warning("%s: %s", host.name, printable(line.removeprefix(WARNING_MARK)))
         self._installed.add(host)
+
+
+class Renter:
+    """Asks for instances in each zone in turn, and waits while EC2 has none."""
+
+    def __init__(self, resources: Resources, cluster: Ec2, site: Site) -> None:
+        self._resources = resources
+        self._cluster = cluster
+        self.site = site
+        self._subnet = site.subnets[0]
+        self.deadline: float | None = None  # when the instances end themselves; known once the first are rented
+
+    def rent(self, count: int, latest: float = math.inf) -> list[str]:
+        """Start `count` instances, all or none, and return their ids. It waits for them until `latest` at most."""
+        cluster = self._cluster
+        replacing = self.deadline is not None
+        patience = max(60 * cluster.capacity_wait_minutes, cluster.wait_seconds * replacing)
+        give_up_at = min(time.time() + patience, latest)
+        said = ""
+        # A replacement has to be in the zone of those that remain, since EFA does not cross zones.
+        subnets = [self._subnet] if count < cluster.nodes else list(self.site.subnets)
+        refusals: dict[str, str] = {}
+        while True:
+            for subnet in list(subnets):
+                try:
+                    if self._reservation_has_started():
+                        return self._rent_in(subnet, count)
+                    refusals[subnet["AvailabilityZone"]] = "the reservation has not started"
+                except CloudError as error:
+                    if error.code not in _REFUSALS:
+                        raise
+                    refusals[subnet["AvailabilityZone"]] = f"{_REFUSALS[error.code]} ({error.code})"
+                    if error.code == _NOT_OFFERED:
+                        subnets.remove(subnet)
+                        if not subnets and len(set(refusals.values())) == 1:
+                            raise
+            why = f"{count} {cluster.instance_type}: " + "; ".join(
+                f"in {zone}, {each}" for zone, each in refusals.items()
+            )
+            if not subnets or time.time() >= give_up_at:
+                raise UserError(
+                    f"Could not rent {why}. Raise capacity_wait_minutes, or try fewer nodes, another region or a "
+                    "reservation."
+                )
+            if why != said:
+                log.info("Waiting up to %d minutes for %s.", math.ceil((give_up_at - time.time()) / 60), said := why)
+            time.sleep(max(min(RETRY_SECONDS, give_up_at - time.time()), 0))
+            if self._resources.is_cancelled():
+                raise StoppedError("`launch stop` or another launch of this run has ended the wait.")
+
+    def _reservation_has_started(self) -> bool:
+        if not self._cluster.reservation or self._resources.cloud.dry_run:
+            return True
+        reservation = Reservation.find(self._resources.cloud, self._cluster.reservation)
+        reservation.check(self._cluster)  # it may have failed, or come to its end, during the wait
+        return reservation.is_active
+
+    def _rent_in(self, subnet: dict[str, Any], count: int) -> list[str]:
+        block_end = self.site.reservation and self.site.reservation.ends_at()
+        deadline = self.deadline or min(
+            time.time() + 3600 * (self._cluster.max_hours or math.inf), block_end or math.inf
+        )
+        rented = self._resources.run_instances(self._request(subnet, count, deadline))
+        self._subnet = subnet
+        self.deadline = deadline
+        log.info("Rented %s in %s.", some_of(rented), subnet["AvailabilityZone"])
+        return rented
+
+    def _request(self, subnet: dict[str, Any], count: int, deadline: float) -> dict[str, Any]:
+        cluster = self._cluster
+        site = self.site
+        resources = self._resources
+        in_network = {"SubnetId": subnet["SubnetId"], "Groups": [resources.security_group], "DeleteOnTermination": True}
+        disk = {"VolumeSize": cluster.disk_gb, "VolumeType": "gp3", "Iops": 6000, "Throughput": 1000}
+        tagged = ("instance", "volume", "network-interface", *["spot-instances-request"] * cluster.spot)
+        request: dict[str, Any] = {
+            "ImageId": site.image["ImageId"],
+            "InstanceType": cluster.instance_type,
+            "MinCount": count,
+            "MaxCount": count,
+            "KeyName": cluster.key_name,
+            "IamInstanceProfile": {"Name": cluster.instance_profile},
+            "NetworkInterfaces": [each | in_network for each in network_interfaces(cluster, site.kind)],
+            "BlockDeviceMappings": [
+                {"DeviceName": site.image["RootDeviceName"], "Ebs": disk | {"DeleteOnTermination": True}}
+            ],
+            "MetadataOptions": {"HttpTokens": "required"},
+            "InstanceInitiatedShutdownBehavior": "terminate",
+            "UserData": user_data(cluster, deadline),
+            "ClientToken": uuid.uuid4().hex,  # so that a request which boto3 repeats rents nothing twice
+            "TagSpecifications": resources.tags(*tagged),
+        }
+        if site.reservation:  # which has its own place, and cannot join a new placement group
+            return request | site.reservation.launch_keys()
+        can_cluster = "cluster" in site.kind.get("PlacementGroupInfo", {}).get("SupportedStrategies", ())
+        if can_cluster and cluster.nodes > 1 and (group := resources.placement_group(subnet["AvailabilityZone"])):
+            request["Placement"] = {"GroupName": group}
+        if cluster.spot:
+            request["InstanceMarketOptions"] = {"MarketType": "spot", "SpotOptions": {"SpotInstanceType": "one-time"}}
+        return request

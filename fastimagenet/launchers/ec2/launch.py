@@ -13,30 +13,20 @@ from pathlib import Path
 from fastimagenet.errors import LostPeerError, UserError, some_of
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.checks import check_launch
-from fastimagenet.launchers.ec2.cloud import Cloud, RehearsedCloud
+from fastimagenet.launchers.ec2.cloud import Cloud, DryRunCloud
 from fastimagenet.launchers.ec2.fleet import Ec2Fleet, Renter
 from fastimagenet.launchers.ec2.resources import Resources, name_of
 from fastimagenet.launchers.ec2.scripts import FIRST_ADDRESS, OVER_MARK, SCRATCH
 from fastimagenet.launchers.ec2.site import Site
-from fastimagenet.launchers.job import LAST_FAILURE, WATCH_SPOT, HostState, Job
-from fastimagenet.launchers.ssh import rehearsal
+from fastimagenet.launchers.job import LAST_FAILURE, Job, StatusRow
+from fastimagenet.launchers.ssh import only_warnings
 from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
 from fastimagenet.runs.locate import is_finished
-from fastimagenet.storage.s3 import S3Prefix
+from fastimagenet.storage.s3 import S3Prefix, is_s3
 from fastimagenet.utils.files import sole_writer, state_folder, user_path
 from fastimagenet.utils.processes import undisturbed
 
 log = logging.getLogger(__name__)
-
-
-def in_background(work: Callable[[], None], log_file: Path) -> None:
-    """Do `work` in a process that outlives this one and its terminal."""
-    command = [sys.executable, "-u", "-m", "fastimagenet", "launch", "node", "background"]
-    with log_file.open("ab") as output:
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
-    assert process.stdin
-    with process.stdin:
-        pickle.dump(work, process.stdin)
 
 
 class Ec2Launcher:
@@ -50,10 +40,10 @@ class Ec2Launcher:
         resources = self._resources
         if not (site := self._check(job, detach)):
             return
-        if job.command == "train" and not (job.run_on_s3 or resources.cloud.dry_run):
+        if job.command == "train" and not (is_s3(job.run) or resources.cloud.dry_run):
             with sole_writer(user_path(job.run)):
                 pass  # RUN will have to be written here in the end
-        fleet = self._fleet(Renter(resources, self._cluster, site))
+        fleet = Ec2Fleet(resources, self._cluster, Renter(resources, self._cluster, site))
         resources.release()  # the groups of a detached run that has ended
         resources.claim(site.subnets[0]["VpcId"])
         with self._releasing(only_on_failure=detach), self._attending(fleet, job):
@@ -69,19 +59,19 @@ class Ec2Launcher:
                 log.info("A process here replaces the instances that EC2 takes back, and logs to %s.", log_file)
 
     def dry_run(self, job: Job, *, detach: bool) -> None:
-        with rehearsal():
-            Ec2Launcher(self._cluster, self._run, RehearsedCloud).launch(job, detach=detach)
+        with only_warnings():
+            Ec2Launcher(self._cluster, self._run, DryRunCloud).launch(job, detach=detach)
 
-    def status(self) -> list[HostState]:
-        rows = SshLauncher(self._fleet().find(), self._run).status()
+    def status(self) -> list[StatusRow]:
+        rows = SshLauncher(self._running(), self._run).status()
         self._resources.report_use()
         return rows
 
     def logs(self, *, follow: bool) -> None:
-        SshLauncher(self._fleet().find(), self._run).logs(follow=follow)
+        SshLauncher(self._running(), self._run).logs(follow=follow)
 
     def stop(self) -> None:
-        fleet = self._fleet().find()
+        fleet = self._running()
         with self._releasing():
             self._resources.cancel()
             if self._run:
@@ -120,10 +110,10 @@ class Ec2Launcher:
         return site
 
     def _for_instances(self, job: Job, site: Site, detach: bool) -> Job:
-        job = job.model_copy(deep=True)
+        job = job.model_copy()
         # boto3 takes its credentials from the instance, but not its region. It reads only the first of these.
         job.env = dict.fromkeys(("AWS_DEFAULT_REGION", "AWS_REGION"), self._cluster.region) | job.env
-        if job.run_on_s3:  # the instances can then shut down, though a launcher that stays reuses them after a failure
+        if is_s3(job.run):  # the instances can then shut down, though a launcher that stays reuses them after a failure
             job.mark_when_over = OVER_MARK
             job.mark_only_when_finished = self._cluster.spot or not detach
         else:
@@ -131,13 +121,11 @@ class Ec2Launcher:
         if site.stages_on_nvme:
             job.env["FASTIMAGENET_SCRATCH"] = SCRATCH
         if self._cluster.spot and job.command == "train":
-            job.options.append(WATCH_SPOT)
+            job = job.with_options(watch_spot=True)
         return job
 
-    def _fleet(self, renter: Renter | None = None) -> Ec2Fleet:
-        if not self._resources.cloud.dry_run:
-            state_folder().mkdir(parents=True, exist_ok=True)
-        return Ec2Fleet(self._resources, self._cluster, state_folder() / "ec2_known_hosts", renter)
+    def _running(self) -> Ec2Fleet:
+        return Ec2Fleet(self._resources, self._cluster).find()
 
     @contextmanager
     def _releasing(self, *, only_on_failure: bool = False) -> Iterator[None]:
@@ -160,3 +148,13 @@ class Ec2Launcher:
             if release:
                 with undisturbed("Still releasing the machines."):
                     resources.release()
+
+
+def in_background(work: Callable[[], None], log_file: Path) -> None:
+    """Do `work` in a process that outlives this one and its terminal."""
+    command = [sys.executable, "-u", "-m", "fastimagenet", "launch", "node", "background"]
+    with log_file.open("ab") as output:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True)
+    assert process.stdin
+    with process.stdin:
+        pickle.dump(work, process.stdin)

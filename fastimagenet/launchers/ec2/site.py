@@ -1,4 +1,4 @@
-"""Where and on what the instances are rented: the image, the zones and the network cards."""
+"""Where and on what the instances are rented: the reservation, the image, the zones and the network cards."""
 
 import datetime
 import time
@@ -14,6 +14,7 @@ BLOCK_END_SECONDS = 1800
 ULTRASERVER_END_SECONDS = 3600
 LEAST_SECONDS = 1800  # to boot, install and stage, and still train
 _NOT_YET = ("pending", "scheduled", "payment-pending", "assessing", "delayed")
+AMI_PARAMETER = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,6 @@ def as_utc(timestamp: float) -> str:
     return f"{datetime.datetime.fromtimestamp(timestamp, datetime.UTC):%Y-%m-%d %H:%M} UTC"
 
 
-AMI_PARAMETER = "/aws/service/deeplearning/ami/{architecture}/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id"
-
-
 @dataclass(frozen=True)
 class Site:
     kind: dict[str, Any]  # from describe_instance_types
@@ -113,9 +111,8 @@ def find_subnets(cloud: Cloud, cluster: Ec2, reservation: Reservation | None) ->
         found = cloud.look("ec2", "describe_subnets", SubnetIds=cluster.subnet)["Subnets"]
         found.sort(key=lambda each: cluster.subnet.index(each["SubnetId"]))
     else:
-        found = cloud.look("ec2", "describe_subnets", Filters=[{"Name": "default-for-az", "Values": ["true"]}])[
-            "Subnets"
-        ]
+        default = [{"Name": "default-for-az", "Values": ["true"]}]
+        found = cloud.look("ec2", "describe_subnets", Filters=default)["Subnets"]
         found.sort(key=lambda each: each["AvailabilityZone"])
     if len({each["VpcId"] for each in found}) > 1:
         raise UserError("The subnets are in different VPCs. List subnets of one VPC.")

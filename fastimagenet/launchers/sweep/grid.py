@@ -22,14 +22,13 @@ from fastimagenet.storage import is_s3
 
 log = logging.getLogger(__name__)
 
-
 MAX_RUNS = 1000
 # A quoted text is one piece, so that its commas and brackets do not count.
 _PIECE = re.compile(r""" "(?:[^"\\]|\\.)*" | (?<!\w)'[^']*' | . """, re.VERBOSE | re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Setting:
+class GridPoint:
     """One combination of a schedule and varied values."""
 
     recipe: Recipe
@@ -45,21 +44,21 @@ class Grid:
     epochs: int | None = None
     seeds: range = range(1)
 
-    def settings(self) -> list[Setting]:
+    def points(self) -> list[GridPoint]:
         """Return each distinct recipe once, or raise for the first that is wrong."""
         varied = self._varied()
         runs = len(self.schedules) * math.prod(map(len, varied.values())) * (self.seeds.stop - self.seeds.start)
         if runs > MAX_RUNS:
             raise UserError(f"This grid has {runs:,} runs, and the limit is {MAX_RUNS:,}. Give fewer values or seeds.")
-        settings: dict[str, Setting] = {}
+        points: dict[str, GridPoint] = {}
         warnings: list[str] = []
         for schedule, *values in itertools.product(self.schedules, *varied.values()):
-            setting = self._setting(schedule, dict(zip(varied, values, strict=True)), warnings)
-            if (first := settings.setdefault(dump_recipe(setting.recipe), setting)) is not setting:
-                warnings.append(f"{' '.join(setting.label)} is the recipe of {' '.join(first.label)}, and runs once.")
+            point = self._point(schedule, dict(zip(varied, values, strict=True)), warnings)
+            if (first := points.setdefault(dump_recipe(point.recipe), point)) is not point:
+                warnings.append(f"{' '.join(point.label)} is the recipe of {' '.join(first.label)}, and runs once.")
         for warning in dict.fromkeys(warnings):
             log.warning("%s", warning)
-        return list(settings.values())
+        return list(points.values())
 
     def _varied(self) -> dict[str, list[str]]:
         fixed = {each.partition("=")[0].strip() for each in self.overrides} | ({"epochs"} if self.epochs else set())
@@ -79,7 +78,7 @@ class Grid:
             varied[key] = values
         return varied
 
-    def _setting(self, schedule: str, values: dict[str, str], warnings: list[str]) -> Setting:
+    def _point(self, schedule: str, values: dict[str, str], warnings: list[str]) -> GridPoint:
         label = [Path(schedule).name.removesuffix(".toml"), *map("=".join, values.items())]
         varied = [f"{key}={value}" for key, value in values.items() if key != "epochs"]
         # The wider key goes first, or lr would undo a varied phase.2.lr.
@@ -91,12 +90,10 @@ class Grid:
             epochs = int(values["epochs"])
         words = ["--schedule", schedule, *(word for each in overrides for word in ("--set", each))]
         words += [] if epochs is None else ["--epochs", str(epochs)]
-        try:
+        with naming(words):
             recipe = load_recipe(schedule, overrides, epochs)
-        except UserError as error:
-            raise UserError(f"{error}\nThat is for the runs with {shlex.join(words)}. Nothing was started.") from None
         warnings += [*override_warnings(schedule, overrides), *recipe.warnings()]
-        return Setting(recipe, words, label)
+        return GridPoint(recipe, words, label)
 
 
 def split_values(text: str) -> list[str]:
@@ -112,29 +109,15 @@ def split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def check_settings(data: str, store: Store, settings: Sequence[Setting]) -> None:
-    for setting in settings:
-        recipe = setting.recipe
-        with naming(setting):
-            sizes_to_read(store, recipe, None)
-            if not is_s3(data):  # its labels are not here yet
-                subset(store, recipe.classes or None, recipe.fraction, recipe.holdout).split("val")
-            _check_names(recipe)
-
-
-@contextmanager
-def naming(setting: Setting) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        words = shlex.join(setting.words)
-        raise UserError(f"{error}\nThat is for the runs with {words}. Nothing was started.") from None
-
-
-def _check_names(recipe: Recipe) -> None:
+def check_point(point: GridPoint, data: str, store: Store) -> None:
+    """Check the sizes, classes, code and weights that its recipe names."""
     from fastimagenet.models.build import require_known
     from fastimagenet.training.optimizers.external import find_optimizer
 
+    recipe = point.recipe
+    sizes_to_read(store, recipe, None)
+    if not is_s3(data):  # its labels are not here yet
+        subset(store, recipe.classes or None, recipe.fraction, recipe.holdout).split("val")
     require_known(recipe.arch)
     if recipe.optimizer not in BUILT_IN_OPTIMIZERS:
         find_optimizer(recipe.optimizer, recipe.optimizer_options)
@@ -143,3 +126,11 @@ def _check_names(recipe: Recipe) -> None:
     for key, weights in weights_named_in(recipe).items():
         if not is_there(weights):
             raise UserError(f"{key} names {weights}, which does not exist. Give a run folder or a weights file.")
+
+
+@contextmanager
+def naming(words: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{error}\nThat is for the runs with {shlex.join(words)}. Nothing was started.") from None

@@ -2,16 +2,12 @@
 
 import logging
 import time
-from collections.abc import Sequence
 
 from fastimagenet.errors import StoppedError, printable
+from fastimagenet.launchers import slurm
 from fastimagenet.launchers.cluster import job_on, stop_on_hang_up
 from fastimagenet.launchers.config import Slurm
-from fastimagenet.launchers.slurm import launcher as queue
-from fastimagenet.launchers.slurm.launcher import SlurmLauncher
-from fastimagenet.launchers.slurm.script import array_script
-from fastimagenet.launchers.sweep.local import STOPPED
-from fastimagenet.launchers.sweep.plan import Plan, SweepRun, describe_outcome
+from fastimagenet.launchers.sweep.plan import STOPPED, Sweep, SweepRun
 from fastimagenet.utils.files import sole_writer
 
 log = logging.getLogger(__name__)
@@ -20,36 +16,32 @@ log = logging.getLogger(__name__)
 class ArraySweep:
     log_name = "slurm.log"
 
-    def __init__(
-        self, plan: Plan, cluster: Slurm, at_once: int | None, options: Sequence[str], timeout: int, detach: bool
-    ) -> None:
-        """`options` are further words for `fastimagenet train`."""
-        self._plan = plan
+    def __init__(self, sweep: Sweep, cluster: Slurm, at_once: int | None, detach: bool) -> None:
+        self._sweep = sweep
         self._cluster = cluster
-        self._at_once = at_once
         self._detach = detach
-        self._options = options
-        self._timeout = timeout
-        self._queued = queue.QueuedJob(str(plan.out))
-        self._runs = plan.remaining()
-        self._launchers = [SlurmLauncher(cluster, str(run.folder)) for run in self._runs]
+        self._queued = queued = slurm.QueuedJob(str(sweep.out))
+        self._runs = sweep.remaining()
+        self._tasks = [slurm.QueuedJob(str(run.folder)) for run in self._runs]
+        paths = [task.script_path for task in self._tasks]
+        self._script = slurm.array_script(cluster, paths, at_once, queued.name, queued.log_path)
 
     def dry_run(self) -> None:
         if self._runs:
-            self._queued.dry_run(self._array_script())
-            print(printable(f"\n# The first of those scripts:\n{self._run_script(0)}"))
-        print(f"# {len(self._runs)} of {len(self._plan.runs)} runs to do.")
+            self._queued.dry_run(self._script)
+            print(printable(f"\n# The first of those scripts:\n{self._script_of(self._runs[0])}"))
+        print(f"# {len(self._runs)} of {len(self._sweep.runs)} runs to do.")
 
     def run(self) -> None:
-        log.info("%d of %d runs to do.", len(self._runs), len(self._plan.runs))
+        log.info("%d of %d runs to do.", len(self._runs), len(self._sweep.runs))
         if not self._runs:
             return
         stop_on_hang_up()
-        with sole_writer(self._plan.out):
+        with sole_writer(self._sweep.out):
             self._queued.refuse_if_active()
-            for number, launcher in enumerate(self._launchers):
-                launcher.queued.write(self._run_script(number))
-            self._queued.submit(self._array_script())
+            for task, run in zip(self._tasks, self._runs, strict=True):
+                task.write(self._script_of(run))
+            self._queued.submit(self._script)
         if self._detach:
             return
         try:
@@ -58,33 +50,23 @@ class ArraySweep:
             self._queued.cancel()
             raise StoppedError(STOPPED) from None
 
-    def _run_script(self, number: int) -> str:
-        run = self._runs[number]
-        options = [f"--seed={run.seed}", *self._options]
-        job = job_on(self._cluster, self._plan.data, str(run.folder), run.setting.recipe, options, self._timeout)
-        return self._launchers[number].script(job)
-
-    def _array_script(self) -> str:
-        scripts = [launcher.queued.script_path for launcher in self._launchers]
-        return array_script(self._cluster, scripts, self._at_once, self._queued.name, self._queued.log_path)
+    def _script_of(self, run: SweepRun) -> str:
+        job = job_on(self._cluster, self._sweep.job_of(run), run.point.recipe)
+        return slurm.SlurmLauncher(self._cluster, job.run).script(job)
 
     def _follow(self) -> None:
         going = dict(enumerate(self._runs))
         was_cancelled = False
         while going:
-            time.sleep(queue.POLL_SECONDS)
+            time.sleep(slurm.POLL_SECONDS)
             if (entries := self._queued.poll()) is None:
                 continue
             states = {each.label.partition("_")[2]: each.state for each in entries}
             for number in list(going):
-                if (state := states.get(str(number), "FAILED")) in queue.ENDED:  # or Slurm has forgotten it
+                if (state := states.get(str(number), "FAILED")) in slurm.ENDED:  # or Slurm has forgotten it
                     was_cancelled |= state == "CANCELLED"
-                    self._tell(going.pop(number), state, len(self._runs) - len(going))
+                    run = going.pop(number)
+                    outcome = run.outcome(self.log_name, None if state == "CANCELLED" else f"ended as {state}")
+                    log.info("[%d/%d] %s %s", len(self._runs) - len(going), len(self._runs), run.folder.name, outcome)
         if was_cancelled:
             raise StoppedError(STOPPED)
-
-    def _tell(self, run: SweepRun, state: str, ended: int) -> None:
-        outcome = describe_outcome(
-            run, run.folder / self.log_name, None if state == "CANCELLED" else f"ended as {state}"
-        )
-        log.info("[%d/%d] %s %s", ended, len(self._runs), run.folder.name, outcome)

@@ -1,6 +1,7 @@
 """Carrying out a sweep's runs on this machine."""
 
 import ctypes
+import itertools
 import logging
 import os
 import shlex
@@ -10,82 +11,26 @@ import sys
 import tempfile
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.errors import StoppedError, UserError, printable
+from fastimagenet.launchers import code
 from fastimagenet.launchers.local import count_processes
-from fastimagenet.launchers.sweep.plan import Plan, SweepRun, describe_outcome
-from fastimagenet.runs.run_folder import CONSOLE_LOG
+from fastimagenet.launchers.sweep.plan import STOPPED, Sweep, SweepRun
+from fastimagenet.recipe import dump_recipe
+from fastimagenet.runs import CONSOLE_LOG
 from fastimagenet.training.stopping import StopRequest
 from fastimagenet.utils.files import sole_writer
 from fastimagenet.utils.limits import available_cpus
 
 log = logging.getLogger(__name__)
 
-
-STOPPED = "Stopped on request. The same command continues the sweep."
 _PR_SET_PDEATHSIG = 1
-
-
-class Launch(NamedTuple):
-    words: list[str]  # the arguments of `fastimagenet`
-    environment: dict[str, str]
-    log: Path
-
-
-def run_in_slots(
-    tasks: Iterable[int], slots: int, launch: Callable[[int, int], Launch | None], ended: Callable[[int, int], None]
-) -> None:
-    """Start `launch(task, slot)` for each task that gives one, and call `ended(task, exit status)`.
-
-    A stop signal is passed on, so that the runs save, and then raises `StoppedError`. A second Ctrl-C kills them.
-    """
-    waiting = deque(tasks)
-    stopping = False
-    running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
-    with StopRequest() as stop:
-        try:
-            while running or (waiting and not stop.asked):
-                if stop.asked and not stopping:
-                    stopping = True
-                    for _, process in running.values():
-                        process.terminate()
-                for slot in range(slots):
-                    if slot in running and (status := running[slot][1].poll()) is not None:
-                        ended(running.pop(slot)[0], status)
-                    if slot not in running and waiting and not stop.asked:
-                        task = waiting.popleft()
-                        if command := launch(task, slot):
-                            running[slot] = task, _start(command)
-                time.sleep(0.05)
-        finally:
-            for _, process in running.values():
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    if stop.asked:
-        raise StoppedError(STOPPED)
-
-
-def _start(launch: Launch) -> subprocess.Popen[bytes]:
-    prctl = ctypes.CDLL(None).prctl
-    with launch.log.open("ab") as log:
-        return subprocess.Popen(
-            [sys.executable, "-u", "-m", "fastimagenet", *launch.words],
-            env=os.environ | launch.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # or it would get the terminal's Ctrl-C as well as our request
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),  # for when the sweep gets kill -9
-        )
-
-
+Running = dict[int, tuple[SweepRun, subprocess.Popen[bytes]]]  # by slot
 # Each run has its own copy of torch, the network and its activations, so memory gives out before a server's cores do.
 MAX_DEFAULT_CPU_JOBS = 8
 
@@ -103,6 +48,93 @@ class Slot:
         if len(self.gpus) > 1:
             return ["launch", "one-machine", f"--gpus={len(self.gpus)}"]
         return ["train", f"--device={'cuda' if self.gpus else 'cpu'}"]
+
+
+class LocalSweep:
+    log_name = CONSOLE_LOG
+
+    def __init__(self, sweep: Sweep, jobs: int | None, gpus_per_run: int) -> None:
+        self._sweep = sweep
+        self._slots = make_slots(sweep.job.options.device, jobs, gpus_per_run)
+        recipes = {id(run.point): run.point.recipe for run in sweep.runs}
+        # Read now, so that the user may edit the code while the sweep goes on.
+        self._files = {key: code.collect(recipe, limited=False) for key, recipe in recipes.items()}
+
+    def dry_run(self) -> None:
+        runs = self._sweep.remaining()
+        print(f"# {len(runs)} of {len(self._sweep.runs)} runs to do, up to {len(self._slots)} at once.")
+        for run in runs:
+            print(printable(shlex.join(["fastimagenet", *self._words(run, self._slots[0], run.point.words)])))
+
+    def run(self) -> None:
+        """A stop signal is passed on, so that the runs save, and raises `StoppedError`. A second Ctrl-C kills them."""
+        running: Running = {}
+        scratch = tempfile.TemporaryDirectory(prefix="fastimagenet-")
+        with scratch, sole_writer(self._sweep.out), StopRequest() as stop:
+            try:
+                refusals = self._fill_slots(running, stop, Path(scratch.name))
+            finally:
+                for _, process in running.values():
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
+        if stop.asked:
+            raise StoppedError(STOPPED)
+        if refusals:
+            raise UserError(
+                f"{refusals[0]} So the sweep left out {len(refusals)} of the runs. Restore it, or choose another --out."
+            )
+
+    def _fill_slots(self, running: Running, stop: StopRequest, scratch: Path) -> list[UserError]:
+        """Start a run whenever a slot is free, until all have ended. Return why some were not started."""
+        waiting = deque(self._sweep.remaining())
+        total = len(waiting)
+        ended = itertools.count(1)
+        refusals = []
+        stopping = False
+        log.info("%d of %d runs to do, up to %d at once.", total, len(self._sweep.runs), len(self._slots))
+        while running or (waiting and not stop.asked):
+            if stop.asked and not stopping:
+                stopping = True
+                for _, process in running.values():
+                    process.terminate()
+            for number, slot in enumerate(self._slots):
+                if number in running and (status := running[number][1].poll()) is not None:
+                    run, _ = running.pop(number)
+                    outcome = run.outcome(CONSOLE_LOG, _failure(status))
+                    log.info("[%d/%d] %s %s", next(ended), total, run.folder.name, outcome)
+                if number not in running and waiting and not stop.asked:
+                    run = waiting.popleft()
+                    try:
+                        running[number] = run, self._start(run, slot, scratch / run.folder.name)
+                    except UserError as error:
+                        refusals.append(error)
+            time.sleep(0.05)
+        return refusals
+
+    def _start(self, run: SweepRun, slot: Slot, scratch: Path) -> subprocess.Popen[bytes]:
+        self._sweep.require_same_inputs(run.point)
+        scratch.mkdir()
+        schedule = scratch / "schedule.toml"
+        schedule.write_text(dump_recipe(run.point.recipe), encoding="utf-8")
+        folders = code.unpack(self._files[id(run.point)], run.point.recipe, scratch)
+        log.info("%s %s.", "Starting" if run.state == "new" else "Resuming", run.folder.name)
+        run.folder.mkdir(exist_ok=True)
+        prctl = ctypes.CDLL(None).prctl
+        with (run.folder / CONSOLE_LOG).open("ab") as output:
+            return subprocess.Popen(
+                [sys.executable, "-u", "-m", "fastimagenet", *self._words(run, slot, [f"--schedule={schedule}"])],
+                env=os.environ | slot.environment() | code.import_settings(folders),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,  # or it would get the terminal's Ctrl-C as well as our request
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),  # for when the sweep gets kill -9
+            )
+
+    def _words(self, run: SweepRun, slot: Slot, schedule: Sequence[str]) -> list[str]:
+        job = self._sweep.job_of(run)
+        return [*slot.command(), *schedule, *job.with_options(workers=job.options.workers or slot.cores).arguments()]
 
 
 def make_slots(device: DeviceChoice, jobs: int | None, gpus_per_run: int) -> list[Slot]:
@@ -126,57 +158,6 @@ def _visible_gpus(device: DeviceChoice) -> list[str]:
     count = count_processes(None, None)
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return [each.strip() for each in named.split(",")][:count] if named else [*map(str, range(count))]
-
-
-class LocalSweep:
-    log_name = CONSOLE_LOG
-
-    def __init__(self, plan: Plan, slots: Sequence[Slot], workers: int | None, options: Sequence[str]) -> None:
-        """`options` are further words for `fastimagenet train`."""
-        self._plan = plan
-        self._slots = slots
-        self._workers = workers
-        self._options = options
-
-    def dry_run(self) -> None:
-        runs = self._plan.remaining()
-        print(f"# {len(runs)} of {len(self._plan.runs)} runs to do, up to {len(self._slots)} at once.")
-        for run in runs:
-            print(printable(shlex.join(["fastimagenet", *self._words(run, self._slots[0], run.setting.words)])))
-
-    def run(self) -> None:
-        with sole_writer(self._plan.out), tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
-            runs = self._plan.remaining()
-            ended = []
-            changes: list[str] = []
-            log.info("%d of %d runs to do, up to %d at once.", len(runs), len(self._plan.runs), len(self._slots))
-
-            def launch(number: int, slot_number: int) -> Launch | None:
-                run = runs[number]
-                slot = self._slots[slot_number]
-                if change := self._plan.inputs.changed_for(run.setting):
-                    changes.append(change)
-                    return None
-                recipe, environment = self._plan.inputs.copy_for(run.setting, Path(scratch, str(number)))
-                run.folder.mkdir(exist_ok=True)
-                log.info("%s %s.", "Starting" if run.state == "new" else "Resuming", run.folder.name)
-                words = self._words(run, slot, [f"--schedule={recipe}"])
-                return Launch(words, slot.environment() | environment, run.folder / CONSOLE_LOG)
-
-            def tell(number: int, status: int) -> None:
-                ended.append(run := runs[number])
-                outcome = describe_outcome(run, run.folder / CONSOLE_LOG, _failure(status))
-                log.info("[%d/%d] %s %s", len(ended), len(runs), run.folder.name, outcome)
-
-            run_in_slots(range(len(runs)), len(self._slots), launch, tell)
-        if changes:
-            raise UserError(
-                f"{changes[0]} So the sweep left out {len(changes)} of the runs. Restore it, or choose another --out."
-            )
-
-    def _words(self, run: SweepRun, slot: Slot, schedule: Sequence[str]) -> list[str]:
-        own = [f"--seed={run.seed}", f"--out={run.folder}", f"--workers={self._workers or slot.cores}"]
-        return [*slot.command(), self._plan.data, *schedule, *own, *self._options]
 
 
 def _failure(status: int) -> str | None:
