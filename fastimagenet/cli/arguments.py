@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -83,14 +83,3 @@ Device = Annotated[DeviceChoice, _option("device")]
 Workers = Annotated[int | None, _option("workers")]
 Gpus = Annotated[int | None, typer.Option(min=1, help="GPUs to use.  [default: all]")]
 Procs = Annotated[int | None, typer.Option(min=1, max=1024, help="Use this many CPU processes instead.")]
-CropPct = Annotated[
-    float | None,
-    typer.Option(metavar="SHARE", help="The crop's share of the resized picture.  [default: the weights' own]"),
-]
-Interpolation = Annotated[
-    Literal["bilinear", "bicubic"] | None, typer.Option(help="The resizing filter.  [default: the weights' own]")
-]
-ResizeMode = Annotated[
-    Literal["crop", "squash", "pad"] | None,
-    typer.Option(help="How a picture is made square.  [default: the weights' own]"),
-]

@@ -34,7 +34,7 @@ from fastimagenet.data.store.format import INDEX_RECORD, JOURNAL_NAME, MANIFEST_
 from fastimagenet.data.store.workers import MemoryBudget
 from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.inference.setup import InferenceSetup
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.storage import location_of
 from fastimagenet.utils.console import CountingProgress
 
 Given = str | os.PathLike[str] | Image.Image
@@ -163,7 +163,9 @@ def is_store(given: object) -> bool:
     if not isinstance(given, str | os.PathLike):
         return False
     path = os.path.expanduser(given)
-    return is_s3(path) or any(os.path.exists(os.path.join(path, name)) for name in (MANIFEST_NAME, JOURNAL_NAME))
+    return location_of(path).remote or any(
+        os.path.exists(os.path.join(path, name)) for name in (MANIFEST_NAME, JOURNAL_NAME)
+    )
 
 
 def find_pictures(given: Iterable[Given], exif: Exif | None) -> list[Picture]:

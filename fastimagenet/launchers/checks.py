@@ -11,7 +11,7 @@ from fastimagenet.recipe import Recipe
 from fastimagenet.runs.inputs import code_name
 from fastimagenet.runs.locate import find_run_info, find_store, sizes_to_read, staged
 from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in, without_seen
-from fastimagenet.runs.run_folder import WEIGHTS_NAME
+from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, WEIGHTS_NAME
 from fastimagenet.storage import location_of
 
 
@@ -49,7 +49,7 @@ def require_batches_to_share(job: Job, recipes: Sequence[Recipe], processes: int
 def require_unchanged(run: str, recipe: Recipe, store: Store, origins: Mapping[str, Origin]) -> None:
     """Compare the files that this machine has. Only the ranks can tell what weights the user's code brings."""
     info = find_run_info(run)
-    if not info or not any(map(location_of(run).exists, (WEIGHTS_NAME, "checkpoints"))):
+    if not info or not any(map(location_of(run).exists, (WEIGHTS_NAME, CHECKPOINTS_NAME))):
         return  # it begins again
     on_disk = {code_name(key, reference): user_code.file_digests(reference) for key, reference in recipe.user_code()}
     named = {name: code for name, code in (info.code or {}).items() if code.files and on_disk.get(name)}

@@ -20,7 +20,7 @@ from fastimagenet.launchers.daemon import Daemon
 from fastimagenet.launchers.job import Job
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs.locate import find_run_info, find_store, local_store, sizes_to_read
-from fastimagenet.runs.run_folder import DIVERGED_NAME, RunFolder, is_run_file
+from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.storage.s3 import is_s3
 from fastimagenet.utils.files import PARTIAL_SUFFIX, sole_writer, user_path
 
@@ -218,8 +218,4 @@ def receive_run(root: Path, stream: IO[bytes]) -> None:
         finally:
             for name in arrived:
                 (held.path / (name + PARTIAL_SUFFIX)).unlink(missing_ok=True)
-        has_checkpoint = any(name.startswith("checkpoints/") for name in arrived)
-        # The rest is still true of the run, and a machine that joined it late may never have had it.
-        for name in set(RunFolder(held).file_names()) - set(arrived):
-            if name == DIVERGED_NAME or (has_checkpoint and name.startswith("checkpoints/")):
-                (held.path / name).unlink()
+        RunFolder(held).delete_outdated(arrived)

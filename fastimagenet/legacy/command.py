@@ -9,10 +9,9 @@ from fastimagenet.distributed.ranks import declared_world_size, is_first_rank, i
 from fastimagenet.errors import UserError
 from fastimagenet.legacy.translate import translate
 from fastimagenet.recipe import Recipe, dump_recipe
-from fastimagenet.runs.locate import absolute, find_run_info
+from fastimagenet.runs.locate import absolute, find_run_info, local_path_of
+from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, INFO_NAME, RunFolder
 from fastimagenet.storage import location_of
-from fastimagenet.storage.s3 import is_s3
-from fastimagenet.utils.files import user_path
 
 if TYPE_CHECKING:
     from fastimagenet.inference.evaluate import Evaluation
@@ -155,10 +154,9 @@ def _checkpoint_to_continue(line: Namespace, run: str) -> str | None:
     info = find_run_info(run)
     if info and info.continued_from and absolute(line.resume) in (info.continued_from, _run_of(info.continued_from)):
         return info.continued_from  # though the other run may have gone on and deleted it
-    if is_s3(line.resume):
+    if not (path := local_path_of(line.resume)):
         return line.resume
-    path = user_path(line.resume)
-    if path.is_dir() and (saved := sorted(path.glob("checkpoints/*.safetensors"))):
+    if path.is_dir() and (saved := RunFolder(path).checkpoints()):
         return str(saved[-1])
     if not path.is_file():
         raise UserError(
@@ -186,8 +184,7 @@ def _weights_to_evaluate(line: Namespace) -> str:
 
 def _run_of(location: str) -> str | None:
     """The run folder that `location` is, or is a checkpoint of."""
-    if is_s3(location):
-        return location.partition("/checkpoints/")[0]
-    path = user_path(location)
-    folder = path.parent.parent if path.parent.name == "checkpoints" and path.suffix == ".safetensors" else path
-    return str(folder) if (folder / "run.json").is_file() else None
+    if not (path := local_path_of(location)):
+        return location.partition(f"/{CHECKPOINTS_NAME}/")[0]
+    folder = path.parent.parent if path.parent.name == CHECKPOINTS_NAME and path.suffix == ".safetensors" else path
+    return str(folder) if (folder / INFO_NAME).is_file() else None

@@ -23,7 +23,7 @@ from fastimagenet.distributed.ranks import local_rank, rank_and_host, restart_co
 from fastimagenet.errors import LostPeerError, UserError
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs.locate import absolute, find_store
-from fastimagenet.storage import is_s3, location_of, scratch_folder
+from fastimagenet.storage import location_of, scratch_folder
 from fastimagenet.utils.files import user_path
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ def place_of_copy(data: str, sizes: Sizes) -> Path:
     """Return where to pack DATA: beside it, or in the scratch folder if that cannot be written."""
     beside = Path(f"{os.path.abspath(data)}-packed")
     elsewhere = scratch_folder("packed", location_of(data))
-    if is_s3(data):
+    if location_of(data).remote:
         return elsewhere
     if beside.exists():
         return beside if os.access(beside, os.W_OK) or _holds(beside, sizes) else elsewhere
@@ -113,7 +113,9 @@ def _is_current(root: Path, data: str, sizes: Sizes) -> bool:
     if manifest is None or not _holds(root, sizes):
         return False
     packed_at = (root / MANIFEST_NAME).stat().st_mtime
-    if absolute(manifest.source) == absolute(data) and (is_s3(data) or _last_change(Path(data), root) <= packed_at):
+    if absolute(manifest.source) == absolute(data) and (
+        location_of(data).remote or _last_change(Path(data), root) <= packed_at
+    ):
         return True
     if read_only := not os.access(root, os.W_OK):
         log.warning("%s may differ from %s, and is read-only, so it is used without being compared.", root, data)

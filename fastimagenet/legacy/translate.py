@@ -9,8 +9,8 @@ import tomli_w
 
 from fastimagenet.legacy.phases import MAX_EPOCHS, ImageSettings, Rate, Timeline, listed_phases
 from fastimagenet.options import flag_of
-from fastimagenet.recipe.load import RecipeError, parse_recipe
-from fastimagenet.recipe.recipe import Recipe
+from fastimagenet.recipe.keys import RecipeError
+from fastimagenet.recipe.recipe import Recipe, parse_recipe
 
 DEFAULT_EPOCHS = 45
 DEFAULT_LR = 0.1

@@ -22,7 +22,7 @@ from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.recipe.keys import Blurpool
 from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
 from fastimagenet.runs.metrics import Row
-from fastimagenet.runs.run_folder import RunFolder, is_run_file
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.utils.checksums import checksum_of
 from fastimagenet.utils.files import write_atomically
 
@@ -192,7 +192,7 @@ def read_run_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
         except DamagedCheckpointError as error:
             remake = ", or repeat the run's train command, which makes it again from the last checkpoint"
             raise UserError(f"{error} Restore it{remake * folder.checkpoints_path.exists()}.") from None
-    checkpoint = newest_checkpoint(folder.checkpoints_path)
+    checkpoint = newest_checkpoint(folder)
     if checkpoint is None:
         raise UserError(f"{folder.name} has no weights or checkpoint. Give a run that has finished an epoch.")
     log.info("%s is not finished. Using its checkpoint after %d epochs.", folder.name, checkpoint.position.epoch)
@@ -201,7 +201,7 @@ def read_run_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
 
 def read_final_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
     tensors, description, metadata = read_tensors(folder.weights_path)
-    if description and TENSORS_CRC not in metadata and (paths := checkpoint_paths(folder.checkpoints_path)):
+    if description and TENSORS_CRC not in metadata and (paths := folder.checkpoints()):
         # It has no checksum. The last checkpoint has one, and the same weights.
         with suppress(DamagedCheckpointError):
             saved = validated_weights(read_checkpoint(paths[-1]).tensors)
@@ -225,20 +225,15 @@ def validated_weights(tensors: Tensors) -> Tensors:
     }
 
 
-def checkpoint_paths(folder: Path) -> list[Path]:
-    """Return the checkpoints in `folder`, oldest first."""
-    return sorted(path for path in folder.glob("*") if is_run_file(f"checkpoints/{path.name}"))
-
-
-def newest_checkpoint(folder: Path) -> Checkpoint | None:
-    paths = checkpoint_paths(folder)
+def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    paths = folder.checkpoints()
     for path in reversed(paths):
         try:
             return read_checkpoint(path)
         except DamagedCheckpointError as error:
             if path is paths[0]:
                 raise UserError(
-                    f"{error} No earlier one is whole. Restore it, or delete {folder} to start over."
+                    f"{error} No earlier one is whole. Restore it, or delete {path.parent} to start over."
                 ) from None
             log.warning("%s Falling back to the checkpoint before it.", error)
     return None

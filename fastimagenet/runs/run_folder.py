@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.runs.metrics import Record, Row, format_line, format_tsv, parse_lines
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, load_checked, with_checksum
-from fastimagenet.utils.files import HeldFolder, write_atomically
+from fastimagenet.utils.files import PARTIAL_SUFFIX, HeldFolder, write_atomically
 
 if TYPE_CHECKING:
     from fastimagenet.runs.inputs import RunInfo
@@ -31,6 +31,7 @@ INFO_NAME = "run.json"
 TABLE_NAME = "log.tsv"
 DIVERGED_NAME = "diverged.json"
 WEIGHTS_NAME = "model.safetensors"
+CHECKPOINTS_NAME = "checkpoints"
 CONSOLE_LOG = "console.log"  # what a run printed, if a sweep started it; a copy leaves it behind
 _RECIPE_NAME = "schedule.toml"
 _METRICS_NAME = "metrics.jsonl"
@@ -76,7 +77,7 @@ class RunFolder:
     mlflow_path = _Member(_MLFLOW_NAME)
     weights_path = _Member(WEIGHTS_NAME)
     best_path = _Member(_BEST_NAME)
-    checkpoints_path = _Member("checkpoints")
+    checkpoints_path = _Member(CHECKPOINTS_NAME)
 
     def __init__(self, root: Path | HeldFolder, shown_as: str | None = None) -> None:
         self._place = root
@@ -125,6 +126,15 @@ class RunFolder:
         """Return the run's own checkpoints, the oldest first."""
         paths = self.checkpoints_path.glob("*")
         return sorted(path for path in paths if re.fullmatch(_CHECKPOINT, f"{path.parent.name}/{path.name}"))
+
+    def checkpoint_path(self, epoch: int, step: int) -> Path:
+        return self.checkpoints_path / f"epoch-{epoch:05}-step-{step:07}.safetensors"
+
+    def keep_checkpoints(self, kept: Collection[Path]) -> None:
+        """Delete the other checkpoints, and half-written ones. A file under any other name is the user's."""
+        for path in list(self.checkpoints_path.iterdir()):
+            if path not in kept and is_run_file(f"{CHECKPOINTS_NAME}/{path.name.removesuffix(PARTIAL_SUFFIX)}"):
+                path.unlink()
 
     def progress(self) -> list[int]:
         """Greater for a copy that has come further: finished, its newest checkpoint, its starts, and diverged."""

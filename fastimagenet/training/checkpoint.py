@@ -21,7 +21,6 @@ from fastimagenet.models.weight_files import (
     DamagedCheckpointError,
     Description,
     Position,
-    checkpoint_paths,
     newest_checkpoint,
     read_checkpoint,
     read_final_weights,
@@ -31,8 +30,7 @@ from fastimagenet.recipe import Recipe
 from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.locate import local_copy, local_path_of, writing_run
 from fastimagenet.runs.metrics import Record, Row, first_wrong_row
-from fastimagenet.runs.run_folder import RunFolder, is_run_file, record_divergence
-from fastimagenet.utils.files import PARTIAL_SUFFIX
+from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, RunFolder, record_divergence
 
 KEPT = 2  # so that a damaged newest one is not the end of the run
 
@@ -216,27 +214,19 @@ def _write(folder: RunFolder, checkpoint: Checkpoint, best: dict[str, str] | Non
         write_tensors(folder.best_path, weights, checkpoint.description)
     position = checkpoint.position
     folder.checkpoints_path.mkdir(exist_ok=True)
-    path = folder.checkpoints_path / f"epoch-{position.epoch:05}-step-{position.step:07}.safetensors"
+    path = folder.checkpoint_path(position.epoch, position.step)
     write_tensors(path, checkpoint.tensors, checkpoint.description, position=position.model_dump_json())
-    _prune(folder.checkpoints_path, path.name)
-
-
-def _prune(folder: Path, newest: str) -> None:
-    """Delete older checkpoints and half-written ones. A file under any other name is the user's."""
-    # Any that sort after the newest are damaged, or the run would have resumed from them.
-    kept = [path for path in checkpoint_paths(folder) if path.name <= newest][-KEPT:]
-    for path in list(folder.iterdir()):
-        if path not in kept and is_run_file(f"checkpoints/{path.name.removesuffix(PARTIAL_SUFFIX)}"):
-            path.unlink()
+    # Any that sort after this one are damaged, or the run would have resumed from them.
+    folder.keep_checkpoints([each for each in folder.checkpoints() if each.name <= path.name][-KEPT:])
 
 
 def _newest_name(folder: RunFolder) -> str | None:
-    paths = checkpoint_paths(folder.checkpoints_path)
-    return f"{folder.name}/checkpoints/{paths[-1].name}" if paths else None
+    paths = folder.checkpoints()
+    return f"{folder.name}/{CHECKPOINTS_NAME}/{paths[-1].name}" if paths else None
 
 
 def _read_folder(folder: RunFolder, info: RunInfo) -> SavedRun:
-    checkpoint = newest_checkpoint(folder.checkpoints_path)
+    checkpoint = newest_checkpoint(folder)
     saved = SavedRun(folder.name, info, folder.read_metrics(), checkpoint, _newest_name(folder) if checkpoint else None)
     if not folder.weights_path.exists():
         return saved

@@ -120,7 +120,7 @@ def test_machines_keep_their_own_copies_and_any_one_is_enough(command, unbroken,
         ranks[0].kill()
 
     assert on_ranks(2, *command("run"), homes=homes[:2], meddle=kill_midway, GATE=tmp_path).code != 0
-    assert newest_checkpoint(homes[1] / "run/checkpoints").position.epoch >= 2
+    assert newest_checkpoint(RunFolder(homes[1] / "run")).position.epoch >= 2
     assert "Resuming at epoch" in on_ranks(2, *command("run"), homes=[homes[2], homes[1]]).ok().err
     on_ranks(2, *command("run"), homes=homes[:2]).ok()  # the lost one catches up
     for home in homes:

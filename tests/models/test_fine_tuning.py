@@ -24,7 +24,8 @@ from fastimagenet.models.build import build_model
 from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, rate_factors
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.reading import class_dependent_names
-from fastimagenet.models.weight_files import checkpoint_paths, read_tensors, write_tensors
+from fastimagenet.models.weight_files import read_tensors, write_tensors
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.step.paths import PassKind, StepPath
 
 SHORT = fi.Recipe(ranks=1, phases=[{"epochs": 1, "size": 32, "source": "full", "batch": 50, "lr": 0.05}])
@@ -102,7 +103,7 @@ def test_frozen_weights_and_statistics_are_saved_as_they_came(store, tmp_path):
 
     recipe = SHORT.replace(freeze=["[01]", "3.conv*"], ema=0.5, ranks=3, batch=10)
     fi.train(store, recipe, tmp_path, network=pretrained, callbacks=[Careless()], device="cpu", half_on_cpu=True)
-    checkpoint = load_file(checkpoint_paths(tmp_path / "checkpoints")[-1])
+    checkpoint = load_file(RunFolder(tmp_path).checkpoints()[-1])
     within = {name.removeprefix("model."): each for name, each in checkpoint.items()}
     for saved in (load_file(tmp_path / "model.safetensors"), load_file(tmp_path / "best.safetensors"), within):
         unchanged = [name for name, each in trained_weights().items() if torch.equal(saved[name], each)]

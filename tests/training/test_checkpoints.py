@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from fastimagenet.distributed.world import World
 from fastimagenet.models import weight_files
 from fastimagenet.models.weight_files import DTYPE_NAMES, Description, Position, file_pieces, write_tensors
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.checkpoint import Checkpointer, SnapshotBuffers, snapshot
 
 DESCRIPTION = Description(arch="resnet18", classes=["a", "b"], val_size=32, val_source="full", rect_val=False)
@@ -93,7 +94,7 @@ def test_training_on_changes_no_checkpoint_that_is_being_written(device, writer,
         live["bias"] += 1
         moved_on.release()
     writer.wait()
-    saved = [weight_files.read_checkpoint(path) for path in weight_files.checkpoint_paths(tmp_path / "checkpoints")]
+    saved = [weight_files.read_checkpoint(path) for path in RunFolder(tmp_path).checkpoints()]
     torch.testing.assert_close([each.tensors for each in saved], expected, rtol=0, atol=0)
 
 

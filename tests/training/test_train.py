@@ -137,7 +137,7 @@ def test_a_killed_run_resumes_bit_for_bit(command, tmp_path, run, settings):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(command, finished, run):
     shutil.copytree(finished[0], run)
     (run / "model.safetensors").unlink()
-    newest = weight_files.checkpoint_paths(run / "checkpoints")[-1]
+    newest = RunFolder(run).checkpoints()[-1]
     newest.write_bytes(newest.read_bytes()[:-4] + b"oops")
     assert "Falling back" in on_ranks(2, *command(run)).ok().err
     assert (run / "model.safetensors").read_bytes() == (finished[0] / "model.safetensors").read_bytes()
@@ -161,7 +161,7 @@ def test_a_full_disk_stops_the_run_and_loses_no_checkpoint(cli, command, run, mo
 
     monkeypatch.setattr(weight_files, "write_atomically", write_to_a_full_disk)
     cli(*command(run)).refused("epoch-00002", "No space left", "Free some space")
-    assert weight_files.newest_checkpoint(run / "checkpoints").position.epoch == 1
+    assert weight_files.newest_checkpoint(RunFolder(run)).position.epoch == 1
 
 
 def test_a_borrowed_table_keeps_its_flip_label(cli, command, finished, run):

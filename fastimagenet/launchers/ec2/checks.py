@@ -19,6 +19,7 @@ from fastimagenet.launchers.ec2.site import Reservation, Site, architecture_of, 
 from fastimagenet.launchers.job import Job
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs.locate import find_store, sizes_to_read, split_key
+from fastimagenet.runs.run_folder import CHECKPOINTS_NAME
 from fastimagenet.storage import is_s3, location_of
 from fastimagenet.storage.s3 import S3Prefix
 
@@ -103,7 +104,7 @@ def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
         yield "A spot or detached run can lose its machines at any time. Give an s3:// address as --out."
     if options.continue_from and not is_s3(options.continue_from):
         yield "The instances cannot read a checkpoint that is here. Give --continue-from an s3:// address."
-    resumes = options.continue_from or location_of(job.run).exists("checkpoints")
+    resumes = options.continue_from or location_of(job.run).exists(CHECKPOINTS_NAME)
     weights = {"teacher": recipe.teacher}
     if isinstance(recipe.pretrained, str) and job.command == "train" and not resumes:
         weights["pretrained"] = recipe.pretrained

@@ -22,7 +22,7 @@ from fastimagenet.launchers import code
 from fastimagenet.launchers.local import count_processes
 from fastimagenet.launchers.sweep.plan import STOPPED, Sweep, SweepRun
 from fastimagenet.recipe import dump_recipe
-from fastimagenet.runs import CONSOLE_LOG
+from fastimagenet.runs.run_folder import CONSOLE_LOG
 from fastimagenet.training.stopping import StopRequest
 from fastimagenet.utils.files import sole_writer
 from fastimagenet.utils.limits import available_cpus

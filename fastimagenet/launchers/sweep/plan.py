@@ -17,7 +17,7 @@ from fastimagenet.recipe import Recipe, dump_recipe
 from fastimagenet.runs.inputs import Inputs
 from fastimagenet.runs.locate import find_store
 from fastimagenet.runs.origin import Origin, read_origin, weights_named_in
-from fastimagenet.runs.run_folder import RunFolder, has_final_weights, read_divergence
+from fastimagenet.runs.run_folder import INFO_NAME, RunFolder, has_final_weights, read_divergence
 from fastimagenet.storage import is_s3
 from fastimagenet.utils.files import user_path
 
@@ -110,7 +110,7 @@ def place_runs(
     out: Path, points: Sequence[GridPoint], seeds: Iterable[int], fingerprint: str, rescaled_to: int | None
 ) -> list[SweepRun]:
     """Return the runs with seeds outermost, each in the folder that already holds it or else in a free one."""
-    if (out / "run.json").exists() or (out / MANIFEST_NAME).exists():
+    if (out / INFO_NAME).exists() or (out / MANIFEST_NAME).exists():
         raise UserError(f"{out} is a run or a store. Give the sweep a folder of its own as --out.")
     known: dict[str, Path] = {}
     taken: set[str] = set()
