@@ -18,8 +18,7 @@ from PIL import Image
 from timm.data import ImageNetInfo
 
 from benchmarks.block_variants import VARIANTS
-from fastimagenet.data.loader.normalise import Normalisation, Normaliser
-from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.loader.transfer import Normalisation, Normaliser, transfer_to
 from fastimagenet.data.pixels.blocks import unpack_region
 from fastimagenet.data.sources.detect import open_source
 from fastimagenet.data.store.codecs import BLOCKS_CODEC, DEFAULT_QUALITY, RAW_CODEC, VALIDATION_QUALITY, for_validation

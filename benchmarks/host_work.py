@@ -22,24 +22,24 @@ from benchmarks.first_batch import write_column
 from benchmarks.harness import join_alone, null_gpu, require_null_gpu
 from benchmarks.pipelines import endless
 from fastimagenet import Loader
-from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
 from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.loader.transfer import Normalisation
 from fastimagenet.data.pixels.blocks import BLOCK_BYTES
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.sources.synthetic import draw_image_set
 from fastimagenet.data.store.codecs import BLOCKS_CODEC
 from fastimagenet.data.store.format import INDEX_RECORD
 from fastimagenet.data.store.pack import pack
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.options import Options
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, Recipe, load_recipe
 from fastimagenet.training.context import build_step
 from fastimagenet.training.data import shards_of, training_planner
-from fastimagenet.training.step.fast_path import why_not_capturable
+from fastimagenet.training.fast_path import why_not_capturable
 from fastimagenet.training.step.paths import StepPath, pass_kinds
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.user_code import is_reference

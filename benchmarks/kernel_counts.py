@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from fastimagenet.distributed.timing import queued_seconds
+from fastimagenet.distributed.world import queued_seconds
 
 # An H100 SXM, as measured with a large copy and a large bf16 product.
 H100_BYTES_A_SECOND, H100_OPERATIONS_A_SECOND = 3.0e12, 8.0e14

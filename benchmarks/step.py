@@ -19,14 +19,14 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import join_alone, link_photographs, print_comparison
-from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
 from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.loader.transfer import Normalisation
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.sources.synthetic import draw_image_set
 from fastimagenet.data.store.pack import pack
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.options import Kernels, Options

@@ -21,9 +21,9 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.options import Options
 from fastimagenet.recipe import Recipe, override_warnings
+from fastimagenet.runs.locate import recipe_of_run
 from fastimagenet.runs.metrics import Row, best_row
-from fastimagenet.runs.recipe_of_run import recipe_of_run
-from fastimagenet.trackers.services import trackers_for
+from fastimagenet.trackers import trackers_for
 from fastimagenet.training.callbacks import Callback, CallbackList, EarlyStopping, check_callbacks
 from fastimagenet.training.context import RunContext, open_run
 from fastimagenet.training.objective import Augment, Objective

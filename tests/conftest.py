@@ -15,8 +15,8 @@ from support import SHARED, Outcome
 import fastimagenet as fi
 from fastimagenet.cli.app import main
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.sources.synthetic import draw_image_set
 from fastimagenet.data.store.pack import pack
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.utils.console import show_messages
 
 # Tests run two at a time and start processes of their own; idle OpenMP threads would only spin.

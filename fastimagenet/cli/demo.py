@@ -33,7 +33,7 @@ def demo(
     Example: fastimagenet demo --out demo-run
     """
     from fastimagenet.data.prepare import pack
-    from fastimagenet.data.sources.synthetic import CLASSES, draw_image_set
+    from fastimagenet.data.synthetic import CLASSES, draw_image_set
     from fastimagenet.launchers.local import run_ranks
 
     with tempfile.TemporaryDirectory(prefix="fastimagenet-demo-") as scratch:

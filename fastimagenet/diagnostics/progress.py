@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.renderer import BATCHES_AHEAD
-from fastimagenet.distributed.timing import seconds_for
+from fastimagenet.distributed.world import seconds_for
 from fastimagenet.recipe import Epoch
 from fastimagenet.training.callbacks import Callback, Metrics, Run
 from fastimagenet.training.context import RunContext

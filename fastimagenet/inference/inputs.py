@@ -19,12 +19,11 @@ from PIL import ExifTags, Image, ImageOps, JpegImagePlugin
 
 from fastimagenet.data.loader.augment import erase_padding
 from fastimagenet.data.loader.framing import Framing
-from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import ValidationBatch, centre_crops, centre_plan, own_rectangle
 from fastimagenet.data.loader.prefetch import default_workers
 from fastimagenet.data.loader.renderer import BATCHES_AHEAD
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.loader.transfer import Normaliser, transfer_to
 from fastimagenet.data.pixels.crops import RAW, render_crops
 from fastimagenet.data.pixels.resize import resize
 from fastimagenet.data.sources.containers import LocalFile, LocalFolder, UnreadableImageError, read_content

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
 from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.data.store.reader import Store
 from fastimagenet.errors import UserError

@@ -14,8 +14,7 @@ from fastimagenet.launchers.job import Job, StatusRow
 from fastimagenet.launchers.slurm import SlurmLauncher
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 from fastimagenet.recipe import Recipe, dump_recipe, override_warnings
-from fastimagenet.runs.locate import find_run_info
-from fastimagenet.runs.recipe_of_run import recipe_of_run
+from fastimagenet.runs.locate import find_run_info, recipe_of_run
 from fastimagenet.storage import is_s3, location_of
 
 log = logging.getLogger(__name__)

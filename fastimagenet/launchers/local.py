@@ -8,8 +8,7 @@ from fastimagenet.errors import UserError, printable
 from fastimagenet.launchers.checks import check_job
 from fastimagenet.launchers.job import Job, NodePlace
 from fastimagenet.recipe import Recipe
-from fastimagenet.runs.locate import find_store, local_store
-from fastimagenet.runs.recipe_of_run import recipe_of_run
+from fastimagenet.runs.locate import find_store, local_store, recipe_of_run
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 from torchvision.transforms import functional
 
 from fastimagenet.data.loader.framing import Framing
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.data.store.appearance import as_rgb
 from fastimagenet.data.store.format import AS_SEEN, Appearance
 

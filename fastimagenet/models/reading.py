@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN
 from fastimagenet.errors import UserError, first_line, some_of
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import FILTER_NAME

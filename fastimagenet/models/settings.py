@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf, JsonValue, ValidationErr
 from torch import nn
 
 from fastimagenet.data.loader.framing import DEFAULT_CROP_PCT, Filter, Side, crop_pct_for
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.data.store.format import PLAIN
 from fastimagenet.errors import UserError, first_line
 from fastimagenet.models import from_timm, from_torchvision, from_transformers

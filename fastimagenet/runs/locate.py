@@ -1,8 +1,9 @@
-"""DATA and RUN as users give them: a path, or an s3:// address."""
+"""Finding the store, the run and the recipe that a command means, at a path or at an s3:// address."""
 
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -10,13 +11,19 @@ from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.staging import StagedStore, describe_store, stage
 from fastimagenet.data.store.subset import size_to_read, subset
-from fastimagenet.recipe import Recipe
+from fastimagenet.recipe import Recipe, load_recipe, parse_recipe
+from fastimagenet.recipe.keys import RecipeError
+from fastimagenet.recipe.recipe import earlier_versions
+from fastimagenet.recipe.written import Overrides
 from fastimagenet.runs import COPIED_BACK_VARIABLE
 from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.runs.run_folder import INFO_NAME, WEIGHTS_NAME, RunFolder, has_final_weights, is_run_file, parse_info
 from fastimagenet.storage import is_s3, location_of
 from fastimagenet.utils.files import sole_writer, user_path
+
+log = logging.getLogger(__name__)
+
 
 _downloads: ContextVar[tuple[ExitStack, dict[str, Path]] | None] = ContextVar("downloads", default=None)
 
@@ -112,3 +119,28 @@ def keeping_downloads() -> Iterator[None]:
     with ExitStack() as held:
         held.callback(_downloads.reset, _downloads.set((held, {})))
         yield
+
+
+def recipe_of_run(
+    run: str | Path | None,
+    schedule: str | Path | Recipe,
+    overrides: Overrides,
+    epochs: int | None,
+    references: Mapping[str, str] | None = None,
+) -> Recipe:
+    """`references` name the objects that a program gave, by recipe key."""
+
+    def load(version: str | Path | Recipe) -> Recipe:
+        return load_recipe(load_recipe(version, overrides, epochs), references or {})
+
+    recipe = load(schedule)
+    if run and (versions := earlier_versions(schedule)) and (info := find_run_info(run)):
+        stored = parse_recipe(info.recipe)
+        for version in [schedule, *versions]:
+            with suppress(RecipeError):  # the overrides may not fit this version
+                candidate = load(version)
+                if stored == (candidate if candidate.ranks == stored.ranks else candidate.rescaled(stored.ranks)):
+                    if candidate != recipe:
+                        log.info("%s has changed since this run began. The run keeps its own recipe.", schedule)
+                    return candidate
+    return recipe

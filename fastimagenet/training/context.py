@@ -39,13 +39,19 @@ from fastimagenet.training.data import (
     store_for,
     warn_unless_divided,
 )
-from fastimagenet.training.environment import describe_start, dtype_of_last_start, this_process
+from fastimagenet.training.fast_path import PathChoice, TrialMark
 from fastimagenet.training.objective import Distillation, Objective, objective_for
 from fastimagenet.training.optimizers.master_weights import dtype_for
 from fastimagenet.training.preflight import Preflight
-from fastimagenet.training.provenance import info_for, record_inputs, remember_shared_layers
+from fastimagenet.training.provenance import (
+    describe_start,
+    dtype_of_last_start,
+    info_for,
+    record_inputs,
+    remember_shared_layers,
+    this_process,
+)
 from fastimagenet.training.step import graphs
-from fastimagenet.training.step.fast_path import PathChoice, TrialMark
 from fastimagenet.training.step.paths import StepPath
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import StopRequest, Watchdog, watching_for_notice

@@ -11,8 +11,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from fastimagenet.distributed.timing import best_seconds, seconds_for
-from fastimagenet.distributed.world import World
+from fastimagenet.distributed.world import World, best_seconds, seconds_for
 from fastimagenet.models.layers import cast_network, logits_of
 from fastimagenet.recipe import Recipe
 

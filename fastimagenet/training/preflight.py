@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fastimagenet.data.loader.renderer import BATCHES_AHEAD
-from fastimagenet.distributed.timing import best_seconds, device_seconds, seconds_for
+from fastimagenet.distributed.world import best_seconds, device_seconds, seconds_for
 from fastimagenet.errors import UserError
 from fastimagenet.inference.validation import evaluating
 from fastimagenet.models.failures import explained, explained_training, memory_advice, shape_advice

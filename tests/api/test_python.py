@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from support import assert_same_run, metrics_of, run
 
 import fastimagenet as fi
-from fastimagenet.data.sources.synthetic import draw_image_set
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.training.trainer import Trainer
 
 SCRIPT = """

@@ -12,10 +12,10 @@ from campaign import Campaign, Subject, Timed
 from support import ROOT, files_of
 
 import fastimagenet as fi
-from fastimagenet.data.sources.synthetic import draw_image_set
 from fastimagenet.data.store.job import PackJob
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.verify import verify
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.models.export import export
 from fastimagenet.reports.report import read_results
 from fastimagenet.runs.metrics import Target

@@ -9,8 +9,8 @@ from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from support import rows_of
 
-from fastimagenet.data.sources.synthetic import CLASSES
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.synthetic import CLASSES
 
 OURS = ("--arch", "tiny:resnet", "--device", "cpu", "--json")
 

@@ -22,7 +22,7 @@ from support import run
 from torch import nn
 
 import fastimagenet as fi
-from fastimagenet.data.sources.synthetic import CLASSES
+from fastimagenet.data.synthetic import CLASSES
 from fastimagenet.inference import inputs
 from fastimagenet.inference.predict import Labelling
 from fastimagenet.models.weight_files import Description, write_tensors

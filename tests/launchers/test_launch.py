@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, checkpoints_in, rows_of, run, start, wait_until
 
-from fastimagenet.data.sources.synthetic import draw_image_set
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.distributed.world import collective_failure
 from fastimagenet.errors import LostPeerError
 

@@ -18,7 +18,7 @@ from tracing import trace_in_place_of_capturing
 
 import fastimagenet as fi
 from fastimagenet import user_code
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN
 from fastimagenet.distributed.world import World
 from fastimagenet.models.build import build_model
 from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, rate_factors

@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fastimagenet as fi
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN
 from fastimagenet.distributed.world import World
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.foreign import Wanted, weights_for

@@ -15,8 +15,8 @@ import fastimagenet
 from fastimagenet.data.loader.plans import ValidationPlanner
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.sources.synthetic import draw_image_set
 from fastimagenet.data.store.pack import pack
+from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.models.build import build_model
 
 SHORT = "ranks = 1\nprecision = 'fp32'\n[[phase]]\nepochs = 1\nsize = 32\nsource = 'full'\nbatch = 25\nlr = 0.05\n"

@@ -10,7 +10,7 @@ PASS_SECONDS = {"torch": 0.004, "fused": 0.003, "folded": 0.002}
 
 def trust_fast_paths():
     """Every check still runs, and then passes. Every timing still runs, and then favours the higher path."""
-    after_import("fastimagenet.training.step.self_check", _pass_the_self_check)
+    after_import("fastimagenet.training.self_check", _pass_the_self_check)
     after_import("fastimagenet.training.preflight", _stage_the_clock)
     after_import(
         "fastimagenet.training.trainer", lambda own: _answer(own, "_checksum", lambda each: each.new_zeros(()))

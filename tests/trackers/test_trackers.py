@@ -19,11 +19,11 @@ from made_runs import event_points
 from ranks import on_ranks
 
 import fastimagenet as fi
+from fastimagenet import trackers
 from fastimagenet.errors import StoppedError, UserError
 from fastimagenet.reports.scalars import has_scalars, scalars_of
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.trackers import services
-from fastimagenet.trackers.services import TensorBoard
+from fastimagenet.trackers import TensorBoard
 
 RECIPE = (
     'arch = "tiny:troubled"\nranks = 2\nprecision = "fp32"\n[[phase]]\nepochs = 3\nsize = 16\nbatch = 16\nlr = 0.1\n'
@@ -233,7 +233,7 @@ def test_a_resume_makes_up_for_events_that_a_kill_lost(train, tmp_path, monkeypa
     # In a longer run most points are too old to be written again.
     shutil.rmtree(tmp_path / "run")
     (tmp_path / "whole").rename(tmp_path / "run")
-    monkeypatch.setattr("fastimagenet.trackers.services.FLUSH_SECONDS", 0)
+    monkeypatch.setattr("fastimagenet.trackers.FLUSH_SECONDS", 0)
     train(tensorboard=True)
     assert_complete(event_points(tmp_path / "run/tensorboard"), logged_points(tmp_path))
     assert event_points(max((tmp_path / "run/tensorboard").iterdir()))["train/loss"][0][0] == 8 * 32
@@ -262,7 +262,7 @@ def test_a_tracker_that_fails_for_a_while_gets_everything_later(train, tmp_path,
 def test_a_tracker_that_hangs_does_not_hold_the_run(train, monkeypatch, caplog):
     released = threading.Event()
     monkeypatch.setattr(TensorBoard, "send", lambda *_: released.wait())
-    monkeypatch.setattr(services, "CLOSE_SECONDS", 0.01)
+    monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.01)
     assert len(train(tensorboard=True).history) == 3
     released.set()
     assert "TensorBoard may lack the last metrics" in caplog.text

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import metrics_of
 
 import fastimagenet as fi
-from fastimagenet.data.loader.normalise import Normalisation
+from fastimagenet.data.loader.transfer import Normalisation
 from fastimagenet.recipe import load_recipe
 from fastimagenet.training.objective import Distillation, RecipeLoss, class_weights_for
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 import fastimagenet as fi
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN, IMAGENET_STD
 from fastimagenet.data.store.reader import Store
 from fastimagenet.inference import validation
 from fastimagenet.training import trainer

@@ -10,8 +10,8 @@ from ranks import on_ranks
 from support import assert_same_run
 
 import fastimagenet as fi
-from fastimagenet.data.sources.synthetic import CLASSES
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.synthetic import CLASSES
 from fastimagenet.distributed.world import World
 from fastimagenet.recipe import load_recipe, plan_epochs
 from fastimagenet.training.data import RunData, choose_sizes, store_for

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import Augmentation, OperationKind, Plan
 from fastimagenet.data.loader.renderer import grey_levels_between
 from fastimagenet.data.loader.sampling import RANDAUGMENT_CHOICES, draw_jitter
-from fastimagenet.data.loader.transfer import Transfer, transfer_to
+from fastimagenet.data.loader.transfer import Normaliser, Transfer, transfer_to
 from fastimagenet.data.pixels.jit import kernel
 
 MAX_MAGNITUDE = 30

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.renderer import Finish, Renderer
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import Transfer
+from fastimagenet.data.loader.transfer import Normaliser, Transfer
 from fastimagenet.data.pixels.crops import HEIGHT, JPEG, LEFT, TOP, WIDTH, copy_regions
 from fastimagenet.errors import UserError
 from fastimagenet.options import RendererName

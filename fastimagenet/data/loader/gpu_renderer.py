@@ -18,11 +18,10 @@ import numpy as np
 import torch
 from rich.filesize import decimal
 
-from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import Plan, TrainingPlanner
 from fastimagenet.data.loader.renderer import Finish, FirstError, PhaseGroup, Renderer, grey_levels_between
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import Transfer
+from fastimagenet.data.loader.transfer import Normaliser, Transfer
 from fastimagenet.data.pixels.blocks import BLOCK_BYTES, LEVELS_AT, SHADES_AT, SIDE, TINT_AT, TINT_BITS, TOP_LEVEL
 from fastimagenet.data.pixels.crops import (
     BILINEAR,

@@ -17,12 +17,12 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from fastimagenet.data.loader.framing import Framing, centre_filter
-from fastimagenet.data.loader.normalise import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.data.loader.plans import Plan, TrainingPlanner, ValidationBatch, ValidationPlanner
 from fastimagenet.data.loader.prefetch import Batch, Prefetcher, make_renderer
 from fastimagenet.data.loader.renderer import PhaseGroup
 from fastimagenet.data.loader.sampling import WeightedImages
 from fastimagenet.data.loader.stored import StoredImages
+from fastimagenet.data.loader.transfer import IMAGENET_MEAN, IMAGENET_STD, Normalisation
 from fastimagenet.data.store.format import Size, parse_size, size_rank
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset

@@ -12,11 +12,10 @@ import torch
 
 from fastimagenet.data.loader.augment import augment
 from fastimagenet.data.loader.gpu_renderer import GpuRenderer
-from fastimagenet.data.loader.normalise import Normalisation, Normaliser
 from fastimagenet.data.loader.plans import Place, Plan
 from fastimagenet.data.loader.renderer import BATCHES_AHEAD, Finish, FirstError, PhaseGroup, Renderer
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.loader.transfer import Normalisation, Normaliser, transfer_to
 from fastimagenet.data.pixels.crops import HEIGHT, JPEG, TOP, covering_units
 from fastimagenet.data.pixels.pages import request_pages
 from fastimagenet.distributed.ranks import cpus_per_rank

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fastimagenet.data.loader.normalise import Normaliser
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import Transfer
+from fastimagenet.data.loader.transfer import Normaliser, Transfer
 from fastimagenet.data.pixels.crops import render_crops
 from fastimagenet.options import RendererName
 

@@ -27,7 +27,7 @@ from fastimagenet.distributed.gpus import LEAST_DRIVER, missing_kernels
 from fastimagenet.distributed.ranks import local_ranks
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import some_of
-from fastimagenet.training.environment import describe_device, library_versions
+from fastimagenet.training.provenance import describe_device, library_versions
 from fastimagenet.utils.limits import cpu_quota, job_affinity, usable_memory
 
 # Of memory. The rest goes to the processes themselves.

@@ -12,16 +12,15 @@ import torch
 from fastimagenet.data.loader.plans import Plan, ValidationPlanner
 from fastimagenet.data.loader.renderer import BATCHES_AHEAD, PhaseGroup
 from fastimagenet.diagnostics.doctor.machine import Disk, measure_disk
-from fastimagenet.distributed.timing import mean_seconds, seconds_for
-from fastimagenet.distributed.world import World
+from fastimagenet.distributed.world import World, mean_seconds, seconds_for
 from fastimagenet.errors import UserError, root_cause
 from fastimagenet.inference.validation import evaluating
 from fastimagenet.models.failures import explained_training
 from fastimagenet.recipe import Epoch, Phase
 from fastimagenet.training.context import RunContext
 from fastimagenet.training.data import Shard, shards_of
+from fastimagenet.training.fast_path import why_kernels_fail, why_not_capturable
 from fastimagenet.training.kernels.resnet import kernels_to_try
-from fastimagenet.training.step.fast_path import why_kernels_fail, why_not_capturable
 from fastimagenet.training.step.paths import pass_kinds
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.timing import PassTimer

@@ -10,11 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastimagenet.data.loader import gpu_renderer, resize_triton
-from fastimagenet.data.loader.normalise import Normalisation, Normaliser
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.sampling import draw_crops
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import transfer_to
+from fastimagenet.data.loader.transfer import Normalisation, Normaliser, transfer_to
 from fastimagenet.data.pixels.crops import BLOCKS, CROP, LEFT, RAW, TOP, render_crops
 from fastimagenet.data.store.format import INDEX_RECORD
 from fastimagenet.data.store.reader import Store

@@ -131,7 +131,7 @@ def test_the_kernel_compiles_for_an_h100():
 
 ON_THE_NULL_GPU = """
 import json, sys, null_gpu
-from fastimagenet.data.loader.normalise import Normalisation
+from fastimagenet.data.loader.transfer import Normalisation
 from fastimagenet.data.loader.plans import TrainingPlanner
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer

@@ -17,10 +17,10 @@ from fastimagenet.data.loader.sampling import WeightedImages, balanced_weights
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.loader.transfer import Transfer
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.sources.synthetic import CLASSES
 from fastimagenet.data.store.pack import pack
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import _share_of_each_class, subset
+from fastimagenet.data.synthetic import CLASSES
 
 CHOSEN = [CLASSES[7], CLASSES[2], CLASSES[4]]
 class_sizes = st.lists(st.integers(0, 60), min_size=1, max_size=8).filter(any)

@@ -16,12 +16,11 @@ import fastimagenet as fi
 from fastimagenet.data import loader as loader_package
 from fastimagenet.data.loader import gpu_renderer, prefetch
 from fastimagenet.data.loader.gpu_renderer import GpuRenderer, ImageCache
-from fastimagenet.data.loader.normalise import Normalisation
 from fastimagenet.data.loader.plans import Place, TrainingPlanner
 from fastimagenet.data.loader.prefetch import Prefetcher
 from fastimagenet.data.loader.renderer import PhaseGroup, Renderer
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.loader.transfer import Transfer, transfer_to
+from fastimagenet.data.loader.transfer import Normalisation, Transfer, transfer_to
 from fastimagenet.data.store.reader import Store
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.utils.console import show_messages

@@ -15,10 +15,10 @@ from PIL import Image
 from support import FASTIMAGENET, difference, files_of, run, start, stored_pixels, wait_until
 
 from fastimagenet import UserError
-from fastimagenet.data.sources.synthetic import CLASSES
 from fastimagenet.data.store import decoding
 from fastimagenet.data.store.decoding import stored_shape
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.synthetic import CLASSES
 from fastimagenet.utils.files import sole_writer
 
 PREP = ("prep", "resize-imagenet")

@@ -24,7 +24,7 @@ from fastimagenet.models.layers import cast_network
 from fastimagenet.training.kernels import folding
 from fastimagenet.training.kernels.folding import Branch, should_fold
 from fastimagenet.training.kernels.resnet import kernels_for
-from fastimagenet.training.step.self_check import layer_fault
+from fastimagenet.training.self_check import layer_fault
 
 pytest.importorskip("triton")
 INTERPRETED = os.environ | {"TRITON_INTERPRET": "1"}

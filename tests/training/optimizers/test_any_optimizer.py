@@ -18,7 +18,7 @@ import fastimagenet as fi
 from fastimagenet.data.loader.prefetch import Batch
 from fastimagenet.training.checkpoint import SnapshotBuffers, snapshot
 from fastimagenet.training.data import shards_of
-from fastimagenet.training.step.self_check import SelfCheck
+from fastimagenet.training.self_check import SelfCheck
 
 pytestmark = pytest.mark.usefixtures("exact_convolutions")
 PEAK = ("lr=0.1", "no_bias_wd=true")

@@ -20,9 +20,9 @@ from fastimagenet.options import Kernels, Options
 from fastimagenet.training.kernels.launching import SecondDerivativeError
 from fastimagenet.training.kernels.resnet import compiling_ahead, kernels_to_try
 from fastimagenet.training.preflight import Preflight, StepShape
+from fastimagenet.training.self_check import SelfCheck
 from fastimagenet.training.step.graphs import PythonValues, why_not_recordable
 from fastimagenet.training.step.paths import PassKind, StepPath
-from fastimagenet.training.step.self_check import SelfCheck
 from fastimagenet.training.step.step import Step
 from fastimagenet.training.stopping import Watchdog, stop_signals
 

@@ -16,9 +16,9 @@ from tracing import TracedPool, trace_in_place_of_capturing
 from fastimagenet import Callback
 from fastimagenet.training.kernels.resnet import fused_forward
 from fastimagenet.training.optimizers.master_weights import Block, MasterWeights
+from fastimagenet.training.self_check import SelfCheck
 from fastimagenet.training.step import graphs, paths
 from fastimagenet.training.step.all_reduce import AllReduce
-from fastimagenet.training.step.self_check import SelfCheck
 from fastimagenet.training.step.step import Step
 
 SETTINGS = ("optimizer=muon", "lr=0.01", "ema=0.9", "mixup=0.5", "epochs=1", "phase.2.size=16", "ranks=2")

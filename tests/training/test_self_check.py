@@ -9,13 +9,13 @@ from torch import nn
 from benchmarks.accuracy.network import short_resnet50
 from fastimagenet.models.initialise import init_bn0
 from fastimagenet.recipe import plan_epochs
+from fastimagenet.training import self_check
 from fastimagenet.training.checkpoint import snapshot
 from fastimagenet.training.data import shards_of
 from fastimagenet.training.kernels import folding, reference
 from fastimagenet.training.preflight import StepShape
-from fastimagenet.training.step import self_check
+from fastimagenet.training.self_check import SelfCheck
 from fastimagenet.training.step.paths import StepPath
-from fastimagenet.training.step.self_check import SelfCheck
 
 RECIPES = {"muon": "optimizer=muon nesterov=true lr=0.01 ema=0.995", "sgd": "lr=2"}
 

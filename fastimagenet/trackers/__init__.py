@@ -1,1 +1,0 @@
-"""Callbacks that send a run's metrics to an experiment tracker."""
