@@ -4,11 +4,8 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, get_args
 
-from fastimagenet.data.loader.framing import Filter
-from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.distributed.ranks import DeviceChoice
 from fastimagenet.errors import UserError, did_you_mean
-from fastimagenet.recipe.keys import ResizeMode
 
 VAL_BATCH = 128
 
@@ -34,7 +31,7 @@ class InferenceOptions(TypedDict, total=False):
 
     size: Annotated[int | None, Flag("The crop." + _OWN, min=8, max=8192)]
     source: Annotated[
-        Size | None,
+        int | Literal["full"] | None,
         Flag("The stored size to crop from.  [default: a run's own, or the largest]", typed=str | None),
     ]
     rect: Annotated[bool | None, Flag("Rectangular crops." + _AS_THE_RUN)]
@@ -43,8 +40,8 @@ class InferenceOptions(TypedDict, total=False):
         str | Callable[..., Any] | None, Flag("The network, for a file that does not name it.", typed=str | None)
     ]
     crop_pct: Annotated[float | None, Flag("The crop's share of the resized picture." + _OWN, metavar="SHARE")]
-    interpolation: Annotated[Filter | None, Flag("The resizing filter." + _OWN)]
-    resize_mode: Annotated[ResizeMode | None, Flag("How a picture is made square." + _OWN)]
+    interpolation: Annotated[Literal["bilinear", "bicubic"] | None, Flag("The resizing filter." + _OWN)]
+    resize_mode: Annotated[Literal["crop", "squash", "pad"] | None, Flag("How a picture is made square." + _OWN)]
     mean: Annotated[
         Sequence[float] | None, Flag("For pixels from 0 to 1, with --std." + _OWN, typed=_Triple, metavar="R G B")
     ]
@@ -84,6 +81,8 @@ def completed(given: Mapping[str, Any]) -> InferenceOptions:
     for name in ("batch", "size", "workers"):
         require_count(name, options[name])
     if options["source"]:
+        from fastimagenet.data.store.format import parse_size  # it imports NumPy, which --help does without
+
         options["source"] = parse_size(str(options["source"]))
     if options["resize_mode"] in ("squash", "pad"):
         if options["rect"]:

@@ -14,7 +14,7 @@ import safetensors
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
-from fastimagenet.data.loader.framing import Framing, Side
+from fastimagenet.data.loader.framing import Side
 from fastimagenet.data.store.format import PLAIN
 from fastimagenet.errors import UserError, first_line
 from fastimagenet.models.layers import Tensors
@@ -46,11 +46,6 @@ DTYPE_NAMES = {
     torch.bool: "BOOL",
 }
 ALIGNMENT = 8
-# Runs know weights by the digest of their file, which depends on this order.
-_KEY_ORDER = (
-    *("format", "arch", "arch_options", "variant", "classes", "subset", "val_size", "val_source", "rect_val"),
-    *("built_for", "flip_average", "holdout", "blurpool", "mean", "std"),
-)
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +82,7 @@ class Description(Preprocessing):
         return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
 
     def as_json(self) -> str:
-        framed_as_ever = self.preprocessing.replace(**Framing().model_dump(exclude={"size"})) == self.preprocessing
-        needed = 1 if framed_as_ever and not self.variant else FORMAT
-        return json.dumps(dict.fromkeys(_KEY_ORDER) | self.model_dump(by_alias=True) | {"format": needed})
+        return json.dumps(self.model_dump(by_alias=True))
 
 
 def upgrade(stored: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -230,6 +230,5 @@ def upgrade(content: dict[str, Any], kind: type[Document]) -> dict[str, Any]:
 
 
 def write_document(path: Path, document: Manifest | Journal) -> None:
-    has_blocks = any(codec.encoding == "blocks" for _, _, codec in document.codecs())
-    content = document.model_dump() | {"format": FORMAT if has_blocks else 1}
+    content = document.model_dump() | {"format": FORMAT}
     write_atomically(path, json.dumps(with_checksum(content), indent=1, sort_keys=True) + "\n")

@@ -47,7 +47,7 @@ def test_each_split_gets_its_encoding_and_later_sizes_follow(cli, shapes, data, 
     described = cli(*PREP, shapes, data, "--sizes", "16,full", *options.split(), "--json").json()
     assert codecs_in(data) == {"train/16": train, "val/16": val, "train/full": FULL, "val/full": FULL}
     assert described["encodings"]["train"] == {"16": train.split()[0].lower(), "full": "jpeg"}
-    assert format_of(data) == (2 if "blocks" in options else 1)
+    assert format_of(data) == 2
     cli(*PREP, shapes, data, "--sizes", "16,24").ok()
     assert (codecs_in(data)["train/24"], codecs_in(data)["val/16"]) == (train, val)
 
@@ -78,7 +78,7 @@ def test_a_recipe_for_gpus_gets_blocks_at_its_small_size(cli, shapes, data, tmp_
 def test_a_cpu_recipe_or_a_given_option_gets_no_blocks(cli, shapes, data, commands):
     for options in commands:
         cli(*PREP, shapes, data, *options.split()).ok()
-    assert format_of(data) == 1
+    assert "blocks" not in codecs_in(data).values()
 
 
 def test_a_recipe_for_gpus_adds_blocks_to_a_store_of_jpegs(shapes, data):
