@@ -218,9 +218,7 @@ class PathChoice:
             if shape in short:
                 continue
             before = step.path
-            with self._preflight.explained(shape) if forced else nullcontext():
-                failure = self._why_compiling_fails(shape)
-            if failure:
+            if failure := self._why_compiling_fails(shape):
                 step.use(before)
                 self._note(f"Not compiling{' more' * bool(before.compiled)}, because {failure}.")
                 return
@@ -237,11 +235,12 @@ class PathChoice:
         step.use(StepPath(compiled=step.path.compiled | _passes_of(shape)))
         failure = None
         try:
-            for images, size in sorted(_passes_of(shape)):
-                step.pass_on_noise(images, size)()
+            # Only the passes: the self-check needs memory that training does not, so its failure is not the recipe's.
+            with self._preflight.explained(shape) if self._options.compile == "on" else nullcontext():
+                for images, size in sorted(_passes_of(shape)):
+                    step.pass_on_noise(images, size)()
+                step.world.synchronize()
         except torch._dynamo.exc.TorchDynamoException as error:
-            if self._options.compile == "on":
-                raise
             failure = f"torch.compile failed: {first_line(error)}"
         if failure := step.world.first_error(failure):
             return failure

@@ -14,6 +14,7 @@ from torch._dynamo.utils import counters
 
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.preflight import StepShape
+from fastimagenet.training.self_check import SelfCheck
 from fastimagenet.training.step import paths
 
 
@@ -120,6 +121,17 @@ def test_auto_drops_compiled_code_that_is_wrong_or_fails(cli, command, auto, tmp
         sizes, said = auto(out, 300, 150, compiler=compiler)
         assert (sizes, said.count(phrase)) == ([], 1)
         assert_same_run(tmp_path / out, tmp_path / "plain")
+
+
+def test_a_self_check_that_runs_out_of_memory_costs_only_the_compiling(cli, command, monkeypatch):
+    def fault(_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(paths, "compile_static", lambda function: function)
+    monkeypatch.setattr(SelfCheck, "fault", fault)
+    words = command("run", "--device", "cpu", "--compile", "on")
+    assert "The next start of this run takes the next path down" in cli(*words).err
+    assert "Training on the plain path" in cli(*words).ok().err
 
 
 def test_the_cache_is_in_the_users_cache_folder_unless_they_chose_one(monkeypatch, tmp_path):
