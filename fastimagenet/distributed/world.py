@@ -26,6 +26,11 @@ from fastimagenet.distributed.ranks import (
 )
 from fastimagenet.errors import LostPeerError, UserError, first_line
 
+# `best_seconds` makes this many tries, or as many as begin within this time.
+TRIES = 3
+TRIES_SECONDS = 1.0
+_FASTEST_GPU_HERTZ = 3e9
+
 Value = TypeVar("Value")
 # Later versions of torch have renamed it.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -183,10 +188,7 @@ def collective_failure(error: RuntimeError, starting: bool) -> UserError:
     )
 
 
-# `best_seconds` makes this many tries, or as many as begin within this time.
-TRIES = 3
-TRIES_SECONDS = 1.0
-_FASTEST_GPU_HERTZ = 3e9
+# Timing. Ranks that decide by a time all take the slowest one's, so that they decide alike.
 
 
 def seconds_for(work: Callable[[], object], world: World, count: int = 1) -> float:
@@ -242,7 +244,7 @@ def mean_seconds(work: Callable[[], object], seconds: float, world: World) -> fl
 
 
 def best_seconds(timed: Callable[[], float], world: World) -> float:
-    """Return the best of a few tries, each as long as its slowest rank took, so that all ranks decide alike."""
+    """Return the best of a few tries, each as long as its slowest rank took."""
     tries: list[float] = []
     while len(tries) < TRIES and sum(tries) < TRIES_SECONDS:
         tries.append(world.greatest(timed()))

@@ -19,6 +19,8 @@ hang, ends the process with status 97.
 
 It shows nothing of numerics, of the device's speed, of races between streams or of kernels' use of memory. Events
 give the host's time, cuDNN has one engine and no workspace, no data passes between ranks, and DALI does not run.
+
+Give pytest `--assert=plain` on it. Printing a CUDA tensor goes by a count that is rubbish, and can take all the memory.
 """
 
 from null_gpu.building import environment, unavailable

@@ -1,4 +1,4 @@
-"""How finished pixels reach the training loop, and become its floats. All that differs on a GPU is here."""
+"""How finished pixels become the loop's input: their buffers, their copy to its device, and normalising them there."""
 
 import math
 import threading
@@ -14,6 +14,9 @@ import torch
 
 from fastimagenet.errors import UserError
 from fastimagenet.utils.limits import usable_memory
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 class Transfer:
@@ -66,6 +69,8 @@ class Transfer:
 
 
 class CudaTransfer(Transfer):
+    """Pixels go from pinned memory to the GPU on a side stream, which the loop's stream waits for by an event."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
@@ -124,18 +129,18 @@ def transfer_to(device: str | torch.device) -> Transfer:
     return CudaTransfer(torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index))
 
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
-
-
 @dataclass(frozen=True)
 class Normalisation:
+    """The floats that a network expects. `mean` and `std` are for pixels from 0 to 1."""
+
     dtype: torch.dtype = torch.float32
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
 
 
 class Normaliser:
+    """A `Normalisation` on a transfer's device. Kernels that normalise as they resize read `affine`."""
+
     def __init__(self, normalisation: Normalisation, transfer: Transfer) -> None:
         self.dtype = normalisation.dtype
         self._transfer = transfer

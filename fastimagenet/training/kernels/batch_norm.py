@@ -84,7 +84,7 @@ class _BatchNorm(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         x, terms, bits = ctx.saved_tensors
         gradient, second, *_ = *(dense(each) for each in gradients if each is not None), None
-        (rows, channels, tiles) = _extent(x)
+        rows, channels, tiles = _extent(x)
         sums = _partial_sums(x, GRADIENT_PROGRAMS)
         for_x = torch.empty_like(x)
         for_residual = None if bits is None else torch.empty_like(x)

@@ -41,7 +41,7 @@ def product(
     """
     (left, right), (second_left, second_right) = (*pairs, (None, None))[:2]
     assert left is not None and right is not None
-    (rows, depth) = left.shape
+    rows, depth = left.shape
     columns = len(right)
     out = left.new_empty(rows, columns)
     bits = left.new_empty(out.numel() // 8, dtype=torch.uint8) if relu else None
@@ -62,7 +62,7 @@ def product(
 
 def sums_over_rows(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Return `left.T @ right` and then `left.sum(0)`, in one flat fp32 tensor."""
-    (rows, height) = left.shape
+    rows, height = left.shape
     width = right.shape[1]
     tile_height = _tile_side(height)
     tile_width = _tile_side(width)
