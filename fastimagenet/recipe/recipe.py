@@ -29,7 +29,6 @@ class Recipe(RecipeKeys):
     """
 
     def __init__(self, /, **keys: Any) -> None:
-
         fill_recipe(self, keys, "Recipe")
         self.check_scale("Recipe")
 

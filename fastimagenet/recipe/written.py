@@ -3,7 +3,6 @@
 import os
 import re
 import tomllib
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from fastimagenet.recipe.keys import (
     RecipeError,
     RecipeKeys,
 )
+from fastimagenet.utils.class_lists import first_words
 from fastimagenet.utils.files import user_path
 
 Overrides = Sequence[str] | Mapping[str, Any]  # KEY=VALUE as typed, or values by key
@@ -31,7 +31,6 @@ Overrides = Sequence[str] | Mapping[str, Any]  # KEY=VALUE as typed, or values b
 _ALWAYS_DUMPED = {
     *("arch", "ranks", "precision", "loss_scale", "init_bn0", "no_bn_wd", "optimizer", "momentum", "weight_decay")
 }
-_FIRST_WORD = re.compile(r'^[ \t]*(?:"([^"\n]+)"|(\S+))', re.MULTILINE)
 # Names that other tools use, which no spelling check would connect with ours.
 _KNOWN_AS = {
     "learning_rate": "lr",
@@ -237,14 +236,13 @@ def _initialise(table: Phase | RecipeKeys, keys: dict[str, Any], place: str) -> 
 
 
 def _read_classes(path: str, origin: str) -> list[str]:
-    """Return the first word of each line, or a name in double quotes."""
     remedy = 'Give a UTF-8 file with a class on each line, or a list such as ["cat", "dog"].'
     try:
         text = user_path(path).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", "it is not UTF-8 text")
         raise RecipeError(f"{origin}: cannot read the classes in {path}: {cause}. {remedy}") from None
-    names = [quoted or word for quoted, word in _FIRST_WORD.findall(unicodedata.normalize("NFC", text))]
+    names = [name for name, _ in first_words(text)]
     if not names:
         raise RecipeError(f"{origin}: {path} lists no classes. {remedy}")
     return names

@@ -283,7 +283,7 @@ def _layout_of(tar: File, labelled: bool) -> _TarLayout:
     here = start.listing()
     wrapping = []
     # The start may show only one class, or one letter of classes, and that is no wrapping.
-    while not layouts.has_letter_folders(here) and (inner := layouts.wrapped(here, labelled)):
+    while not layouts.has_letter_folders(here) and (inner := layouts.wrapped(here, labelled=False)):
         if inner.images and not any(split_named(each.name) for each in inner.folders):
             break
         here = inner
@@ -292,6 +292,8 @@ def _layout_of(tar: File, labelled: bool) -> _TarLayout:
         # Images right inside train/ may be a class of that name.
         if (split := split_named(folder.name)) and (labelled or split == "val" or folder.folders):
             return _TarLayout(nested, wrapping, None, ClassReader(folder, tar.location))
+    if labelled:  # the list's paths may include what would otherwise be wrapping
+        wrapping = []
     return _TarLayout(nested, wrapping, names.split_of_whole(tar.name), ClassReader(here, tar.location))
 
 

@@ -10,9 +10,10 @@ from typing import Literal
 
 from fastimagenet.data.sources.containers import File, read_text
 from fastimagenet.data.sources.imagenet import first_validation_classes
-from fastimagenet.data.sources.names import composed, is_class_name, is_under_letter, path_parts, plain, split_of_list
+from fastimagenet.data.sources.names import is_under_letter, path_parts, plain, split_of_list
 from fastimagenet.data.sources.tables import LabelRow, TextTable, label_rows
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.utils.class_lists import composed, is_class_name
 
 _MOST_CLASSES_OF_ONE = 1000  # a sample of ImageNet may well have one image a class, in order
 _MOST_FOLDERS = 32  # of a row's path that may lie above SRC

@@ -10,7 +10,6 @@ from fastimagenet.data.sources.containers import Listing
 from fastimagenet.data.sources.imagenet import DEVKIT, NUMBERED_CLASSES, WNID
 from fastimagenet.data.sources.label_lists import LabelList
 from fastimagenet.data.sources.names import (
-    composed,
     is_tar,
     is_under_letter,
     is_zip,
@@ -21,6 +20,7 @@ from fastimagenet.data.sources.names import (
     splits_of_folders,
 )
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.utils.class_lists import composed
 
 VALIDATION_SET = re.compile(r"imagenet([-_ ]?v2|[-_ ](a|r|sketch))(?![a-z0-9])", re.IGNORECASE)
 # Hugging Face's archives of ImageNet have no folders, and add each image's wnid to its name.
@@ -40,17 +40,16 @@ class SplitFolder(NamedTuple):
 def wrapped(here: Listing, labelled: bool) -> Listing | None:
     """Return the single folder that `here` merely wraps, ignoring a stray picture or archive beside it.
 
-    A `labelled` set needs no class folders, so only what lies above its splits is wrapping.
+    A `labelled` set needs no class folders, so only the folder that holds its splits is wrapping.
     """
     if len(here.folders) != 1 or split_named(here.folders[0].name):
         return None
     inner = here.folders[0].listing()
     if not inner.has_images():
         return None if here.images or any(is_tar(each.name) or is_zip(each.name) for each in here.files) else inner
-    only_splits = inner.folders and not here.images and all(split_named(each.name) for each in inner.folders)
-    if only_splits or split_folders(inner) or wrapped(inner, labelled=True):
+    if split_folders(inner):
         return inner
-    return inner if inner.folders and not (labelled or here.images) else None
+    return inner if inner.folders and not labelled and (not here.images or wrapped(inner, labelled=True)) else None
 
 
 def split_folders(here: Listing) -> dict[str, SplitFolder]:

@@ -1,7 +1,6 @@
 """What the names of files, folders and classes mean."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Sequence
 
 SPLIT_WORDS = {
@@ -22,8 +21,6 @@ TINY_ANNOTATIONS = "val_annotations.txt"
 SPLITS_BY_ID = "train_test_split.txt"
 _FILLER = r"(?:[-_ \d]|list|images?|files?|split|set)*"
 _SPLIT_LIST = re.compile(rf"{_FILLER}(trainval|{'|'.join(SPLIT_WORDS)}){_FILLER}")
-UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
-_LONGEST_CLASS_NAME = 1000
 _WORD = re.compile(r"[A-Za-z]+")
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -103,10 +100,6 @@ def is_under_letter(folders: Sequence[str]) -> bool:
     return bool(re.match(r"([a-z])/\1[a-z]", "/".join(folders)))
 
 
-def is_class_name(text: str) -> bool:
-    return 0 < len(text) <= _LONGEST_CLASS_NAME and not UNPRINTABLE.search(text)
-
-
 def plain(text: str) -> str:
     """Return `text` in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", text.casefold())
@@ -115,8 +108,3 @@ def plain(text: str) -> str:
 def path_parts(path: str) -> list[str]:
     """The parts of a path in an archive or a list. They only ever name an image: nothing is written there."""
     return [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-
-
-def composed(name: str) -> str:
-    """Return `name` with each accent joined to its letter, since macOS stores them apart."""
-    return unicodedata.normalize("NFC", name)

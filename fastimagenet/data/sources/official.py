@@ -14,7 +14,6 @@ from fastimagenet.data.sources.label_lists import LabelList, read_label_lists
 from fastimagenet.data.sources.layouts import are_class_tars, split_folders
 from fastimagenet.data.sources.names import (
     TINY_ANNOTATIONS,
-    composed,
     is_image,
     is_tar,
     split_of_whole,
@@ -23,6 +22,7 @@ from fastimagenet.data.sources.names import (
 )
 from fastimagenet.data.sources.tables import LabelRow
 from fastimagenet.errors import UserError
+from fastimagenet.utils.class_lists import composed
 
 SYNSETS = "meta.mat"
 SYNSET_FIELDS = ("ILSVRC2012_ID", "WNID", "words", "num_children")

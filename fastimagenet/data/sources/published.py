@@ -16,7 +16,6 @@ from fastimagenet.data.sources.names import (
     LIST_SUFFIXES,
     SIDECARS,
     SPLITS_BY_ID,
-    composed,
     is_image,
     lists_held_out_images,
     split_named,
@@ -25,6 +24,7 @@ from fastimagenet.data.sources.names import (
 )
 from fastimagenet.data.sources.tables import NO_COLUMN, LabelRow, label_rows
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.utils.class_lists import composed
 
 _Lists = dict[str, list[LabelRow]]  # by their locations
 

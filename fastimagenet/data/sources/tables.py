@@ -10,8 +10,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from fastimagenet.data.sources.imagenet import IMAGES, WNID, validation_name
-from fastimagenet.data.sources.names import IMAGE_SUFFIXES, ONE_HOT_FILE, SPLIT_WORDS, is_class_name, is_image, plain
+from fastimagenet.data.sources.names import IMAGE_SUFFIXES, ONE_HOT_FILE, SPLIT_WORDS, is_image, plain
 from fastimagenet.errors import UserError, some_of
+from fastimagenet.utils.class_lists import is_class_name
 
 NO_COLUMN = "none"
 _HEAD_ROWS = 30
@@ -240,13 +241,14 @@ def _label_reader(
     headed = [n for n, heading in others.items() if plain(heading) not in ("", "unnamed0")] or list(others)
     if position is None and len(headed) == 1 and chosen_by_user:
         position = headed[0]
+    has_boxes = position is not None and plain(others[position]) == "predictionstring"
 
     def label_of(cells: list[str]) -> str | None:
         if position is None:
             marks = [_TRUTH.get(_word(cells[n] or "0")) for n in headed]
             is_one_hot = len(marks) > 1 and None not in marks and marks.count(True) == 1
             return others[headed[marks.index(True)]] if is_one_hot else None
-        if others[position].lower() == "predictionstring":  # Kaggle's: a wnid and a box for each object, of one class
+        if has_boxes:  # Kaggle's: a wnid and a box for each object, of one class
             return cells[position].partition(" ")[0]
         return _number(cells[position])
 

@@ -13,7 +13,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
 from fastimagenet.utils.files import write_atomically
 
-FORMAT = 2  # of a store that has the blocks encoding; any other is format 1
+FORMAT = 2  # format 1 lacks only the blocks encoding
 MANIFEST_NAME = "store.json"  # written last: only what it lists is whole
 JOURNAL_NAME = "unfinished.json"
 LABELS_NAME = "labels.bin"
@@ -216,11 +216,12 @@ def parse_document(text: bytes, origin: str | Path, kind: type[Document]) -> Doc
 
 def upgrade(content: dict[str, Any], kind: type[Document]) -> dict[str, Any]:
     """Return a manifest or journal of any release as today's. Nothing else knows which keys an old one lacks."""
-    if reading := content.get("reading"):
+    reading = content.get("reading", {} if kind is Manifest else None)
+    if reading is not None:
         # Alpha was dropped, images were held out by their position in their class, and no list gave splits.
         content["reading"] = {"appearance": PLAIN, "split_by": "position", "split_column": "none"} | reading
     if kind is Journal:
-        if reading:  # a finished store's manifest overrules this, and any other has no split to keep to yet
+        if reading is not None:  # a finished store's manifest overrules this, and any other has no split to keep to yet
             content["reading"]["split_by"] = "content"
         for columns in content["splits"].values():
             for column in columns.values():

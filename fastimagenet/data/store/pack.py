@@ -11,11 +11,12 @@ import numpy as np
 from fastimagenet.data.sources import imagenet
 from fastimagenet.data.sources.base import Source, Survey
 from fastimagenet.data.sources.classes import (
-    ClassList,
     Found,
     LabelOrder,
     label_order,
+    listed_classes,
     names_by_number,
+    refuse_header,
     tell_meaning_of_numbers,
     warn_of_surprises,
 )
@@ -44,6 +45,7 @@ from fastimagenet.data.store.split_writer import different_source, read_catalog
 from fastimagenet.data.store.white_level import UnmeasuredError, find_white_level, measure, require_room, tell_of_scale
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.recipe import Recipe
+from fastimagenet.utils.class_lists import ClassList
 from fastimagenet.utils.files import HeldFolder, is_unused, sole_writer
 from fastimagenet.utils.limits import available_cpus
 
@@ -207,7 +209,7 @@ class Prep:
     def _listed(self, found: Found) -> Mapping[str, str]:
         """Return the classes that the user listed, each with its title or an empty string."""
         if isinstance(self._classes, ClassList):
-            return self._classes.for_source(found, self._source.classes, self._old.classes if self._old else ())
+            return listed_classes(self._classes, found, self._source.classes, self._old.classes if self._old else ())
         return dict.fromkeys(self._classes or (), "")
 
     def _label_order(self, found: Found, listed: list[str] | None) -> LabelOrder:
@@ -222,6 +224,8 @@ class Prep:
             unknown = {name for names in found.values() for name in names} - set(listed)
             if new := [name for name in unknown if not (own.numbered and name.isdecimal())]:
                 raise different_source(self._root, f"it has no class {some_of(sorted(new))}")
+        elif listed:
+            refuse_header(listed[0], found)
         return label_order(found, own, listed, gaps_in_val=bool(self._reading.val_fraction))
 
     def _check_imagenets_labels(self, found: Found, order: LabelOrder, listed: list[str] | None) -> None:

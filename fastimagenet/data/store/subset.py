@@ -8,11 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from fastimagenet.data.sources.names import composed
 from fastimagenet.data.store.format import LABEL, CatalogEntry, Size, SplitBy, SplitInfo, size_rank
 from fastimagenet.data.store.image_keys import image_keys, set_aside
 from fastimagenet.data.store.reader import Column, Store
 from fastimagenet.errors import UserError, did_you_mean, some_of
+from fastimagenet.utils.class_lists import composed
 
 
 def subset(

@@ -6,7 +6,8 @@ import pytest
 
 import fastimagenet
 from fastimagenet import UserError
-from fastimagenet.data.sources.classes import MAX_CLASSES, ClassList
+from fastimagenet.data.store.format import MANIFEST_NAME, write_document
+from fastimagenet.utils.class_lists import MAX_CLASSES, ClassList
 
 NAMES = ["tench", "great white shark", "great grey owl"]
 LISTS = [
@@ -51,6 +52,21 @@ def test_every_form_gives_the_same_order(text, found, numbered):
 @pytest.mark.parametrize(("found", "numbered"), [(["n02"], False), (["1"], True)])
 def test_identifiers_have_titles(text, found, numbered):
     assert chosen(text, found, numbered) == {"n01": "tench, a fish", "n02": "owl"}
+
+
+@pytest.mark.parametrize("value", [{"0": ["n02", "tench"], "1": ["n01", "owl"]}, {"n02": "tench", "n01": "owl"}])
+def test_folders_may_be_named_by_the_words_of_a_json_list(value):
+    assert list(chosen(json.dumps(value), ["owl", "tench"]).items()) == [("tench", "n02"), ("owl", "n01")]
+
+
+def test_a_stores_first_class_is_never_taken_for_a_header(packer):
+    labels = packer.labels("l.txt", "number/a.jpg 0\nword/b.jpg 1")
+    src = packer.source(["number/a.jpg", "word/b.jpg"])
+    packer(src, *labels, *packer.classes("digit\nword")).ok()
+    manifest = packer.store.manifest.model_copy(update={"classes": ["number", "word"]})
+    write_document(packer.data / MANIFEST_NAME, manifest)
+    packer(src, *labels, *packer.classes("number\nword"), "--sizes", "16", again=True).ok()
+    assert (packer.store.classes, packer.store.sizes) == (["number", "word"], [8, 16])
 
 
 def test_the_sources_classes_choose_the_reading():

@@ -62,11 +62,19 @@ def test_images_without_classes_are_never_given_one(tmp_path, container, names):
         read(kept_as(container, names, tmp_path))
 
 
-@CONTAINERS
-def test_splits_are_found_at_any_depth_of_wrapping_with_a_list(tmp_path, container):
+@pytest.mark.parametrize(("container", "wrapping"), [("", "a"), (".zip", "a"), (".tar", "a"), (".tar", "a/b/c")])
+def test_splits_are_found_under_wrapping_with_a_list(tmp_path, container, wrapping):
     (tmp_path / "labels").write_text("1.jpg cat\n2.jpg dog\n")
-    src = kept_as(container, ["a/b/c/train/1.jpg", "a/b/c/val/2.jpg", "a/b/c/test/3.jpg"], tmp_path)
+    src = kept_as(container, [f"{wrapping}/{name}" for name in ("train/1.jpg", "val/2.jpg", "test/3.jpg")], tmp_path)
     assert read(src, tmp_path / "labels") == [("train", "train/1.jpg", "cat"), ("val", "val/2.jpg", "dog")]
+
+
+@pytest.mark.parametrize("container", ["", ".zip"])
+def test_a_listed_class_called_train_deep_in_a_set_loses_no_other_class(tmp_path, container):
+    (tmp_path / "labels").write_text("1.jpg bus\n2.jpg train\n")
+    names = ["data/images/bus/1.jpg", "data/images/train/2.jpg"]
+    found = read(kept_as(container, names, tmp_path), tmp_path / "labels")
+    assert found == [("train", names[0], "bus"), ("train", names[1], "train")]
 
 
 def test_a_tar_whose_layout_changes_is_refused(tmp_path):

@@ -75,3 +75,11 @@ def test_the_smallest_size_at_or_above_is_read(cli, shapes, store, tmp_path):
         Store(tmp_path / "small").size_at_least("val", 24)
     cli(*advised_command(str(error.value))).ok()
     assert Store(tmp_path / "small").size_at_least("val", 24) == 24
+
+
+def test_a_manifest_that_does_not_say_how_it_was_read_means_the_first_releases_way(data):
+    manifest = json.loads((data / "store.json").read_text())
+    del manifest["reading"], manifest["checksum"]
+    (data / "store.json").write_text(json.dumps(manifest))
+    reading = Store(data).manifest.reading
+    assert (reading.split_by, reading.split_column, reading.appearance.background) == ("position", "none", None)
