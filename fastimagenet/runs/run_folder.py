@@ -132,8 +132,9 @@ class RunFolder:
 
     def keep_checkpoints(self, kept: Collection[Path]) -> None:
         """Delete the other checkpoints, and half-written ones. A file under any other name is the user's."""
+        names = {path.name for path in kept}  # the folder may have been renamed since they were listed
         for path in list(self.checkpoints_path.iterdir()):
-            if path not in kept and is_run_file(f"{CHECKPOINTS_NAME}/{path.name.removesuffix(PARTIAL_SUFFIX)}"):
+            if path.name not in names and is_run_file(f"{CHECKPOINTS_NAME}/{path.name.removesuffix(PARTIAL_SUFFIX)}"):
                 path.unlink()
 
     def progress(self) -> list[int]:

@@ -15,6 +15,7 @@ from fastimagenet.models import weight_files
 from fastimagenet.models.weight_files import DTYPE_NAMES, Description, Position, file_pieces, write_tensors
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.checkpoint import Checkpointer, SnapshotBuffers, snapshot
+from fastimagenet.utils.files import sole_writer
 
 DESCRIPTION = Description(arch="resnet18", classes=["a", "b"], val_size=32, val_source="full", rect_val=False)
 
@@ -126,3 +127,15 @@ def test_a_full_disk_is_named_and_leaves_the_old_file(tmp_path):
         write_tensors(tmp_path / "weights", {"a": torch.ones(10**5)}, DESCRIPTION)
     assert failure.value.errno == errno.ENOSPC
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"weights": "old"}
+
+
+def test_a_folder_that_is_renamed_while_it_is_pruned_keeps_its_checkpoints(tmp_path):
+    with sole_writer(tmp_path / "run") as held:
+        folder = RunFolder(held)
+        folder.checkpoints_path.mkdir()
+        for epoch in range(3):
+            folder.checkpoint_path(epoch, 0).touch()
+        kept = folder.checkpoints()[1:]
+        (tmp_path / "run").rename(tmp_path / "renamed")
+        folder.keep_checkpoints(kept)
+        assert [each.name for each in folder.checkpoints()] == [each.name for each in kept]
