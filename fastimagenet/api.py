@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from fastimagenet.runs.locate import recipe_of_run
 from fastimagenet.runs.metrics import Row, best_row
 from fastimagenet.trackers import trackers_for
 from fastimagenet.training.callbacks import Callback, CallbackList, EarlyStopping, check_callbacks
-from fastimagenet.training.context import RunContext, open_run
+from fastimagenet.training.context import OpenRun
 from fastimagenet.training.objective import Augment, Objective
 from fastimagenet.training.trainer import Trainer
 from fastimagenet.user_code import supplying
@@ -100,7 +100,7 @@ def train(
     if not isinstance(seed, numbers.Integral | None):
         raise UserError(f"seed cannot be {seed!r}. Make it a whole number.")
     given = {key: code for key, code in objects.items() if code is not None}
-    with _sole_run(), supplying(given) as references:
+    with _sole_run(), supplying(given) as references, ExitStack() as held:
         chosen = recipe_of_run(out, recipe, overrides, epochs, references)
         for warning in override_warnings(recipe, overrides):
             log.warning("%s", warning)
@@ -110,16 +110,16 @@ def train(
         callbacks = check_callbacks(callbacks)
         start_compiling()
         trackers = trackers_for(checked)
-        name = str(out)
-        with open_run(os.fspath(data), chosen, checked, name, None if seed is None else int(seed), words) as context:
-            if context.saved.finished:
-                log.info("%s is already finished; nothing to do.", name)
-                rows = context.saved.final_table
-            else:
-                rows = _fit(context, callbacks, trackers)
-                folder = context.checkpointer.folder
-                name = folder.name if folder and folder.moved else name
-                log.info("Finished. The weights are in %s/model.safetensors.", name)
+        name = os.fspath(out)
+        context = OpenRun(os.fspath(data), chosen, checked, name, None if seed is None else int(seed), words, held)
+        if context.saved.finished:
+            log.info("%s is already finished; nothing to do.", name)
+            rows = context.saved.final_table
+        else:
+            rows = _fit(context, callbacks, trackers)
+            folder = context.checkpointer.folder
+            name = folder.name if folder and folder.moved else name
+            log.info("Finished. The weights are in %s/model.safetensors.", name)
     assert rows
     last = rows[-1]
     best = context.saved.info.best_of(rows) or best_row(rows)
@@ -142,7 +142,7 @@ def _sole_run() -> Iterator[None]:
         _running.release()
 
 
-def _fit(context: RunContext, callbacks: Sequence[Callback], trackers: Sequence[Callback]) -> list[Row]:
+def _fit(context: OpenRun, callbacks: Sequence[Callback], trackers: Sequence[Callback]) -> list[Row]:
     """Operations are callbacks like the user's. Return the table."""
     with Progress(visible=context.world.is_main) as progress:
         context.prepare(progress.show)

@@ -9,7 +9,7 @@ from fastimagenet.data.loader.renderer import BATCHES_AHEAD
 from fastimagenet.distributed.world import seconds_for
 from fastimagenet.recipe import Epoch
 from fastimagenet.training.callbacks import Callback, Metrics, Run
-from fastimagenet.training.context import RunContext
+from fastimagenet.training.context import OpenRun
 from fastimagenet.training.data import training_shape, validation_shape
 from fastimagenet.utils.console import Progress
 
@@ -31,7 +31,7 @@ class ProgressBar(Callback):
 class TimeLeft(Callback):
     """Adds `eta_seconds` to the metrics."""
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: OpenRun) -> None:
         self._context = context
         self._epochs = context.epochs
         self._saves: list[dict[str, float]] = []  # each epoch's seconds, which gain its "save" after on_epoch
@@ -93,7 +93,7 @@ class Costs:
         return self._in_trial[shape] * (sum(self._seconds.values()) / expected if expected else 1.0)
 
 
-def measure_costs(context: RunContext) -> tuple[Costs, Costs]:
+def measure_costs(context: OpenRun) -> tuple[Costs, Costs]:
     """Return the times of a step and of a validation, for the shapes that remain. This leaves the prefetcher idle."""
     world = context.world
     prefetcher = context.prefetcher

@@ -13,7 +13,7 @@ import numpy as np
 from fastimagenet.distributed.ranks import cpus_per_rank
 from fastimagenet.inference.validation import Score
 from fastimagenet.training.callbacks import Callback, Metrics, Run
-from fastimagenet.training.context import RunContext
+from fastimagenet.training.context import OpenRun
 from fastimagenet.utils.limits import available_cpus
 
 # A warning needs this many windows in a row, each this long, so that a hiccup gives none.
@@ -51,7 +51,7 @@ class RankResources(NamedTuple):
 class SlownessWarning(Callback):
     """Gathers every rank's usage at each logged step, and has it watched."""
 
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: OpenRun) -> None:
         self._world = context.world
         self._timer = context.timer
         own = RankResources(platform.node(), context.renderer.workers, cpus_per_rank(), available_cpus())
@@ -144,8 +144,7 @@ def straggler(seconds: Sequence[float]) -> tuple[int, float] | None:
 
 
 class ImbalanceWarning(Callback):
-    def __init__(self, context: RunContext) -> None:
-        assert context.store
+    def __init__(self, context: OpenRun) -> None:
         self._counts = np.bincount(context.store.labels("train"))
         self._score: Score | None = None
 

@@ -1,4 +1,4 @@
-"""Finding the store, the run and the recipe that a command means, at a path or at an s3:// address."""
+"""Finding the run, the store and the weights that a command names, at a path or at an s3:// address."""
 
 import logging
 import os
@@ -24,7 +24,6 @@ from fastimagenet.utils.files import sole_writer, user_path
 
 log = logging.getLogger(__name__)
 
-
 _downloads: ContextVar[tuple[ExitStack, dict[str, Path]] | None] = ContextVar("downloads", default=None)
 
 
@@ -34,6 +33,9 @@ def absolute(address: str) -> str:
 
 def local_path_of(address: str | Path) -> Path | None:
     return None if is_s3(address) else user_path(address)
+
+
+# Runs.
 
 
 @contextmanager
@@ -47,12 +49,6 @@ def writing_run(run: str | Path) -> Iterator[tuple[RunFolder, Callable[[], None]
             yield mirror.folder, mirror.push
 
 
-def split_key(weights: str) -> tuple[str, str | None]:
-    """Split FILE#key, unless the whole is a file's name."""
-    file, mark, key = weights.rpartition("#")
-    return (file, key) if mark and file and "/" not in key and not location_of(weights).exists() else (weights, None)
-
-
 def is_finished(run: str) -> bool:
     return location_of(run).exists(WEIGHTS_NAME) if is_s3(run) else has_final_weights(user_path(run))
 
@@ -62,15 +58,46 @@ def is_kept_elsewhere(run: str | Path) -> bool:
     return location_of(run).remote or COPIED_BACK_VARIABLE in os.environ
 
 
-def find_store(data: str | Path) -> Store:
-    return describe_store(str(data)) if is_s3(data) else Store(user_path(data))
-
-
 def find_run_info(run: str | Path) -> RunInfo | None:
     if not is_s3(run):
         return RunFolder(user_path(run)).read_info()
     content = location_of(run).read(INFO_NAME)
     return None if content is None else parse_info(content, str(run))
+
+
+def recipe_of_run(
+    run: str | Path | None,
+    schedule: str | Path | Recipe,
+    overrides: Overrides,
+    epochs: int | None,
+    references: Mapping[str, str] | None = None,
+) -> Recipe:
+    """Return the recipe that a command means. A run keeps the version of a built-in one that it began with.
+
+    `references` name the objects that a program gave, by recipe key.
+    """
+
+    def load(version: str | Path | Recipe) -> Recipe:
+        return load_recipe(load_recipe(version, overrides, epochs), references or {})
+
+    recipe = load(schedule)
+    if run and (versions := earlier_versions(schedule)) and (info := find_run_info(run)):
+        stored = parse_recipe(info.recipe)
+        for version in [schedule, *versions]:
+            with suppress(RecipeError):  # the overrides may not fit this version
+                candidate = load(version)
+                if stored == (candidate if candidate.ranks == stored.ranks else candidate.rescaled(stored.ranks)):
+                    if candidate != recipe:
+                        log.info("%s has changed since this run began. The run keeps its own recipe.", schedule)
+                    return candidate
+    return recipe
+
+
+# Stores.
+
+
+def find_store(data: str | Path) -> Store:
+    return describe_store(str(data)) if is_s3(data) else Store(user_path(data))
 
 
 def sizes_to_read(store: Store, recipe: Recipe, run: str | Path | None) -> dict[str, list[Size]]:
@@ -99,6 +126,15 @@ def staged(data: str | Path, store: Store, sizes: Mapping[str, Collection[Size]]
     return StagedStore(stage(str(data), store.manifest, sizes)) if is_s3(data) else store
 
 
+# Weights.
+
+
+def split_key(weights: str) -> tuple[str, str | None]:
+    """Split FILE#key, unless the whole is a file's name."""
+    file, mark, key = weights.rpartition("#")
+    return (file, key) if mark and file and "/" not in key and not location_of(weights).exists() else (weights, None)
+
+
 @contextmanager
 def local_copy(address: str) -> Iterator[Path]:
     """Yield a local path to a file, or to a run folder with its final weights or else all that it has."""
@@ -119,28 +155,3 @@ def keeping_downloads() -> Iterator[None]:
     with ExitStack() as held:
         held.callback(_downloads.reset, _downloads.set((held, {})))
         yield
-
-
-def recipe_of_run(
-    run: str | Path | None,
-    schedule: str | Path | Recipe,
-    overrides: Overrides,
-    epochs: int | None,
-    references: Mapping[str, str] | None = None,
-) -> Recipe:
-    """`references` name the objects that a program gave, by recipe key."""
-
-    def load(version: str | Path | Recipe) -> Recipe:
-        return load_recipe(load_recipe(version, overrides, epochs), references or {})
-
-    recipe = load(schedule)
-    if run and (versions := earlier_versions(schedule)) and (info := find_run_info(run)):
-        stored = parse_recipe(info.recipe)
-        for version in [schedule, *versions]:
-            with suppress(RecipeError):  # the overrides may not fit this version
-                candidate = load(version)
-                if stored == (candidate if candidate.ranks == stored.ranks else candidate.rescaled(stored.ranks)):
-                    if candidate != recipe:
-                        log.info("%s has changed since this run began. The run keeps its own recipe.", schedule)
-                    return candidate
-    return recipe

@@ -116,10 +116,11 @@ class Origin:
         return TrainedOn()
 
 
-def weights_named_in(recipe: Recipe) -> dict[str, str]:
-    """Return, by key, the weights that `recipe` names."""
-    is_saved_model = recipe.pretrained is True and recipe.arch.startswith("hf:")
-    named = {"pretrained": recipe.arch if is_saved_model else recipe.pretrained, "teacher": recipe.teacher}
+def weights_named_in(recipe: Recipe, continues: bool = False) -> dict[str, str]:
+    """Return, by key, the weights that `recipe` names. A checkpoint that a run `continues` replaces pretrained ones."""
+    pretrained = not continues and recipe.pretrained
+    is_saved_model = pretrained is True and recipe.arch.startswith("hf:")
+    named = {"pretrained": recipe.arch if is_saved_model else pretrained, "teacher": recipe.teacher}
     return {key: name for key, name in named.items() if name and isinstance(name, str)}
 
 

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import nn
 
 from fastimagenet.data.loader.kernel_cache import finish_compiling
-from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
+from fastimagenet.data.loader.prefetch import Batch, Prefetcher, make_renderer
 from fastimagenet.data.loader.renderer import Renderer
 from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.gpus import claim_device
@@ -44,12 +43,12 @@ from fastimagenet.training.objective import Distillation, Objective, objective_f
 from fastimagenet.training.optimizers.master_weights import dtype_for
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.provenance import (
+    describe_beginning,
     describe_start,
     dtype_of_last_start,
     info_for,
     record_inputs,
     remember_shared_layers,
-    this_process,
 )
 from fastimagenet.training.step import graphs
 from fastimagenet.training.step.paths import StepPath
@@ -66,10 +65,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class RunContext:
-    """Each part is built when it is first used, by all ranks together.
-
-    `open_run` makes one that has a run folder. The doctor's has none, and may lack a store or a network too.
-    """
+    """Each part is built when it is first used, by all ranks together. The doctor's may lack a store or a network."""
 
     recipe: Recipe
     options: Options
@@ -91,7 +87,6 @@ class RunContext:
 
     @cached_property
     def sizes(self) -> ChosenSizes:
-        """The stored sizes to read. A run folder has its own record of them."""
         assert self.store
         return choose_sizes(self.store, self.recipe, splits=("train", "val") if self.has_network else ("train",))
 
@@ -116,16 +111,16 @@ class RunContext:
 
     @cached_property
     def step(self) -> Step:
-        step = build_step(
-            self.model.network,
-            self.recipe,
-            len(self.classes),
-            self.world,
-            self.options,
-            self.seed,
-            self.objective,
-            self.earlier_dtype,
-            self.model.no_decay,
+        network = self.model.network
+        recipe = self.recipe
+        world = self.world
+        dtype = dtype_for(recipe.precision, world.device)
+        objective = self.objective  # a teacher that is refused does not wait for the timing below
+        if world.device.type == "cpu" and dtype != torch.float32 and not self.options.half_on_cpu:
+            dtype = dtype_on_cpu(network, recipe, world, self.earlier_dtype)
+        classes = len(self.classes)
+        step = Step(
+            network, recipe, world, dtype, self.seed, classes=classes, objective=objective, no_decay=self.model.no_decay
         )
         self.held.callback(step.use, StepPath())
         return step
@@ -139,45 +134,60 @@ class RunContext:
         normalisation = self.preprocessing.normalisation(self.step.dtype if self.has_network else torch.float32)
         return self.held.enter_context(Prefetcher(self.renderer, normalisation))
 
-    # The rest is for a run that has a folder.
 
-    def open_folder(
-        self, out: str, seed: int | None, schedule_arguments: Sequence[str], watchdog: Watchdog, started: float
+class OpenRun(RunContext):
+    """The context of a run that holds its folder, and goes on from what is there if that is the run asked for."""
+
+    store: Store
+
+    def __init__(
+        self,
+        data: str,
+        recipe: Recipe,
+        options: Options,
+        out: str,
+        seed: int | None,
+        schedule_arguments: Sequence[str],
+        held: ExitStack,
     ) -> None:
-        """Take the folder `out`, and go on from what it holds if that is the run that is asked for."""
+        """Until `held` closes, the ranks are joined and no other job can write `out`.
+
+        `schedule_arguments` name the recipe as it was typed, for advice.
+        """
         self.out = out
-        self.watchdog = watchdog
-        self.started = started
-        store = self.store
-        assert store
-        recipe = self.recipe
-        world = self.world
-        self._downloads = self.held.enter_context(ExitStack())
+        self.started = options.started or time.monotonic()
+        self._start_seconds: dict[str, float] = {}
+        # It waits longer than the collectives, whose own error says more.
+        self.watchdog = held.enter_context(Watchdog(1.5 * options.timeout, options.exit_when_stuck))
+        options = settle_device(options)  # before the minutes that staging may take
+        store = store_for(data, recipe, out)
+        world = held.enter_context(join_world(options.device, options.timeout))
+        held.enter_context(keeping_freed_memory(world.device))
+        recipe = fit_to_world(recipe, world, options.rescale)
+
+        self._downloads = held.enter_context(ExitStack())
         self._downloads.enter_context(keeping_downloads())
-        self.checkpointer = self.held.enter_context(Checkpointer(self.out, world, self.options.checkpoint_minutes))
+        self.checkpointer = held.enter_context(Checkpointer(out, world, options.checkpoint_minutes))
         self.saved = saved = self.checkpointer.restore(
-            lambda folder: info_for(folder, recipe, store, seed, self.options.continue_from, schedule_arguments)
+            lambda folder: info_for(folder, recipe, store, seed, options.continue_from, schedule_arguments)
         )
-        torch_seed = world.from_rank(0, torch.initial_seed())  # as the program left it
-        self._first_start = {} if saved.has_work else {"process": this_process(), "torch_seed": torch_seed}
-        recording = recording_code(recipe, len(store.classes), absolute(self.out), saved.has_work, world)
-        code, weights_in_code = self.held.enter_context(recording)
-        self.store, self._record = record_inputs(saved, recipe, store, code, weights_in_code, world)
-        self.seed = saved.info.seed
+        self._beginning = describe_beginning(saved, world)
+        recording = recording_code(recipe, len(store.classes), absolute(out), saved.has_work, world)
+        code, weights_in_code = held.enter_context(recording)
+        unseen, self._record = record_inputs(saved, recipe, store, code, weights_in_code, world)
+        super().__init__(recipe, options, world, held, unseen, seed=saved.info.seed)
         self.sizes = saved.info.sources
         self.resumed = saved.checkpoint.description if saved.checkpoint else None
         self.earlier_dtype = dtype_of_last_start(saved.info.starts)
+        self.remaining = self.epochs[saved.position.epoch :]
+
         self.stop_request = StopRequest()
-        if self.options.watch_spot and local_rank() == 0:
-            self.held.enter_context(watching_for_notice(self.stop_request.ask))
+        if options.watch_spot and local_rank() == 0:
+            held.enter_context(watching_for_notice(self.stop_request.ask))
 
     @cached_property
     def timer(self) -> PassTimer:
         return PassTimer(self.step)
-
-    @cached_property
-    def remaining(self) -> list[Epoch]:
-        return self.epochs[self.saved.position.epoch :]
 
     @cached_property
     def preflight(self) -> Preflight:
@@ -210,7 +220,7 @@ class RunContext:
     def prepare(self, show_status: Callable[[str], None]) -> None:
         """Get ready for the first step: build the parts, try them, and record this start in run.json."""
         self._build()
-        self._built_at = time.monotonic()
+        self._start_seconds["setup"] = time.monotonic() - self.started
         world = self.world
         path = PathChoice(
             self.step, self.preflight, self.options, TrialMark(self.out, world), self.watchdog, show_status
@@ -221,23 +231,30 @@ class RunContext:
             path.make()
             self.checkpointer.reserve(self.step.state())
             room = self.preflight.spare_bytes() if self.renderer.may_hold else None
-        self._compile_seconds = path.compile_seconds
+        self._start_seconds["compile"] = path.compile_seconds
         show_status("preparing the loader")
         world.from_each(finish_compiling)
-        if stages := self.data.stages(self.remaining):
-            self.prefetcher.prepare(stages, room, world.first_error)
+        if groups := self.data.phase_groups(self.remaining):
+            self.prefetcher.prepare(groups, room, world.first_error)
         start = describe_start(world, self.options, self.step.dtype, self.renderer, path.describe())
-        start |= {"epoch": self.saved.position.epoch, "loaders": announce_loaders(self.renderer, stages)}
-        self.saved.info.starts.append(start | self._first_start)
+        start |= {"epoch": self.saved.position.epoch, "loaders": announce_loaders(self.renderer, groups)}
+        self.saved.info.starts.append(start | self._beginning)
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         self.checkpointer.save_info(self.saved.info)
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """Within this the batches flow, a signal only asks to stop, and a process that is stuck may be ended."""
-        self.data.start(self.prefetcher, self.remaining, self.saved.position.step, self.timer.take, self.watchdog.beat)
+        self.data.follow(self.prefetcher, self.remaining, self.saved.position.step)
         with self.stop_request, self.timer, self.watchdog.armed():
             yield
+
+    def take(self) -> Batch:
+        self.watchdog.beat()
+        return self.prefetcher.take()
+
+    def take_timed(self) -> Batch:
+        return self.timer.take(self.take)
 
     def log_and_poll_steps(self) -> tuple[int, int]:
         """Return the steps between metrics, and between asking all ranks whether to save or stop."""
@@ -248,11 +265,10 @@ class RunContext:
 
     def seconds_to_start(self) -> dict[str, float]:
         """Return the time so far, under the names that metrics.jsonl has for its parts."""
-        trying = time.monotonic() - self._built_at - self._compile_seconds
-        return {"setup": self._built_at - self.started, "compile": self._compile_seconds, "rehearsal": trying}
+        rest = time.monotonic() - self.started - sum(self._start_seconds.values())
+        return self._start_seconds | {"rehearsal": rest}
 
     def describe_weights(self, phase: Phase) -> Description:
-        assert self.store
         return Description(
             arch=with_prefix(self.recipe.arch),
             classes=self.classes,
@@ -293,27 +309,6 @@ class RunContext:
             remember_shared_layers(self.step.network, self.recipe, self.out, self._record)
 
 
-@contextmanager
-def open_run(
-    data: str, recipe: Recipe, options: Options, out: str, seed: int | None, schedule_arguments: Sequence[str]
-) -> Iterator[RunContext]:
-    """Within this, the ranks are joined and no other job can write the run folder.
-
-    `schedule_arguments` name the recipe as it was typed, for advice.
-    """
-    started = options.started or time.monotonic()
-    with ExitStack() as held:
-        # It waits longer than the collectives, whose own error says more.
-        watchdog = held.enter_context(Watchdog(1.5 * options.timeout, options.exit_when_stuck))
-        options = settle_device(options)  # before the minutes that staging may take
-        store = store_for(data, recipe, out)
-        world = held.enter_context(join_world(options.device, options.timeout))
-        held.enter_context(keeping_freed_memory(world.device))
-        context = RunContext(fit_to_world(recipe, world, options.rescale), options, world, held, store)
-        context.open_folder(out, seed, schedule_arguments, watchdog, started)
-        yield context
-
-
 def settle_device(options: Options) -> Options:
     """Check that this rank's device works, and fill in the options whose defaults depend on it."""
     return options.settled(graphs.GraphPool.works_on(claim_device(options.device)))
@@ -333,20 +328,3 @@ def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
             recipe.ranks // world.size,
         )
     return recipe
-
-
-def build_step(
-    network: nn.Module,
-    recipe: Recipe,
-    classes: int,
-    world: World,
-    options: Options,
-    seed: int,
-    objective: Objective | None = None,
-    earlier_dtype: torch.dtype | None = None,
-    no_decay: Sequence[str] = (),
-) -> Step:
-    dtype = dtype_for(recipe.precision, world.device)
-    if world.device.type == "cpu" and dtype != torch.float32 and not options.half_on_cpu:
-        dtype = dtype_on_cpu(network, recipe, world, earlier_dtype)
-    return Step(network, recipe, world, dtype, seed, classes=classes, objective=objective, no_decay=no_decay)

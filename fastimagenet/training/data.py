@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -34,6 +35,7 @@ LONG_RATIO = 1.9  # 16:9 passes, and 2:1 does not
 MOST_LONG_SHARE = 0.25
 
 ChosenSizes = dict[str, dict[str, ChosenSize]]  # by split, then by the size that the recipe asks for
+Take = Callable[[], Batch]
 
 log = logging.getLogger(__name__)
 
@@ -84,15 +86,8 @@ class RunData:
             for step, batch in enumerate(validation.batches if epoch.validates else ()):
                 yield replace(validation.plan(batch), place=Place("val", epoch.number, step))
 
-    def start(
-        self,
-        prefetcher: Prefetcher,
-        epochs: Sequence[Epoch],
-        first_step: int,
-        timed: Callable[[Callable[[], Batch]], Batch],
-        on_batch: Callable[[], None],
-    ) -> None:
-        """Set `prefetcher` to work on `epochs`. Training batches are taken through `timed`."""
+    def follow(self, prefetcher: Prefetcher, epochs: Sequence[Epoch], first_step: int) -> None:
+        """Set `prefetcher` to work on `epochs`. The two methods below then `take` from it."""
 
         def noted_plans() -> Iterator[Plan]:
             for plan in self.plans(epochs, first_step):
@@ -100,19 +95,17 @@ class RunData:
                 self._coming.append((plan.place.epoch, plan.place.split))
                 yield plan
 
-        self._take = prefetcher.take
-        self._timed = timed
-        self._on_batch = on_batch
         prefetcher.follow(noted_plans())
 
-    def steps(self, epoch: Epoch) -> Iterator[tuple[int, Iterator[Batch]]]:
-        """Yield the number of each step that `epoch` has left, and its batches: one for each of this rank's shards."""
-        return groupby(self._batches(epoch, "train"), attrgetter("place.step"))
+    def steps(self, epoch: Epoch, take: Take) -> Iterator[tuple[int, Take]]:
+        """Yield the number of each step that `epoch` has left, and what takes its batches, one for each shard."""
+        for number, batches in groupby(self._batches(epoch, "train", take), attrgetter("place.step")):
+            yield number, partial(_next_batch, batches)
 
-    def validation_batches(self, epoch: Epoch) -> Iterator[Batch]:
-        return self._batches(epoch, "val")
+    def validation_batches(self, epoch: Epoch, take: Take) -> Take:
+        return partial(_next_batch, self._batches(epoch, "val", take))
 
-    def stages(self, epochs: Sequence[Epoch]) -> list[PhaseGroup]:
+    def phase_groups(self, epochs: Sequence[Epoch]) -> list[PhaseGroup]:
         """Group `epochs` by the stored sizes that they read."""
 
         def sources(epoch: Epoch) -> list[StoredImages]:
@@ -127,15 +120,21 @@ class RunData:
             for group in groups
         ]
 
-    def _batches(self, epoch: Epoch, split: str) -> Iterator[Batch]:
+    def _batches(self, epoch: Epoch, split: str, take: Take) -> Iterator[Batch]:
         """Earlier batches that the loop has left out are dropped."""
         wanted = epoch.number, split
         while self._coming and self._coming[0] <= wanted:  # "train" sorts before "val"
-            self._on_batch()
-            if self._coming.popleft() != wanted:
-                self._take()
+            if self._coming.popleft() == wanted:
+                yield take()
             else:
-                yield self._timed(self._take) if split == "train" else self._take()
+                take()
+
+
+def _next_batch(batches: Iterator[Batch]) -> Batch:
+    """A StopIteration could pass for the end of some loop."""
+    if (batch := next(batches, None)) is None:
+        raise RuntimeError("A step or a validation ran out of batches.")
+    return batch
 
 
 def plan_of_shard(planner: TrainingPlanner, epoch: Epoch, step: int, shard: Shard) -> Plan:
@@ -257,11 +256,11 @@ def refuse_long_images(images: StoredImages, recipe: Recipe) -> None:
         )
 
 
-def announce_loaders(renderer: Renderer, stages: Sequence[PhaseGroup]) -> list[dict[str, Any]]:
-    """Say which path each stage takes, and return the same for run.json."""
+def announce_loaders(renderer: Renderer, groups: Sequence[PhaseGroup]) -> list[dict[str, Any]]:
+    """Say which path each group of phases takes, and return the same for run.json."""
     record = []
     lines = []
-    for number, (sources, phases) in enumerate(stages):
+    for number, (sources, phases) in enumerate(groups):
         paths = {images: renderer.path_of(images, number) for images in sources}
         record.append({"phases": phases} | {images.split: path for images, path in paths.items()})
         title = f"phase {phases[0]}" if len(phases) == 1 else f"phases {phases[0]} to {phases[-1]}"

@@ -5,23 +5,38 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from fastimagenet.inference.validation import Score
 from fastimagenet.models.weight_files import Position
 from fastimagenet.recipe import Epoch
 from fastimagenet.runs.metrics import ENDS_EARLY, TABLE_ROW, Row, console_lines
 from fastimagenet.training.callbacks import Metrics
-from fastimagenet.training.context import RunContext
+from fastimagenet.training.context import OpenRun
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class _EpochSoFar:
+    seconds: Counter[str] = field(default_factory=Counter)
+    steps: int = 0
+    finite_steps: int = 0  # that count towards the loss
+    loss_sum: float = 0.0
+    score: Score | None = None
+
+    def add(self, steps: int, loss: float | None, seconds: dict[str, float]) -> None:
+        self.seconds.update(seconds)
+        self.steps += steps
+        if loss is not None:
+            self.finite_steps += steps
+            self.loss_sum += loss * steps
 
 
 class MetricsLog:
     """Every rank has one. Only the ranks that have the run folder write it, and only the first prints."""
 
-    _score: Score | None  # of this epoch
-
-    def __init__(self, context: RunContext) -> None:
+    def __init__(self, context: OpenRun) -> None:
         self._context = context
         self._folder = context.checkpointer.folder
         self._rows = context.run.history
@@ -29,7 +44,7 @@ class MetricsLog:
         hours = max([context.saved.position.hours, *(record["hours"] for record in context.saved.metrics)])
         self._origin = context.started - 3600 * hours
         self._lap_started = time.monotonic()
-        self._begin_epoch()
+        self._epoch = _EpochSoFar()
 
     @property
     def hours(self) -> float:
@@ -43,12 +58,9 @@ class MetricsLog:
         if self._folder:
             self._folder.write_metrics(kept)
         self._write_table(self._rows, header=True)
-        done = 0
         for record in kept:  # an epoch that is resumed midway still gets figures for the whole of it
             if (record["kind"], record["epoch"]) == ("steps", position.epoch):
-                epoch = context.epochs[position.epoch]
-                self._count(epoch, record["step"] - done, record.get("loss"), record["seconds"])
-                done = record["step"]
+                self._epoch.add(record["step"] - self._epoch.steps, record.get("loss"), record["seconds"])
         place = {"kind": "start", "epoch": position.epoch, "step": position.step, "hours": self.hours}
         self.write(place | {"seconds": context.seconds_to_start()})
         self._lap()
@@ -59,62 +71,50 @@ class MetricsLog:
         seconds = self._lap()
         split = {"data": waited, "compute": max(seconds - waited, 0.0)}
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self._count(epoch, steps, finite["loss"], split)
+        self._epoch.add(steps, finite["loss"], split)
         speed = steps * epoch.global_batch / seconds
         return finite | self._place("steps", epoch, done) | {"images_per_second": speed, "seconds": split}
 
     def add_validation(self, epoch: Epoch, score: Score) -> None:
-        self._seconds.update({"validate": self._lap()})
-        self._score = score
+        self._epoch.seconds.update({"validate": self._lap()})
+        self._epoch.score = score
         if score.not_finite:
             log.warning("%d of the scored images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
         self._rows.append(Row(epoch.number, self.hours, score.top1, score.top5))
         self._write_table(self._rows[-1:], header=False)
 
     def add_save(self) -> None:
-        self._seconds.update({"save": self._lap()})
+        self._epoch.seconds.update({"save": self._lap()})
 
     def of_epoch(self, epoch: Epoch, skipped: int) -> Metrics:
         """Return the epoch's record. Its `seconds` go on counting until `end_epoch`, and so include its checkpoint."""
         if skipped:
             log.info("Epoch %d skipped %d steps whose gradients overflowed.", epoch.number, skipped)
-        training = self._seconds["data"] + self._seconds["compute"]
-        score = self._score
+        sums = self._epoch
+        training = sums.seconds["data"] + sums.seconds["compute"]
+        score = sums.score
         return self._place("epoch", epoch, epoch.steps) | {
             "batch": epoch.phase.batch,
-            "loss": self._loss_sum / self._losses if self._losses else None,
-            "images_per_second": self._images / training if training else None,
+            "loss": sums.loss_sum / sums.finite_steps if sums.finite_steps else None,
+            "images_per_second": sums.steps * epoch.global_batch / training if training else None,
             "top1": score and score.top1,
             "top5": score and score.top5,
             "val_loss": score and score.loss,
             "mean_per_class": score and score.mean_per_class,
             "skipped_steps": skipped,
-            "seconds": self._seconds,
+            "seconds": sums.seconds,
         }
 
     def end_epoch(self, record: Metrics, stopping: bool) -> None:
         """A run that is `stopping` early ends with this epoch if it was validated."""
-        validated = {TABLE_ROW: str(self._rows[-1]), **({ENDS_EARLY: True} if stopping else {})} if self._score else {}
-        self.write(record | {"hours": self.hours} | validated)
-        self._begin_epoch()
+        validated = {TABLE_ROW: str(self._rows[-1])} if self._epoch.score else {}
+        ends_early = {ENDS_EARLY: True} if validated and stopping else {}
+        self.write(record | {"hours": self.hours} | validated | ends_early)
+        self._epoch = _EpochSoFar()
 
     def write(self, record: Metrics) -> None:
         if self._folder:
             self._folder.append_metrics(record)
-
-    def _begin_epoch(self) -> None:
-        self._seconds = Counter[str]()
-        self._score = None
-        self._images = 0
-        self._loss_sum = 0.0
-        self._losses = 0
-
-    def _count(self, epoch: Epoch, steps: int, loss: float | None, seconds: dict[str, float]) -> None:
-        self._seconds.update(seconds)
-        self._images += steps * epoch.global_batch
-        if loss is not None:
-            self._loss_sum += loss * steps
-            self._losses += steps
 
     def _lap(self) -> float:
         before = self._lap_started

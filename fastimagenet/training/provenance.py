@@ -1,4 +1,4 @@
-"""Recording a run's recipe, data, code and weights when it begins, and holding every later start to that record."""
+"""What run.json records: the inputs that a run began with, to which every later start is held, and each start."""
 
 import datetime
 import json
@@ -40,65 +40,12 @@ from fastimagenet.training.data import choose_sizes
 from fastimagenet.user_code import is_reference
 from fastimagenet.utils.limits import available_cpus
 
-log = logging.getLogger(__name__)
-
-
-def describe_start(
-    world: World, options: Options, dtype: torch.dtype, renderer: Renderer, path: dict[str, Any]
-) -> dict[str, Any]:
-    return {
-        "id": uuid.uuid4().hex[:16],
-        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        "command": shlex.join([_program(), *sys.argv[1:]]),
-        "versions": library_versions(world.device),
-        "hardware": {
-            "host": platform.node(),
-            "device": describe_device(world.device),
-            "processes": world.size,
-            "cpus": available_cpus(),
-            "threads": torch.get_num_threads(),
-        },
-        "settings": {
-            "dtype": str(dtype).removeprefix("torch."),
-            "loader": options.loader,
-            "workers": renderer.workers,
-            "compile": options.compile,
-            "cuda_graphs": path["captured"],
-        },
-        "step": path,
-    }
-
-
-def this_process() -> str:
-    return f"{os.getpid()} {psutil.Process().create_time():.2f}"
-
-
-def dtype_of_last_start(starts: Sequence[Mapping[str, Any]]) -> torch.dtype | None:
-    name = starts[-1].get("settings", {}).get("dtype") if starts else None
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(name or "")
-
-
-def _program() -> str:
-    return "fastimagenet" if Path(sys.argv[0]).name in ("fastimagenet", "__main__.py") else sys.argv[0]
-
-
-def describe_device(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-
-
-def library_versions(device: torch.device) -> dict[str, Any]:
-    versions: dict[str, Any] = {"fastimagenet": __version__, "python": platform.python_version()}
-    versions |= {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "numba", "pillow")}
-    if device.type == "cuda":
-        nccl = ".".join(map(str, torch.cuda.nccl.version()))
-        versions |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nccl": nccl}
-    return versions
-
-
 # torch seeds itself with 64 random bits, and people choose smaller numbers.
 _LARGEST_CHOSEN_SEED = 2**48
 
 Value = TypeVar("Value")
+
+log = logging.getLogger(__name__)
 
 
 def info_for(
@@ -196,11 +143,10 @@ def _seed_of(parent: str | None) -> int:
 
 def _read_origins(saved: SavedRun, recipe: Recipe, world: World) -> dict[str, Origin]:
     """Return, on the first rank, the weights that the run reads. Those that it only starts from may be gone later."""
-    named = weights_named_in(recipe)
-    if parent := saved.info.continued_from:
-        named.pop("pretrained", None)  # the checkpoint takes their place
-        if local_path_of(parent) or not saved.has_work:  # later, it is not worth a download
-            named[CONTINUED] = parent
+    parent = saved.info.continued_from
+    named = weights_named_in(recipe, continues=bool(parent))
+    if parent and (local_path_of(parent) or not saved.has_work):  # later, it is not worth a download
+        named[CONTINUED] = parent
     origins: dict[str, Origin] = {}
 
     def read() -> str | None:
@@ -218,7 +164,7 @@ def _require_same_inputs(saved: SavedRun, code: Mapping[str, Code], origins: Map
     info = saved.info
     # A start that has no checkpoint to go on from makes the record anew.
     began: dict[str, Any] = next((each for each in reversed(info.starts) if "process" in each), {})
-    same_process = began.get("process") == this_process()
+    same_process = began.get("process") == _this_process()
     changes = list(info.changes_to(code, {role: each.record for role, each in origins.items()}, same_process))
     # Weights that an unseeded program draws differ each time that it starts, and are no input.
     was_seeded = began.get("torch_seed", _LARGEST_CHOSEN_SEED) < _LARGEST_CHOSEN_SEED
@@ -276,3 +222,64 @@ def _scores_alike(earlier: Inputs | None, now: Inputs, recipe: Recipe) -> bool:
     if earlier.scored:
         return earlier.scored == now.scored
     return not now.left_out and (not recipe.holdout or earlier.holdout_by == now.holdout_by)
+
+
+# Each start, with its command, versions and hardware.
+
+
+def describe_start(
+    world: World, options: Options, dtype: torch.dtype, renderer: Renderer, path: dict[str, Any]
+) -> dict[str, Any]:
+    return {
+        "id": uuid.uuid4().hex[:16],
+        "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "command": shlex.join([_program(), *sys.argv[1:]]),
+        "versions": library_versions(world.device),
+        "hardware": {
+            "host": platform.node(),
+            "device": describe_device(world.device),
+            "processes": world.size,
+            "cpus": available_cpus(),
+            "threads": torch.get_num_threads(),
+        },
+        "settings": {
+            "dtype": str(dtype).removeprefix("torch."),
+            "loader": options.loader,
+            "workers": renderer.workers,
+            "compile": options.compile,
+            "cuda_graphs": path["captured"],
+        },
+        "step": path,
+    }
+
+
+def describe_beginning(saved: SavedRun, world: World) -> dict[str, Any]:
+    """Return what a start adds if it begins the run. Call this while torch's seed is as the program left it."""
+    torch_seed = world.from_rank(0, torch.initial_seed())
+    return {} if saved.has_work else {"process": _this_process(), "torch_seed": torch_seed}
+
+
+def _this_process() -> str:
+    return f"{os.getpid()} {psutil.Process().create_time():.2f}"
+
+
+def dtype_of_last_start(starts: Sequence[Mapping[str, Any]]) -> torch.dtype | None:
+    name = starts[-1].get("settings", {}).get("dtype") if starts else None
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16}.get(name or "")
+
+
+def _program() -> str:
+    return "fastimagenet" if Path(sys.argv[0]).name in ("fastimagenet", "__main__.py") else sys.argv[0]
+
+
+def describe_device(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
+
+
+def library_versions(device: torch.device) -> dict[str, Any]:
+    versions: dict[str, Any] = {"fastimagenet": __version__, "python": platform.python_version()}
+    versions |= {name: metadata.version(name) for name in ("torch", "torchvision", "numpy", "numba", "pillow")}
+    if device.type == "cuda":
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        versions |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version(), "nccl": nccl}
+    return versions

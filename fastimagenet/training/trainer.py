@@ -14,7 +14,7 @@ from fastimagenet.models.weight_files import Position
 from fastimagenet.recipe import Epoch
 from fastimagenet.runs.metrics import best_row
 from fastimagenet.training.callbacks import CallbackList
-from fastimagenet.training.context import RunContext
+from fastimagenet.training.context import OpenRun
 from fastimagenet.training.metrics import MetricsLog
 from fastimagenet.training.optimizers.master_weights import STRAIN_LIMIT
 
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class Trainer:
     """Runs the epochs that remain. Every rank takes the same path through this, since they all reduce together."""
 
-    def __init__(self, context: RunContext, callbacks: CallbackList) -> None:
+    def __init__(self, context: OpenRun, callbacks: CallbackList) -> None:
         self.context = context
         self.callbacks = callbacks
         self.run = context.run
@@ -53,23 +53,25 @@ class Trainer:
         if self.run.step == epoch.steps_before:
             self.callbacks.call("on_epoch_start")
         shards = self.data.shards[epoch.phase]
-        for number, batches in self.data.steps(epoch):
-            loss = self.step(self.run.step, epoch.rate(number), shards, batches.__next__, epoch=epoch.number)
+        for number, take in self.data.steps(epoch, self.context.take_timed):
+            loss = self.step(self.run.step, epoch.rate(number), shards, take, epoch=epoch.number)
             self.losses.append(loss)
             self.run.step += 1
             self.callbacks.call("on_step")
             self._log_and_save_if_due(epoch, done=number + 1)
+        if (done := self.run.step - epoch.steps_before) != epoch.steps:
+            raise RuntimeError(f"Epoch {epoch.number} had batches for {done} steps of {epoch.steps}.")
         # Before validating and saving, so that the last checkpoint is a good one.
         self._require_some_update(epoch)
         self._require_equal_weights(epoch)
 
     def _validate(self, epoch: Epoch) -> None:
-        batches = self.data.validation_batches(epoch)
+        take = self.data.validation_batches(epoch, self.context.take)
         with self.step.as_published():  # the moving average, if the recipe has one
             score = validate(
                 self.step.network,
                 self.data.validation[epoch.phase],
-                lambda _: next(batches),
+                lambda _: take(),
                 self.world,
                 lambda: self.context.stop_request.asked,
                 flip_average=self.run.recipe.flip_average,

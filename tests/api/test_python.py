@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support import assert_same_run, metrics_of, run
 
 import fastimagenet as fi
 from fastimagenet.data.synthetic import draw_image_set
+from fastimagenet.training.data import RunData
 from fastimagenet.training.trainer import Trainer
 
 SCRIPT = """
@@ -90,6 +92,27 @@ def test_a_loop_that_skips_a_validation_trains_on_the_same_images(quick_train, t
     monkeypatch.setattr(Trainer, "_validate", lambda trainer, epoch: epoch.number == 1 or validate(trainer, epoch))
     assert [row.epoch for row in quick_train().history] == [0, 2, 3]
     assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(("split", "error"), [("train", "had batches for 0 steps"), ("val", "ran out of batches")])
+def test_a_run_whose_batches_end_early_fails_and_has_no_result(quick_train, tmp_path, monkeypatch, split, error):
+    plans = RunData.plans
+    monkeypatch.setattr(
+        RunData, "plans", lambda *each: takewhile(lambda plan: plan.place[:2] != (split, 1), plans(*each))
+    )
+    with pytest.raises(RuntimeError, match=error):
+        quick_train(keys={"val_every": 1 if split == "val" else 9})
+    assert not (tmp_path / "run/model.safetensors").exists()
+
+
+def test_out_may_be_any_path_like_object(store, recipe, tmp_path, monkeypatch):
+    class Folder:
+        def __fspath__(self):
+            return str(tmp_path / "run")
+
+    monkeypatch.chdir(tmp_path)
+    assert fi.train(store, recipe, Folder(), device="cpu").out == str(tmp_path / "run")
+    assert (tmp_path / "run/model.safetensors").exists()
 
 
 def test_validation_loss_and_per_class_accuracy_are_those_of_a_plain_loop(quick_train, store, tmp_path):

@@ -9,7 +9,7 @@ from ranks import on_ranks
 from support import assert_same_run, checkpoints_in
 
 import fastimagenet as fi
-from fastimagenet.training.context import RunContext
+from fastimagenet.training.context import OpenRun
 
 
 class FlipOneBit(fi.Callback):
@@ -37,7 +37,7 @@ def test_a_request_to_stop_is_heeded_in_an_epoch_too_short_for_a_poll(quick_trai
         monkeypatch.setenv("STOP_AT", str(stop_at))
         return quick_train(name, {"val_every": 10}, callbacks=[AskToStop()])
 
-    monkeypatch.setattr(RunContext, "log_and_poll_steps", lambda _: (50, 50))  # as on a GPU
+    monkeypatch.setattr(OpenRun, "log_and_poll_steps", lambda _: (50, 50))  # as on a GPU
     with pytest.raises(fi.StoppedError):
         train("run", 1)
     assert checkpoints_in(tmp_path / "run") == ["epoch-00001-step-0000000.safetensors"]

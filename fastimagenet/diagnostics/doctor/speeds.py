@@ -259,7 +259,10 @@ class TimedModel:
         return self._world.greatest(each * planner.pixels / batch.pixels)
 
     def _prepare(self, step: Step, phase: Phase, shards: Sequence[Shard]) -> None:
-        """Compile, fuse and capture `step` as a run would. Only one step holds graphs, to save memory."""
+        """Put `step` on the first path that runs. Only one step holds graphs, to save memory.
+
+        A run's `PathChoice` also checks and times each path, on whole batches, which takes longer than the doctor has.
+        """
         self._release_graphs()
         for _ in range(2 * (self._compiles or self._captures)):  # DDP rebuilds its buckets in the second
             _on_noise(step, phase, shards)()
