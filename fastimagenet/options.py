@@ -1,12 +1,13 @@
 """How to carry a run out. Unlike the recipe, these may change between one start of a run and the next.
 
 A field of `Options` is a keyword of `fastimagenet.train`, an option of `train`, `launch` and `sweep`, and part of the
-job that a launcher sends. Its `description` is its help, and its `title` names its value there.
+job that a launcher sends. `evaluate` and `predict` declare theirs in the same way, in `inference/options.py`.
 """
 
+import inspect
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
@@ -18,21 +19,54 @@ CompileChoice = Literal["off", "auto", "on"]
 Kernels = Literal["folded", "fused", "torch"]  # that run a ResNet's passes, from the fewest bytes moved to the most
 KernelChoice = Literal["auto", Kernels]
 
+Device = Annotated[DeviceChoice, Field(description="auto takes a GPU if there is one.")]
+Workers = Annotated[int | None, Field(ge=1, description="Loader threads a process.  [default: its share of the cores]")]
 
-class Options(BaseModel):
+
+class BaseOptions(BaseModel):
+    """Each field is a keyword in Python and an option of a command, with its help and, as `title`, its value's name."""
+
     # `--help` reads the fields, and need not wait for a validator to be built.
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, ser_json_inf_nan="constants")
 
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        """Make options from a program's keyword arguments, or say which of them is wrong."""
+        try:
+            return cls(**given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        value = problem["input"]
+        if name not in cls.model_fields:
+            advice = did_you_mean(name, cls.model_fields) or cls._advice_on_unknown(name, value)
+            raise UserError(f"There is no option {name!r}.{advice}")
+        least = problem.get("ctx", {}).get("ge")
+        remedy = problem["msg"] if least is None else f"Make it {least:g} or more"
+        raise UserError(f"{name} cannot be {value!r}. {remedy}.")
+
+    @classmethod
+    def parameter(cls, name: str) -> inspect.Parameter:
+        """Return a field as it stands in a function's signature."""
+        field = cls.model_fields[name]
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation
+        )
+
+    @staticmethod
+    def _advice_on_unknown(name: str, value: object) -> str:
+        return " Leave it out."
+
+
+class Options(BaseOptions):
     rescale: bool = Field(
         default=False, description="Keep the batch a process and scale the rate, not the global batch."
     )
     continue_from: str | None = Field(
         default=None, title="CHECKPOINT", description="Begin where another run's checkpoint is."
     )
-    device: DeviceChoice = Field(default="auto", description="auto takes a GPU if there is one.")
-    workers: int | None = Field(
-        default=None, ge=1, description="Loader threads a process.  [default: its share of the cores]"
-    )
+    device: Device = "auto"
+    workers: Workers = None
     loader: RendererName = Field(default="auto", description="Where the pixels are made. auto chooses by phase.")
     compile: CompileChoice | None = Field(
         default=None,
@@ -74,21 +108,9 @@ class Options(BaseModel):
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    @classmethod
-    def checked(cls, given: Mapping[str, Any]) -> Self:
-        """Make options from a program's keyword arguments, or say which of them is wrong."""
-        try:
-            return cls(**given)
-        except ValidationError as error:
-            problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        value = problem["input"]
-        if name not in cls.model_fields:
-            as_key = f" A recipe's key goes in overrides={{{name!r}: {value!r}}}."
-            raise UserError(f"train has no option {name!r}.{did_you_mean(name, cls.model_fields) or as_key}")
-        least = problem.get("ctx", {}).get("ge")
-        remedy = problem["msg"] if least is None else f"Make it {least:g} or more"
-        raise UserError(f"{name} cannot be {value!r}. {remedy}.")
+    @staticmethod
+    def _advice_on_unknown(name: str, value: object) -> str:
+        return f" A recipe's key goes in overrides={{{name!r}: {value!r}}}."
 
     def settled(self, can_capture: bool) -> Self:
         """Return these options with the device's defaults. A run looks for its fastest path unless it is given one."""

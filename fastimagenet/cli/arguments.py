@@ -1,50 +1,44 @@
-"""The arguments that several commands share, and the command line's options that `Options` generates."""
+"""The arguments that several commands share, and the command line's options that a model of options generates."""
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Annotated, Any
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from fastimagenet.distributed.ranks import DeviceChoice
-from fastimagenet.options import Options, flag_of
+from fastimagenet.options import BaseOptions, Options, flag_of
 from fastimagenet.utils.files import user_path
 
 Command = Callable[..., None]
 
 
-def taking_options(names: Sequence[str]) -> Callable[[Command], Command]:
-    """Give a command these fields of `Options` on its command line, and their values as its parameter `options`."""
+def taking_options(names: Collection[str], model: type[BaseOptions] = Options) -> Callable[[Command], Command]:
+    """Give a command these fields of `model` on its command line, and their values as its parameter `options`."""
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def with_options(**given: Any) -> None:
-            options = Options.checked({name: given.pop(name) for name in names})
+            options = model.checked({name: given.pop(name) for name in names})
             command(**given, options=options)
 
         parameters: list[inspect.Parameter] = []
         for own in inspect.signature(command).parameters.values():
-            parameters += map(_parameter, names) if own.name == "options" else [own]
+            parameters += (_option(model, name) for name in names) if own.name == "options" else [own]
         with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return with_options
 
     return decorate
 
 
-def _parameter(name: str) -> inspect.Parameter:
-    field = Options.model_fields[name]
-    annotation = Annotated[field.annotation, _option(name)]  # type: ignore[name-defined]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
-
-
-def _option(name: str) -> Any:
-    field = Options.model_fields[name]
+def _option(model: type[BaseOptions], name: str) -> inspect.Parameter:
+    field = model.model_fields[name]
     # Given a name, typer makes no --no-NAME, which a switch that is off by default does not need.
     flags = [flag_of(name)] if field.default is False else []
     limits = {key: getattr(each, key) for each in field.metadata for key in ("ge", "le") if hasattr(each, key)}
-    return typer.Option(
+    option = typer.Option(
         *flags,
         help=field.description,
         metavar=field.title,
@@ -52,6 +46,10 @@ def _option(name: str) -> Any:
         max=limits.get("le"),
         show_default=field.default is not None,
     )
+    kind = field.annotation
+    if get_origin(kind) is not Literal and len(set(get_args(kind)) - {NoneType}) > 1:
+        kind = str  # typer takes no choice of types, so the model reads the text
+    return model.parameter(name).replace(annotation=Annotated[kind, option])
 
 
 def local_path(given: str | Path) -> Path:
@@ -79,7 +77,5 @@ Overrides = Annotated[
 Epochs = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Stretch or shrink the recipe to this many epochs in all.")
 ]
-Device = Annotated[DeviceChoice, _option("device")]
-Workers = Annotated[int | None, _option("workers")]
 Gpus = Annotated[int | None, typer.Option(min=1, help="GPUs to use.  [default: all]")]
 Procs = Annotated[int | None, typer.Option(min=1, max=1024, help="Use this many CPU processes instead.")]

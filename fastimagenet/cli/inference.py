@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from fastimagenet.cli.arguments import DataAnywhere, local_path
+from fastimagenet.cli.arguments import DataAnywhere, local_path, taking_options
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.distributed.ranks import is_first_rank, under_torchrun, world_size
 from fastimagenet.errors import UserError, csv_text, one_line, printable
-from fastimagenet.inference.options import completed, spelling_out_options
+from fastimagenet.inference.options import InferenceOptions
 from fastimagenet.utils.files import checked_file, require_distinct
 
 if TYPE_CHECKING:
@@ -23,14 +23,11 @@ if TYPE_CHECKING:
     from fastimagenet.inference.predict import Prediction
 
 Batches = Iterable[list["Prediction"]]
-_with_common_options = spelling_out_options(
-    lambda kind, flag: Annotated[flag.typed or kind, typer.Option(**flag.for_typer)]
-)
 
 log = logging.getLogger(__name__)
 
 
-@_with_common_options
+@taking_options(InferenceOptions.model_fields, InferenceOptions)
 def evaluate(
     data: DataAnywhere,
     weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME|hf:NAME", help="What to evaluate.")],
@@ -54,7 +51,8 @@ def evaluate(
         str | None, typer.Option(metavar="FILE", help="Write a page of classes, confused pairs and mistakes.")
     ] = None,
     as_json: Json = False,
-    **options: Any,
+    *,
+    options: InferenceOptions,
 ) -> None:
     """Measure accuracy, and see the mistakes.
 
@@ -65,12 +63,11 @@ def evaluate(
     from fastimagenet.runs.locate import find_store
 
     # These are refused before the seconds that importing torch takes.
-    completed(options)
     find_store(data)
     files = _output_files(csv, html) if is_first_rank() else {}
     from fastimagenet.inference.evaluate import evaluate as score_of
 
-    score = score_of(data, weights, own_classes=own_classes, labels=labels, **options)
+    score = score_of(data, weights, own_classes=own_classes, labels=labels, **dict(options))
     if not is_first_rank():
         return
     if as_json:
@@ -80,7 +77,6 @@ def evaluate(
     for option, path in files.items():
         from fastimagenet.reports.mistakes import write_class_csv, write_mistakes_page
 
-        path.parent.mkdir(parents=True, exist_ok=True)
         if option == "--csv":
             write_class_csv(score.answers, path)
         else:
@@ -166,7 +162,7 @@ class SomeUnlabelledError(UserError):
     status = 3
 
 
-@_with_common_options
+@taking_options(InferenceOptions.model_fields, InferenceOptions)
 def predict(
     pictures: Annotated[list[str], typer.Argument(metavar="PICTURES...", help="Files and folders, or one store.")],
     weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME|hf:NAME", help="What to label them with.")],
@@ -190,7 +186,8 @@ def predict(
         Literal["apply", "ignore"] | None,
         typer.Option(help="EXIF orientation.  [default: ignore for ImageNet's files, apply for others]"),
     ] = None,
-    **options: Any,
+    *,
+    options: InferenceOptions,
 ) -> None:
     """Label pictures with trained weights.
 
@@ -204,9 +201,8 @@ def predict(
         raise UserError("Under torchrun, every process would label all the pictures. Run predict by itself.")
     from fastimagenet.inference.predict import Labelling
 
-    labelling = Labelling(
-        pictures, weights, top=top, logits=logits, features=features, classes=classes, split=split, exif=exif, **options
-    )
+    own: dict[str, Any] = {"top": top, "classes": classes, "split": split, "exif": exif}
+    labelling = Labelling(pictures, weights, logits=logits, features=features, **own, **dict(options))
     labelled = 0
     failed = 0
 

@@ -3,7 +3,7 @@
 import logging
 import os
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.errors import some_of
 from fastimagenet.inference.answers import NO_ANSWER, Answers, MultiLabelScore
-from fastimagenet.inference.options import InferenceOptions, completed, spelling_out_options
+from fastimagenet.inference.options import InferenceOptions, listing_options
 from fastimagenet.inference.right_labels import match_labels, read_labels_file
 from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import Score, best_five, validate, warn_if_lossy
@@ -50,7 +50,7 @@ class Evaluation(Score):
     left_out: int
 
 
-@spelling_out_options()
+@listing_options
 @keeping_downloads()
 def evaluate(
     data: str | os.PathLike[str],
@@ -58,7 +58,7 @@ def evaluate(
     *,
     own_classes: bool = False,
     labels: str | os.PathLike[str] | None = None,
-    **options: Unpack[InferenceOptions],
+    **options: Any,
 ) -> Evaluation:
     """Measure the accuracy of trained weights on a store's validation images, alone or under torchrun.
 
@@ -106,13 +106,13 @@ def evaluate(
         UserError: If the weights or the store cannot be read, or their classes cannot be matched.
     """
     show_messages(is_first_rank(), unless_configured=True)
-    options = completed(options)
+    checked = InferenceOptions.checked(options)
     labels_path = None if labels is None else user_path(labels)
     listed = read_labels_file(labels_path) if labels_path else {}
     store = find_store(os.fspath(data))
     store.split("val")  # a store without one is refused before any weights are read
-    with join_world(options["device"]) as world:
-        setup = InferenceSetup(weights, options, world.device)
+    with join_world(checked.device) as world:
+        setup = InferenceSetup(weights, checked, world.device)
         trained = setup.trained
         whole, source = setup.stage(os.fspath(data), store, "val")
         store, left_out = without_seen(_part_for(trained, whole), [read_origin(str(weights))])

@@ -1,101 +1,75 @@
 """The options that all commands which run trained weights have in common, for Python and the command line alike."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Annotated, Any, Literal, TypedDict, TypeVar, get_args
+from collections.abc import Callable
+from inspect import signature
+from typing import Any, Literal, Self, TypeVar
 
-from fastimagenet.distributed.ranks import DeviceChoice
-from fastimagenet.errors import UserError, did_you_mean
+from pydantic import Field, SkipValidation, field_validator, model_validator
+
+from fastimagenet.errors import UserError
+from fastimagenet.options import BaseOptions, Device, Workers
 
 VAL_BATCH = 128
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Precision = Literal["fp32", "fp16", "bf16"]
 
 _OWN = "  [default: the weights' own]"
 _AS_THE_RUN = "  [default: as the run validated]"
-_Triple = tuple[float, float, float] | None
+_Colours = SkipValidation[tuple[float, float, float] | None]  # `InferenceSetup` checks mean and std together
 
 
-class Flag:
-    """An option's default, and how the command line shows it. `typed` is its type there, where that is narrower."""
-
-    def __init__(self, text: str, default: object = None, typed: object = None, **for_typer: object) -> None:
-        self.default = default
-        self.typed = typed
-        self.for_typer: dict[str, Any] = {"help": text, **for_typer}
-
-
-class InferenceOptions(TypedDict, total=False):
+class InferenceOptions(BaseOptions):
     """The docstring of `evaluate` explains them."""
 
-    size: Annotated[int | None, Flag("The crop." + _OWN, min=8, max=8192)]
-    source: Annotated[
-        int | Literal["full"] | None,
-        Flag("The stored size to crop from.  [default: a run's own, or the largest]", typed=str | None),
-    ]
-    rect: Annotated[bool | None, Flag("Rectangular crops." + _AS_THE_RUN)]
-    flip_average: Annotated[bool | None, Flag("Add each mirror image's outputs." + _AS_THE_RUN)]
-    arch: Annotated[
-        str | Callable[..., Any] | None, Flag("The network, for a file that does not name it.", typed=str | None)
-    ]
-    crop_pct: Annotated[float | None, Flag("The crop's share of the resized picture." + _OWN, metavar="SHARE")]
-    interpolation: Annotated[Literal["bilinear", "bicubic"] | None, Flag("The resizing filter." + _OWN)]
-    resize_mode: Annotated[Literal["crop", "squash", "pad"] | None, Flag("How a picture is made square." + _OWN)]
-    mean: Annotated[
-        Sequence[float] | None, Flag("For pixels from 0 to 1, with --std." + _OWN, typed=_Triple, metavar="R G B")
-    ]
-    std: Annotated[Sequence[float] | None, Flag("With --mean.", typed=_Triple, metavar="R G B")]
-    batch: Annotated[int, Flag("Images a batch.", VAL_BATCH, min=1)]
-    precision: Annotated[Precision, Flag("The network's format.", "fp32")]
-    device: Annotated[DeviceChoice, Flag("auto takes a GPU if there is one.", "auto")]
-    workers: Annotated[int | None, Flag("Loader threads a process.  [default: its share of the cores]", min=1)]
+    size: int | None = Field(default=None, ge=8, le=8192, description="The crop." + _OWN)
+    source: int | Literal["full"] | None = Field(
+        default=None, description="The stored size to crop from.  [default: a run's own, or the largest]"
+    )
+    rect: bool | None = Field(default=None, description="Rectangular crops." + _AS_THE_RUN)
+    flip_average: bool | None = Field(default=None, description="Add each mirror image's outputs." + _AS_THE_RUN)
+    arch: str | Callable[..., Any] | None = Field(
+        default=None, description="The network, for a file that does not name it."
+    )
+    crop_pct: float | None = Field(
+        default=None, title="SHARE", description="The crop's share of the resized picture." + _OWN
+    )
+    interpolation: Literal["bilinear", "bicubic"] | None = Field(
+        default=None, description="The resizing filter." + _OWN
+    )
+    resize_mode: Literal["crop", "squash", "pad"] | None = Field(
+        default=None, description="How a picture is made square." + _OWN
+    )
+    mean: _Colours = Field(default=None, title="R G B", description="For pixels from 0 to 1, with --std." + _OWN)
+    std: _Colours = Field(default=None, title="R G B", description="With --mean.")
+    batch: int = Field(default=VAL_BATCH, ge=1, description="Images a batch.")
+    precision: Literal["fp32", "fp16", "bf16"] = Field(default="fp32", description="The network's format.")
+    device: Device = "auto"
+    workers: Workers = None
 
-
-_DECLARED = {name: get_args(hint) for name, hint in InferenceOptions.__annotations__.items()}
-
-
-def spelling_out_options(annotate: Callable[[Any, Flag], Any] = lambda kind, _: kind) -> Callable[[Function], Function]:
-    """Return a decorator that lists the options in a function's signature, in place of its `**options`."""
-    options = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotate(kind, flag))
-        for name, (kind, flag) in _DECLARED.items()
-    ]
-
-    def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
-        vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
-        return function
-
-    return decorate
-
-
-def completed(given: Mapping[str, Any]) -> InferenceOptions:
-    """Return the `given` options with the defaults of the others, or say which of them is wrong."""
-    for name in given.keys() - _DECLARED.keys():
-        raise UserError(f"There is no option {name!r}.{did_you_mean(name, _DECLARED) or ' Leave it out.'}")
-    options: Any = {name: given.get(name, flag.default) for name, (_, flag) in _DECLARED.items()}
-    require_choice("precision", options["precision"], get_args(Precision))
-    require_choice("device", options["device"], get_args(DeviceChoice))
-    for name in ("batch", "size", "workers"):
-        require_count(name, options[name])
-    if options["source"]:
+    @field_validator("source", mode="before")
+    @classmethod
+    def _as_size(cls, source: object) -> object:
+        if not source:
+            return None
         from fastimagenet.data.store.format import parse_size  # it imports NumPy, which --help does without
 
-        options["source"] = parse_size(str(options["source"]))
-    if options["resize_mode"] in ("squash", "pad"):
-        if options["rect"]:
-            raise UserError(f"--resize-mode {options['resize_mode']} makes every picture a square. Leave out --rect.")
-        options["rect"] = False
-    return options
+        return parse_size(str(source))
+
+    @model_validator(mode="after")
+    def _require_one_shape(self) -> Self:
+        if self.rect and self.makes_squares:
+            raise UserError(f"--resize-mode {self.resize_mode} makes every picture a square. Leave out --rect.")
+        return self
+
+    @property
+    def makes_squares(self) -> bool:
+        return self.resize_mode in ("squash", "pad")
 
 
-def require_choice(name: str, value: str, allowed: Iterable[str]) -> None:
-    if value not in allowed:
-        raise UserError(f"{name} cannot be {value!r}. Make it one of {', '.join(allowed)}.")
-
-
-def require_count(name: str, number: int | None) -> None:
-    if number is not None and number < 1:
-        raise UserError(f"{name} cannot be {number}. Make it 1 or more.")
+def listing_options(function: Function) -> Function:
+    """List the options in the signature of `function`, in place of its `**options`."""
+    declared = signature(function)
+    *own, _ = declared.parameters.values()
+    options = map(InferenceOptions.parameter, InferenceOptions.model_fields)
+    vars(function)["__signature__"] = declared.replace(parameters=[*own, *options])
+    return function

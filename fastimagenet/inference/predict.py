@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Unpack, get_args
+from typing import IO, Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -23,13 +23,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.inference.answers import class_titles
 from fastimagenet.inference.inputs import Given, Input, LoosePictures, find_pictures, is_store, stored_inputs
-from fastimagenet.inference.options import (
-    InferenceOptions,
-    completed,
-    require_choice,
-    require_count,
-    spelling_out_options,
-)
+from fastimagenet.inference.options import InferenceOptions, listing_options
 from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import logits_for, tuning_if
 from fastimagenet.models.fine_tuning import head_names
@@ -60,7 +54,7 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
-@spelling_out_options()
+@listing_options
 def predict(
     pictures: Given | Iterable[Given],
     weights: str | Path,
@@ -71,7 +65,7 @@ def predict(
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
     split: str | None = None,
     exif: Exif | None = None,
-    **options: Unpack[InferenceOptions],
+    **options: Any,
 ) -> list[Prediction]:
     """Label pictures with trained weights.
 
@@ -121,12 +115,14 @@ class Labelling:
         classes: str | os.PathLike[str] | Sequence[str] | None = None,
         split: str | None = None,
         exif: Exif | None = None,
-        **options: Unpack[InferenceOptions],
+        **options: Any,
     ) -> None:
         show_messages(is_first_rank(), unless_configured=True)
-        options = completed(options)
-        require_choice("exif", exif or "apply", get_args(Exif))
-        require_count("top", top)
+        checked = InferenceOptions.checked(options)
+        if exif and exif not in get_args(Exif):
+            raise UserError(f"exif cannot be {exif!r}. Make it apply or ignore.")
+        if top < 1:
+            raise UserError(f"top cannot be {top}. Make it 1 or more.")
         wanted = {"logits": logits, "features": features}
         self._files = {key: checked_file(f"--{key}", path, ".npz") for key, path in wanted.items() if path is not None}
         require_distinct({f"--{key}": path for key, path in self._files.items()})
@@ -145,7 +141,7 @@ class Labelling:
             loose = find_pictures(given, exif)
 
         for_features = list(self._files) == ["features"]
-        setup = InferenceSetup(weights, options, claim_device(options["device"]), for_features=for_features)
+        setup = InferenceSetup(weights, checked, claim_device(checked.device), for_features=for_features)
         trained = setup.trained
         if store and split:
             store, source = setup.stage(os.fspath(given[0]), store, split)

@@ -1,9 +1,8 @@
 """Getting trained weights ready to run, and bringing them a store's images."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import ValidationError
@@ -33,25 +32,24 @@ class InferenceSetup:
     def __init__(
         self, weights: str | Path, options: InferenceOptions, device: torch.device, *, for_features: bool = False
     ) -> None:
-        """The `options` are `completed`. With `for_features` the weights need no head."""
-        rect = options["rect"]
-        flip_average = options["flip_average"]
+        """With `for_features` the weights need no head."""
+        rect = False if options.makes_squares else options.rect
         given = _given_preprocessing(options)
-        trained = load_trained(weights, options["arch"], options["size"], rect, given, for_features=for_features)
+        trained = load_trained(weights, options.arch, options.size, rect, given, for_features=for_features)
         if trained.outputs or not for_features:
             trained = as_classifier(trained, weights)
         ours = trained.description
         self.trained = trained
         self.preprocessing = trained.preprocessing
         self.rect = bool(ours and ours.rect_val) if rect is None else rect
-        self.flip_average = bool(ours and ours.flip_average) if flip_average is None else flip_average
-        self.batch = options["batch"]
-        self.workers = options["workers"]
+        self.flip_average = bool(ours and ours.flip_average) if options.flip_average is None else options.flip_average
+        self.batch = options.batch
+        self.workers = options.workers
         self.device = device
-        dtype = DTYPES[options["precision"]]
+        dtype = DTYPES[options.precision]
         self.network = cast_network(trained.network, device, dtype).eval()
         self.normalisation = trained.preprocessing.normalisation(dtype)
-        self._given_source = options["source"]
+        self._given_source = options.source
         self._own_source = parse_size(str(ours.val_source)) if ours and ours.size == trained.size else "full"
 
     @property
@@ -94,21 +92,21 @@ class InferenceSetup:
         return f"{shape} crops of {self.trained.size} pixels{flips} ({self.preprocessing.in_words()})"
 
 
-def _given_preprocessing(options: Mapping[str, Any]) -> Parts:
+def _given_preprocessing(options: InferenceOptions) -> Parts:
     """Return the parts of the preprocessing that the user set, or say what is wrong with them."""
-    mean = options["mean"]
-    std = options["std"]
+    mean = options.mean
+    std = options.std
     bad_normalisation = UserError(
         f"mean and std cannot be {mean} and {std}. Give both, each as three numbers for pixels from 0 to 1, with "
         "std above 0: --mean 0.5 0.5 0.5 --std 0.5 0.5 0.5."
     )
     try:
-        parts = checked_parts({name: options.get(name) for name in Preprocessing.model_fields})
+        parts = checked_parts({name: value for name, value in options if name in Preprocessing.model_fields})
     except ValidationError as error:
         fault = error.errors()[0]
         if (name := str(fault["loc"][0])) in ("mean", "std"):
             raise bad_normalisation from None
-        raise UserError(f"{name} cannot be {options[name]!r}: {fault['msg'].lower()}.") from None
+        raise UserError(f"{name} cannot be {fault['input']!r}: {fault['msg'].lower()}.") from None
     if (mean is None) != (std is None) or min(parts.get("mean", [0])) < 0:
         raise bad_normalisation
     if wrong_scale := scale_fault(parts.get("mean", IMAGENET_MEAN), parts.get("std", IMAGENET_STD)):
