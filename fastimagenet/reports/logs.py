@@ -296,20 +296,20 @@ class _Log:
     def _take_header(self, line: str, number: int) -> bool:
         if "epoch" not in line.lower() or _PROGRESS.search(line):
             return False
-        line = line.lstrip("# ")
-        delimiter = next(each for each in "\t;, " if each in f"{line} ")
-        cells = _split(line, delimiter)
-        names = [_plain_name(cell) for cell in cells]
-        if "epoch" not in names or any(map(_is_number, cells)) or not (found := _find_format(names)):
-            return False
-        if delimiter == " " and len(found[1]) < 3 <= len(names):  # a title, such as "Top1 by epoch"
-            return False
-        self._use(*found, number)
-        self._names = names
-        self._delimiter = delimiter
-        self._header = line
-        self._header_number = number
-        return True
+        for delimiter in "\t;, ":
+            cells = _split(line.lstrip("# "), delimiter)
+            names = [_plain_name(cell) for cell in cells]
+            if "epoch" not in names or any(map(_is_number, cells)) or not (found := _find_format(names)):
+                continue
+            if delimiter == " " and len(found[1]) < 3 <= len(names):  # a title, such as "Top1 by epoch"
+                continue
+            self._use(*found, number)
+            self._names = names
+            self._delimiter = delimiter
+            self._header = line
+            self._header_number = number
+            return True
+        return False
 
     def _use(self, log_format: LogFormat, columns: dict[str, str], number: int) -> None:
         if self._lines and (log_format, columns) != (self.format, self._columns):

@@ -227,3 +227,10 @@ def test_the_lines_that_training_writes():
     assert console_lines(ROWS[:1]) == ["~~epoch\thours\ttop1\ttop5", "~~0\t0.50000\t40.250\t70.500"]
     assert console_lines(ROWS[:1], True, header=False) == ["~~0\t0.50000\t40.250\t70.500\t1"]
     assert format_tsv([], True) == "epoch\thours\ttop1Accuracy\ttop5Accuracy\tflipAveraged\n"
+
+
+@pytest.mark.parametrize("header", ["epoch,hours,top1,top5\t", "epoch,hours,top1,top5,notes; links"])
+def test_another_separator_in_a_header_loses_no_rows(read, header):
+    first, *later = (",".join(map(str, row)) for row in ROWS)
+    (result,) = read("\n".join([header, first, "epoch,hours,top1,top5", *later, ""]))
+    assert result.rows == ROWS
