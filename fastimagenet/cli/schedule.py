@@ -9,6 +9,7 @@ import typer
 from fastimagenet.cli.arguments import Epochs, Overrides, command_group, local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import printable
+from fastimagenet.utils.files import checked_file
 
 app = command_group("List and inspect recipes.", "schedule list")
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ def show(
     if plot:
         from fastimagenet.reports.plot import write_schedule_plot
 
+        checked_file("--plot", plot, ".png", ".svg", replaces="")
         write_schedule_plot(planned, f"{Path(schedule).name}, {_cost(recipe.cost)}", plot)
         log.info("Wrote %s.", plot)
     rows = [

@@ -17,9 +17,7 @@ _SAMPLE = 16  # values, which no two trainings have in common
 _origins: dict[bytes, list[Origin]] = {}  # by the sample of a weight
 
 
-def init_bce_bias(
-    model: nn.Module, classes: int, has_loaded: Callable[[list[nn.Module]], bool] = lambda _: False
-) -> None:
+def init_bce_bias(model: nn.Module, classes: int, has_loaded: Callable[[list[nn.Module]], bool]) -> None:
     """Start each class at a probability of about 1 / classes. From 1/2, the first steps' gradients are enormous."""
     layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d)]
     if layers and (bias := layers[-1].bias) is not None and len(bias) == classes and not has_loaded([layers[-1]]):

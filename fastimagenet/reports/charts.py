@@ -17,14 +17,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from fastimagenet.errors import UserError, printable
+from fastimagenet.errors import printable
 from fastimagenet.reports.formatting import span
 from fastimagenet.reports.history import PhaseTimes, is_number
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.scalars import added_terms
 from fastimagenet.reports.settings import Setting, rankings
 from fastimagenet.runs.metrics import Target
-from fastimagenet.utils.files import write_atomically
+from fastimagenet.utils.files import write_result
 
 log = logging.getLogger(__name__)
 
@@ -278,12 +278,6 @@ def _uses_log_scale(axes: Axes, hours: Sequence[float], unit: str) -> bool:
     return is_wide
 
 
-def figure_format(path: Path) -> str:
-    if (suffix := path.suffix.lower()) not in (".png", ".svg"):
-        raise UserError(f"A plot is written as PNG or SVG, and {path} is neither. End its name with .png or .svg.")
-    return suffix[1:]
-
-
 def render_figure(figure: Figure, form: str) -> bytes:
     content = io.BytesIO()
     with warnings.catch_warnings(record=True) as caught:
@@ -295,6 +289,4 @@ def render_figure(figure: Figure, form: str) -> bytes:
 
 
 def save_figure(figure: Figure, path: Path) -> None:
-    content = render_figure(figure, figure_format(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, content)
+    write_result(path, render_figure(figure, path.suffix[1:].lower()))

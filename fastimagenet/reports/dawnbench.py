@@ -11,7 +11,7 @@ from typing import Any
 from fastimagenet.errors import UserError
 from fastimagenet.reports.report import RunReport
 from fastimagenet.runs.metrics import TSV_HEADER, Target
-from fastimagenet.utils.files import slug, write_atomically
+from fastimagenet.utils.files import slug, write_result
 
 DAWNBENCH_TARGET = Target("top5", 93.0)
 _REQUIRED = ("author", "email", "framework", "model", "hardware")
@@ -55,9 +55,8 @@ def write_entry(
             raise UserError(f"{path} exists and differs. Choose another folder, or pass --force to replace it.")
     if not run.first_to_reach(DAWNBENCH_TARGET):
         log.warning("%s has not reached %s, so DAWNBench would not rank it.", run.label, DAWNBENCH_TARGET)
-    folder.mkdir(parents=True, exist_ok=True)
     for path, text in files.items():
-        write_atomically(path, text)
+        write_result(path, text)
     log.info("Wrote %s and %s.", *files)
 
 

@@ -10,6 +10,7 @@ from fastimagenet.reports.history import PHASE_PARTS
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.settings import SIGNIFICANCE, Setting, Spread, rankings
 from fastimagenet.runs.metrics import Target
+from fastimagenet.utils.console import format_duration
 
 PART_NAMES = {
     "start": "start-up",
@@ -163,8 +164,7 @@ def format_spread(spread: Spread | None) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{seconds:.2f} s" if seconds < 10 else f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+    return f"{seconds:.2f} s" if seconds < 10 else format_duration(seconds)
 
 
 def span(first: int | None, last: int | None) -> str:

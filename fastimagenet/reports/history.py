@@ -33,7 +33,7 @@ class PlannedPhase(NamedTuple):
 
 
 class Setup:
-    """What reports use of run.json. A `Recipe` would cost the import of pydantic, so the TOML stays plain."""
+    """What reports use of run.json. `Recipe` is slow to import, so the TOML stays plain."""
 
     def __init__(self, info: dict[str, Any]) -> None:
         self.info = info

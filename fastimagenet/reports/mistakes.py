@@ -20,7 +20,7 @@ from fastimagenet.data.pixels.crops import CROP, render_crops
 from fastimagenet.data.store.reader import Store
 from fastimagenet.errors import csv_text, one_line
 from fastimagenet.inference.answers import NO_ANSWER, Answers
-from fastimagenet.utils.files import write_atomically
+from fastimagenet.utils.files import write_result
 
 CSV_HEADER = "class,title,images,top1,top5,mistaken_for,times"
 PAGE_START = "<!doctype html><!-- fastimagenet evaluate -->"
@@ -58,7 +58,7 @@ def write_class_csv(answers: Answers, path: Path) -> None:
         other = "" if row.mistaken_for == NO_ANSWER else answers.classes[row.mistaken_for]
         title = answers.titles.get(name, "")
         writer.writerow([csv_text(name), csv_text(title), row.images, row.top1, row.top5, csv_text(other), row.times])
-    write_atomically(path, f"{CSV_HEADER}\n{text.getvalue()}")
+    write_result(path, f"{CSV_HEADER}\n{text.getvalue()}")
 
 
 def write_mistakes_page(
@@ -110,7 +110,7 @@ def write_mistakes_page(
         data=_as_json(data),
         version=__version__,
     )
-    write_atomically(path, f"{PAGE_START}\n{page}")
+    write_result(path, f"{PAGE_START}\n{page}")
 
 
 def _short_title(answers: Answers, name: str) -> str:

@@ -14,7 +14,7 @@ from fastimagenet.reports import charts, formatting
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.settings import compared_settings
 from fastimagenet.runs.metrics import Target
-from fastimagenet.utils.files import write_atomically
+from fastimagenet.utils.files import write_result
 
 
 def write_page(reports: Sequence[RunReport], target: Target, path: Path) -> None:
@@ -32,8 +32,7 @@ def write_page(reports: Sequence[RunReport], target: Target, path: Path) -> None
             inline_svg=_inline_svg,
             printable=printable,
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, page)
+    write_result(path, page)
 
 
 def _inline_svg(chart: charts.Chart) -> Markup:

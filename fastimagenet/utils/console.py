@@ -6,9 +6,6 @@ import time
 from contextlib import suppress
 from typing import Self
 
-import rich.progress
-from rich.console import Console
-
 from fastimagenet.errors import printable
 
 
@@ -41,12 +38,15 @@ class Progress:
     """A context manager around one long job. While it is open, `print` writes above the bar."""
 
     def __init__(self, *, visible: bool = True) -> None:
+        import rich.console  # these are slow to load, and --help does without
+        import rich.progress
+
         self._visible = visible
         self._next_line = time.monotonic() + 2.0
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=16),
             rich.progress.TextColumn("{task.description}", markup=False),
-            console=Console(stderr=True),
+            console=rich.console.Console(stderr=True),
             disable=not (visible and sys.stderr.isatty()),
             transient=True,
             # Redirected output would land on stderr, which is wrong where stdout is a file or a pipe.

@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
 from rich.filesize import decimal
 
 from fastimagenet.errors import UserError
@@ -78,6 +77,13 @@ def _require_writable(folder: Path, given: object) -> None:
     folder = next(each for each in (folder, *folder.parents) if each.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
         raise UserError(f"{given} cannot be written, since {folder} is no folder that you can write in. Give another.")
+
+
+def write_result(path: Path, content: bytes | str) -> None:
+    """Write a file that the user asked for: through a link, and in folders that may be missing."""
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, content)
 
 
 def write_atomically(path: Path, content: bytes | str | list[memoryview]) -> None:
@@ -180,6 +186,8 @@ class HeldFolder:
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[HeldFolder]:
     """Create `folder` and keep other processes from writing it. The lock dies with its holder."""
+    import filelock  # it is slow to load, and --help does without
+
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         descriptor = os.open(folder, os.O_RDONLY)

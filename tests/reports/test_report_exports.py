@@ -122,3 +122,13 @@ def test_a_users_terms_are_charted_and_stay_text(cli, tmp_path):
     page = (tmp_path / "page.html").read_text()
     assert "<b>" not in page and f"Training: {html.escape(ODD_TERM)}" in page
     assert event_points(tmp_path / "events/run")["val/loss"] == [(4000, 4), (8000, 2), (10_000, 1)]
+
+
+def test_results_go_through_a_link_and_not_over_it(cli, tmp_path):
+    for name in ("page.html", "plot.svg"):
+        (tmp_path / name).symlink_to(tmp_path / "public" / name)
+    cli(
+        "report", make_run(tmp_path / "run", []), "--html", tmp_path / "page.html", "--plot", tmp_path / "plot.svg"
+    ).ok()
+    for name, mark in (("page.html", "<html"), ("plot.svg", "<svg")):
+        assert (tmp_path / name).is_symlink() and mark in (tmp_path / "public" / name).read_text()
