@@ -27,6 +27,10 @@ def commands() -> Iterator[str]:
     command = [sys.executable, "-m", "typer", "fastimagenet.cli.app", "utils", "docs", "--name", "fastimagenet"]
     text = subprocess.run([*command, "--title", "Commands"], check=True, stdout=subprocess.PIPE, text=True).stdout
     text = re.sub(r"(?m)^\* `--help`.*\n", "", text).replace("**Options**:\n\n\n", "")
+    # Typer cuts the lines of these lists short, and shows `launch node`, which only the launchers call.
+    text = re.sub(r"(?m)^\*\*Commands\*\*:\n\n(\* .*\n)+", "", text)
+    text = re.sub(r"(?ms)^### `fastimagenet launch node`.*?(?=^#|\Z)", "", text)
+    text = re.sub(r"legacy \[OPTIONS\]\n```", r"\g<0>\n\n[The 2018 command line](legacy.md) has its flags.", text)
     yield re.sub(r"(?m)^Example: (.*)", r"Example: `\1`", text).strip()
 
 
@@ -65,9 +69,8 @@ def _section(title: str) -> Iterator[str]:
 
 
 def python_api() -> Iterator[str]:
-    package = griffe.load(
-        "fastimagenet", docstring_parser="google", docstring_options={"warnings": False}, resolve_aliases=True
-    )
+    options = {"warnings": False, "returns_multiple_items": False, "returns_named_value": False}
+    package = griffe.load("fastimagenet", docstring_parser="google", docstring_options=options, resolve_aliases=True)
     yield "# Python API\n"
     yield "These are the names that `import fastimagenet` gives. Any other name in the package may change."
     names = [name for name in fastimagenet.__all__ if not name.startswith("_")]
@@ -87,13 +90,22 @@ def _described(item: griffe.Alias | griffe.Object, heading: str) -> Iterator[str
         else:
             yield f"**{section.kind.value.capitalize()}**\n"
             for each in section.value:
-                label = getattr(each, "name", "") or each.annotation
-                yield f"- `{label}`: {' '.join(each.description.split())}"
+                if section.kind is griffe.DocstringSectionKind.returns:
+                    yield re.sub(r"(?m)^ {4}", "", each.description)
+                else:
+                    yield f"- {_label(each)}: {' '.join(each.description.split())}"
             yield ""
     if item.is_class:
         for name in PUBLIC_METHODS.get(item.name, item.members):
             if not name.startswith("_") and item[name].docstring:
                 yield from _described(item[name], "###")
+
+
+def _label(entry: griffe.DocstringElement) -> str:
+    """Where several attributes share a line, griffe takes all but the first for its type."""
+    name = getattr(entry, "name", "") or str(entry.annotation)
+    names = f"{name} {entry.annotation}" if name.endswith(",") else name
+    return ", ".join(f"`{each}`" for each in re.findall(r"[\w*.]+", names))
 
 
 def _signature(item: griffe.Alias | griffe.Object) -> str:

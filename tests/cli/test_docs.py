@@ -12,6 +12,7 @@ import pytest
 import typer
 from support import ROOT, rows_of, run
 
+import fastimagenet
 from fastimagenet.cli.app import app
 from fastimagenet.recipe import Phase, Recipe, builtin_recipes, load_recipe, parse_recipe
 
@@ -201,6 +202,14 @@ def test_the_index_lists_every_page():
 def test_every_key_is_in_the_manual():
     keys = {*Recipe.model_fields, *Phase.model_fields} - {"phases", "start_size"}
     assert [key for key in keys if f"`{key}`" not in PAGES["docs/reference/recipe-keys.md"]] == []
+
+
+@pytest.mark.parametrize("name", ["Prediction", "Result", "Run", "Score", "TrainingBatch"])
+def test_every_public_attribute_is_in_the_manual(name):
+    section = PAGES["docs/reference/python.md"].partition(f"\n## `{name}`\n")[2].partition("\n## ")[0]
+    fields = [field for field in getattr(fastimagenet, name).__annotations__ if not field.startswith("_")]
+    assert fields
+    assert [field for field in fields if f"`{field}`" not in section] == []
 
 
 def test_the_manual_has_each_built_in_cost():
