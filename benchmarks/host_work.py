@@ -35,12 +35,12 @@ from fastimagenet.data.store.reader import Store
 from fastimagenet.data.synthetic import draw_image_set
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.models.for_run import model_for_run
-from fastimagenet.options import Options
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, Recipe, load_recipe
-from fastimagenet.training.context import build_step
 from fastimagenet.training.data import shards_of, training_planner
 from fastimagenet.training.fast_path import why_not_capturable
+from fastimagenet.training.optimizers.master_weights import dtype_for
 from fastimagenet.training.step.paths import StepPath, pass_kinds
+from fastimagenet.training.step.step import Step
 from fastimagenet.training.timing import PassTimer
 from fastimagenet.user_code import is_reference
 
@@ -56,7 +56,7 @@ class FedStep:
         with torch.device("cpu" if is_reference(recipe.arch) else "meta"):
             network, *_ = model_for_run(recipe, [str(number) for number in range(1000)], 0, world)
         self.step, phase = (
-            build_step(network.to_empty(device=world.device), recipe, 1000, world, Options(), 0),
+            Step(network.to_empty(device=world.device), recipe, world, dtype_for(recipe.precision, world.device), 0),
             recipe.phases[0],
         )
         self._shards, self._size = shards_of(world.rank, world.size, recipe.ranks, BATCH), phase.size

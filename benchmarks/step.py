@@ -11,7 +11,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -31,7 +31,7 @@ from fastimagenet.distributed.world import World, join_world
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.options import Kernels, Options
 from fastimagenet.recipe import Phase, Recipe, load_recipe
-from fastimagenet.training.context import build_step
+from fastimagenet.training.context import RunContext
 from fastimagenet.training.data import shards_of, training_planner
 from fastimagenet.training.step.paths import StepPath, pass_kinds
 from fastimagenet.training.step.step import Step
@@ -74,7 +74,7 @@ class PlainLoop:
 
 
 def step_for(recipe: Recipe, world: World) -> Step:
-    return build_step(model_for_run(recipe, CLASSES, 0, world)[0], recipe, len(CLASSES), world, Options(), 0)
+    return RunContext(recipe, Options(), world, ExitStack(), store=None).step
 
 
 @contextmanager

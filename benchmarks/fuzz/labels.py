@@ -73,14 +73,14 @@ def check_labels(content: bytes, path: Path) -> bool:
 def check_classes(content: bytes, path: Path) -> bool:
     """As `check_labels`, for a source with class folders and for one with numbers."""
     from fastimagenet.data.sources.base import Classes
-    from fastimagenet.data.sources.classes import label_order, read_class_list
+    from fastimagenet.data.sources.classes import label_order, listed_classes, read_class_list
     from fastimagenet.errors import UserError
 
     path.write_bytes(content)
     accepted = False
     for names, own in (({"cat"}, Classes()), ({"0", "1"}, Classes(numbered=True))):
         try:
-            listed = read_class_list(path).for_source({"train": names}, own)
+            listed = listed_classes(read_class_list(path), {"train": names}, own, ())
             order = label_order({"train": names}, own, list(listed))
         except UserError:
             continue

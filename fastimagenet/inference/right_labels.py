@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from fastimagenet.data.sources import imagenet
-from fastimagenet.data.sources.names import composed, path_parts
+from fastimagenet.data.sources.names import path_parts
 from fastimagenet.data.store.reader import Store
 from fastimagenet.errors import UserError, did_you_mean, first_line, some_of
 from fastimagenet.models import from_timm
+from fastimagenet.utils.class_lists import composed
 
 FORMS = 'Give ImageNet-ReaL\'s real.json, or JSON such as {"cat/1.jpg": ["cat", "sofa"]}.'
 _NUMBERED_IMAGE = re.compile(r"ILSVRC2012_val_(\d{8})(?!\d)")

@@ -28,9 +28,7 @@ def check_job(job: Job, recipe: Recipe, processes: int | None) -> None:
         info.require_same(job.run, recipe, job.seed, store.fingerprint)
     sizes_to_read(store, recipe, run)
     if run:
-        named = weights_named_in(recipe)
-        if job.options.continue_from:
-            named.pop("pretrained", None)  # the checkpoint takes their place
+        named = weights_named_in(recipe, continues=bool(job.options.continue_from))
         origins = {role: read_origin(name) for role, name in named.items() if is_there(name)}
         require_unchanged(run, recipe, store, origins)
         if origins and not info:

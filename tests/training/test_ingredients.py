@@ -210,5 +210,5 @@ def test_show_plots_a_stretched_recipe(cli, tmp_path):
     outcome = cli("schedule", "show", "mlperf-4.0", "--epochs=70", "--plot", tmp_path / "plot.svg").ok()
     assert outcome.out.endswith("70 epochs, with the pixels of 70.0 epochs at 224.\n")
     assert all(words in (tmp_path / "plot.svg").read_text() for words in ("size in", "global batch", "learning rate"))
-    cli("schedule", "show", "demo", "--plot", tmp_path / "plot.pdf").refused("PNG or SVG")
+    cli("schedule", "show", "demo", "--plot", tmp_path / "plot.pdf").refused(".png or .svg")
     cli("schedule", "show", "dawn-1-machine", "--epochs=3").refused("7 phases")
