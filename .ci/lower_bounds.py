@@ -11,3 +11,5 @@ for requirement in itertools.chain(project["dependencies"], *extras):
     if not re.fullmatch(r"[\w.-]+>=[\d.]+", requirement):
         raise SystemExit(f"{requirement} has no plain lower bound to test. Write it as NAME>=VERSION.")
     print(requirement.replace(">=", "=="))
+    if requirement.startswith("typer>="):  # transformers brings typer-slim, whose files replace typer's own
+        print(requirement.replace("typer>=", "typer-slim=="))

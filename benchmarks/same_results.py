@@ -406,8 +406,6 @@ def describe_function(function: Callable[..., Any]) -> Findings:
     for each in parameters:
         if each.kind == each.VAR_KEYWORD and typing.get_origin(each.annotation) is typing.Unpack:
             found[f"**{each.name}"] = sorted(typing.get_args(each.annotation)[0].__annotations__)
-        elif each.kind == each.VAR_KEYWORD and function is fi.train:
-            found[f"**{each.name}"] = sorted(vars(function.__globals__["Options"]()))
         else:
             found[each.name] = each.kind.description if each.default is each.empty else repr(each.default)
     return found

@@ -57,6 +57,7 @@ class Result:
     history: list[Row]
 
 
+@Options.listed_in
 def train(
     data: str | os.PathLike[str],
     recipe: str | Path | Recipe,
@@ -88,7 +89,7 @@ def train(
         optimizer: `optimizer(parameter_groups, lr=...)` returns a torch optimizer. A class such as `Adam` will do.
         augment: `augment(images, labels)` changes a batch on the device, and returns images or (images, targets).
         callbacks: `Callback` objects, which are told of the run's progress.
-        options: The other options of `fastimagenet train`, with underscores for their hyphens.
+        options: The rest are the options of the command `fastimagenet train`, with underscores for their hyphens.
     """
     show_messages(is_first_rank(), unless_configured=True)
     objects = {"arch": network, "objective": objective, "optimizer": optimizer, "augment": augment}

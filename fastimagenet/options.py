@@ -6,14 +6,15 @@ job that a launcher sends. `evaluate` and `predict` declare theirs in the same w
 
 import inspect
 import os
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, DeviceChoice
 from fastimagenet.errors import UserError, did_you_mean
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 RendererName = Literal["auto", "cpu", "device", "dali", "resident"]
 CompileChoice = Literal["off", "auto", "on"]
 Kernels = Literal["folded", "fused", "torch"]  # that run a ResNet's passes, from the fewest bytes moved to the most
@@ -52,6 +53,15 @@ class BaseOptions(BaseModel):
         return inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.annotation
         )
+
+    @classmethod
+    def listed_in(cls, function: Function) -> Function:
+        """List the options in the signature of `function`, in place of its `**options`, for help() and the manual."""
+        declared = inspect.signature(function)
+        *own, _ = declared.parameters.values()
+        options = [cls.parameter(name) for name, field in cls.model_fields.items() if not field.exclude]
+        vars(function)["__signature__"] = declared.replace(parameters=[*own, *options])
+        return function
 
     @staticmethod
     def _advice_on_unknown(name: str, value: object) -> str:

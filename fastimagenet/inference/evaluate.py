@@ -17,7 +17,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.errors import some_of
 from fastimagenet.inference.answers import NO_ANSWER, Answers, MultiLabelScore
-from fastimagenet.inference.options import InferenceOptions, listing_options
+from fastimagenet.inference.options import InferenceOptions
 from fastimagenet.inference.right_labels import match_labels, read_labels_file
 from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import Score, best_five, validate, warn_if_lossy
@@ -50,7 +50,7 @@ class Evaluation(Score):
     left_out: int
 
 
-@listing_options
+@InferenceOptions.listed_in
 @keeping_downloads()
 def evaluate(
     data: str | os.PathLike[str],

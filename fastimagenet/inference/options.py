@@ -1,8 +1,7 @@
 """The options that all commands which run trained weights have in common, for Python and the command line alike."""
 
 from collections.abc import Callable
-from inspect import signature
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from pydantic import Field, SkipValidation, field_validator, model_validator
 
@@ -11,7 +10,6 @@ from fastimagenet.options import BaseOptions, Device, Workers
 
 VAL_BATCH = 128
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OWN = "  [default: the weights' own]"
 _AS_THE_RUN = "  [default: as the run validated]"
@@ -64,12 +62,3 @@ class InferenceOptions(BaseOptions):
     @property
     def makes_squares(self) -> bool:
         return self.resize_mode in ("squash", "pad")
-
-
-def listing_options(function: Function) -> Function:
-    """List the options in the signature of `function`, in place of its `**options`."""
-    declared = signature(function)
-    *own, _ = declared.parameters.values()
-    options = map(InferenceOptions.parameter, InferenceOptions.model_fields)
-    vars(function)["__signature__"] = declared.replace(parameters=[*own, *options])
-    return function

@@ -23,7 +23,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.inference.answers import class_titles
 from fastimagenet.inference.inputs import Given, Input, LoosePictures, find_pictures, is_store, stored_inputs
-from fastimagenet.inference.options import InferenceOptions, listing_options
+from fastimagenet.inference.options import InferenceOptions
 from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import logits_for, tuning_if
 from fastimagenet.models.fine_tuning import head_names
@@ -54,7 +54,7 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
-@listing_options
+@InferenceOptions.listed_in
 def predict(
     pictures: Given | Iterable[Given],
     weights: str | Path,

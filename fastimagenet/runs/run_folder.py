@@ -169,9 +169,7 @@ class RunFolder:
         """Each start of a run calls this first."""
         self._held_out = bool(tomllib.loads(info.recipe).get("holdout"))
         (self.root / DIVERGED_NAME).unlink(missing_ok=True)
-        # Format 2 has validation images that a reader of format 1 would not find again.
-        is_plain = not info.left_out and info.holdout_by == "position"
-        _write_checked(self.info_path, {"format": 1 if is_plain else FORMAT, **info.model_dump()})
+        _write_checked(self.info_path, {"format": FORMAT, **info.model_dump()})
         write_atomically(self.recipe_path, info.recipe)
 
     def write_table(self, rows: Sequence[Row], flip_averaged: bool = False) -> None:

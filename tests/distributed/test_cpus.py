@@ -115,7 +115,7 @@ def test_a_rank_is_bound_only_where_it_keeps_its_share(monkeypatch, tmp_path, gp
 
 BIND_FOR_REAL = """
 import os, pathlib, sys, threading, torch
-from fastimagenet import cpus
+from fastimagenet.utils import limits
 from fastimagenet.distributed.gpus import bind_to_gpu_node
 from distributed.test_cpus import pretend_gpus
 pretend_gpus(setattr, pathlib.Path(sys.argv[1]), sys.argv[2:])
@@ -123,7 +123,7 @@ threading.Thread(target=threading.Event().wait, daemon=True).start()
 bind_to_gpu_node(torch.device("cuda", 1))
 threading.Thread(target=threading.Event().wait, daemon=True).start()
 print(*{core for thread in os.listdir("/proc/self/task") for core in os.sched_getaffinity(int(thread))})
-print(*sorted(cpus.job_affinity()))
+print(*sorted(limits.job_affinity()))
 """
 
 

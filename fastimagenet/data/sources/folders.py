@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 def find_split_folders(here: Listing, labels: LabelList | None = None) -> Source | None:
     splits = layouts.split_folders(here)
-    if not splits or (not labels and layouts.train_is_a_class(here, splits)):
+    if not splits or ((not labels or labels.has_class("train")) and layouts.train_is_a_class(here, splits)):
         return None
     packed = {folder.prefix.partition("/")[0] for folder in splits.values()}
     _tell_of_left_out([each.name for each in here.folders if each.name not in packed])

@@ -68,6 +68,9 @@ class LabelList:
                     "image's class; for Kaggle's ImageNet, that is LOC_val_solution.csv."
                 )
 
+    def has_class(self, name: str) -> bool:
+        return any(name in labels.values() for labels in self._labels.values())
+
     def row_for(self, path: str, split: str) -> LabelRow | None:
         """Return the row that fits an image of `split`, without giving the row to that image."""
         return next(iter(self._fitting(path, split)), None)

@@ -70,9 +70,10 @@ def test_splits_are_found_under_wrapping_with_a_list(tmp_path, container, wrappi
 
 
 @pytest.mark.parametrize("container", ["", ".zip"])
-def test_a_listed_class_called_train_deep_in_a_set_loses_no_other_class(tmp_path, container):
+@pytest.mark.parametrize("above", ["", "images/", "data/images/"])
+def test_a_listed_class_called_train_loses_no_other_class(tmp_path, container, above):
     (tmp_path / "labels").write_text("1.jpg bus\n2.jpg train\n")
-    names = ["data/images/bus/1.jpg", "data/images/train/2.jpg"]
+    names = [f"{above}bus/1.jpg", f"{above}train/2.jpg"]
     found = read(kept_as(container, names, tmp_path), tmp_path / "labels")
     assert found == [("train", names[0], "bus"), ("train", names[1], "train")]
 
