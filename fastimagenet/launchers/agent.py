@@ -39,15 +39,15 @@ from fastimagenet.utils.limits import available_cpus
 log = logging.getLogger(__name__)
 
 
-def run_agent(job: Job, place: NodePlace, processes: int, command: Sequence[str]) -> None:
-    """Run `fastimagenet COMMAND` as this machine's ranks, to its end."""
+def run_agent(job: Job, place: NodePlace, processes: int, words: Sequence[str]) -> None:
+    """Run `python WORDS` as this machine's ranks, to its end."""
     # Beside a GPU the cores belong to the loader; torch's own threads would only spin on them.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, available_cpus() // processes) if job.procs else 1))
     _prepare_process()
     agent = None
     with tempfile.TemporaryDirectory(prefix="fastimagenet-") as scratch:
         try:
-            agent = _Agent(_worker_spec(job, place, processes, command), job, scratch)
+            agent = _Agent(_worker_spec(job, place, processes, words), job, scratch)
             result = agent.run()
         except SignalException:
             raise StoppedError from None
@@ -140,7 +140,7 @@ def _report_of(failure: ProcessFailure) -> RankFailure:
     return RankFailure(f"Process {failure.local_rank} on {platform.node()} {how}.", kind, failure.timestamp)
 
 
-def _worker_spec(job: Job, place: NodePlace, processes: int, command: Sequence[str]) -> WorkerSpec:
+def _worker_spec(job: Job, place: NodePlace, processes: int, words: Sequence[str]) -> WorkerSpec:
     host = f"[{place.address}]" if ":" in place.address else place.address
     rendezvous = RendezvousParameters(
         "c10d",
@@ -158,7 +158,7 @@ def _worker_spec(job: Job, place: NodePlace, processes: int, command: Sequence[s
         processes,
         get_rendezvous_handler(rendezvous),
         entrypoint=sys.executable,
-        args=("-u", "-m", "fastimagenet", *command),
+        args=tuple(words),
         max_restarts=job.max_restarts,
         local_addr=place.own_address,
     )

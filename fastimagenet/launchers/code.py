@@ -9,7 +9,7 @@ import os
 import sys
 import tarfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fastimagenet import __version__, user_code
@@ -80,13 +80,12 @@ def unpack(files: UserFiles, recipe: Recipe, scratch: Path) -> dict[str, str]:
     return {str(scratch / str(number)): root for number, root in enumerate(files)}
 
 
-def import_settings(folders: Collection[str]) -> dict[str, str]:
-    """Return the variables with which a rank imports from `folders` first."""
-    if not folders:
-        return {}
-    search_path = os.pathsep.join(filter(None, [*folders, os.curdir, os.environ.get("PYTHONPATH")]))
-    # Python would put the current folder first, where an old copy of the user's code may be.
-    return {"PYTHONPATH": search_path, "PYTHONSAFEPATH": "1"}
+def search_path(folders: Iterable[str]) -> str:
+    """Return a PYTHONPATH that begins with `folders`.
+
+    It needs Python's safe path, or the current folder comes first, where an old copy of the user's code may be.
+    """
+    return os.pathsep.join(filter(None, [*folders, os.curdir, os.environ.get("PYTHONPATH")]))
 
 
 def _sources() -> dict[str, Path]:

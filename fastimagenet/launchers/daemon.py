@@ -64,14 +64,14 @@ class Daemon:
 
     def record(self, outcome: Outcome) -> None:
         self.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-        write_atomically(self._outcome, outcome.model_dump_json())
+        write_atomically(self._outcome, outcome.as_line())
 
     def outcome(self) -> Outcome | None:
         """How the job ended; None while it runs, or if it never has."""
         if self.running() or not self._pid.exists():
             return None
         with contextlib.suppress(FileNotFoundError, ValueError):  # a damaged record tells no more than none
-            return Outcome.model_validate_json(self._outcome.read_bytes())
+            return Outcome.model_validate(json.loads(self._outcome.read_bytes()))
         return Outcome(kind="lost", message="Its job vanished: the machine restarted, or the job was killed.")
 
     def lines(self, offset: int) -> Iterator[tuple[int, str]]:

@@ -28,9 +28,13 @@ EXIT_STATUSES = {"finished": 0, "lost": LostPeerError.status, "stopped": Stopped
 UserFiles = dict[str, dict[str, str]]
 
 
-class _Message(BaseModel, extra="forbid", defer_build=True, ser_json_inf_nan="constants"):
+class _Message(BaseModel, extra="forbid", defer_build=True):
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
+
+    def as_line(self) -> str:
+        """Return one line. pydantic's own JSON cannot hold a path that is not UTF-8."""
+        return json.dumps(self.model_dump(), separators=(",", ":"))
 
 
 class Job(_Message):

@@ -36,11 +36,13 @@ def stage(job: Job, recipe: Recipe) -> None:
     local_store(job.data, recipe, job.run)
 
 
-def run_ranks(job: Job, place: NodePlace | None = None) -> None:
+def run_ranks(job: Job, place: NodePlace | None = None, safe_path: bool = False) -> None:
+    """`safe_path` gives the ranks Python's -P. Unlike PYTHONSAFEPATH, scripts that they start do not inherit that."""
     processes = count_processes(job.gpus, job.procs)
     from fastimagenet.launchers.agent import run_agent
 
-    run_agent(job, place or NodePlace(), processes, _rank_command(job))
+    words = ["-u", *["-P"] * safe_path, "-m", "fastimagenet", *_rank_command(job)]
+    run_agent(job, place or NodePlace(), processes, words)
 
 
 def count_processes(gpus: int | None, procs: int | None) -> int:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from pydantic import ValidationError
 
 from fastimagenet.errors import LostPeerError, StoppedError, TransientError, UserError, explain, printable
 from fastimagenet.launchers import code
@@ -87,7 +88,11 @@ def _record_last_failure(run: str, host: str, outcome: Outcome) -> None:
 
 
 def _work_for_slurm(verb: str, words: list[str]) -> None:
-    job = Job.model_validate_json(sys.stdin.read())
+    try:
+        job = Job.model_validate(read_request())
+    except ValidationError:
+        print("Another version of fastimagenet submitted this job. Launch it again with this one.", file=sys.stderr)
+        sys.exit(EXIT_STATUSES["error"])
 
     def work() -> None:
         if not all(words):
@@ -134,9 +139,11 @@ def _run_ranks(job: Job, place: NodePlace) -> None:
         schedule = Path(scratch, "schedule.toml")
         schedule.write_text(job.recipe, encoding="utf-8")
         unpacked = code.unpack(job.user_files, parse_recipe(job.recipe), Path(scratch))
-        os.environ.update(code.import_settings(unpacked))
+        if unpacked:
+            os.environ["PYTHONPATH"] = code.search_path(unpacked)
+        place = place.but(own_address=_choose_interface(place, job.port))
         try:
-            run_ranks(job.but(schedule=str(schedule)), place.but(own_address=_choose_interface(place, job.port)))
+            run_ranks(job.but(schedule=str(schedule)), place, safe_path=bool(unpacked))
         except UserError as error:
             message = str(error)
             for folder, original in unpacked.items():  # so that a traceback names the files that the user edits

@@ -239,7 +239,7 @@ def _run_script(cluster: Slurm, job: Job, name: str, log: Path) -> str:
     setup = "".join(f"{line}\n" for line in cluster.setup)
     return f"""{_header(cluster, name, log)}
 {setup}
-job={shlex.quote(job.model_dump_json())}
+job={shlex.quote(job.as_line())}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # A node's name in Slurm need not be one that resolves.
 address() {{ sinfo --all --noheader --nodes="$1" --Format=NodeAddr:255 | awk 'NR == 1 {{ print $1 }}'; }}

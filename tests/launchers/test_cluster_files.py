@@ -1,6 +1,7 @@
 """Cluster files, and the commands and scripts that are made from them."""
 
 import json
+import os
 import re
 import shlex
 import sys
@@ -15,7 +16,7 @@ from support import FASTIMAGENET, ROOT, run
 from fastimagenet.errors import UserError
 from fastimagenet.launchers import code
 from fastimagenet.launchers.config import KINDS, load_cluster
-from fastimagenet.launchers.job import Job
+from fastimagenet.launchers.job import EXIT_STATUSES, Job
 from fastimagenet.launchers.slurm import SlurmLauncher
 from fastimagenet.launchers.ssh import Host
 
@@ -163,6 +164,20 @@ def test_a_batch_script_hands_on_any_path_as_it_is(tmp_path_factory, name):
     assert passed == option
     assert (received["data"], received["recipe"], received["env"]) == (str(folder / name), name, {"A": name})
     assert list(folder.iterdir()) == [folder / name]
+
+
+def test_a_batch_script_holds_a_store_whose_path_is_not_utf_8():
+    data = os.fsdecode(b"/caf\xe9")
+    script = SlurmLauncher(load_cluster(ROOT / "launch/slurm.toml"), "run").script(Job(data=data))
+    assert json.loads(shlex.split(re.search(r"(?m)^job=(.*)", script)[1])[0])["data"] == data
+
+
+def test_a_slurm_task_refuses_the_job_of_another_version_for_good():
+    job = {"data": "data", "run": "run", "recipe": "", "options": ["--seed=1"], "timeout": 300}
+    words = ("launch", "node", "slurm-run", "1", "1", "127.0.0.1", "127.0.0.1", "here", "here")
+    status, _, err = run(*FASTIMAGENET, *words, input=json.dumps(job))
+    assert status == EXIT_STATUSES["error"]
+    assert "Another version of fastimagenet" in err and "Traceback" not in err
 
 
 def test_the_package_sent_to_new_machines_is_this_one_whole(tmp_path):

@@ -76,11 +76,13 @@ def test_every_value_reaches_a_rank_as_it_was_given(command, names):
     parser = typer.main.get_command(app).commands[command]
     for name in set(names) - {"device"}:  # which the launcher chooses
         for value in other_values(name):
-            sent = Job(command=command, data="-data", run="-run", schedule="demo", options=Options(**{name: value}))
-            received = Job.model_validate_json(sent.model_dump_json())
+            sent = Job(
+                command=command, data="-data\udcff", run="-run", schedule="demo", options=Options(**{name: value})
+            )
+            received = Job.model_validate(json.loads(sent.as_line()))
             given = parser.make_context(command, received.arguments()).params
             assert Options(**{key: given[key] for key in names}) == sent.options
-            assert given["data"] == "-data"
+            assert given["data"] == "-data\udcff"
 
 
 def test_the_doctor_is_not_given_the_options_that_only_train_has(cli, store):

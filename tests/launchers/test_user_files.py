@@ -67,3 +67,20 @@ def test_a_traceback_from_a_node_names_the_users_own_file_and_line(store, recipe
     out = run(*FASTIMAGENET, "launch", "node", "run", **options).ok().out
     assert f'File "{laptop}/mine/scale.py", line 3, in scale' in out
     assert "SCALE / 0" in out and "ZeroDivisionError" in out
+
+
+@pytest.mark.lengthy
+def test_a_script_that_sent_code_starts_still_imports_its_neighbours(store, recipe, laptop, tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/script.py").write_text("import neighbour")
+    (tmp_path / "tools/neighbour.py").write_text("print('The neighbour was imported.')")
+    (tmp_path / "starter.py").write_text("print('The old copy was imported.')")
+    (laptop / "starter.py").write_text(
+        "import subprocess, sys\nsubprocess.run([sys.executable, 'tools/script.py'])\nraise ValueError('Enough.')"
+    )
+    chosen = load_recipe(recipe, {"objective": "starter:loss"})
+    job = {"data": str(store), "run": "run", "recipe": dump_recipe(chosen), "procs": 1, "max_restarts": 0}
+    request = {"host": "here", "job": job | {"user_files": code.collect(chosen)}, "place": {}}
+    options = {"input": json.dumps(request), "cwd": tmp_path, "env": os.environ | {"XDG_STATE_HOME": str(tmp_path)}}
+    out = run(*FASTIMAGENET, "launch", "node", "run", **options).ok().out
+    assert "The neighbour was imported." in out and "The old copy" not in out

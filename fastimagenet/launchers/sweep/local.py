@@ -118,13 +118,15 @@ class LocalSweep:
         schedule = scratch / "schedule.toml"
         schedule.write_text(dump_recipe(run.point.recipe), encoding="utf-8")
         folders = code.unpack(self._files[id(run.point)], run.point.recipe, scratch)
+        # As a variable, which reaches the ranks of `launch one-machine` too.
+        imports = {"PYTHONPATH": code.search_path(folders), "PYTHONSAFEPATH": "1"} if folders else {}
         log.info("%s %s.", "Starting" if run.state == "new" else "Resuming", run.folder.name)
         run.folder.mkdir(exist_ok=True)
         prctl = ctypes.CDLL(None).prctl
         with (run.folder / CONSOLE_LOG).open("ab") as output:
             return subprocess.Popen(
                 [sys.executable, "-u", "-m", "fastimagenet", *self._words(run, slot, [f"--schedule={schedule}"])],
-                env=os.environ | slot.environment() | code.import_settings(folders),
+                env=os.environ | slot.environment() | imports,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
