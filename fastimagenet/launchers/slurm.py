@@ -54,24 +54,29 @@ _OPTIONS_REPEATED = "options-repeated"
 _VARIABLES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX"}
 
 
-class SlurmLauncher:
-    def __init__(self, cluster: Slurm, run: str) -> None:
-        self._cluster = cluster
-        self.queued = QueuedJob(run)
+class QueueEntry(NamedTuple):
+    """A job, or one task of a job array."""
 
-    def script(self, job: Job) -> str:
-        job = job.but(data=absolute(job.data), run=self.queued.out)
-        # The timeout limits how long ranks wait for a save.
-        if job.options.timeout == DEFAULT_TIMEOUT < self._cluster.signal_seconds:
-            job = job.with_options(timeout=self._cluster.signal_seconds)
-        job.seconds_after_usr1 = max(self._cluster.signal_seconds - REQUEUE_SECONDS, 1)
-        return _run_script(self._cluster, job, self.queued.name, self.queued.log_path)
+    job: str
+    label: str  # such as 12, or 12_3 in an array
+    state: str
+
+
+class SlurmLauncher:
+    """The Slurm job that writes `out`, the folder of a run or a sweep. It is named after that."""
+
+    def __init__(self, cluster: Slurm, out: str) -> None:
+        self._cluster = cluster
+        self._out = absolute(out)
+        self._name = job_name(self._out)
+        folder = Path(self._name).resolve() if is_s3(out) else Path(self._out)
+        self.script_path = folder / "slurm.sh"
+        self.log_path = folder / "slurm.log"
 
     def launch(self, job: Job, *, detach: bool) -> None:
-        path = self.queued.log_path
-        offset = path.stat().st_size if path.exists() else 0
-        self.queued.refuse_if_active()
-        self.queued.submit(self.script(job))
+        offset = self.log_path.stat().st_size if self.log_path.exists() else 0
+        self.refuse_if_active()
+        self.submit(self.script(job))
         if detach:
             return
         try:
@@ -83,20 +88,89 @@ class SlurmLauncher:
             raise StoppedError
         if state != "COMPLETED":
             kind = LostPeerError if state == "NODE_FAIL" else UserError
-            raise kind(f"The Slurm job ended as {state}. See {path}, and Slurm's own slurm-*.out here.")
+            raise kind(f"The Slurm job ended as {state}. See {self.log_path}, and Slurm's own slurm-*.out here.")
 
     def dry_run(self, job: Job, *, detach: bool) -> None:
-        self.queued.dry_run(self.script(job))
+        self.try_out(self.script(job))
 
     def status(self) -> list[StatusRow]:
-        states = [(each.label, each.state) for each in self.queued.entries()] or [("-", "not in the queue")]
-        return [StatusRow(f"job {label}", state.lower(), str(self.queued.log_path)) for label, state in states]
+        states = [(each.label, each.state) for each in self._entries()] or [("-", "not in the queue")]
+        return [StatusRow(f"job {label}", state.lower(), str(self.log_path)) for label, state in states]
 
     def logs(self, *, follow: bool) -> None:
         (self._follow if follow else self._print_log)(0)
 
     def stop(self) -> None:
-        self.queued.cancel()
+        """Make the ranks save, end the job for good, and wait until it has left its nodes."""
+        asked = -math.inf
+        while going := self._going():
+            if time.monotonic() - asked > REMINDER_SECONDS:
+                asked = time.monotonic()
+                _ask_to_end(going)
+            time.sleep(1)
+
+    def script(self, job: Job) -> str:
+        """Return the batch script of a run."""
+        cluster = self._cluster
+        job = job.but(data=absolute(job.data), run=self._out)
+        # The timeout limits how long ranks wait for a save.
+        if job.options.timeout == DEFAULT_TIMEOUT < cluster.signal_seconds:
+            job = job.with_options(timeout=cluster.signal_seconds)
+        job.seconds_after_usr1 = max(cluster.signal_seconds - REQUEUE_SECONDS, 1)
+        return f"{_header(cluster, self._name, self.log_path)}\n{_run_on_nodes(cluster, job)}"
+
+    def array_script(self, tasks: Sequence["SlurmLauncher"], at_once: int | None) -> str:
+        """Return the batch script of a sweep: a job array that runs the script of each of `tasks`."""
+        array = f"--array=0-{len(tasks) - 1}{f'%{at_once}' if at_once else ''}"
+        listed = "".join(f"  {shlex.quote(str(task.script_path))}\n" for task in tasks)
+        return f"""{_header(self._cluster, self._name, self.log_path, array)}
+scripts=(
+{listed})
+echo "Task $SLURM_ARRAY_TASK_ID runs ${{scripts[SLURM_ARRAY_TASK_ID]}}"
+exec bash "${{scripts[SLURM_ARRAY_TASK_ID]}}" {_OPTIONS_REPEATED}
+"""
+
+    def poll(self) -> list[QueueEntry] | None:
+        """Return the job's entries, or warn and return None, since a busy controller times out now and then."""
+        try:
+            return self._entries()
+        except UserError as error:
+            log.warning("%s", str(error).partition("\n")[0])
+            return None
+
+    def refuse_if_active(self) -> None:
+        if going := self._going():
+            raise UserError(
+                f"Slurm job {going[0].job} is already writing {self._out}. See `launch status` or `launch stop`."
+            )
+
+    def write(self, script: str) -> None:
+        self.script_path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.script_path, script)
+
+    def submit(self, script: str) -> None:
+        self.write(script)
+        job = _slurm(*self._submit_command(script)).split(";")[0]
+        log.info("Submitted Slurm job %s. Its log is %s.", job, self.log_path)
+
+    def try_out(self, script: str) -> None:
+        """Ask Slurm whether it would take `script`, and print it."""
+        if shutil.which("sbatch"):
+            self.refuse_if_active()
+            _slurm("sbatch", "--test-only", *_options_in(script), script=script)
+        else:
+            log.warning("There is no sbatch here, so Slurm was not asked whether it would take this job.")
+        print(f"{script}\n# Submitted with: {shlex.join(self._submit_command(script))}")
+
+    def _entries(self) -> list[QueueEntry]:
+        """Return what Slurm still remembers of the newest job."""
+        options = ("--all", "--me", "--array", "--noheader", "--states=all", "--format=%F %i %T")
+        listed = [QueueEntry(*line.split()) for line in _slurm("squeue", *options, f"--name={self._name}").splitlines()]
+        newest = max((int(each.job) for each in listed), default=0)
+        return sorted((each for each in listed if int(each.job) == newest), key=lambda each: (len(each.label), each))
+
+    def _going(self) -> list[QueueEntry]:
+        return [each for each in self._entries() if each.state not in ENDED]
 
     def _follow(self, offset: int) -> str:
         """Print the log until the job is over, and return its last state."""
@@ -114,17 +188,17 @@ class SlurmLauncher:
         return state
 
     def _state(self, last_known: str) -> str:
-        if (entries := self.queued.poll()) is None:
+        if (entries := self.poll()) is None:
             return last_known
         states = [each.state for each in entries]
         if not states:
-            return "COMPLETED" if is_finished(self.queued.out) else "FAILED"
+            return "COMPLETED" if is_finished(self._out) else "FAILED"
         return min(states, key=lambda state: state in ENDED)  # a sweep's array goes on while any task does
 
     def _print_log(self, offset: int) -> int:
         content = b""
-        if self.queued.log_path.exists():
-            with self.queued.log_path.open("rb") as file:
+        if self.log_path.exists():
+            with self.log_path.open("rb") as file:
                 file.seek(offset)
                 content = file.read()
         content = content[: content.rfind(b"\n") + 1]
@@ -132,73 +206,6 @@ class SlurmLauncher:
             task = re.match(r" *(\d+): (.*)", line)
             print_line(*((f"node {task[1]}", task[2]) if task else ("slurm", line)))
         return offset + len(content)
-
-
-class QueueEntry(NamedTuple):
-    """A job, or one task of a job array."""
-
-    job: str
-    label: str  # such as 12, or 12_3 in an array
-    state: str
-
-
-class QueuedJob:
-    def __init__(self, out: str) -> None:
-        """`out` is the folder of a run or a sweep. The job is named after it."""
-        self.out = absolute(out)
-        self.name = job_name(self.out)
-        folder = Path(self.name).resolve() if is_s3(out) else Path(self.out)
-        self.script_path = folder / "slurm.sh"
-        self.log_path = folder / "slurm.log"
-
-    def entries(self) -> list[QueueEntry]:
-        """Return what Slurm still remembers of the newest job."""
-        options = ("--all", "--me", "--array", "--noheader", "--states=all", "--format=%F %i %T")
-        listed = [QueueEntry(*line.split()) for line in _slurm("squeue", *options, f"--name={self.name}").splitlines()]
-        newest = max((int(each.job) for each in listed), default=0)
-        return sorted((each for each in listed if int(each.job) == newest), key=lambda each: (len(each.label), each))
-
-    def poll(self) -> list[QueueEntry] | None:
-        """Return `entries`, or warn and return None, since a busy controller times out now and then."""
-        try:
-            return self.entries()
-        except UserError as error:
-            log.warning("%s", str(error).partition("\n")[0])
-            return None
-
-    def active(self) -> str | None:
-        """Return the job's id, unless it has ended."""
-        return next((each.job for each in self.entries() if each.state not in ENDED), None)
-
-    def refuse_if_active(self) -> None:
-        if job := self.active():
-            raise UserError(f"Slurm job {job} is already writing {self.out}. See `launch status` or `launch stop`.")
-
-    def write(self, script: str) -> None:
-        self.script_path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.script_path, script)
-
-    def submit(self, script: str) -> None:
-        self.write(script)
-        job = _slurm(*self._submit_command(script)).split(";")[0]
-        log.info("Submitted Slurm job %s. Its log is %s.", job, self.log_path)
-
-    def dry_run(self, script: str) -> None:
-        if shutil.which("sbatch"):
-            self.refuse_if_active()
-            _slurm("sbatch", "--test-only", *_options_in(script), script=script)
-        else:
-            log.warning("There is no sbatch here, so Slurm was not asked whether it would take this job.")
-        print(f"{script}\n# Submitted with: {shlex.join(self._submit_command(script))}")
-
-    def cancel(self) -> None:
-        """Make the ranks save, end the job for good, and wait until it has left its nodes."""
-        asked = -math.inf
-        while going := [each for each in self.entries() if each.state not in ENDED]:
-            if time.monotonic() - asked > REMINDER_SECONDS:
-                asked = time.monotonic()
-                _ask_to_end(going)
-            time.sleep(1)
 
     def _submit_command(self, script: str) -> list[str]:
         # SBATCH_ variables overrule a script's options, and the command line overrules both.
@@ -230,15 +237,14 @@ def _slurm(*command: str, script: str = "") -> str:
     return done.stdout.strip()
 
 
-def _run_script(cluster: Slurm, job: Job, name: str, log: Path) -> str:
+def _run_on_nodes(cluster: Slurm, job: Job) -> str:
     program, *arguments = cluster.command or [sys.executable, "-m", "fastimagenet"]
     node = shlex.join([os.path.expanduser(program), *arguments, "launch", "node"])
     # Stated even where they are srun's defaults, which a site or an exported variable may have changed.
     ours = ["--ntasks-per-node=1", "--kill-on-bad-exit=0", "--wait=0", "--input=all", "--export=ALL", "--label"]
     srun_options = shlex.join([*ours, *cluster.srun_options, f"--job-name={_STEP_NAME}"])
     setup = "".join(f"{line}\n" for line in cluster.setup)
-    return f"""{_header(cluster, name, log)}
-{setup}
+    return f"""{setup}
 job={shlex.quote(job.as_line())}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # A node's name in Slurm need not be one that resolves.
@@ -267,18 +273,6 @@ for _ in $(seq 0 {cluster.max_restarts}); do
   echo "A task was lost or could not start (status $status)."
 done
 exit 1
-"""
-
-
-def array_script(cluster: Slurm, scripts: Sequence[Path], at_once: int | None, name: str, log: Path) -> str:
-    """Return a job array whose tasks each run one of `scripts`."""
-    array = f"--array=0-{len(scripts) - 1}{f'%{at_once}' if at_once else ''}"
-    listed = "".join(f"  {shlex.quote(str(path))}\n" for path in scripts)
-    return f"""{_header(cluster, name, log, array)}
-scripts=(
-{listed})
-echo "Task $SLURM_ARRAY_TASK_ID runs ${{scripts[SLURM_ARRAY_TASK_ID]}}"
-exec bash "${{scripts[SLURM_ARRAY_TASK_ID]}}" {_OPTIONS_REPEATED}
 """
 
 

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from fastimagenet.errors import TransientError, UserError, printable, some_of
 from fastimagenet.launchers.code import code_version
@@ -103,12 +103,12 @@ class Host:
         for pause in (*_PAUSES_AFTER_DROPS, None):
             with ExitStack() as connection:
                 with logins:
-                    remote = connection.enter_context(_started(command))
-                    with remote.killed_after(seconds or ANSWER_SECONDS):
-                        logged_in = any(line.rstrip().endswith(_LOGGED_IN.encode()) for line in remote.output)
+                    remote = connection.enter_context(closing(RemoteCommand(command)))
+                    remote.kill_after(seconds or ANSWER_SECONDS)
+                    logged_in = any(line.rstrip().endswith(_LOGGED_IN.encode()) for line in remote.output)
                 if logged_in:
-                    with remote.killed_after(seconds):
-                        yield remote
+                    remote.kill_after(seconds)
+                    yield remote
                     return
                 failure = remote.failure()
             if not (pause and _DROPPED.search(str(failure))):
@@ -124,39 +124,31 @@ def _first_hop(*ssh_words: str) -> str:
     return proxy[1] if proxy else ssh_words[-1]
 
 
-@contextmanager
-def _started(command: Sequence[str]) -> Iterator["RemoteCommand"]:
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with tempfile.TemporaryFile() as errors:
+class RemoteCommand:
+    """One ssh process."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops the nodes.
-        process = subprocess.Popen(command, stderr=errors, start_new_session=True, **pipes)
+        self._process = process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors, start_new_session=True
+        )
         _running[threading.get_ident()] = process
         if hasattr(_thread, "abandoned") and _thread.abandoned.is_set():  # while it waited for its turn
             process.kill()
-        with closing(RemoteCommand(process, errors)) as remote:
-            yield remote
-
-
-class RemoteCommand:
-    def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes]) -> None:
         assert process.stdin and process.stdout
-        self._process = process
-        self._errors = errors
-        self.input = open(process.stdin.fileno(), "wb", closefd=False)  # noqa: SIM115 (closed with the process)
-        self.output = open(process.stdout.fileno(), "rb", closefd=False)  # noqa: SIM115
+        self.input = process.stdin
+        self.output = process.stdout
+        self._timer: threading.Timer | None = None
 
-    @contextmanager
-    def killed_after(self, seconds: float | None) -> Iterator[None]:
-        self._start_timer(seconds or threading.TIMEOUT_MAX)
-        try:
-            yield
-        finally:
+    def kill_after(self, seconds: float | None) -> None:
+        """Replace the time limit. None is no limit."""
+        if self._timer:
             self._timer.cancel()
-
-    def _start_timer(self, seconds: float) -> None:
-        self._timer = threading.Timer(seconds, self._process.kill)
-        self._timer.daemon = True
-        self._timer.start()
+        if seconds:
+            self._timer = threading.Timer(seconds, self._process.kill)
+            self._timer.daemon = True
+            self._timer.start()
 
     def send(self, content: bytes) -> None:
         try:
@@ -166,13 +158,8 @@ class RemoteCommand:
             raise self.failure() from None
 
     def end_input(self) -> None:
-        assert self._process.stdin
-        try:
+        with suppress(BrokenPipeError):  # the command has ended, and reading from it will say why
             self.input.close()
-        except BrokenPipeError:
-            pass  # the command has ended, and reading from it will say why
-        finally:
-            self._process.stdin.close()
 
     def reply(self) -> dict[str, Any]:
         for line in self.output:
@@ -182,8 +169,7 @@ class RemoteCommand:
                     raise (TransientError if content.get("transient") else UserError)(content["error"])
                 if "seconds_to_save" not in content:
                     return content
-                self._timer.cancel()
-                self._start_timer(content["seconds_to_save"] + ANSWER_SECONDS)
+                self.kill_after(content["seconds_to_save"] + ANSWER_SECONDS)
         raise self.failure()
 
     def finish(self) -> str:
@@ -210,11 +196,12 @@ class RemoteCommand:
         return UserError(f"The command there ended with status {code}: {said}")
 
     def close(self) -> None:
+        self.kill_after(None)
         self._process.kill()
         self._process.wait()
         self.end_input()
-        assert self._process.stdout
-        self._process.stdout.close()
+        self.output.close()
+        self._errors.close()
 
 
 def on_each(hosts: Iterable[Host], work: Callable[[Host], Value]) -> dict[Host, Value | UserError]:

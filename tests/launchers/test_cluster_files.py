@@ -159,7 +159,7 @@ def test_a_batch_script_hands_on_any_path_as_it_is(tmp_path_factory, name):
     srun = 'srun() { for word; do [[ $word == --container-image=* ]] && echo "$word"; done; cat; }'
     clients = srun + "; scontrol() { :; }; sinfo() { :; }"
     run("bash", "-c", f"{clients}\n{script}", cwd=folder).ok()
-    passed, _, job = slurm.queued.log_path.read_text().partition("\n")
+    passed, _, job = slurm.log_path.read_text().partition("\n")
     received = json.loads(job)
     assert passed == option
     assert (received["data"], received["recipe"], received["env"]) == (str(folder / name), name, {"A": name})

@@ -20,7 +20,7 @@ from fastimagenet.launchers.daemon import Daemon
 from fastimagenet.launchers.ec2.cloud import Cloud, CloudError
 from fastimagenet.launchers.ec2.resources import Resources
 from fastimagenet.launchers.ec2.scripts import OVER_MARK
-from fastimagenet.launchers.job import Outcome
+from fastimagenet.launchers.job import Job, Outcome
 from fastimagenet.launchers.node import _record_last_failure
 from fastimagenet.launchers.ssh import DryRunHost, UnreachableError
 from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
@@ -61,6 +61,13 @@ def test_a_dry_run_lists_the_changes_and_commands_of_the_real_launch(cli, accoun
         name.lower() for name, _ in account.script.requests if not name.startswith(("Describe", "Get", "List", "Head"))
     ]
     assert [each.replace("-", "") for each in changes] == sent
+
+
+def test_the_instances_ranks_get_the_options_as_they_were_given(cli, account, without_ssh):
+    given = ["--seed=0", "--no-cuda-graphs", "--checkpoint-minutes=0.0", "--wandb=-a 'b'=c"]
+    out = cli(*account.command("--dry-run", *given, spot=True, python="python3")).ok().out
+    job = Job.model_validate(json.loads(re.search("from stdin: (.*)", out)[1]))
+    assert set(job.arguments()) == {*given, "--watch-spot", "--out=s3://mine/run", "--", account.data}
 
 
 def test_a_dry_run_says_when_the_user_may_not_rent(cli, account, without_ssh):

@@ -17,6 +17,7 @@ from slow_saving import SET_CALLBACK, slow_down_saving
 from support import FASTIMAGENET, assert_same_run, checkpoints_in, run, start, stub_commands, wait_until
 
 from fastimagenet.launchers import slurm as queue
+from fastimagenet.launchers.job import job_name
 
 CONFIG = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -260,7 +261,7 @@ def test_the_cluster_file_beats_exported_variables(submit, cli, monkeypatch, kin
     keys = {"account": "ours", "partition": "main", "sbatch_options": ["--hold"]}
     submit(kind, "--dry-run", **keys)
     submit(kind, **keys)
-    assert jobs("%a %P %l %j %m") == [f"ours main 20:00 {queue.QueuedJob('out').name} 1M"] * count
+    assert jobs("%a %P %l %j %m") == [f"ours main 20:00 {job_name(os.path.abspath('out'))} 1M"] * count
     assert " Requeue=1 " in run("scontrol", "show", "job").ok().out
     assert cli("launch", "status", "slurm.toml", "out").ok().out.count("pending") == count
     cli("launch", "stop", "slurm.toml", "out").ok()

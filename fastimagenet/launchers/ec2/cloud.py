@@ -10,6 +10,8 @@ from fastimagenet.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
+# A group that was just made is not known everywhere at once.
+UNKNOWN_GROUP = ("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown")
 SETTLING_SECONDS = (0.5, 1, 2, 4, 8)
 RETRY_SECONDS = 5.0
 # AWS is busy or out of reach. No code means that it could not be asked.
@@ -42,26 +44,22 @@ class Cloud:
         return self._send_patiently(service, operation, parameters)
 
     def change(self, operation: str, **parameters: Any) -> dict[str, Any]:
-        # A group that was just made is not known everywhere at once.
-        for pause in () if operation.startswith("delete") else SETTLING_SECONDS:
-            try:
-                return self._send_patiently("ec2", operation, parameters)
-            except CloudError as error:
-                if error.code not in ("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown"):
-                    raise
-                time.sleep(pause)
         return self._send_patiently("ec2", operation, parameters)
 
     def _send_patiently(self, service: str, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
         deadline = time.monotonic() + self.patience
+        pauses = [] if operation.startswith("delete") else list(SETTLING_SECONDS)
         while True:
             try:
                 return self._send(service, operation, parameters)
             except CloudError as error:
-                if error.code not in OUTAGES or time.monotonic() >= deadline:
+                if error.code in UNKNOWN_GROUP and pauses:
+                    time.sleep(pauses.pop(0))
+                elif error.code in OUTAGES and time.monotonic() < deadline:
+                    log.info("%s Trying again.", error)
+                    time.sleep(RETRY_SECONDS)
+                else:
                     raise
-                log.info("%s Trying again.", error)
-                time.sleep(RETRY_SECONDS)
 
     def _send(self, service: str, operation: str, parameters: dict[str, Any]) -> dict[str, Any]:
         from botocore.exceptions import BotoCoreError, ClientError

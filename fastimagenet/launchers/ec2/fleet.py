@@ -7,13 +7,12 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 from fastimagenet.errors import LostPeerError, StoppedError, TransientError, UserError, printable, some_of
 from fastimagenet.launchers.code import as_tarball
-from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.cloud import CloudError
-from fastimagenet.launchers.ec2.resources import ALIVE, POLL_SECONDS, Resources
+from fastimagenet.launchers.ec2.resources import ANY_STATE, POLL_SECONDS, Resources
 from fastimagenet.launchers.ec2.scripts import (
     CODE,
     LOCAL_RUN,
@@ -53,22 +52,55 @@ REMINDER_SECONDS = 60.0
 
 
 class Ec2Fleet(Fleet):
-    is_rented = True
+    """The instances that a run has, as `launch status`, `logs` and `stop` see them."""
 
-    def __init__(self, resources: Resources, cluster: Ec2, renter: "Renter | None" = None) -> None:
-        """Without a `renter`, it can only find the instances that a run has."""
-        super().__init__([], cluster.wait_seconds)
+    def __init__(self, resources: Resources) -> None:
+        super().__init__([], resources.cluster.wait_seconds)
         self._resources = resources
-        self._cluster = cluster
+        self._cluster = resources.cluster
         if not resources.cloud.dry_run:
             state_folder().mkdir(parents=True, exist_ok=True)
-        self._renter = renter
-        self._installed: set[Host] = set()
-        self._boot_deadline = 0.0
 
-    def find(self) -> "Ec2Fleet":
-        self.hosts = [self._host_for(each) for each in self._resources.instances(["running"])]
+    def find(self) -> Self:
+        self.hosts = [self._host_for(each) for each in self._resources.instances(["running"]).values()]
         return self
+
+    def run_on_hosts(self, run: str) -> str:
+        return run if is_s3(run) else LOCAL_RUN  # the user's own path means nothing there
+
+    def is_gone(self, host: Host) -> bool:
+        try:
+            return host.name not in self._resources.instances(["running"])
+        except CloudError:
+            return False  # it may be this machine that has lost its network
+
+    def _host_for(self, instance: dict[str, Any]) -> Host:
+        cluster = self._cluster
+        name = instance["InstanceId"]
+        address = instance.get("PublicIpAddress") if cluster.public_ip else None
+        # A new machine's key cannot be known beforehand. It is kept by instance, since addresses are reused.
+        known = str(state_folder() / "ec2_known_hosts").replace("%", "%%")
+        options = ("StrictHostKeyChecking=accept-new", f'UserKnownHostsFile="{known}"', f"HostKeyAlias={name}")
+        return (DryRunHost if self._resources.cloud.dry_run else Host)(
+            name,
+            f"{cluster.user}@{address or instance['PrivateIpAddress']}",
+            ("env", f"PYTHONPATH={CODE}", python_on_instances(cluster), "-m", "fastimagenet"),
+            (*cluster.ssh_options, *(word for option in options for word in ("-o", option))),
+        )
+
+
+class RentingFleet(Ec2Fleet):
+    """A launch's instances, which it rents in each zone in turn, installs and replaces."""
+
+    is_rented = True
+
+    def __init__(self, resources: Resources, site: Site) -> None:
+        super().__init__(resources)
+        self._site = site
+        self._subnet = site.subnets[0]
+        self._deadline = math.inf  # when the instances end themselves; known once the first are rented
+        self._boot_deadline = 0.0
+        self._installed: set[Host] = set()
 
     @contextmanager
     def kept_alive(self) -> Iterator[None]:
@@ -92,13 +124,8 @@ class Ec2Fleet(Fleet):
 
     def prepare(self) -> None:
         """Rent what is lacking, wait until it answers, and install."""
-        assert self._renter
         if lacking := self._cluster.nodes - len(self.hosts):
-            is_first = self._renter.deadline is None
-            rented = self._renter.rent(lacking, (self._renter.deadline or math.inf) - 2 * MARGIN_SECONDS)
-            if is_first:
-                log.info("The run saves and stops by %s at the latest.", as_utc(time.time() + self.seconds_left()))
-            self._wait_until_running(rented)
+            self._wait_until_running(self._rent(lacking))
         new = [host for host in self.hosts if host not in self._installed]
         if silent := self.wait_for(new):
             # If ssh has never got into any, a replacement would fare no better.
@@ -131,18 +158,8 @@ class Ec2Fleet(Fleet):
 
     def give_up(self, hosts: Sequence[Host]) -> None:
         super().give_up(hosts)
-        alive = [each["InstanceId"] for each in self._resources.instances()] if hosts else []
-        if paid_for := [host.name for host in hosts if host.name in alive]:
-            self._resources.terminate(paid_for)
-
-    def run_on_hosts(self, run: str) -> str:
-        return run if is_s3(run) else LOCAL_RUN  # the user's own path means nothing there
-
-    def is_gone(self, host: Host) -> bool:
-        try:
-            return host.name not in [each["InstanceId"] for each in self._resources.instances(["running"])]
-        except CloudError:
-            return False  # it may be this machine that has lost its network
+        if hosts:
+            self._resources.terminate(self._resources.instances().keys() & {host.name for host in hosts})
 
     def has_ended_itself(self) -> bool:
         return self._resources.have_ended_themselves([host.name for host in self.hosts])
@@ -152,13 +169,12 @@ class Ec2Fleet(Fleet):
         return bool(new) and time.monotonic() < self._boot_deadline and self._resources.are_initializing(new)
 
     def seconds_left(self) -> int:
-        assert self._renter and self._renter.deadline
-        return max(round(self._renter.deadline - time.time()) - MARGIN_SECONDS, 1)
+        return max(round(self._deadline - time.time()) - MARGIN_SECONDS, 1)
 
     def _wait_until_running(self, rented: list[str]) -> None:
         self._boot_deadline = time.monotonic() + max(BOOT_SECONDS, self.wait_seconds)
         while True:
-            listed = self._resources.instances([*ALIVE, "shutting-down", "terminated"])
+            listed = self._resources.instances(ANY_STATE).values()
             started = [each for each in listed if each["InstanceId"] in rented and each["State"]["Name"] != "pending"]
             if len(started) == len(rented):
                 break
@@ -183,23 +199,8 @@ class Ec2Fleet(Fleet):
             )
         return f"ssh did not get into {some_of(host.name for host in silent)}. {advice}\n{said}"
 
-    def _host_for(self, instance: dict[str, Any]) -> Host:
-        cluster = self._cluster
-        name = instance["InstanceId"]
-        address = instance.get("PublicIpAddress") if cluster.public_ip else None
-        # A new machine's key cannot be known beforehand. It is kept by instance, since addresses are reused.
-        known = str(state_folder() / "ec2_known_hosts").replace("%", "%%")
-        options = ("StrictHostKeyChecking=accept-new", f'UserKnownHostsFile="{known}"', f"HostKeyAlias={name}")
-        return (DryRunHost if self._resources.cloud.dry_run else Host)(
-            name,
-            f"{cluster.user}@{address or instance['PrivateIpAddress']}",
-            ("env", f"PYTHONPATH={CODE}", python_on_instances(cluster), "-m", "fastimagenet"),
-            (*cluster.ssh_options, *(word for option in options for word in ("-o", option))),
-        )
-
     def _install(self, host: Host) -> None:
-        assert self._renter
-        script = install_script(self._cluster, self._renter.site.stages_on_nvme)
+        script = install_script(self._cluster, self._site.stages_on_nvme)
         with host.run(["sh", "-c", script], INSTALL_SECONDS) as remote:
             remote.send(as_tarball())
             for line in remote.finish().splitlines():
@@ -207,26 +208,15 @@ class Ec2Fleet(Fleet):
                     log.warning("%s: %s", host.name, printable(line.removeprefix(WARNING_MARK)))
         self._installed.add(host)
 
-
-class Renter:
-    """Asks for instances in each zone in turn, and waits while EC2 has none."""
-
-    def __init__(self, resources: Resources, cluster: Ec2, site: Site) -> None:
-        self._resources = resources
-        self._cluster = cluster
-        self.site = site
-        self._subnet = site.subnets[0]
-        self.deadline: float | None = None  # when the instances end themselves; known once the first are rented
-
-    def rent(self, count: int, latest: float = math.inf) -> list[str]:
-        """Start `count` instances, all or none, and return their ids. It waits for them until `latest` at most."""
+    def _rent(self, count: int) -> list[str]:
+        """Start `count` instances, all or none, and return their ids. It waits while EC2 has none."""
         cluster = self._cluster
-        replacing = self.deadline is not None
+        replacing = self._deadline < math.inf
         patience = max(60 * cluster.capacity_wait_minutes, cluster.wait_seconds * replacing)
-        give_up_at = min(time.time() + patience, latest)
+        give_up_at = min(time.time() + patience, self._deadline - 2 * MARGIN_SECONDS)
         said = ""
         # A replacement has to be in the zone of those that remain, since EFA does not cross zones.
-        subnets = [self._subnet] if count < cluster.nodes else list(self.site.subnets)
+        subnets = [self._subnet] if count < cluster.nodes else list(self._site.subnets)
         refusals: dict[str, str] = {}
         while True:
             for subnet in list(subnets):
@@ -264,19 +254,21 @@ class Renter:
         return reservation.is_active
 
     def _rent_in(self, subnet: dict[str, Any], count: int) -> list[str]:
-        block_end = self.site.reservation and self.site.reservation.ends_at()
-        deadline = self.deadline or min(
-            time.time() + 3600 * (self._cluster.max_hours or math.inf), block_end or math.inf
-        )
+        block_end = self._site.reservation and self._site.reservation.ends_at()
+        latest = time.time() + 3600 * (self._cluster.max_hours or math.inf)
+        is_first = self._deadline == math.inf
+        deadline = min(latest, block_end or math.inf) if is_first else self._deadline
         rented = self._resources.run_instances(self._request(subnet, count, deadline))
         self._subnet = subnet
-        self.deadline = deadline
+        self._deadline = deadline
         log.info("Rented %s in %s.", some_of(rented), subnet["AvailabilityZone"])
+        if is_first:
+            log.info("The run saves and stops by %s at the latest.", as_utc(deadline - MARGIN_SECONDS))
         return rented
 
     def _request(self, subnet: dict[str, Any], count: int, deadline: float) -> dict[str, Any]:
         cluster = self._cluster
-        site = self.site
+        site = self._site
         resources = self._resources
         in_network = {"SubnetId": subnet["SubnetId"], "Groups": [resources.security_group], "DeleteOnTermination": True}
         disk = {"VolumeSize": cluster.disk_gb, "VolumeType": "gp3", "Iops": 6000, "Throughput": 1000}

@@ -14,7 +14,7 @@ from fastimagenet.errors import LostPeerError, UserError, some_of
 from fastimagenet.launchers.config import Ec2
 from fastimagenet.launchers.ec2.checks import check_launch
 from fastimagenet.launchers.ec2.cloud import Cloud, DryRunCloud
-from fastimagenet.launchers.ec2.fleet import Ec2Fleet, Renter
+from fastimagenet.launchers.ec2.fleet import Ec2Fleet, RentingFleet
 from fastimagenet.launchers.ec2.resources import Resources, name_of
 from fastimagenet.launchers.ec2.scripts import FIRST_ADDRESS, OVER_MARK, SCRATCH
 from fastimagenet.launchers.ec2.site import Site
@@ -43,7 +43,7 @@ class Ec2Launcher:
         if job.command == "train" and not (is_s3(job.run) or resources.cloud.dry_run):
             with sole_writer(user_path(job.run)):
                 pass  # RUN will have to be written here in the end
-        fleet = Ec2Fleet(resources, self._cluster, Renter(resources, self._cluster, site))
+        fleet = RentingFleet(resources, site)
         resources.release()  # the groups of a detached run that has ended
         resources.claim(site.subnets[0]["VpcId"])
         with self._releasing(only_on_failure=detach), self._attending(fleet, job):
@@ -63,21 +63,21 @@ class Ec2Launcher:
             Ec2Launcher(self._cluster, self._run, DryRunCloud).launch(job, detach=detach)
 
     def status(self) -> list[StatusRow]:
-        rows = SshLauncher(self._running(), self._run).status()
+        rows = SshLauncher(Ec2Fleet(self._resources).find(), self._run).status()
         self._resources.report_use()
         return rows
 
     def logs(self, *, follow: bool) -> None:
-        SshLauncher(self._running(), self._run).logs(follow=follow)
+        SshLauncher(Ec2Fleet(self._resources).find(), self._run).logs(follow=follow)
 
     def stop(self) -> None:
-        fleet = self._running()
+        fleet = Ec2Fleet(self._resources).find()
         with self._releasing():
             self._resources.cancel()
             if self._run:
                 SshLauncher(fleet, self._run).stop()
 
-    def _supervise_detached(self, launcher: SshLauncher, fleet: Ec2Fleet, job: Job) -> None:
+    def _supervise_detached(self, launcher: SshLauncher, fleet: RentingFleet, job: Job) -> None:
         """The instances cannot replace one another, since their profile need not allow renting."""
         with self._releasing(), self._attending(fleet, job):
             try:
@@ -89,7 +89,7 @@ class Ec2Launcher:
                 raise
 
     @contextmanager
-    def _attending(self, fleet: Ec2Fleet, job: Job) -> Iterator[None]:
+    def _attending(self, fleet: RentingFleet, job: Job) -> Iterator[None]:
         try:
             with fleet.kept_alive():
                 yield
@@ -124,9 +124,6 @@ class Ec2Launcher:
             job = job.with_options(watch_spot=True)
         return job
 
-    def _running(self) -> Ec2Fleet:
-        return Ec2Fleet(self._resources, self._cluster).find()
-
     @contextmanager
     def _releasing(self, *, only_on_failure: bool = False) -> Iterator[None]:
         """Release everything afterwards, except an instance that has the only copy of RUN."""
@@ -138,8 +135,7 @@ class Ec2Launcher:
         except NotSavedError as error:
             release = False
             kept = [host.name for host in error.hosts]
-            if others := [each["InstanceId"] for each in resources.instances() if each["InstanceId"] not in kept]:
-                resources.terminate(others)
+            resources.terminate(resources.instances().keys() - kept)
             raise UserError(
                 f"{error}\nTo keep the run, {some_of(kept)} is STILL RUNNING, until its time is up. "
                 "`launch stop CLUSTER.toml RUN` fetches it and releases the rest; --all in place of RUN gives it up."

@@ -3,11 +3,12 @@
 import datetime
 import logging
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.launchers.config import Ec2
-from fastimagenet.launchers.ec2.cloud import OUTAGES, Cloud, CloudError
+from fastimagenet.launchers.ec2.cloud import OUTAGES, UNKNOWN_GROUP, Cloud, CloudError
 from fastimagenet.launchers.job import job_name
 from fastimagenet.runs.locate import absolute
 
@@ -16,10 +17,13 @@ CANCELLED_TAG = "fastimagenet-called-off"
 # Refusals that go away: something is still in use or not yet listed, or another `launch stop` came first.
 _TRANSIENT = (
     *("DependencyViolation", "InvalidPlacementGroup.InUse", "InvalidInstanceID.NotFound"),
-    *("InvalidGroup.NotFound", "InvalidPlacementGroup.Unknown", *OUTAGES),
+    *UNKNOWN_GROUP,
+    *OUTAGES,
 )
 _OWN_SHUTDOWN = "Client.InstanceInitiatedShutdown"
 ALIVE = ["pending", "running", "stopping", "stopped"]
+ANY_STATE = [*ALIVE, "shutting-down", "terminated"]
+Instances = dict[str, dict[str, Any]]  # by id, oldest first
 POLL_SECONDS = 5.0
 RELEASE_SECONDS = 900
 
@@ -34,7 +38,7 @@ class Resources:
     def __init__(self, cloud: Cloud, cluster: Ec2, name: str | None) -> None:
         """Without a `name`, this covers the resources of every run."""
         self.cloud = cloud
-        self._cluster = cluster
+        self.cluster = cluster
         self._name = name
         self._tagged = [{"Name": f"tag:{TAG}", "Values": [name]} if name else {"Name": "tag-key", "Values": [TAG]}]
         self.security_group = ""
@@ -43,14 +47,11 @@ class Resources:
         # Each instance that has been seen alive, with when it was launched and when last seen.
         self._lives: dict[str, tuple[datetime.datetime, datetime.datetime]] = {}
 
-    def instances(self, states: list[str] = ALIVE) -> list[dict[str, Any]]:
-        """Return the run's instances that are in `states`, oldest first."""
+    def instances(self, states: list[str] = ALIVE) -> Instances:
         filters = [*self._tagged, {"Name": "instance-state-name", "Values": states}]
-        reservations = self.cloud.look("ec2", "describe_instances", Filters=filters)["Reservations"]
-        found = [each for reservation in reservations for each in reservation["Instances"]]
-        self._seen(found)
-        self._unlisted -= {each["InstanceId"] for each in found}
-        return sorted(found, key=lambda each: (each["LaunchTime"], each["InstanceId"]))
+        found = self._noted(self.cloud.look("ec2", "describe_instances", Filters=filters)["Reservations"])
+        self._unlisted -= found.keys()
+        return found
 
     def are_initializing(self, instances: list[str]) -> bool:
         """Whether EC2's own checks say that any of `instances` is still booting."""
@@ -64,8 +65,7 @@ class Resources:
 
     def have_ended_themselves(self, instances: list[str]) -> bool:
         """Whether any of `instances` has shut itself down, or ended so long ago that EC2 no longer says why."""
-        listed = self.instances([*ALIVE, "shutting-down", "terminated"])
-        reasons = {each["InstanceId"]: each.get("StateReason", {}).get("Code") for each in listed}
+        reasons = {name: each.get("StateReason", {}).get("Code") for name, each in self.instances(ANY_STATE).items()}
         return any(reasons.get(name, _OWN_SHUTDOWN) == _OWN_SHUTDOWN for name in instances)
 
     def claim(self, vpc: str) -> None:
@@ -81,7 +81,7 @@ class Resources:
     def open_ports(self) -> None:
         group = self.security_group
         within = {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": group}]}
-        ssh = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": self._cluster.ssh_from}]}
+        ssh = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "IpRanges": [{"CidrIp": self.cluster.ssh_from}]}
         self.cloud.change("authorize_security_group_ingress", GroupId=group, IpPermissions=[within, ssh])
         # EFA's traffic is not IP, so the default rule for going out does not cover it.
         self.cloud.change("authorize_security_group_egress", GroupId=group, IpPermissions=[within])
@@ -100,14 +100,14 @@ class Resources:
         return self._placement_by_zone[zone]
 
     def run_instances(self, request: dict[str, Any]) -> list[str]:
-        rented = self.cloud.change("run_instances", **request)["Instances"]
-        self._seen(rented)
-        self._unlisted |= {each["InstanceId"] for each in rented}
-        return [each["InstanceId"] for each in rented]
+        rented = list(self._noted([self.cloud.change("run_instances", **request)]))
+        self._unlisted.update(rented)
+        return rented
 
-    def terminate(self, instances: list[str]) -> None:
-        self.cloud.change("terminate_instances", InstanceIds=instances)
-        log.info("Terminating %s.", some_of(instances))
+    def terminate(self, instances: Iterable[str]) -> None:
+        if names := sorted(instances):
+            self.cloud.change("terminate_instances", InstanceIds=names)
+            log.info("Terminating %s.", some_of(names))
 
     def release(self) -> None:
         """End the instances, wait until they have let go of the groups, and delete those."""
@@ -136,25 +136,29 @@ class Resources:
     def report_use(self) -> None:
         if self._lives:
             hours = sum((last - first).total_seconds() for first, last in self._lives.values()) / 3600
-            price = self._cluster.price_per_hour
+            price = self.cluster.price_per_hour
             log.info(
                 "Used %.2f instance-hours%s.", hours, f", about {hours * price:.2f} at your price" if price else ""
             )
 
-    def _seen(self, instances: list[dict[str, Any]]) -> None:
+    def _noted(self, reservations: list[dict[str, Any]]) -> Instances:
+        """Return the instances in a reply of EC2's, and note those that are alive."""
+        listed = [each for reservation in reservations for each in reservation["Instances"]]
+        listed.sort(key=lambda each: (each["LaunchTime"], each["InstanceId"]))
+        found = {each["InstanceId"]: each for each in listed}
         now = datetime.datetime.now(datetime.UTC)
         self._lives |= {
-            each["InstanceId"]: (each["LaunchTime"], now) for each in instances if each["State"]["Name"] in ALIVE
+            name: (each["LaunchTime"], now) for name, each in found.items() if each["State"]["Name"] in ALIVE
         }
+        return found
 
     def _try_to_release(self) -> bool:
         try:
             if self._is_superseded():
                 return True
             # A new instance can take a while to show up under its tag.
-            if alive := {each["InstanceId"] for each in self.instances()} | self._unlisted:
-                self.terminate(sorted(alive))
-                self._unlisted = set()
+            self.terminate(self.instances().keys() | self._unlisted)
+            self._unlisted = set()
             if self.instances([*ALIVE, "shutting-down"]):
                 return False
             # The security group is made first and deleted last, so without one there is nothing else.

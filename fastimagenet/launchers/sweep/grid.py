@@ -27,7 +27,7 @@ MAX_RUNS = 1000
 _PIECE = re.compile(r""" "(?:[^"\\]|\\.)*" | (?<!\w)'[^']*' | . """, re.VERBOSE | re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GridPoint:
     """One combination of a schedule and varied values."""
 

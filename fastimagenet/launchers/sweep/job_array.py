@@ -20,46 +20,43 @@ class ArraySweep:
         self._sweep = sweep
         self._cluster = cluster
         self._detach = detach
-        self._queued = queued = slurm.QueuedJob(str(sweep.out))
-        self._runs = sweep.remaining()
-        self._tasks = [slurm.QueuedJob(str(run.folder)) for run in self._runs]
-        paths = [task.script_path for task in self._tasks]
-        self._script = slurm.array_script(cluster, paths, at_once, queued.name, queued.log_path)
+        self._array = slurm.SlurmLauncher(cluster, str(sweep.out))
+        self._tasks = {run: slurm.SlurmLauncher(cluster, str(run.folder)) for run in sweep.remaining()}
+        self._script = self._array.array_script(list(self._tasks.values()), at_once)
 
     def dry_run(self) -> None:
-        if self._runs:
-            self._queued.dry_run(self._script)
-            print(printable(f"\n# The first of those scripts:\n{self._script_of(self._runs[0])}"))
-        print(f"# {len(self._runs)} of {len(self._sweep.runs)} runs to do.")
+        if self._tasks:
+            self._array.try_out(self._script)
+            print(printable(f"\n# The first of those scripts:\n{self._script_of(next(iter(self._tasks)))}"))
+        print(f"# {len(self._tasks)} of {len(self._sweep.runs)} runs to do.")
 
     def run(self) -> None:
-        log.info("%d of %d runs to do.", len(self._runs), len(self._sweep.runs))
-        if not self._runs:
+        log.info("%d of %d runs to do.", len(self._tasks), len(self._sweep.runs))
+        if not self._tasks:
             return
         stop_on_hang_up()
         with sole_writer(self._sweep.out):
-            self._queued.refuse_if_active()
-            for task, run in zip(self._tasks, self._runs, strict=True):
+            self._array.refuse_if_active()
+            for run, task in self._tasks.items():
                 task.write(self._script_of(run))
-            self._queued.submit(self._script)
+            self._array.submit(self._script)
         if self._detach:
             return
         try:
             self._follow()
         except KeyboardInterrupt:
-            self._queued.cancel()
+            self._array.stop()
             raise StoppedError(STOPPED) from None
 
     def _script_of(self, run: SweepRun) -> str:
-        job = job_on(self._cluster, self._sweep.job_of(run), run.point.recipe)
-        return slurm.SlurmLauncher(self._cluster, job.run).script(job)
+        return self._tasks[run].script(job_on(self._cluster, self._sweep.job_of(run), run.point.recipe))
 
     def _follow(self) -> None:
-        going = dict(enumerate(self._runs))
+        going = dict(enumerate(self._tasks))
         was_cancelled = False
         while going:
             time.sleep(slurm.POLL_SECONDS)
-            if (entries := self._queued.poll()) is None:
+            if (entries := self._array.poll()) is None:
                 continue
             states = {each.label.partition("_")[2]: each.state for each in entries}
             for number in list(going):
@@ -67,6 +64,6 @@ class ArraySweep:
                     was_cancelled |= state == "CANCELLED"
                     run = going.pop(number)
                     outcome = run.outcome(self.log_name, None if state == "CANCELLED" else f"ended as {state}")
-                    log.info("[%d/%d] %s %s", len(self._runs) - len(going), len(self._runs), run.folder.name, outcome)
+                    log.info("[%d/%d] %s %s", len(self._tasks) - len(going), len(self._tasks), run.folder.name, outcome)
         if was_cancelled:
             raise StoppedError(STOPPED)

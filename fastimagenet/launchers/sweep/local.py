@@ -56,9 +56,8 @@ class LocalSweep:
     def __init__(self, sweep: Sweep, jobs: int | None, gpus_per_run: int) -> None:
         self._sweep = sweep
         self._slots = make_slots(sweep.job.options.device, jobs, gpus_per_run)
-        recipes = {id(run.point): run.point.recipe for run in sweep.runs}
         # Read now, so that the user may edit the code while the sweep goes on.
-        self._files = {key: code.collect(recipe, limited=False) for key, recipe in recipes.items()}
+        self._files = {point: code.collect(point.recipe, limited=False) for point in sweep.points}
 
     def dry_run(self) -> None:
         runs = self._sweep.remaining()
@@ -117,7 +116,7 @@ class LocalSweep:
         scratch.mkdir()
         schedule = scratch / "schedule.toml"
         schedule.write_text(dump_recipe(run.point.recipe), encoding="utf-8")
-        folders = code.unpack(self._files[id(run.point)], run.point.recipe, scratch)
+        folders = code.unpack(self._files[run.point], run.point.recipe, scratch)
         # As a variable, which reaches the ranks of `launch one-machine` too.
         imports = {"PYTHONPATH": code.search_path(folders), "PYTHONSAFEPATH": "1"} if folders else {}
         log.info("%s %s.", "Starting" if run.state == "new" else "Resuming", run.folder.name)

@@ -69,7 +69,7 @@ class Sweep:
             raise UserError("A sweep starts its own processes. Run it without torchrun, and with --gpus-per-run.")
         self.job = job
         self.out = user_path(out)
-        points = grid.points()
+        self.points = points = grid.points()
         recipes = [point.recipe for point in points]
         self._store = store = find_store(job.data)
         rescaled_to = processes if job.options.rescale else None
@@ -83,7 +83,7 @@ class Sweep:
         for run in self.runs:  # one that has finished is never started again, and so cannot say this itself
             require_unchanged(str(run.folder), run.point.recipe, store, self._origins_of(run.point))
         if not is_s3(job.data):  # otherwise its catalog is not here yet
-            for point in {id(run.point): run.point for run in self.runs if run.state == "new"}.values():
+            for point in dict.fromkeys(run.point for run in self.runs if run.state == "new"):
                 with naming(point.words):
                     require_unseen_images(point.recipe, store, self._origins_of(point))
 
