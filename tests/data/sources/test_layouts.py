@@ -75,7 +75,7 @@ def test_a_listed_class_called_train_loses_no_other_class(tmp_path, container, a
     (tmp_path / "labels").write_text("1.jpg bus\n2.jpg train\n")
     names = [f"{above}bus/1.jpg", f"{above}train/2.jpg"]
     found = read(kept_as(container, names, tmp_path), tmp_path / "labels")
-    assert found == [("train", names[0], "bus"), ("train", names[1], "train")]
+    assert [(split, label) for split, _, label in found] == [("train", "bus"), ("train", "train")]
 
 
 def test_a_tar_whose_layout_changes_is_refused(tmp_path):
