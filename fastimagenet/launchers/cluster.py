@@ -15,7 +15,7 @@ from fastimagenet.launchers.slurm import SlurmLauncher
 from fastimagenet.launchers.ssh_launcher import SshLauncher
 from fastimagenet.recipe import Recipe, dump_recipe, override_warnings
 from fastimagenet.runs.locate import find_run_info, recipe_of_run
-from fastimagenet.storage import is_s3, location_of
+from fastimagenet.storage import location_of
 
 log = logging.getLogger(__name__)
 
@@ -94,11 +94,15 @@ def _checked(cluster: Cluster, job: Job) -> Job:
     job = job_on(cluster, job, recipe)
     trains = job.command == "train"
     job = job.but(run=location_of(job.run).address) if trains else job.but(run=DOCTOR_RUN, marked=True, max_restarts=0)
-    if isinstance(cluster, Ec2) and not is_s3(job.data):
+    if isinstance(cluster, Ec2) and not location_of(job.data).remote:
         raise UserError("On EC2, DATA must be on S3. Copy the store there with `aws s3 sync`, and give its address.")
     # Hosts of your own may have other files, or reach an S3 that this machine cannot, and check for themselves.
     if not isinstance(cluster, Ssh):
         check_job(job, recipe, cluster.processes())
-    elif trains and not (is_s3(job.run) or is_s3(job.data) or job.options.rescale) and (info := find_run_info(job.run)):
+    elif (
+        trains
+        and not (location_of(job.run).remote or location_of(job.data).remote or job.options.rescale)
+        and (info := find_run_info(job.run))
+    ):
         info.require_same(job.run, recipe, job.seed, None)
     return job

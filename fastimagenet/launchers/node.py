@@ -25,7 +25,8 @@ from fastimagenet.launchers.local import run_ranks, stage
 from fastimagenet.launchers.node_requests import read_request, serve
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs import COPIED_BACK_VARIABLE
-from fastimagenet.storage.s3 import ConflictError, S3Prefix, is_s3
+from fastimagenet.storage import location_of
+from fastimagenet.storage.s3 import ConflictError, S3Prefix
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def _run_for_ssh() -> None:
     def work() -> None:
         if job.first_address_file:
             Path(job.first_address_file).write_text("" if place.first else place.address)
-        if job.mark_when_over and is_s3(job.run) and place.first:
+        if job.mark_when_over and location_of(job.run).remote and place.first:
             S3Prefix.at(job.run).delete(LAST_FAILURE)  # an earlier attempt's would hide this one's
         _run_ranks(job, place)
 
@@ -73,7 +74,7 @@ def _run_for_ssh() -> None:
         if job.mark_when_over and (is_finished or not daemon.told_to_stop.exists()):
             if is_finished or not job.mark_only_when_finished:
                 Path(job.mark_when_over).touch()
-            if is_s3(job.run):  # also for a launcher that stays, since it may have died
+            if location_of(job.run).remote:  # also for a launcher that stays, since it may have died
                 _record_last_failure(job.run, request["host"], outcome)
 
 

@@ -21,7 +21,7 @@ from fastimagenet.launchers.job import Job
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs.locate import find_run_info, find_store, local_store, sizes_to_read
 from fastimagenet.runs.run_folder import RunFolder, is_run_file
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.storage import location_of
 from fastimagenet.utils.files import PARTIAL_SUFFIX, sole_writer, user_path
 
 # Starts each reply, since a login script may print to the same stream.
@@ -77,7 +77,7 @@ def _check(request: Request) -> None:
             for split in sizes
             for size in sizes[split]
         }
-        for split in () if is_s3(job.data) else sizes:
+        for split in () if location_of(job.data).remote else sizes:
             for size in sizes[split]:
                 store.column(split, size)
     except TransientError:
@@ -133,7 +133,7 @@ def _status(request: Request) -> None:
     daemon = _daemon(request)
     run = request["run"]
     outcome = daemon.outcome()
-    info = None if is_s3(run) else find_run_info(run)
+    info = None if location_of(run).remote else find_run_info(run)
     _reply(
         cancelled=daemon.cancelled.exists(),
         identity=info and info.identity(),

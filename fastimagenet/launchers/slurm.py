@@ -23,7 +23,7 @@ from fastimagenet.launchers.config import Slurm
 from fastimagenet.launchers.fleet import print_line
 from fastimagenet.launchers.job import EXIT_STATUSES, Job, StatusRow, job_name
 from fastimagenet.runs.locate import absolute, is_finished
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.storage import location_of
 from fastimagenet.utils.files import write_atomically
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class SlurmLauncher:
         self._cluster = cluster
         self._out = absolute(out)
         self._name = job_name(self._out)
-        folder = Path(self._name).resolve() if is_s3(out) else Path(self._out)
+        folder = Path(self._name).resolve() if location_of(out).remote else Path(self._out)
         self.script_path = folder / "slurm.sh"
         self.log_path = folder / "slurm.log"
 
@@ -263,7 +263,7 @@ this_job=${{SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}}${{SLURM_ARRAY_TASK_ID:+_$SLURM_A
 trap 'exec scancel "$this_job"' USR2
 
 for _ in $(seq 0 {cluster.max_restarts}); do
-  {"on_nodes slurm-stage && " * is_s3(job.data)}on_nodes slurm-run
+  {"on_nodes slurm-stage && " * location_of(job.data).remote}on_nodes slurm-run
   status=$?
   case $status in
     0) exit 0 ;;

@@ -30,7 +30,7 @@ from fastimagenet.launchers.ssh import (
 )
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs.run_folder import RunFolder
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.storage import location_of
 from fastimagenet.utils.files import user_path
 from fastimagenet.utils.processes import undisturbed
 
@@ -53,7 +53,7 @@ class SshLauncher:
         self._fleet = fleet
         self._given_run = run
         self._run = fleet.run_on_hosts(run)
-        self._copies = None if is_s3(run) else RunCopies(run, self._run)
+        self._copies = None if location_of(run).remote else RunCopies(run, self._run)
         self._processes_each = 1
         self._restarts = 0
         self._is_detached = False
@@ -196,7 +196,7 @@ class SshLauncher:
         address, self._processes_each = _check_hosts(hosts, job)
         if self._copies:
             self._copies.send_if_ahead(self.statuses())
-        if is_s3(job.data):
+        if location_of(job.data).remote:
             log.info("Staging %s on every node.", job.data)
             on_all(hosts, lambda host: host.ask("stage", None, job=job.model_dump()))
         job = job.but(seconds_allowed=self._fleet.seconds_left())

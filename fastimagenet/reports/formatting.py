@@ -25,12 +25,12 @@ _MAX_KEY_COLUMNS = 4
 _MAX_VALUE = 80
 
 
-class TextTable(NamedTuple):
+class ShownTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
 
 
-def comparison(reports: Sequence[RunReport], target: Target) -> TextTable:
+def comparison(reports: Sequence[RunReport], target: Target) -> ShownTable:
     """Return a table with a row for each run. Cost and speed are left out if no run has them."""
     columns = {"run": [run.label for run in reports], "epochs": [*map(_progress, reports)]}
     for rank in "15":
@@ -47,7 +47,7 @@ def comparison(reports: Sequence[RunReport], target: Target) -> TextTable:
     return _from_columns(columns.items())
 
 
-def epoch_table(run: RunReport) -> TextTable:
+def epoch_table(run: RunReport) -> ShownTable:
     columns = {
         "epoch": [_number(row.epoch, _EPOCHS) for row in run.rows],
         "hours": [_number(row.hours, ".5f") for row in run.rows],
@@ -60,7 +60,7 @@ def epoch_table(run: RunReport) -> TextTable:
     return _from_columns(columns.items())
 
 
-def phase_table(run: RunReport) -> TextTable:
+def phase_table(run: RunReport) -> ShownTable:
     header = ["phase", "epochs", "size", "batch", "images/s", "time", *(PART_NAMES[part] for part in PHASE_PARTS)]
     rows = [
         [
@@ -74,7 +74,7 @@ def phase_table(run: RunReport) -> TextTable:
         ]
         for phase in run.phases
     ]
-    return TextTable(header, rows)
+    return ShownTable(header, rows)
 
 
 def time_sentence(seconds: dict[str, float]) -> str:
@@ -100,7 +100,7 @@ def target_sentence(run: RunReport, target: Target) -> str:
     return f"{run.label} has not reached {target}; its best is {best:.3f}%.{so_far}"
 
 
-def settings_table(settings: Sequence[Setting], target: Target) -> TextTable:
+def settings_table(settings: Sequence[Setting], target: Target) -> ShownTable:
     columns = [("#", [str(each.number) for each in settings])]
     if not _usual_values(settings):
         columns += [(one_line(key), [_value(each, key) for each in settings]) for key in settings[0].keys]
@@ -180,9 +180,9 @@ def shortened(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
 
 
-def _from_columns(columns: Iterable[tuple[str, list[str]]]) -> TextTable:
+def _from_columns(columns: Iterable[tuple[str, list[str]]]) -> ShownTable:
     names, cells = zip(*columns, strict=True)
-    return TextTable(list(names), [*map(list, zip(*cells, strict=True))])
+    return ShownTable(list(names), [*map(list, zip(*cells, strict=True))])
 
 
 def _number(value: float | None, form: str = ".3f") -> str:

@@ -19,7 +19,7 @@ from fastimagenet.runs import COPIED_BACK_VARIABLE
 from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.mirror import Mirror
 from fastimagenet.runs.run_folder import INFO_NAME, WEIGHTS_NAME, RunFolder, has_final_weights, is_run_file, parse_info
-from fastimagenet.storage import is_s3, location_of
+from fastimagenet.storage import location_of
 from fastimagenet.utils.files import sole_writer, user_path
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def absolute(address: str) -> str:
 
 
 def local_path_of(address: str | Path) -> Path | None:
-    return None if is_s3(address) else user_path(address)
+    return None if location_of(address).remote else user_path(address)
 
 
 # Runs.
@@ -50,7 +50,7 @@ def writing_run(run: str | Path) -> Iterator[tuple[RunFolder, Callable[[], None]
 
 
 def is_finished(run: str) -> bool:
-    return location_of(run).exists(WEIGHTS_NAME) if is_s3(run) else has_final_weights(user_path(run))
+    return location_of(run).exists(WEIGHTS_NAME) if location_of(run).remote else has_final_weights(user_path(run))
 
 
 def is_kept_elsewhere(run: str | Path) -> bool:
@@ -59,7 +59,7 @@ def is_kept_elsewhere(run: str | Path) -> bool:
 
 
 def find_run_info(run: str | Path) -> RunInfo | None:
-    if not is_s3(run):
+    if not location_of(run).remote:
         return RunFolder(user_path(run)).read_info()
     content = location_of(run).read(INFO_NAME)
     return None if content is None else parse_info(content, str(run))
@@ -97,7 +97,7 @@ def recipe_of_run(
 
 
 def find_store(data: str | Path) -> Store:
-    return describe_store(str(data)) if is_s3(data) else Store(user_path(data))
+    return describe_store(str(data)) if location_of(data).remote else Store(user_path(data))
 
 
 def sizes_to_read(store: Store, recipe: Recipe, run: str | Path | None) -> dict[str, list[Size]]:
@@ -118,12 +118,12 @@ def sizes_to_read(store: Store, recipe: Recipe, run: str | Path | None) -> dict[
 def local_store(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
     """Return the store to train from, staged first if it is on S3."""
     store = find_store(data)
-    return staged(data, store, sizes_to_read(store, recipe, run)) if is_s3(data) else store
+    return staged(data, store, sizes_to_read(store, recipe, run)) if location_of(data).remote else store
 
 
 def staged(data: str | Path, store: Store, sizes: Mapping[str, Collection[Size]]) -> Store:
     """Return `store`, or if it is on S3, a local copy that has `sizes`."""
-    return StagedStore(stage(str(data), store.manifest, sizes)) if is_s3(data) else store
+    return StagedStore(stage(str(data), store.manifest, sizes)) if location_of(data).remote else store
 
 
 # Weights.

@@ -7,10 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from fastimagenet.storage.s3 import S3Prefix, is_s3
+from fastimagenet.storage.s3 import S3Prefix
 from fastimagenet.utils.files import cache_folder, user_path
-
-__all__ = ["Location", "is_s3", "location_of", "scratch_folder"]
 
 
 class LocalPath(NamedTuple):
@@ -48,7 +46,7 @@ Location = LocalPath | S3Prefix
 
 
 def location_of(address: str | Path) -> Location:
-    return S3Prefix.at(str(address)) if is_s3(address) else LocalPath(Path(address))
+    return S3Prefix.at(str(address)) if str(address).startswith("s3://") else LocalPath(Path(address))
 
 
 def scratch_folder(kind: str, location: Location) -> Path:

@@ -23,10 +23,6 @@ _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "BadDigest")
 Value = TypeVar("Value")
 
 
-def is_s3(address: str | Path) -> bool:
-    return str(address).startswith("s3://")
-
-
 class ConflictError(Exception):
     """A conditional write lost to someone else's."""
 

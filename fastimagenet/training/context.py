@@ -295,9 +295,8 @@ class OpenRun(RunContext):
         step = self.step
         self._downloads.close()
         world = self.world
-        log.info(
-            "Training %s for %d epochs on %d %s processes.", recipe.arch, recipe.epochs, world.size, world.device.type
-        )
+        processes = f"{world.size} {world.device.type} process{'es' * (world.size > 1)}"
+        log.info("Training %s for %d epochs on %s.", recipe.arch, recipe.epochs, processes)
         if checkpoint := self.saved.checkpoint:
             step.load_state(checkpoint.tensors)
             log.info("Resuming at epoch %d, step %d.", checkpoint.position.epoch, checkpoint.position.step)

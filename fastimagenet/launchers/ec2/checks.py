@@ -20,7 +20,7 @@ from fastimagenet.launchers.job import Job
 from fastimagenet.recipe import parse_recipe
 from fastimagenet.runs.locate import find_store, sizes_to_read, split_key
 from fastimagenet.runs.run_folder import CHECKPOINTS_NAME
-from fastimagenet.storage import is_s3, location_of
+from fastimagenet.storage import location_of
 from fastimagenet.storage.s3 import S3Prefix
 
 log = logging.getLogger(__name__)
@@ -100,9 +100,9 @@ def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
     options = job.options
     if cluster.spot and cluster.reservation:
         yield "Spot instances cannot use a reservation. Remove `spot` or `reservation`."
-    if (cluster.spot or detach) and job.command == "train" and not is_s3(job.run):
+    if (cluster.spot or detach) and job.command == "train" and not location_of(job.run).remote:
         yield "A spot or detached run can lose its machines at any time. Give an s3:// address as --out."
-    if options.continue_from and not is_s3(options.continue_from):
+    if options.continue_from and not location_of(options.continue_from).remote:
         yield "The instances cannot read a checkpoint that is here. Give --continue-from an s3:// address."
     resumes = options.continue_from or location_of(job.run).exists(CHECKPOINTS_NAME)
     weights = {"teacher": recipe.teacher}
@@ -121,10 +121,11 @@ def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
         if not address or address.startswith(("timm:", "hf:")):
             continue
         address, _ = split_key(address)
-        if is_s3(address) and not location_of(address).exists():
+        location = location_of(address)
+        if location.remote and not location.exists():
             yield f"There is nothing at {address}. Check the recipe's {key}."
         # A path that is not here may be in the user's own image.
-        elif not is_s3(address) and (not cluster.ami or location_of(address).exists()):
+        elif not location.remote and (not cluster.ami or location.exists()):
             yield f"The instances cannot read {address}. Copy it to S3, and set {key} to its s3:// address."
     for key, reference in () if cluster.ami or cluster.python else recipe.user_code():
         if not user_code.source_files(reference):
@@ -134,7 +135,8 @@ def _job_problems(cluster: Ec2, job: Job, detach: bool) -> Iterator[str]:
 def _buckets_of(job: Job) -> list[str]:
     recipe = parse_recipe(job.recipe)
     addresses = (job.data, job.run, recipe.teacher, recipe.pretrained, job.options.continue_from)
-    return sorted({S3Prefix.at(str(each)).bucket for each in addresses if is_s3(str(each))})
+    locations = (location_of(str(each)) for each in addresses)
+    return sorted({each.bucket for each in locations if isinstance(each, S3Prefix)})
 
 
 def _check_type(kind: dict[str, Any], cluster: Ec2, job: Job) -> None:

@@ -25,7 +25,7 @@ from fastimagenet.launchers.ec2.scripts import (
 from fastimagenet.launchers.ec2.site import Reservation, Site, as_utc, network_interfaces
 from fastimagenet.launchers.fleet import Fleet
 from fastimagenet.launchers.ssh import DryRunHost, Host, on_all
-from fastimagenet.storage.s3 import is_s3
+from fastimagenet.storage import location_of
 from fastimagenet.utils.files import state_folder
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Ec2Fleet(Fleet):
         return self
 
     def run_on_hosts(self, run: str) -> str:
-        return run if is_s3(run) else LOCAL_RUN  # the user's own path means nothing there
+        return run if location_of(run).remote else LOCAL_RUN  # the user's own path means nothing there
 
     def is_gone(self, host: Host) -> bool:
         try:

@@ -22,7 +22,8 @@ from fastimagenet.launchers.job import LAST_FAILURE, Job, StatusRow
 from fastimagenet.launchers.ssh import only_warnings
 from fastimagenet.launchers.ssh_launcher import NotSavedError, SshLauncher
 from fastimagenet.runs.locate import is_finished
-from fastimagenet.storage.s3 import S3Prefix, is_s3
+from fastimagenet.storage import location_of
+from fastimagenet.storage.s3 import S3Prefix
 from fastimagenet.utils.files import sole_writer, state_folder, user_path
 from fastimagenet.utils.processes import undisturbed
 
@@ -40,7 +41,7 @@ class Ec2Launcher:
         resources = self._resources
         if not (site := self._check(job, detach)):
             return
-        if job.command == "train" and not (is_s3(job.run) or resources.cloud.dry_run):
+        if job.command == "train" and not (location_of(job.run).remote or resources.cloud.dry_run):
             with sole_writer(user_path(job.run)):
                 pass  # RUN will have to be written here in the end
         fleet = RentingFleet(resources, site)
@@ -113,7 +114,8 @@ class Ec2Launcher:
         job = job.model_copy()
         # boto3 takes its credentials from the instance, but not its region. It reads only the first of these.
         job.env = dict.fromkeys(("AWS_DEFAULT_REGION", "AWS_REGION"), self._cluster.region) | job.env
-        if is_s3(job.run):  # the instances can then shut down, though a launcher that stays reuses them after a failure
+        if location_of(job.run).remote:
+            # The instances can then shut down, though a launcher that stays reuses them after a failure.
             job.mark_when_over = OVER_MARK
             job.mark_only_when_finished = self._cluster.spot or not detach
         else:

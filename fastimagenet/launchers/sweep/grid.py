@@ -18,7 +18,7 @@ from fastimagenet.recipe import Recipe, dump_recipe, load_recipe, override_warni
 from fastimagenet.recipe.keys import BUILT_IN_OPTIMIZERS
 from fastimagenet.runs.locate import sizes_to_read
 from fastimagenet.runs.origin import is_there, weights_named_in
-from fastimagenet.storage import is_s3
+from fastimagenet.storage import location_of
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def check_point(point: GridPoint, data: str, store: Store) -> None:
 
     recipe = point.recipe
     sizes_to_read(store, recipe, None)
-    if not is_s3(data):  # its labels are not here yet
+    if not location_of(data).remote:  # its labels are not here yet
         subset(store, recipe.classes or None, recipe.fraction, recipe.holdout).split("val")
     require_known(recipe.arch)
     if recipe.optimizer not in BUILT_IN_OPTIMIZERS:

@@ -18,7 +18,7 @@ from fastimagenet.runs.inputs import Inputs
 from fastimagenet.runs.locate import find_store
 from fastimagenet.runs.origin import Origin, read_origin, weights_named_in
 from fastimagenet.runs.run_folder import INFO_NAME, RunFolder, has_final_weights, read_divergence
-from fastimagenet.storage import is_s3
+from fastimagenet.storage import location_of
 from fastimagenet.utils.files import user_path
 
 MAX_NAME = 100
@@ -63,7 +63,7 @@ class Sweep:
 
     def __init__(self, grid: Grid, job: Job, out: str, processes: int) -> None:
         """`job` has what all runs share, and each has that many `processes`."""
-        if is_s3(out):
+        if location_of(out).remote:
             raise UserError(f"A sweep cannot write to {out}. Give a local folder as --out, and copy it afterwards.")
         if under_torchrun():
             raise UserError("A sweep starts its own processes. Run it without torchrun, and with --gpus-per-run.")
@@ -82,7 +82,7 @@ class Sweep:
         self._origins = {name: read_origin(name) for name in sorted(names)}
         for run in self.runs:  # one that has finished is never started again, and so cannot say this itself
             require_unchanged(str(run.folder), run.point.recipe, store, self._origins_of(run.point))
-        if not is_s3(job.data):  # otherwise its catalog is not here yet
+        if not location_of(job.data).remote:  # otherwise its catalog is not here yet
             for point in dict.fromkeys(run.point for run in self.runs if run.state == "new"):
                 with naming(point.words):
                     require_unseen_images(point.recipe, store, self._origins_of(point))
