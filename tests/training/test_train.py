@@ -61,7 +61,7 @@ def test_the_run_folder(finished, recipe):
     assert printed.out.splitlines() == ["~~epoch\thours\ttop1\ttop5", *("~~" + "\t".join(row) for row in rows)]
     assert load_recipe(run / "schedule.toml") == load_recipe(recipe)
     info = json.loads((run / "run.json").read_text())
-    assert (info["format"], info["seed"], info["starts"][0]["hardware"]["processes"]) == (1, 0, 2)
+    assert (info["format"], info["seed"], info["starts"][0]["hardware"]["processes"]) == (2, 0, 2)
     assert info["starts"][0]["versions"]["torch"] == torch.__version__.partition("+")[0]
     epochs = records(run, "epoch")
     assert [(each["size"], each["step"]) for each in epochs] == [(16, 4), (16, 4), (24, 4), (32, 7)]
