@@ -97,8 +97,10 @@ def predict(
     Raises:
         UserError: If there are no pictures, the weights cannot be read, or a file cannot be written.
     """
-    own: dict[str, Any] = {"top": top, "classes": classes, "split": split, "exif": exif}
-    return list(Labelling(pictures, weights, logits=logits, features=features, **own, **options))
+    labelling = Labelling(
+        pictures, weights, top=top, logits=logits, features=features, classes=classes, split=split, exif=exif, **options
+    )
+    return list(labelling)
 
 
 class Labelling:

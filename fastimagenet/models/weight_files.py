@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies the defaults of a Description)
 
+import io
 import json
 import logging
 import zlib
@@ -230,6 +231,21 @@ def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
                 ) from None
             log.warning("%s Falling back to the checkpoint before it.", error)
     return None
+
+
+def state_as_tensor(state: Any) -> torch.Tensor:
+    """Return the bytes of `torch.save` as a tensor, since a checkpoint holds only tensors."""
+    torch.save(state, file := io.BytesIO())
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def state_from_tensor(saved: torch.Tensor, device: torch.device) -> Any:
+    """Tensors that were on a GPU go to `device`. Loading runs no code from the file."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device.index)
+
+    return torch.load(io.BytesIO(saved.cpu().numpy().tobytes()), place, weights_only=True)
 
 
 def _matches_checksums(tensors: Tensors, metadata: dict[str, str]) -> bool:

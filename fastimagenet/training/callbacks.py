@@ -1,7 +1,6 @@
 """Callbacks: code that is told of a run's progress, what it can see of the run, and what it may change."""
 
 import copy
-import io
 import json
 import logging
 import pickle
@@ -18,6 +17,7 @@ from torch import nn
 from fastimagenet.errors import UserError, did_you_mean, some_of
 from fastimagenet.inference.validation import Score
 from fastimagenet.models.layers import batch_norms, hooks_of
+from fastimagenet.models.weight_files import state_as_tensor, state_from_tensor
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs.metrics import Row, Target
 from fastimagenet.runs.run_folder import RunFolder
@@ -200,7 +200,7 @@ class CallbackList:
         if missing := [name.split(".")[1] for name in saved if name not in self._by_name]:
             log.warning("The checkpoint has the state of %s, which is no longer a callback.", some_of(missing))
         for name in saved.keys() & self._by_name.keys():
-            self._by_name[name].load_state_dict(_from_bytes(saved[name], self._run.device))
+            self._by_name[name].load_state_dict(state_from_tensor(saved[name], self._run.device))
         self.call("on_start")
         self.state()  # a state that cannot be saved fails now, and not after an epoch
 
@@ -260,24 +260,14 @@ def _as_json(name: str, value: Any) -> Any:
 
 def _as_bytes(state: dict[str, Any], callback: Callback) -> torch.Tensor:
     try:
-        torch.save(state, file := io.BytesIO())
-        saved = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
-        _from_bytes(saved, torch.device("cpu"))  # fail now, and not when the run has to resume
+        saved = state_as_tensor(state)
+        state_from_tensor(saved, torch.device("cpu"))  # fail now, and not when the run has to resume
     except (pickle.PickleError, TypeError, AttributeError):
         raise UserError(
             f"{type(callback).__name__}.state_dict() holds something that a checkpoint cannot. Return only Python "
             "numbers, text and tensors, in lists and dicts. NumPy's numbers need float() or int()."
         ) from None
     return saved
-
-
-def _from_bytes(saved: torch.Tensor, device: torch.device) -> dict[str, Any]:
-    """Tensors that were on a GPU go to this rank's device. Loading runs no code from the file."""
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device.index)
-
-    return torch.load(io.BytesIO(saved.numpy().tobytes()), place, weights_only=True)
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import io
 import logging
 import pickle
 from collections.abc import Callable, Collection, Mapping
@@ -16,6 +15,7 @@ from torch.utils import _pytree as pytree
 from fastimagenet import user_code
 from fastimagenet.data.loader.sampling import derive_key
 from fastimagenet.errors import UserError, did_you_mean, first_line, raised_by_user, require, some_of
+from fastimagenet.models.weight_files import state_as_tensor, state_from_tensor
 from fastimagenet.training.optimizers.base import Optimizer, seed_generators
 
 log = logging.getLogger(__name__)
@@ -241,20 +241,17 @@ def _pack(state: Any, device: torch.device) -> dict[str, torch.Tensor]:
         tensors[name := f"{_PACKED}.{len(tensors)}"] = tensor.detach()
         return _PLACEHOLDER + name
 
-    torch.save(pytree.tree_map_only(torch.Tensor, take_out, state), file := io.BytesIO())
-    return tensors | {_PACKED: torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8).to(device)}
+    rest = state_as_tensor(pytree.tree_map_only(torch.Tensor, take_out, state))
+    return tensors | {_PACKED: rest.to(device)}
 
 
 def _unpack(tensors: Mapping[str, torch.Tensor], device: torch.device) -> Any:
-    """Return a copy of the state that `_pack` was given. Loading runs no code from the file."""
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" or device.type == "cpu" else storage.cuda(device.index)
+    """Return a copy of the state that `_pack` was given."""
 
     def put_back(text: str) -> torch.Tensor | str:
         return tensors[text.removeprefix(_PLACEHOLDER)].to(device, copy=True) if text.startswith(_PLACEHOLDER) else text
 
-    state = torch.load(io.BytesIO(tensors[_PACKED].cpu().numpy().tobytes()), place, weights_only=True)
+    state = state_from_tensor(tensors[_PACKED], device)
     return pytree.tree_map_only(str, put_back, state)
 
 
