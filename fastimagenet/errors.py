@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib
+import re
 import shlex
 import sys
 import traceback
@@ -11,6 +12,12 @@ from typing import Any
 
 # A user may hand us an object of theirs, such as a Sequential, but their files are still not the user's.
 _LIBRARIES = ("torch", "torchvision", "timm")
+# What is spelt out wherever a name is shown. Spaces, joiners and direction marks are parts of ordinary names.
+_UNSHOWN = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029"  # controls and line breaks, except tab and newline
+    r"\u202a-\u202e\u2066-\u206f"  # these reorder or reshape the text after them
+    r"\ud800-\udfff\ufeff\ufff9-\ufffb\ufffe\uffff]"  # bytes that were not UTF-8, and codes that are not text
+)
 user_files: set[str] = set()  # the files of the user's code that have been loaded
 
 
@@ -73,8 +80,8 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelt out, so that a file's name cannot command the terminal."""
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
+    """`text` with control characters spelt out, so that a name cannot command a terminal or pose as another."""
+    return _UNSHOWN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
