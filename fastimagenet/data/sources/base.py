@@ -18,10 +18,14 @@ _TAR_HEADER_BYTES = 512
 class SourceImage(NamedTuple):
     split: str  # "train" or "val"
     name: str  # within the set, or within its archive
-    class_name: str
+    class_name: str | tuple[str, ...]  # in a multi-label source, any number of them, sorted
     nbytes: int
     content: Content  # anything but bytes leaves the reading to a worker, and to none if the image is already packed
     archive: str | None = None  # where the source has several
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return (self.class_name,) if isinstance(self.class_name, str) else self.class_name
 
     def read(self) -> bytes:
         return read_content(self.content)
@@ -58,6 +62,8 @@ class Source(ABC):
     label_list: LabelList | None = None  # what those files hold
     label_column: str | None = None
     split_column: str | None = None
+    multi_label = False
+    label_separator: str | None = None
     has_sidecar = False  # a list that lies beside its images is read
     imagenet = False  # known from more than its images' names
     for_validation = False  # it has no splits, and is published for validation

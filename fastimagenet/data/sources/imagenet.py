@@ -36,9 +36,9 @@ def validation_name(number: int) -> str:
     return f"ILSVRC2012_val_{number:08}"
 
 
-def first_validation_classes(images: Iterable[tuple[str, str]]) -> dict[int, str]:
+def first_validation_classes(images: Iterable[tuple[str, object]]) -> dict[int, str]:
     """Return the classes of validation images 1 to 5 by their numbers, out of (name, class) pairs."""
-    found = ((_FIRST_VALIDATION_FILE.search(name), class_name) for name, class_name in images)
+    found = ((_FIRST_VALIDATION_FILE.search(name), label) for name, label in images if isinstance(label, str))
     return {int(match[1]): class_name for match, class_name in found if match and class_name}
 
 

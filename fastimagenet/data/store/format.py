@@ -13,7 +13,8 @@ from fastimagenet.errors import UserError
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
 from fastimagenet.utils.files import write_atomically
 
-FORMAT = 2  # format 1 lacks only the blocks encoding
+FORMAT = 3  # only multi-label stores have it, so that earlier releases still read the others
+SINGLE_LABEL_FORMAT = 2  # format 1 lacks only the blocks encoding
 MANIFEST_NAME = "store.json"  # written last: only what it lists is whole
 JOURNAL_NAME = "unfinished.json"
 LABELS_NAME = "labels.bin"
@@ -87,6 +88,9 @@ class Reading(BaseModel):
     label_column: str | None = None
     split_column: str | None = None
     sidecar: bool = False  # a list beside the images was read
+    # Only format 3 has these two.
+    multi_label: bool = False
+    label_separator: str | None = None
 
     def label_options(self) -> list[str]:
         """Return the options of prep that read the labels in the same way again."""
@@ -150,9 +154,13 @@ class CatalogEntry(NamedTuple):
     """Where an image came from."""
 
     name: str
-    class_name: str
+    class_name: str | tuple[str, ...]  # as the source has it; in a multi-label store, any number of them
     nbytes: int
     crc: int
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return (self.class_name,) if isinstance(self.class_name, str) else self.class_name
 
     def encode(self) -> bytes:
         return json.dumps(self).encode() + b"\n"
@@ -162,7 +170,8 @@ class CatalogEntry(NamedTuple):
         """Return the entry in a `line` of the catalog at `path`, for which the index gives `crc`."""
         if zlib.crc32(line) != crc:
             raise UserError(f"{path} is damaged: a line fails its checksum. {COPY_OR_PACK_AGAIN}")
-        return cls(*json.loads(line))
+        name, classes, *numbers = json.loads(line)
+        return cls(name, tuple(classes) if isinstance(classes, list) else classes, *numbers)
 
 
 def column_paths(folder: Path, column: str) -> tuple[Path, Path]:
@@ -231,5 +240,9 @@ def upgrade(content: dict[str, Any], kind: type[Document]) -> dict[str, Any]:
 
 
 def write_document(path: Path, document: Manifest | Journal) -> None:
-    content = document.model_dump() | {"format": FORMAT}
+    if document.reading and document.reading.multi_label:
+        content = document.model_dump() | {"format": FORMAT}
+    else:
+        content = document.model_dump(exclude={"reading": {"multi_label", "label_separator"}})
+        content["format"] = SINGLE_LABEL_FORMAT
     write_atomically(path, json.dumps(with_checksum(content), indent=1, sort_keys=True) + "\n")

@@ -156,7 +156,7 @@ class PackJob:
 
     def _tasks(self) -> Iterator[Task]:
         for image in self._source.images():
-            self.classes_found.setdefault(image.split, set()).add(image.class_name)
+            self.classes_found.setdefault(image.split, set()).update(image.class_names)
             if writer := self._writers.get(image.split):
                 codecs, crc = writer.lacking(image)
                 if writer.rewound:

@@ -117,7 +117,10 @@ class Prep:
         self._require_lists_used(all(split.exact for split in survey.values()))
         if not (("train" in survey and sizes.get("train")) or self._asked["val"]):
             self._asked["val"] = self._asked["train"]  # there is nothing else that they could be meant for
-        seen = {split: each.counts or {image.class_name for image in each.samples} for split, each in survey.items()}
+        seen = {
+            split: each.counts or {name for image in each.samples for name in image.class_names}
+            for split, each in survey.items()
+        }
         listed = list(self._listed(seen)) or None
         self._from_imagenet = _is_from_imagenet(source, survey, listed)
         if self._from_imagenet and not before:
@@ -167,7 +170,8 @@ class Prep:
                     "This source has no %s images, so the store's still lack size %s. Run prep on their source too.",
                     *(split, some_of(lacking)),
                 )
-        if not self._reading.val_fraction and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
+        is_plain = not (self._reading.val_fraction or store.multi_label)
+        if is_plain and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
             _warn_if_not_all_of_imagenet(store)
         return store
 
@@ -226,7 +230,9 @@ class Prep:
                 raise different_source(self._root, f"it has no class {some_of(sorted(new))}")
         elif listed:
             refuse_header(listed[0], found)
-        return label_order(found, own, listed, gaps_in_val=bool(self._reading.val_fraction))
+        return label_order(
+            found, own, listed, gaps_in_val=bool(self._reading.val_fraction or self._reading.multi_label)
+        )
 
     def _check_imagenets_labels(self, found: Found, order: LabelOrder, listed: list[str] | None) -> None:
         own = self._source.classes
@@ -251,6 +257,8 @@ class Prep:
             "label_column": source.label_column,
             "split_column": source.split_column,
             "sidecar": source.has_sidecar,
+            "multi_label": source.multi_label,
+            "label_separator": source.label_separator,
         }
         return Reading.model_validate(merged | labels)
 
@@ -303,7 +311,10 @@ def _is_from_imagenet(source: Source, survey: Survey, listed: list[str] | None) 
     return (
         source.imagenet
         or any(names and all(map(imagenet.WNID.fullmatch, names)) for names in (listed, source.classes.names))
-        or all(imagenet.WNID.fullmatch(each.class_name) or imagenet.IMAGE_NAME.search(each.name) for each in samples)
+        or all(
+            any(map(imagenet.WNID.fullmatch, each.class_names)) or imagenet.IMAGE_NAME.search(each.name)
+            for each in samples
+        )
     )
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from isal import isal_zlib
 
+from fastimagenet.data.store.class_sets import ClassSets
 from fastimagenet.data.store.format import (
     CATALOG,
     COPY_OR_PACK_AGAIN,
@@ -90,6 +91,11 @@ class Store:
         return sorted_sizes(size for split in self.manifest.splits.values() for size in split.sizes)
 
     @property
+    def multi_label(self) -> bool:
+        """Whether an image may have any number of classes. `class_sets` then gives them, and `labels` refuses."""
+        return self.manifest.reading.multi_label
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the images and labels, which does not depend on the stored sizes."""
         splits = {name: split.fingerprint for name, split in self.manifest.splits.items()}
@@ -129,9 +135,21 @@ class Store:
         return Column(data_path, file, file.as_array(), index.view(INDEX_RECORD), encoding)
 
     def labels(self, split: str) -> np.ndarray:
-        info = self.split(split)
-        path = self.root / split / LABELS_NAME
-        return self._read(path, info.images * LABEL.itemsize, split, CATALOG, info.labels_crc).view(LABEL)
+        """Return each image's one label."""
+        if self.multi_label:
+            raise UserError(
+                f"{self._shown_as} is a multi-label store, and this needs one label for each image. "
+                "Use a store that was packed without --multi-label."
+            )
+        return self._read_labels(split, self.split(split).images * LABEL.itemsize)
+
+    def class_sets(self, split: str) -> ClassSets:
+        """Return each image's labels, in a store of either kind."""
+        images = self.split(split).images
+        if not self.multi_label:
+            return ClassSets(np.ones(images, LABEL), self.labels(split), len(self.classes))
+        numbers = self._read_labels(split, None)
+        return ClassSets(numbers[:images], numbers[images:], len(self.classes))
 
     def catalog(self, split: str, positions: Iterable[int]) -> Iterator[CatalogEntry]:
         """Say where the images at `positions` came from."""
@@ -153,15 +171,17 @@ class Store:
         """Compare the class list with the catalog, since a manifest that was edited by hand has no checksum."""
         examples = np.full(len(self.classes), -1)
         label_of = {name: label for label, name in enumerate(self.classes)}
-        labels = self.labels(split)
-        if labels.max() >= len(self.classes):
+        sets = self.class_sets(split)
+        if sets.labels.max(initial=0) >= len(self.classes):
             raise self._wrong_classes(f"it lists {len(self.classes)} classes, and there are images of more")
-        examples[labels] = np.arange(len(labels))
+        examples[sets.labels] = sets.images()
         examples = examples[examples >= 0]
-        for label, entry in zip(labels[examples], self.catalog(split, examples), strict=True):
-            # A number in the source may be a label and not a name, and a class may have been renamed on purpose.
-            if not entry.class_name.isdecimal() and label_of.get(entry.class_name, label) != label:
-                raise self._wrong_classes(f"it calls {entry.name} {self.classes[label]!r}, not {entry.class_name!r}")
+        for position, entry in zip(examples, self.catalog(split, examples), strict=True):
+            for name in entry.class_names:
+                # A number in the source may be a label and not a name, and a class may have been renamed on purpose.
+                if not name.isdecimal() and name in label_of and label_of[name] not in sets[position]:
+                    called = some_of(repr(self.classes[label]) for label in sets[position])
+                    raise self._wrong_classes(f"it calls {entry.name} {called}, not {name!r}")
 
     def indices(self, split: str, positions: np.ndarray) -> np.ndarray:
         """Return where the images at `positions` lie in the whole split. Only a subset's lie elsewhere."""
@@ -176,17 +196,21 @@ class Store:
     def _wrong_classes(self, how: str) -> UserError:
         return UserError(f"The class list in {self.root / MANIFEST_NAME} is damaged: {how}. {COPY_OR_PACK_AGAIN}")
 
-    def _read(self, path: Path, nbytes: int, split: str, size: Size | str, crc: int) -> np.ndarray:
+    def _read_labels(self, split: str, nbytes: int | None) -> np.ndarray:
+        path = self.root / split / LABELS_NAME
+        return self._read(path, nbytes, split, CATALOG, self.split(split).labels_crc).view(LABEL)
+
+    def _read(self, path: Path, nbytes: int | None, split: str, size: Size | str, crc: int) -> np.ndarray:
         """A copy, unlike a mapping, stays as it was checked."""
         self._check_size(path, nbytes, split, size)
         if isal_zlib.crc32(content := path.read_bytes()) != crc:
             raise UserError(f"{path} is damaged: its checksum is wrong. {self.repair_advice(split, size)}")
         return np.frombuffer(content, np.uint8)
 
-    def _check_size(self, path: Path, nbytes: int, split: str, size: Size | str) -> None:
+    def _check_size(self, path: Path, nbytes: int | None, split: str, size: Size | str) -> None:
         if not path.exists():
             problem = "is missing"
-        elif (found := path.stat().st_size) != nbytes:
+        elif nbytes is not None and (found := path.stat().st_size) != nbytes:
             problem = f"is {'truncated' if found < nbytes else 'too long'}: it has {found:,} bytes, not {nbytes:,}"
         else:
             return

@@ -118,18 +118,22 @@ class SplitWriter:
         columns = {name: column.info() for name, column in self.columns.items()}
         if self._finished:
             return self._finished.model_copy(update={"columns": self._finished.columns | columns})
-        labels = np.empty(self.columns[CATALOG].images, LABEL)
-        if not len(labels):
+        if not (images := self.columns[CATALOG].images):
             raise UserError(f"None of the {self._folder.name} images can be read. Give a source that has sound ones.")
         fingerprint = hashlib.sha256(self._choices(reading).encode())
-        for position, entry in enumerate(read_catalog(self._folder, len(labels))):
-            labels[position] = label = label_of[entry.class_name]
-            fingerprint.update(f"{label} {entry.nbytes} {entry.crc}\n".encode())
-        write_atomically(self._folder / LABELS_NAME, labels.tobytes())
+        lengths = []
+        labels = []
+        for entry in read_catalog(self._folder, images):
+            own = sorted({label_of[name] for name in entry.class_names})
+            lengths.append(len(own))
+            labels.extend(own)
+            fingerprint.update(f"{own if reading.multi_label else own[0]} {entry.nbytes} {entry.crc}\n".encode())
+        content = np.array(lengths + labels if reading.multi_label else labels, LABEL).tobytes()
+        write_atomically(self._folder / LABELS_NAME, content)
         return SplitInfo(
-            images=len(labels),
+            images=images,
             fingerprint=fingerprint.hexdigest(),
-            labels_crc=zlib.crc32(labels.data),
+            labels_crc=zlib.crc32(content),
             columns=columns,
             skipped=self.skipped,
             has_transparency=self._first_transparent is not None,

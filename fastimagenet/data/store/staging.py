@@ -102,7 +102,7 @@ def _still_valid(manifest: Manifest, root: Path) -> Manifest:
 def _opens(store: Store, split: str, name: str) -> bool:
     try:
         store.column(split, name)
-        store.labels(split)
+        store.class_sets(split)
     except UserError:
         return False
     return True

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fastimagenet.data.store.class_sets import ClassSets
 from fastimagenet.data.store.format import LABEL, CatalogEntry, Size, SplitBy, SplitInfo, size_rank
 from fastimagenet.data.store.image_keys import image_keys, set_aside
 from fastimagenet.data.store.reader import Column, Store
@@ -26,6 +27,7 @@ def subset(
 
     With a `holdout`, that share of the training images is set aside first, and takes the validation split's place.
     It is chosen in the store's way, unless a run has recorded another as `holdout_by`.
+    A multi-label store keeps the images that have none of `classes`, since they are the examples without them.
     """
     if not 0 < fraction <= 1:
         raise UserError(f"fraction cannot be {fraction}. Make it above 0 and at most 1, such as 0.1 for a tenth.")
@@ -85,6 +87,10 @@ class Subset(Store):
     def labels(self, split: str) -> np.ndarray:
         return self._new_labels[self.whole.labels(self._stored_in(split))[self._positions(split)]]
 
+    def class_sets(self, split: str) -> ClassSets:
+        sets = self.whole.class_sets(self._stored_in(split)).take(self._positions(split))
+        return sets.relabelled(self._new_labels, len(self.classes))
+
     def catalog(self, split: str, positions: Iterable[int]) -> Iterator[CatalogEntry]:
         return self.whole.catalog(self._stored_in(split), self._positions(split)[list(positions)])
 
@@ -99,18 +105,23 @@ class Subset(Store):
 
     @cached_property
     def _is_held_out(self) -> np.ndarray:
+        if self._holdout_by == "content" or self.multi_label:
+            keys = image_keys(self.whole, "train").best
+            images, labels = self.whole.class_sets("train").pairs()
+            is_held_out = np.zeros(len(keys), bool)
+            is_held_out[images] = set_aside(keys[images], labels, self._holdout, "holdout")
+            return is_held_out
         labels = self.whole.labels("train")
-        if self._holdout_by == "content":
-            return set_aside(image_keys(self.whole, "train").best, labels, self._holdout, "holdout")
         is_held_out = np.ones(len(labels), bool)
         is_held_out[_share_of_each_class(np.arange(len(labels)), labels, 1 - self._holdout)] = False
         return is_held_out
 
     def _positions(self, split: str) -> np.ndarray:
         if split not in self.kept:
-            labels = self.whole.labels(self._stored_in(split))
-            kept = np.flatnonzero(self._new_labels[labels] >= 0)
-            if not len(kept):
+            sets = self.whole.class_sets(self._stored_in(split))
+            is_chosen = self._new_labels[sets.labels] >= 0
+            kept = np.arange(len(sets)) if self.multi_label else np.flatnonzero(is_chosen)
+            if not is_chosen.any():
                 raise UserError(
                     f"{self.root} has no {split} images of {some_of(self.classes)}. Choose classes that have some."
                 )
@@ -122,7 +133,10 @@ class Subset(Store):
                     )
                 kept = kept[is_held_out == (split == "val")]
             if split == "train" and self._fraction < 1:
-                kept = _share_of_each_class(kept, labels[kept], self._fraction)
+                if self.multi_label:
+                    kept = _share_of_all(kept, sets, self._fraction)
+                else:
+                    kept = _share_of_each_class(kept, sets.labels[kept], self._fraction)
             self.kept[split] = kept
         return self.kept[split]
 
@@ -141,6 +155,14 @@ def _share_of_each_class(positions: np.ndarray, labels: np.ndarray, fraction: fl
     counts = np.bincount(labels)
     ends = np.cumsum(counts) - counts + np.maximum(np.floor(fraction * counts + 0.5), 1)
     return np.sort(positions[order[np.arange(len(order)) < np.repeat(ends, counts)]])
+
+
+def _share_of_all(positions: np.ndarray, sets: ClassSets, fraction: float) -> np.ndarray:
+    """For classes that overlap: rank all the images by a hash, and keep the first, and the first of each class."""
+    ranked = positions[np.argsort(_hash(positions))]
+    sets = sets.take(ranked)
+    first_of_classes = sets.images()[np.unique(sets.labels, return_index=True)[1]]
+    return np.union1d(ranked[: int(fraction * len(ranked) + 0.5)], ranked[first_of_classes])
 
 
 def _hash(positions: np.ndarray) -> np.ndarray:
