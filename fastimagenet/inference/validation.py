@@ -51,6 +51,36 @@ class Score(NamedTuple):
         return statistics.fmean(self.per_class.values())
 
 
+class MultiLabelScore(NamedTuple):
+    """How a network did on the validation images of a multi-label store. Callbacks get it in place of a `Score`.
+
+    Attributes:
+        images: How many images were scored. Each counts once, on any number of processes.
+        mean_ap: The mean average precision in percent: the mean of `per_class`, in which every class counts alike.
+        f1: The micro-averaged F1 in percent, over all pairs of an image and a class. The network gives an image the
+            classes whose probability is above 0.5.
+        not_finite: How many images gave NaN or infinite outputs. They get no class and rank last in each, and `loss`
+            leaves them out.
+        flip_averaged: Whether each image's outputs were averaged with its mirror image's.
+        loss: The binary cross-entropy, summed over the classes and averaged over the images, without label smoothing.
+        per_class: The average precision in percent by class name, for the classes that have validation images. It is
+            not interpolated, and images with equal outputs share one threshold, as in scikit-learn.
+        macro_f1: The mean of those classes' own F1, in percent.
+    """
+
+    images: int
+    mean_ap: float
+    f1: float
+    not_finite: int
+    flip_averaged: bool
+    loss: float
+    per_class: dict[str, float]
+    macro_f1: float
+
+
+AnyScore = Score | MultiLabelScore
+
+
 def validate(
     network: nn.Module,
     planner: ValidationPlanner,

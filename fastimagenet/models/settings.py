@@ -21,6 +21,8 @@ from fastimagenet.storage import Location
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked
 
 EXPORT_FORMAT = 1
+# An export whose "activation" is "sigmoid" has this one, which versions that would take a softmax refuse.
+MULTI_LABEL_EXPORT_FORMAT = 2
 EXPORT_NAME = "preprocessing.json"
 # Builders' arguments that `build_model` works out for itself.
 _SIZE_OPTIONS = ("img_size", "image_size", "input_size")
@@ -39,6 +41,7 @@ class Settings(BaseModel):
     options: dict[str, JsonValue] = {}
     built_for: Side | None = None
     classes: list[InstanceOf[str]] | None = None  # pydantic's own str refuses the names that are not UTF-8
+    multi_label: bool = False  # whether each output is the logit of a sigmoid of its own
     is_checkpoint: bool = False  # of somebody's training, and not just a state dict
     transforms_input: bool = True  # if it is GoogLeNet or Inception, as those do that began with torchvision's weights
     parts: Parts = {}  # of the preprocessing
@@ -50,6 +53,7 @@ class Settings(BaseModel):
             options=ours.variant | ours.arch_options,
             built_for=ours.built_for,
             classes=ours.classes,
+            multi_label=ours.multi_label,
             transforms_input=False,
             parts=dict(ours.preprocessing),
         )
@@ -155,11 +159,11 @@ def settings_beside(folder: Location) -> Settings | None:
 
 def upgrade_export(stored: dict[str, Any], folder: Location) -> dict[str, Any]:
     """Return the preprocessing.json of any earlier export as one of today's."""
-    if stored["format"] > EXPORT_FORMAT:
+    if stored["format"] > (MULTI_LABEL_EXPORT_FORMAT if stored.get("activation") == "sigmoid" else EXPORT_FORMAT):
         raise UserError(f"The export in {folder.address} is too new for this version. Upgrade fastimagenet.")
     classes = stored.get("classes") or (folder.read("classes.txt") or b"").decode().splitlines()
     first = {"crop_pct": DEFAULT_CROP_PCT, "resize_mode": "crop", "centre_rounding": "nearest", "appearance": PLAIN}
-    return first | stored | {"classes": classes or None}
+    return first | {"activation": "softmax"} | stored | {"classes": classes or None}
 
 
 def _of_export(given: dict[str, Any], folder: Location) -> Settings | None:
@@ -168,7 +172,10 @@ def _of_export(given: dict[str, Any], folder: Location) -> Settings | None:
     given = upgrade_export(given, folder)
     parts = {name: given["crop" if name == "size" else name] for name in Preprocessing.model_fields}
     arch = _PREFIXES.get(given["library"], "") + given["arch"]
-    return _settings(given["options"], parts, arch=arch, classes=given["classes"], transforms_input=False)
+    multi_label = given["activation"] == "sigmoid"
+    return _settings(
+        given["options"], parts, arch=arch, classes=given["classes"], multi_label=multi_label, transforms_input=False
+    )
 
 
 def _of_timm(given: dict[str, Any], _: Location) -> Settings | None:

@@ -74,6 +74,7 @@ def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
             the weights have no head. It gets these attributes, except any that a network of your own already has:
 
             - `classes`: the name of each output, or None if the weights do not name them.
+            - `multi_label`: whether the scores become probabilities by a sigmoid each, and not by a softmax.
             - `preprocess`: a function that turns a PIL image into a 3 x size x size tensor, as validation does. It
               always cuts a square, and does not turn a photograph upright by its EXIF orientation.
             - `size`, `crop_pct`, `interpolation`, `resize_mode`, `mean` and `std`: the settings of `preprocess`.
@@ -84,7 +85,8 @@ def load_model(weights: str | Path, arch: Arch | None = None) -> nn.Module:
     trained = load_trained(weights, arch, rect=None)
     parts = trained.preprocessing.model_dump(exclude={"appearance", "centre_rounding"})
     network = trained.network
-    attributes = {"classes": trained.classes, "preprocess": trained.preprocessing, **parts}
+    attributes: dict[str, Any] = {"classes": trained.classes, "multi_label": trained.is_multi_label}
+    attributes |= {"preprocess": trained.preprocessing, **parts}
     earlier = vars(network).get("_added_attributes", ())  # if `arch` itself came from here
     added = {name: value for name, value in attributes.items() if name in earlier or not hasattr(network, name)}
     vars(network).update(added, _added_attributes=list(added))
@@ -108,7 +110,7 @@ def as_classifier(trained: Trained, weights: str | Path) -> Trained:
             f"{weights} has no head, so it cannot tell classes. Save its features with `predict --features FILE.npz`, "
             "or train a head with the recipe key pretrained."
         )
-    if trained.outputs > 1 or trained.description:
+    if trained.outputs > 1 or trained.description or trained.is_multi_label:
         return trained
     trained.network.register_forward_hook(_beside_zero)
     classes = trained.classes and [f"not {trained.classes[0]}", trained.classes[0]]
@@ -170,6 +172,7 @@ def published_by_transformers(name: str, *, for_new_head: bool = False) -> Train
         log.warning("%s has no preprocessor_config.json. Assuming ImageNet's usual preprocessing. %s", name, _REMEDY)
     classes = from_transformers.class_names(network.config) if outputs else None
     is_multi_label = network.config.problem_type == "multi_label_classification" and outputs > 1
+    is_multi_label |= bool(exported and exported.multi_label)
     return Trained(network, outputs, classes, None, Preprocessing().replace(**parts), is_multi_label=is_multi_label)
 
 
@@ -203,7 +206,8 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
         raise refusal or UserError(f"{found.file} does not fit {arch}: they differ in {difference}. {remedy}")
     load_fitting(network, tensors)
     preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, _REMEDY)
-    return Trained(network, outputs, settings.classes_for(outputs), ours, preprocessing, "size" in settings.parts)
+    classes = settings.classes_for(outputs)
+    return Trained(network, outputs, classes, ours, preprocessing, "size" in settings.parts, settings.multi_label)
 
 
 def _remove_head(network: nn.Module, tensors: Tensors) -> None:

@@ -22,12 +22,14 @@ from fastimagenet.models.layers import Tensors
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.recipe.keys import Blurpool
 from fastimagenet.runs import DESCRIPTION_KEY, INPUTS_KEY, TRAINED_ON_KEY
-from fastimagenet.runs.metrics import Row
+from fastimagenet.runs.metrics import AnyRow, measures_for
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.utils.checksums import checksum_of
 from fastimagenet.utils.files import write_atomically
 
 FORMAT = 2
+# Earlier versions would take a softmax of such weights' outputs, and refuse this format.
+MULTI_LABEL_FORMAT = 3
 TENSORS_CRC = "crc"
 HEADER_CRC = "fastimagenet_crc"
 # In the order of the safetensors library, which keeps every tensor aligned.
@@ -62,6 +64,7 @@ class Description(Preprocessing):
     arch_options: dict[str, Any] = {}
     variant: dict[str, Any] = {}  # further options, which the pretrained weights or transformers gave
     classes: list[str]
+    multi_label: bool = False  # whether each output is the logit of a sigmoid of its own
     subset: bool = False  # whether the run took only these of its store's classes
     val_source: int | str
     rect_val: bool
@@ -83,7 +86,9 @@ class Description(Preprocessing):
         return Preprocessing(**self.model_dump(include=set(Preprocessing.model_fields)))
 
     def as_json(self) -> str:
-        return json.dumps(self.model_dump(by_alias=True))
+        if self.multi_label:
+            return json.dumps(self.model_dump(by_alias=True) | {"format": MULTI_LABEL_FORMAT})
+        return json.dumps(self.model_dump(by_alias=True, exclude={"multi_label"}))
 
 
 def upgrade(stored: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -91,7 +96,7 @@ def upgrade(stored: dict[str, Any], path: Path) -> dict[str, Any]:
 
     A key that is absent and not named here has its default, which therefore must not change.
     """
-    if stored["format"] > FORMAT:
+    if stored["format"] > (MULTI_LABEL_FORMAT if stored.get("multi_label") else FORMAT):
         raise UserError(f"{path} has format {stored['format']}, too new for this version. Upgrade fastimagenet.")
     built_for = stored.get("built_for") or stored["val_size"]
     return {"appearance": PLAIN} | stored | {"format": FORMAT, "built_for": built_for}
@@ -103,7 +108,7 @@ class Position(BaseModel):
     epoch: int = 0
     step: int = 0
     hours: float = 0.0
-    rows: list[Row] = []
+    rows: list[AnyRow] = []
     stopping: bool = False  # whether the run is to end early
 
 
@@ -175,7 +180,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
     tensors, description, metadata = read_tensors(path)
     if description is None or not metadata.keys() >= {"position", TENSORS_CRC}:
         raise DamagedCheckpointError(f"{path} is not a checkpoint. Those are in a run's checkpoints/ folder.")
-    return Checkpoint(description, Position.model_validate_json(metadata["position"]), tensors)
+    position = Position.model_validate_json(metadata["position"])
+    position.rows = [measures_for(description.multi_label).row(*row) for row in position.rows]  # stored as lists
+    return Checkpoint(description, position, tensors)
 
 
 def read_run_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:

@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from fastimagenet.errors import UserError, did_you_mean, some_of
-from fastimagenet.inference.validation import Score
+from fastimagenet.inference.validation import AnyScore
 from fastimagenet.models.layers import batch_norms, hooks_of
 from fastimagenet.models.weight_files import state_as_tensor, state_from_tensor
 from fastimagenet.recipe import Recipe
-from fastimagenet.runs.metrics import Row, Target
+from fastimagenet.runs.metrics import AnyRow, Target
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.step.graphs import PythonValues
 from fastimagenet.training.step.paths import StepPath
@@ -49,7 +49,8 @@ class Run:
         device, rank, world_size: This process's device and rank, and the number of processes.
         epoch: The current epoch, counted from 0.
         step, total_steps: How many steps the whole run has taken, and how many it has.
-        history: The `epoch`, `hours`, `top1` and `top5` of each validation so far.
+        history: The `epoch`, `hours`, `top1` and `top5` of each validation so far. A multi-label run has `mean_ap` and
+            `f1` in place of the last two.
         best: The validation whose weights are in `best.safetensors`.
         stopping: Whether the run has been asked to finish early.
     """
@@ -67,8 +68,8 @@ class Run:
     epoch: int
     step: int
     total_steps: int
-    history: list[Row]
-    best: Row | None
+    history: list[AnyRow]
+    best: AnyRow | None
     stopping: bool = False
 
     @property
@@ -99,8 +100,8 @@ class Callback:
     def on_log(self, run: Run, metrics: Metrics) -> None:
         """Called every `log_every` steps. Numbers that you add to `metrics` are logged too."""
 
-    def on_validation(self, run: Run, score: Score) -> None:
-        """Called after each validation."""
+    def on_validation(self, run: Run, score: AnyScore) -> None:
+        """Called after each validation, with a `Score`, or a `MultiLabelScore` if the store is multi-label."""
 
     def on_epoch(self, run: Run, metrics: Metrics) -> None:
         """Called at the end of each epoch, before its checkpoint. Numbers that you add to `metrics` are logged too."""
@@ -129,12 +130,12 @@ class EarlyStopping(Callback):
         if run.history:  # a checkpoint may have reached the target and not say so, as another run's does
             self._stop_at_target(run)
 
-    def on_validation(self, run: Run, score: Score) -> None:
+    def on_validation(self, run: Run, score: AnyScore) -> None:
         self._stop_at_target(run)
         best = run.best
         patience = run.recipe.patience
         if best and patience and sum(row.epoch > best.epoch for row in run.history) >= patience:
-            log.info("Stopping: top-1 has not improved since epoch %d.", best.epoch)
+            log.info("Stopping: %s has not improved since epoch %d.", best.measures.main.name, best.epoch)
             run.stop()
 
     def _stop_at_target(self, run: Run) -> None:
