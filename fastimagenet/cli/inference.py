@@ -19,10 +19,16 @@ from fastimagenet.inference.options import InferenceOptions
 from fastimagenet.utils.files import checked_file, require_distinct
 
 if TYPE_CHECKING:
-    from fastimagenet.inference.evaluate import Evaluation
-    from fastimagenet.inference.predict import Prediction
+    from typing_extensions import TypeIs
+
+    from fastimagenet.inference.evaluate import AnyEvaluation, Evaluation
+    from fastimagenet.inference.predict import Labelling, Prediction
+    from fastimagenet.runs.metrics import Measures
 
 Batches = Iterable[list["Prediction"]]
+MultiLabel = Annotated[
+    bool, typer.Option("--multi-label", help="Give each output a sigmoid, for others' weights that do not say so.")
+]
 
 log = logging.getLogger(__name__)
 
@@ -50,24 +56,30 @@ def evaluate(
     html: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a page of classes, confused pairs and mistakes.")
     ] = None,
+    multi_label: MultiLabel = False,
     as_json: Json = False,
     *,
     options: InferenceOptions,
 ) -> None:
     """Measure accuracy, and see the mistakes.
 
-    It scores a store's validation images, alone or under torchrun.
+    It scores a store's validation images, alone or under torchrun. A multi-label store gets mAP and F1.
 
     Example: fastimagenet evaluate /data/packed --weights runs/first
     """
     from fastimagenet.runs.locate import find_store
 
     # These are refused before the seconds that importing torch takes.
-    find_store(data)
+    store = find_store(data)
+    if store.multi_label and calibration:
+        raise UserError(
+            f"{data} is a multi-label store, and the calibration error is that of one answer for each image. Leave out "
+            "--calibration; --per-class gives the loss."
+        )
     files = _output_files(csv, html) if is_first_rank() else {}
     from fastimagenet.inference.evaluate import evaluate as score_of
 
-    score = score_of(data, weights, own_classes=own_classes, labels=labels, **dict(options))
+    score = score_of(data, weights, own_classes=own_classes, labels=labels, multi_label=multi_label, **dict(options))
     if not is_first_rank():
         return
     if as_json:
@@ -81,23 +93,39 @@ def evaluate(
             write_class_csv(score.answers, path)
         else:
             description = f"{score.images:,} validation images of {data}{_how(score, own_classes)}."
+            if score.subset:
+                description += (
+                    f" The weights were trained on a subset, so only {len(score.subset):,} of the store's "
+                    f"{len(store.classes):,} classes are scored."
+                )
             if score.not_finite:
                 description += f" {score.not_finite:,} gave NaN or infinite outputs, and count as wrong."
-            write_mistakes_page(score.answers, weights, description, _figures(score, labels), path)
+            write_mistakes_page(score.answers, weights, description, _figures(score, labels), path, labels)
         log.info("Wrote %s.", csv if option == "--csv" else html)
 
 
-def print_score(score: "Evaluation", own_classes: bool = False) -> None:
+def print_score(score: "AnyEvaluation", own_classes: bool = False) -> None:
     if is_first_rank():
-        print(f"{score.images:,} images: {score.top1:.3f}% top-1, {score.top5:.3f}% top-5{_how(score, own_classes)}")
+        measures = ", ".join(f"{getattr(score, each.key):.3f}% {each.name}" for each in _measures(score))
+        print(f"{score.images:,} images: {measures}{_how(score, own_classes)}")
+
+
+def _measures(score: "AnyEvaluation") -> "Measures":
+    from fastimagenet.runs.metrics import measures_for
+
+    return measures_for(not _is_single_label(score))
+
+
+def _is_single_label(score: "AnyEvaluation") -> "TypeIs[Evaluation]":
+    return hasattr(score, "top1")
 
 
 def _output_files(csv: str | None, html: str | None) -> dict[str, Path]:
     if csv is None and html is None:
         return {}
-    from fastimagenet.reports.mistakes import CSV_HEADER, PAGE_START
+    from fastimagenet.reports.mistakes import CSV_START, PAGE_START
 
-    wanted = (("--csv", csv, CSV_HEADER), ("--html", html, PAGE_START))
+    wanted = (("--csv", csv, CSV_START), ("--html", html, PAGE_START))
     files = {
         option: checked_file(option, given, replaces=start) for option, given, start in wanted if given is not None
     }
@@ -105,54 +133,74 @@ def _output_files(csv: str | None, html: str | None) -> dict[str, Path]:
     return files
 
 
-def _score_as_json(score: "Evaluation", own_classes: bool, per_class: bool, calibration: bool) -> dict[str, Any]:
-    found: dict[str, Any] = {"images": score.images, "top1": score.top1, "top5": score.top5}
+def _mean_of_classes(score: "AnyEvaluation") -> tuple[str, float]:
+    return ("mean top-1", score.mean_per_class) if _is_single_label(score) else ("mean F1", score.macro_f1)
+
+
+def _loss(score: "AnyEvaluation") -> float | None:
+    return score.loss if score.not_finite < score.images else None
+
+
+def _score_as_json(score: "AnyEvaluation", own_classes: bool, per_class: bool, calibration: bool) -> dict[str, Any]:
+    found: dict[str, Any] = {"images": score.images} | {each.key: getattr(score, each.key) for each in _measures(score)}
+    if not _is_single_label(score):
+        found["macro_f1"] = score.macro_f1
     if score.flip_averaged:
         found["flip_averaged"] = True
     if score.left_out:
         found["left_out"] = score.left_out
     if own_classes:
         found["own_classes"] = True
-    if score.multi_label:
+    if _is_single_label(score) and score.multi_label:
         found["multi_label"] = score.multi_label._asdict()
     if per_class or calibration:
-        found["loss"] = None if score.calibration_error is None else score.loss
-        found["calibration_error"] = score.calibration_error
+        found["loss"] = _loss(score)
+        if _is_single_label(score):
+            found["calibration_error"] = score.calibration_error
         if score.not_finite:
             found["not_finite"] = score.not_finite
     if per_class:
-        found |= {"mean_per_class": score.mean_per_class, "per_class": score.per_class}
+        from fastimagenet.reports.mistakes import class_records, confusion_records
+
+        if _is_single_label(score):
+            found |= {"mean_per_class": score.mean_per_class, "confusions": confusion_records(score.answers)}
+        found |= {"per_class": score.per_class, "classes": class_records(score.answers)}
     return found
 
 
 def _print_text(
-    score: "Evaluation", own_classes: bool, per_class: bool, calibration: bool, labels: Path | None
+    score: "AnyEvaluation", own_classes: bool, per_class: bool, calibration: bool, labels: Path | None
 ) -> None:
     if per_class:
         from fastimagenet.reports.mistakes import class_table
 
-        print_table(*class_table(score.answers), left=(0, 4))
-        print(f"\n{len(score.per_class):,} classes: {score.mean_per_class:.3f}% mean top-1")
+        print_table(*class_table(score.answers), left=(0, 4) if _is_single_label(score) else (0,))
+        name, mean = _mean_of_classes(score)
+        print(f"\n{len(score.per_class):,} classes: {mean:.3f}% {name}")
     print_score(score, own_classes)
-    if several := score.multi_label:
+    if _is_single_label(score) and (several := score.multi_label):
         against = printable(f"against {labels}")
         print(f"{several.images:,} images: {several.top1:.3f}% top-1, {several.top5:.3f}% top-5 {against}")
-    if (per_class or calibration) and score.calibration_error is not None:
+    if (per_class or calibration) and _loss(score) is not None:
+        error = f", calibration error {score.calibration_error:.3f}%" if _is_single_label(score) else ""
         without = f", without the {score.not_finite:,} images whose outputs are not finite" * bool(score.not_finite)
-        print(f"Loss {score.loss:.4f}, calibration error {score.calibration_error:.3f}%{without}")
+        print(f"Loss {score.loss:.4f}{error}{without}")
 
 
-def _figures(score: "Evaluation", labels: Path | None) -> list[tuple[str, str]]:
-    figures = [("top-1", score.top1), ("top-5", score.top5), ("mean top-1 of the classes", score.mean_per_class)]
-    if labels and (several := score.multi_label):
-        figures.append((f"top-1 by {labels.name}, on {several.images:,} images", several.top1))
-    shown = [(name, f"{value:.2f}%") for name, value in figures]
-    if score.calibration_error is not None:
-        shown += [("loss", f"{score.loss:.4f}"), ("calibration error", f"{score.calibration_error:.2f}%")]
+def _figures(score: "AnyEvaluation", labels: Path | None) -> list[tuple[str, str]]:
+    name, mean = _mean_of_classes(score)
+    figures = {each.name: getattr(score, each.key) for each in _measures(score)} | {f"{name} of the classes": mean}
+    if labels and _is_single_label(score) and (several := score.multi_label):
+        figures[f"top-1 by {labels.name}, on {several.images:,} images"] = several.top1
+    shown = [(name, f"{value:.2f}%") for name, value in figures.items()]
+    if _loss(score) is not None:
+        shown.append(("loss", f"{score.loss:.4f}"))
+        if _is_single_label(score):
+            shown.append(("calibration error", f"{score.calibration_error:.2f}%"))
     return shown
 
 
-def _how(score: "Evaluation", own_classes: bool) -> str:
+def _how(score: "AnyEvaluation", own_classes: bool) -> str:
     among = f", among {len(score.per_class):,} classes" * own_classes
     without = f", leaving out {score.left_out:,} that the weights trained on" * bool(score.left_out)
     return ", flip-averaged" * score.flip_averaged + among + without
@@ -166,7 +214,12 @@ class SomeUnlabelledError(UserError):
 def predict(
     pictures: Annotated[list[str], typer.Argument(metavar="PICTURES...", help="Files and folders, or one store.")],
     weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME|hf:NAME", help="What to label them with.")],
-    top: Annotated[int, typer.Option("--top", "--top-k", min=1, metavar="K", help="Classes a picture.")] = 5,
+    top: Annotated[
+        int | None,
+        typer.Option(
+            "--top", "--top-k", min=1, metavar="K", help="Classes a picture.  [default: 5, and any others above 50%]"
+        ),
+    ] = None,
     as_json: Json = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, with one row a picture.")] = False,
     logits: Annotated[
@@ -186,6 +239,7 @@ def predict(
         Literal["apply", "ignore"] | None,
         typer.Option(help="EXIF orientation.  [default: ignore for ImageNet's files, apply for others]"),
     ] = None,
+    multi_label: MultiLabel = False,
     *,
     options: InferenceOptions,
 ) -> None:
@@ -201,7 +255,7 @@ def predict(
         raise UserError("Under torchrun, every process would label all the pictures. Run predict by itself.")
     from fastimagenet.inference.predict import Labelling
 
-    own: dict[str, Any] = {"top": top, "classes": classes, "split": split, "exif": exif}
+    own: dict[str, Any] = {"top": top, "classes": classes, "split": split, "exif": exif, "multi_label": multi_label}
     labelling = Labelling(pictures, weights, logits=logits, features=features, **own, **dict(options))
     labelled = 0
     failed = 0
@@ -217,9 +271,9 @@ def predict(
 
     with closing(labelling.in_batches()) as batches:
         if as_json:
-            pieces = _as_json(without_failures(batches))
+            pieces = _as_json(without_failures(batches), labelling)
         elif as_csv:
-            pieces = _as_csv(without_failures(batches), labelling.top)
+            pieces = _as_csv(without_failures(batches), labelling)
         else:
             pieces = _as_table(without_failures(batches), labelling.titles())
         for piece in pieces:
@@ -233,23 +287,31 @@ def predict(
         )
 
 
-def _as_json(batches: Batches) -> Iterator[str]:
+def _as_json(batches: Batches, labelling: "Labelling") -> Iterator[str]:
     """The list is closed only at the end, so that the output of a run that broke off does not parse."""
+    keys = ["file", "classes", "probabilities", *["labels"] * labelling.is_multi_label]
     mark = "["
     for some in batches:
-        entries = ({"file": each.file, "classes": each.classes, "probabilities": each.probabilities} for each in some)
+        entries = ({key: getattr(each, key) for key in keys} for each in some)
         yield mark + "\n,".join(map(json.dumps, entries))
         mark = ","
     yield "[]" if mark == "[" else "]"
 
 
-def _as_csv(batches: Batches, top: int) -> Iterator[str]:
-    yield ",".join(["file", *(f"class_{rank},probability_{rank}" for rank in range(1, top + 1))])
+def _as_csv(batches: Batches, labelling: "Labelling") -> Iterator[str]:
+    from fastimagenet.inference.predict import MultiLabelPrediction
+
+    ranks = (f"class_{rank},probability_{rank}" for rank in range(1, labelling.top + 1))
+    yield ",".join(["file", *ranks, *["labels"] * labelling.is_multi_label])
     for some in batches:
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        for file, classes, probabilities, _ in some:
-            pairs = zip(map(csv_text, classes), (f"{each:.6g}" for each in probabilities), strict=True)
-            writer.writerow([csv_text(file), *(cell for pair in pairs for cell in pair)])
+        for each in some:
+            cells = [csv_text(each.file)]
+            for name, probability in zip(each.classes[: labelling.top], each.probabilities, strict=False):
+                cells += [csv_text(name), f"{probability:.6g}"]
+            if isinstance(each, MultiLabelPrediction):
+                cells.append(csv_text("|".join(each.labels)))
+            writer.writerow(cells)
         yield text.getvalue().removesuffix("\n")
 
 
@@ -259,7 +321,7 @@ def _as_table(batches: Batches, titles: Mapping[str, str]) -> Iterator[str]:
         rows = [] if width else [("file", "probability", "class")]
         for file, classes, probabilities, _ in some:
             for rank, (name, probability) in enumerate(zip(classes, probabilities, strict=True)):
-                title = f" ({titles[name].partition(', ')[0]})" if titles.get(name) else ""
+                title = f" ({titles[name]})" if titles.get(name) else ""
                 rows.append(("" if rank else one_line(file), f"{probability:.1%}", one_line(name + title)))
         width = max([width, *(len(row[0]) for row in rows)])
         yield "\n".join(f"{file:{width}}  {probability:>11}  {name}" for file, probability, name in rows)

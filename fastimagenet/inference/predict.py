@@ -21,10 +21,11 @@ from fastimagenet.data.store.format import Exif
 from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
-from fastimagenet.inference.answers import class_titles
+from fastimagenet.inference.answers import class_titles, short_titles
 from fastimagenet.inference.inputs import Given, Input, LoosePictures, find_pictures, is_store, stored_inputs
 from fastimagenet.inference.options import InferenceOptions
 from fastimagenet.inference.setup import InferenceSetup
+from fastimagenet.inference.sigmoids import with_sigmoids
 from fastimagenet.inference.validation import logits_for, tuning_if
 from fastimagenet.models.fine_tuning import head_names
 from fastimagenet.models.matching import listed_names, names_in_store, own_names
@@ -32,6 +33,7 @@ from fastimagenet.runs.locate import find_store
 from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.files import checked_file, require_distinct, writing_atomically
 
+DEFAULT_TOP = 5
 _NO_FEATURES = "Leave out --features, or end the network with an nn.Linear that takes one vector a picture."
 
 log = logging.getLogger(__name__)
@@ -54,17 +56,28 @@ class Prediction(NamedTuple):
     error: str | None = None
 
 
+class MultiLabelPrediction(Prediction):
+    """What `predict` found with multi-label weights: a `Prediction` in which each probability is independent.
+
+    Attributes:
+        labels: All the classes whose probability is above 0.5, best first, whatever `top` is. There may be none.
+    """
+
+    labels: list[str]
+
+
 @InferenceOptions.listed_in
 def predict(
     pictures: Given | Iterable[Given],
     weights: str | Path,
     *,
-    top: int = 5,
+    top: int | None = None,
     logits: str | os.PathLike[str] | None = None,
     features: str | os.PathLike[str] | None = None,
     classes: str | os.PathLike[str] | Sequence[str] | None = None,
     split: str | None = None,
     exif: Exif | None = None,
+    multi_label: bool = False,
     **options: Any,
 ) -> list[Prediction]:
     """Label pictures with trained weights.
@@ -77,7 +90,8 @@ def predict(
             depth, and its pictures are sorted by path.
         weights: A run folder, a weights file, `"timm:NAME"` or `"hf:NAME"`. The file may be another program's
             checkpoint, and `"FILE#key"` chooses among several networks in it.
-        top: How many classes to give for each picture.
+        top: How many classes to give for each picture. By default it is five, and with multi-label weights also any
+            others whose probability is above 0.5.
         logits: A new `.npz` file for the network's outputs. Its array `logits` has a row of fp32 for each labelled
             picture, `files` names the rows, and `classes` names the outputs.
         features: The same for the input of the network's head, as the array `features`. Weights without a head, such
@@ -87,20 +101,21 @@ def predict(
         split: Which of a store's splits to label, `"train"` or `"val"`. By default it is `"val"`, if there is one.
         exif: Whether to `"apply"` or `"ignore"` the orientation that a camera noted in a picture. By default it is
             applied, except to ImageNet's own files, as prep does.
+        multi_label: Take each output as the logit of a sigmoid of its own, for another program's multi-label weights
+            that do not say so.
         **options: `size`, `source`, `rect`, `flip_average`, `arch`, `crop_pct`, `interpolation`, `resize_mode`, `mean`,
             `std`, `batch`, `precision`, `device` and `workers`, which `evaluate` explains. A picture that is not in a
             store is first shrunk to the size `source`, as prep would have stored it.
 
     Returns:
         A `Prediction` for each picture, in order. One that cannot be read gets a warning, and has an `error`.
+            With multi-label weights each is a `MultiLabelPrediction`.
 
     Raises:
         UserError: If there are no pictures, the weights cannot be read, or a file cannot be written.
     """
-    labelling = Labelling(
-        pictures, weights, top=top, logits=logits, features=features, classes=classes, split=split, exif=exif, **options
-    )
-    return list(labelling)
+    own: dict[str, Any] = {"top": top, "classes": classes, "split": split, "exif": exif, "multi_label": multi_label}
+    return list(Labelling(pictures, weights, logits=logits, features=features, **own, **options))
 
 
 class Labelling:
@@ -111,19 +126,20 @@ class Labelling:
         pictures: Given | Iterable[Given],
         weights: str | Path,
         *,
-        top: int = 5,
+        top: int | None = None,
         logits: str | os.PathLike[str] | None = None,
         features: str | os.PathLike[str] | None = None,
         classes: str | os.PathLike[str] | Sequence[str] | None = None,
         split: str | None = None,
         exif: Exif | None = None,
+        multi_label: bool = False,
         **options: Any,
     ) -> None:
         show_messages(is_first_rank(), unless_configured=True)
         checked = InferenceOptions.checked(options)
         if exif and exif not in get_args(Exif):
             raise UserError(f"exif cannot be {exif!r}. Make it apply or ignore.")
-        if top < 1:
+        if top is not None and top < 1:
             raise UserError(f"top cannot be {top}. Make it 1 or more.")
         wanted = {"logits": logits, "features": features}
         self._files = {key: checked_file(f"--{key}", path, ".npz") for key, path in wanted.items() if path is not None}
@@ -144,6 +160,8 @@ class Labelling:
 
         for_features = list(self._files) == ["features"]
         setup = InferenceSetup(weights, checked, claim_device(checked.device), for_features=for_features)
+        if multi_label:
+            setup.trained = with_sigmoids(setup.trained, weights)
         trained = setup.trained
         if store and split:
             store, source = setup.stage(os.fspath(given[0]), store, split)
@@ -164,13 +182,17 @@ class Labelling:
             self.classes = listed_names(trained, classes)
         else:
             self.classes = names_in_store(trained, store, split) if store and split else own_names(trained)
-        self.top = min(top, trained.outputs)
+        self.top = min(top or DEFAULT_TOP, trained.outputs)
+        self.is_multi_label = trained.is_multi_label
+        if self.is_multi_label:
+            log.info("The weights are multi-label, so each class has a probability of its own.")
+        self._lists_all_labels = top is None
         self._store = store
         self._setup = setup
         self._predictor = _Predictor(setup, self.top, list(self._files))
 
     def titles(self) -> dict[str, str]:
-        return class_titles(self.classes, self._store)
+        return short_titles(class_titles(self.classes, self._store))
 
     def __iter__(self) -> Iterator[Prediction]:
         for some in self.in_batches():
@@ -196,12 +218,11 @@ class Labelling:
                 while answer := waiting.pop(done, None):
                     done += 1
                     name = next(self._names)
+                    some.append(self._prediction(name, answer))
                     if answer.problem:
                         log.warning("%s is not labelled: %s.", name.replace("\n", "\\n"), answer.problem.rstrip("."))
-                        some.append(Prediction(name, [], [], answer.problem))
                         continue
                     labelled += 1
-                    some.append(Prediction(name, [self.classes[each] for each in answer.best], answer.probabilities))
                     for key, file in files.items():
                         file.append(name, answer.arrays[key])
                 yield some
@@ -210,11 +231,22 @@ class Labelling:
             for file in files.values():
                 file.finish()
 
+    def _prediction(self, name: str, answer: "_Answer") -> Prediction:
+        classes = [] if answer.problem else [self.classes[each] for each in answer.best]
+        probabilities = answer.probabilities[: len(classes)]
+        if not self.is_multi_label:
+            return Prediction(name, classes, probabilities, answer.problem)
+        listed = None if self._lists_all_labels else self.top
+        prediction = MultiLabelPrediction(name, classes[:listed], probabilities[:listed], answer.problem)
+        prediction.labels = classes[: answer.labels]
+        return prediction
+
 
 class _Answer(NamedTuple):
     problem: str | None  # if there is one, the rest means nothing
     best: list[int]
     probabilities: list[float]
+    labels: int  # how many of `best` a multi-label network gives the picture
     arrays: dict[str, np.ndarray]  # the logits and the features, where they are wanted
 
 
@@ -267,10 +299,14 @@ class _Predictor:
                 f"The network returned scores of shape {list(logits.shape)} for {len(images)} pictures, and its "
                 f"weights have {trained.outputs} classes. Return one score for each picture and class."
             )
-        # Of five at least, so that a tie goes as it does in validation.
-        best = logits.topk(min(max(self._top, 5), trained.outputs)).indices[:, : self._top].contiguous()
-        probabilities = logits.sigmoid() if trained.is_multi_label else logits.softmax(1)
-        results = {"best": best, "probabilities": probabilities.gather(1, best), "finite": logits.isfinite().all(1)}
+        results = {"finite": logits.isfinite().all(1)}
+        if trained.is_multi_label:
+            ranked, best = logits.sort(dim=1, descending=True, stable=True)
+            results |= {"best": best, "probabilities": ranked.sigmoid(), "labels": (logits > 0).sum(1)}
+        else:
+            # Of five at least, so that a tie goes as it does in validation.
+            best = logits.topk(min(max(self._top, 5), trained.outputs)).indices[:, : self._top].contiguous()
+            results |= {"best": best, "probabilities": logits.softmax(1).gather(1, best)}
         if "logits" in self._arrays:
             results["logits"] = logits
         if "features" in self._arrays:
@@ -295,17 +331,19 @@ class _Predictor:
         if copied:
             copied.synchronize()
         arrays = {name: results[name].numpy().copy() for name in self._arrays}  # out of pinned memory
-        rows = zip(
-            samples.tolist(), *(results[name].tolist() for name in ("finite", "best", "probabilities")), strict=True
-        )
+        best = results["best"].numpy()
+        probabilities = results["probabilities"].numpy()
+        counts = results["labels"].tolist() if "labels" in results else [0] * len(samples)
+        rows = zip(samples.tolist(), results["finite"].tolist(), counts, strict=True)
         return {
             sample: _Answer(
                 problems.get(sample, None if finite else "the network's outputs for it are NaN or infinite"),
-                best,
-                probabilities,
+                best[place, : max(self._top, labels)].tolist(),
+                probabilities[place, : max(self._top, labels)].tolist(),
+                labels,
                 {name: array[place] for name, array in arrays.items()},
             )
-            for place, (sample, finite, best, probabilities) in enumerate(rows)
+            for place, (sample, finite, labels) in enumerate(rows)
         }
 
 

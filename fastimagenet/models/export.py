@@ -22,7 +22,7 @@ from fastimagenet.models.build import library_of
 from fastimagenet.models.from_transformers import Pooled
 from fastimagenet.models.layers import logits_of
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.models.settings import EXPORT_FORMAT, EXPORT_NAME
+from fastimagenet.models.settings import EXPORT_FORMAT, EXPORT_NAME, MULTI_LABEL_EXPORT_FORMAT
 from fastimagenet.models.trained import Trained, load_trained
 from fastimagenet.models.weight_files import Description, with_checksums
 from fastimagenet.runs import TRAINED_ON_KEY
@@ -74,6 +74,8 @@ def export(weights: str, out: Path, *, arch: str | None = None, onnx: bool = Fal
         if onnx:
             _write_onnx(trained, about, staging / "model.onnx")
     _point_out_other_pixels(described)
+    if trained.is_multi_label:
+        log.info("The network is multi-label, and returns logits. Take the sigmoid of each, and not their softmax.")
     return [name for name in _NAMES if (out / name).exists()]
 
 
@@ -124,7 +126,7 @@ def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any
         options = from_torchvision.needed_options(arch, built_for)
     side = preprocessing.resized_side
     return {
-        "format": EXPORT_FORMAT,
+        "format": MULTI_LABEL_EXPORT_FORMAT if trained.is_multi_label else EXPORT_FORMAT,
         "library": library,
         "arch": arch.removeprefix(from_timm.PREFIX).removeprefix(from_transformers.PREFIX),
         "options": {"num_classes": trained.outputs, **options, **described.variant, **described.arch_options},
@@ -133,8 +135,15 @@ def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any
         "antialias": True,
         "crop": trained.size,
         **preprocessing.model_dump(mode="json", exclude={"size"}),
+        "outputs": "logits",
+        "activation": "sigmoid" if trained.is_multi_label else "softmax",  # which turns them into probabilities
         "classes": described.classes,
     }
+
+
+def _problem_type(about: dict[str, Any]) -> str | None:
+    """The pipeline of transformers chooses its activation by this, for a model of timm's too."""
+    return "multi_label_classification" if about["activation"] == "sigmoid" else None
 
 
 def _write_stock_files(trained: Trained, about: dict[str, Any], trained_on: str, folder: Path) -> None:
@@ -143,7 +152,7 @@ def _write_stock_files(trained: Trained, about: dict[str, Any], trained_on: str,
     preprocessing = trained.preprocessing
     tensors = network.state_dict()
     if about["library"] == "transformers":
-        _save_for_transformers(network, about["classes"], preprocessing, folder)
+        _save_for_transformers(network, about, preprocessing, folder)
         tensors = safetensors.torch.load((folder / _WEIGHTS).read_bytes())  # under the names that it keeps on disk
     elif about["library"] == "timm":
         (folder / "config.json").write_text(json.dumps(_timm_config(network, about, preprocessing), indent=1) + "\n")
@@ -178,6 +187,7 @@ def _timm_config(network: Any, about: dict[str, Any], preprocessing: Preprocessi
         "architecture": about["arch"].partition(".")[0],
         "num_classes": len(classes),
         "label_names": classes,
+        **({"problem_type": problem} if (problem := _problem_type(about)) else {}),
         "model_args": {key: value for key, value in about["options"].items() if key != "num_classes"},
         "pretrained_cfg": {
             **{key: network.pretrained_cfg.get(key) for key in ("first_conv", "classifier", "fixed_input_size")},
@@ -190,13 +200,15 @@ def _timm_config(network: Any, about: dict[str, Any], preprocessing: Preprocessi
     }
 
 
-def _save_for_transformers(network: Any, classes: list[str], preprocessing: Preprocessing, folder: Path) -> None:
+def _save_for_transformers(network: Any, about: dict[str, Any], preprocessing: Preprocessing, folder: Path) -> None:
+    classes = about["classes"]
     size = preprocessing.size
     side = preprocessing.resized_side
     with from_transformers.library_for("this network") as library:
         model = _rebuilt_for(network.eval(), size)
         model.config.id2label = dict(enumerate(classes))
         model.config.label2id = {name: output for output, name in enumerate(classes)}
+        model.config.problem_type = _problem_type(about)
         model.save_pretrained(folder)
         if preprocessing.resize_mode == "pad":
             return log.warning("No processor of transformers pads as this run did. Follow preprocessing.json.")

@@ -1,46 +1,69 @@
-"""An evaluation's mistakes: accuracy by class as a table, and a page of the pictures."""
+"""An evaluation's mistakes: each class's figures as a table, and a page of the pictures."""
 
-import base64
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
-from jinja2.utils import htmlsafe_json_dumps
-from markupsafe import Markup
-from PIL import Image
 
-from fastimagenet import __version__
 from fastimagenet.data.loader.stored import StoredImages
-from fastimagenet.data.pixels.crops import CROP, render_crops
 from fastimagenet.data.store.reader import Store
 from fastimagenet.errors import csv_text, one_line
-from fastimagenet.inference.answers import NO_ANSWER, Answers
+from fastimagenet.inference.answers import Answers, AnyAnswers, MultiLabelAnswers, short_titles
+from fastimagenet.reports.galleries import PAGE_BYTES, as_json, thumbnail, within, write_gallery
 from fastimagenet.utils.files import write_result
 
-CSV_HEADER = "class,title,images,top1,top5,mistaken_for,times"
+CSV_START = "class,title,images,"
 PAGE_START = "<!doctype html><!-- fastimagenet evaluate -->"
-PAGE_BYTES = 9_500_000  # for all the data
-LIST_BYTES = 4_000_000  # for the mistakes without their pictures
-MAX_PAIRS = 50_000
-MAX_PICTURES = 1500
-FIRST_PICTURES = 300
+LIST_BYTES = 3_000_000  # for the mistakes' classes, and as much again for their files' names
+MAX_PICTURES = 3000
+FIRST_PICTURES = 120
+WORST_CLASSES = 10
+PICTURES_A_WORST_CLASS = 50
 PAIRS_WITH_PICTURES = 25
 PICTURES_A_PAIR = 4
-PICTURE_SIDE = 192
-PICTURE_QUALITY = 55
-_TITLE_LENGTH = 30
+PICTURES_A_SCORE = 60
 
 
-def class_table(answers: Answers) -> tuple[list[str], list[list[str]]]:
+def class_records(answers: AnyAnswers) -> list[dict[str, Any]]:
+    """Return each class's figures, worst first, for JSON and CSV."""
+    records = []
+    for row in answers.by_class():
+        figures = row._asdict()
+        name = answers.classes[figures.pop("label")]
+        if "mistaken_for" in figures:
+            figures["mistaken_for"] = answers.classes[figures["mistaken_for"]] if figures["times"] else None
+        records.append({"class": name, "title": answers.titles.get(name), **figures})
+    return records
+
+
+def confusion_records(answers: Answers) -> list[dict[str, Any]]:
+    return [
+        {"class": answers.classes[label], "mistaken_for": answers.classes[answer], "times": times}
+        for label, answer, times in answers.confusions()
+    ]
+
+
+def class_table(answers: AnyAnswers) -> tuple[list[str], list[list[str]]]:
+    titles = short_titles(answers.titles)
+
     def named(label: int) -> str:
         name = answers.classes[label]
-        return one_line(f"{name} {title}" if (title := _short_title(answers, name)) else name)
+        return one_line(f"{name} {titles[name]}" if titles.get(name) else name)
 
+    if isinstance(answers, MultiLabelAnswers):
+        return ["class", "images", "AP", "F1", "precision", "recall", "missed", "extra"], [
+            [
+                *(named(row.label), f"{row.images:,}"),
+                *("-" if each is None else f"{each:.1f}" for each in (row.ap, row.f1, row.precision, row.recall)),
+                *(f"{row.missed:,}", f"{row.extra:,}"),
+            ]
+            for row in answers.by_class()
+        ]
     return ["class", "images", "top-1", "top-5", "most often taken for"], [
         [
             *(named(row.label), f"{row.images:,}", f"{row.top1:.1f}", f"{row.top5:.1f}"),
@@ -50,114 +73,126 @@ def class_table(answers: Answers) -> tuple[list[str], list[list[str]]]:
     ]
 
 
-def write_class_csv(answers: Answers, path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for row in answers.by_class():
-        name = answers.classes[row.label]
-        other = "" if row.mistaken_for == NO_ANSWER else answers.classes[row.mistaken_for]
-        title = answers.titles.get(name, "")
-        writer.writerow([csv_text(name), csv_text(title), row.images, row.top1, row.top5, csv_text(other), row.times])
-    write_result(path, f"{CSV_HEADER}\n{text.getvalue()}")
+def write_class_csv(answers: AnyAnswers, path: Path) -> None:
+    records = class_records(answers)
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(records[0])
+    for record in records:
+        writer.writerow(csv_text(cell) if isinstance(cell, str) else cell for cell in record.values())
+    write_result(path, text.getvalue())
+
+
+class _Contents(NamedTuple):
+    """What the page has that depends on the kind of store."""
+
+    names: list[str]  # of the classes, by the numbers that the rest gives them
+    classes: list[list]  # the rows of the table, worst first, each beginning with its class
+    mistakes: list[int]  # rows of the answers, most confident first
+    described: Callable[[int], list]  # a mistake, as the page's script reads it
+    classes_of: Callable[[int], list[int]]  # those that lead to a mistake
+    pictured_too: Iterable[int] = ()
 
 
 def write_mistakes_page(
-    answers: Answers, title: str, description: str, figures: Sequence[tuple[str, str]], path: Path
+    answers: AnyAnswers,
+    title: str,
+    description: str,
+    figures: Sequence[tuple[str, str]],
+    path: Path,
+    labels: Path | None = None,
 ) -> None:
-    """`figures` are the headline numbers, each after its name."""
-    mistakes = answers.mistakes().tolist()
-    pairs = answers.confusions()
+    """`figures` are the headline numbers, each after its name. `labels` is the file of several right labels."""
+    contents = _multi_label(answers) if isinstance(answers, MultiLabelAnswers) else _single_label(answers)
+    short = short_titles(answers.titles)
+    data: dict[str, Any] = {
+        "names": [
+            [one_line(text) for text in (name, answers.titles.get(name, ""), short.get(name, ""))]
+            for name in contents.names
+        ],
+        "classes": contents.classes,
+    }
+    listed = dict(within(LIST_BYTES, ((row, contents.described(row)) for row in _by_priority(contents))))
+    files = dict(within(LIST_BYTES, ((row, one_line(answers.names[row])) for row in listed)))
+    shown = [row for row in contents.mistakes if row in listed]
+    data["mistakes"] = [[files.get(row, ""), *listed[row]] for row in shown]
+    images = StoredImages(Store(answers.store), "val", answers.size)
+    drawn = ((row, thumbnail(images, int(answers.indices[row]))) for row in islice(files, MAX_PICTURES))
+    pictures = dict(within(PAGE_BYTES - len(as_json(data)), drawn))
+    data["pictures"] = {place: pictures[row] for place, row in enumerate(shown) if row in pictures}
+    write_gallery(
+        "mistakes_page.html",
+        PAGE_START,
+        data,
+        path,
+        title=f"Mistakes of {one_line(title)}",
+        description=one_line(description),
+        figures=[(one_line(name), value) for name, value in figures],
+        mistakes=len(contents.mistakes),
+        listed=len(listed),
+        named=len(files),
+        pictures=len(pictures),
+        multi_label=isinstance(answers, MultiLabelAnswers),
+        labels_file=labels and one_line(labels.name),
+    )
+
+
+def _single_label(answers: Answers) -> _Contents:
+    mistakes = answers.mistakes(by_either_score=True).tolist()
+    labels = answers.labels.tolist()
+    first = answers.choices[:, 0].tolist()
     # A right label may be a class that the network cannot choose. Those come after its own.
     others = sorted({name for right in answers.right_labels.values() for name in right if right[name] is None})
-    names = [*answers.classes, *others]
-    number_of = {name: number for number, name in enumerate(names)}
-    data: dict[str, Any] = {
-        "names": [[one_line(name), one_line(_short_title(answers, name))] for name in names],
-        "classes": [[row.label, row.images, round(row.top1, 3), round(row.top5, 3)] for row in answers.by_class()],
-        "pairs": pairs[:MAX_PAIRS],
-    }
+    number_of = {name: number for number, name in enumerate(others, len(answers.classes))}
 
     def described(row: int) -> list:
-        label = int(answers.labels[row])
-        answer = int(answers.choices[row, 0])
-        plain = [one_line(answers.names[row]), label, answer, round(100 * float(answers.confidence[row]), 1)]
+        plain = [labels[row], first[row], round(100 * float(answers.confidence[row]), 1)]
         if not answers.right_labels:
             return plain
         right = answers.right_labels.get(row, {})
         return [*plain, [number_of[name] if right[name] is None else right[name] for name in right]]
 
-    wanted = _by_priority(answers, mistakes, pairs)
-    room = PAGE_BYTES - len(_as_json(data))
-    listed = dict(_within(min(room, LIST_BYTES), ((row, described(row)) for row in wanted)))
-    room -= len(_as_json(list(listed.values())))
-    images = StoredImages(Store(answers.store), "val", answers.size)
-    drawn = ((row, _picture(images, int(answers.indices[row]))) for row in islice(listed, MAX_PICTURES))
-    pictures = dict(_within(room, drawn))
-    shown = [row for row in mistakes if row in listed]
-    data["mistakes"] = [listed[row] for row in shown]
-    data["pictures"] = {place: pictures[row] for place, row in enumerate(shown) if row in pictures}
-
-    template = Path(__file__).with_name("mistakes_page.html").read_text("utf-8")
-    page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True).render(
-        title=one_line(title),
-        description=one_line(description),
-        figures=[(one_line(name), value) for name, value in figures],
-        mistakes=len(mistakes),
-        listed=len(listed),
-        pictures=len(pictures),
-        pairs_left_out=max(len(pairs) - MAX_PAIRS, 0),
-        multi_label=bool(answers.right_labels),
-        data=_as_json(data),
-        version=__version__,
-    )
-    write_result(path, f"{PAGE_START}\n{page}")
-
-
-def _short_title(answers: Answers, name: str) -> str:
-    """Return the first of a class's synonyms, or "" if it has no title."""
-    return answers.titles.get(name, "").partition(", ")[0][:_TITLE_LENGTH]
-
-
-def _by_priority(answers: Answers, mistakes: list[int], pairs: list[tuple[int, int, int]]) -> list[int]:
-    """Order `mistakes` so that any class or common pair that the reader picks has something to show."""
-    labels = answers.labels.tolist()
-    first = answers.choices[:, 0].tolist()
-    of_pair: dict[tuple[int, int], list[int]] = {pair[:2]: [] for pair in pairs[:PAIRS_WITH_PICTURES]}
-    of_class: dict[int, int] = {}
+    of_pair: dict[tuple[int, int], list[int]] = {pair[:2]: [] for pair in answers.confusions()[:PAIRS_WITH_PICTURES]}
     for row in mistakes:
-        of_class.setdefault(labels[row], row)
         of_pair.get((labels[row], first[row]), []).append(row)
-    # The store's label is not the last word where a file gives several.
-    still_wrong = (row for row in mistakes if not answers.accepted(row)[0])
-    leading = chain(mistakes[:FIRST_PICTURES], islice(still_wrong, FIRST_PICTURES))
-    for_pairs = (row for rows in of_pair.values() for row in rows[:PICTURES_A_PAIR])
-    for_classes = (of_class[row.label] for row in answers.by_class() if row.label in of_class)
-    return list(dict.fromkeys(chain(leading, for_pairs, for_classes, mistakes)))
+    pictured_too = chain(
+        islice((row for row in mistakes if row in answers.right_labels and not answers.accepted(row)[0]), PICTURES_A_SCORE),
+        islice((row for row in mistakes if labels[row] == first[row]), PICTURES_A_SCORE),
+        (row for rows in of_pair.values() for row in rows[:PICTURES_A_PAIR]),
+    )
+    classes = [[row.label, row.images, round(row.top1, 3), round(row.top5, 3)] for row in answers.by_class()]
+    return _Contents([*answers.classes, *others], classes, mistakes, described, lambda row: [labels[row]], pictured_too)
 
 
-def _within(room: int, items: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """Yield the first of `items`, for as long as their values fit into `room` bytes."""
-    for row, value in items:
-        if (room := room - len(_as_json(value)) - 1) < 0:
-            return
-        yield row, value
+def _multi_label(answers: MultiLabelAnswers) -> _Contents:
+    def with_probabilities(row: int, is_listed: np.ndarray) -> list[list]:
+        return [[label, _rounded(100 * answers.probabilities[row, label])] for label in is_listed.nonzero()[0].tolist()]
+
+    def described(row: int) -> list:
+        found = answers.labels[row] & ~answers.missed[row]
+        return [with_probabilities(row, each) for each in (answers.missed[row], answers.extra[row], found)]
+
+    def classes_of(row: int) -> list[int]:
+        return np.flatnonzero(answers.missed[row] | answers.extra[row]).tolist()
+
+    classes = [[row.label, row.images, _rounded(row.ap), row.missed, row.extra] for row in answers.by_class()]
+    return _Contents(answers.classes, classes, answers.mistakes().tolist(), described, classes_of)
 
 
-def _as_json(value: Any) -> Markup:
-    """The result is ASCII, and has no character that could end the script around it."""
-    return htmlsafe_json_dumps(value, separators=(",", ":"))
+def _rounded(percent: float | None) -> float | None:
+    return None if percent is None or np.isnan(percent) else round(float(percent), 1)
 
 
-def _picture(images: StoredImages, index: int) -> str:
-    """Return the whole image, small, as WebP in base64. A crop could hide the thing that its label names."""
-    images.check(np.array([index]))
-    records = images.column.index.take([index])
-    crops = np.zeros(1, CROP)
-    crops["height"], crops["width"] = sides = int(records["height"][0]), int(records["width"][0])
-    height, width = (max(round(side * min(PICTURE_SIDE / max(sides), 1)), 1) for side in sides)
-    rows = np.empty((1, height, 3 * width), np.uint8)
-    if render_crops(images.column.data, records, images.layout, crops, None, rows) >= 0:
-        raise images.damaged(index)
-    file = io.BytesIO()
-    Image.fromarray(rows.reshape(height, width, 3)).save(file, "WEBP", quality=PICTURE_QUALITY, method=2)
-    return base64.b64encode(file.getvalue()).decode()
+def _by_priority(contents: _Contents) -> list[int]:
+    """Order the mistakes so that those which a reader opens first get pictures. The worse a class, the more it gets."""
+    rank_of = {row[0]: rank for rank, row in enumerate(contents.classes)}
+    counts: dict[int, int] = defaultdict(int)
+
+    def cost(label: int) -> int:
+        counts[label] += 1
+        is_among_worst = rank_of[label] < WORST_CLASSES and counts[label] <= PICTURES_A_WORST_CLASS
+        return 0 if is_among_worst else counts[label] * (rank_of[label] + 1)
+
+    costs = {row: min(map(cost, contents.classes_of(row))) for row in contents.mistakes}
+    by_cost = sorted(costs, key=costs.__getitem__)
+    worst = (row for row in by_cost if not costs[row])
+    return list(dict.fromkeys(chain(contents.mistakes[:FIRST_PICTURES], worst, contents.pictured_too, by_cost)))
