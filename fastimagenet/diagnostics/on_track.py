@@ -2,7 +2,7 @@
 
 import logging
 
-from fastimagenet.inference.validation import Score
+from fastimagenet.inference.validation import AnyScore
 from fastimagenet.reports.published import Track, Verdict, curve_for
 from fastimagenet.training.callbacks import Callback, Run
 from fastimagenet.training.context import OpenRun
@@ -14,7 +14,11 @@ class OnTrack(Callback):
     """It is silent for a run that has no curve."""
 
     def __init__(self, context: OpenRun) -> None:
-        self._curve = curve_for(context.saved.info.model_dump()) if context.world.is_main else None
+        self._curve = (
+            curve_for(context.saved.info.model_dump())
+            if context.world.is_main and not context.store.multi_label
+            else None
+        )
         self._said: Verdict | None = None
 
     def on_start(self, run: Run) -> None:
@@ -23,7 +27,7 @@ class OnTrack(Callback):
         if run.history:
             self._judge(run)
 
-    def on_validation(self, run: Run, score: Score) -> None:
+    def on_validation(self, run: Run, score: AnyScore) -> None:
         self._judge(run)
 
     def _judge(self, run: Run) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastimagenet.distributed.ranks import cpus_per_rank
-from fastimagenet.inference.validation import Score
+from fastimagenet.inference.validation import AnyScore, Score
 from fastimagenet.training.callbacks import Callback, Metrics, Run
 from fastimagenet.training.context import OpenRun
 from fastimagenet.utils.limits import available_cpus
@@ -144,11 +144,15 @@ def straggler(seconds: Sequence[float]) -> tuple[int, float] | None:
 
 
 class ImbalanceWarning(Callback):
+    """It is silent on a multi-label store, where rare classes are usual, and mAP does not hide them."""
+
     def __init__(self, context: OpenRun) -> None:
-        self._counts = np.bincount(context.store.labels("train"))
+        self._counts = None if context.store.multi_label else np.bincount(context.store.labels("train"))
         self._score: Score | None = None
 
     def on_start(self, run: Run) -> None:
+        if self._counts is None:
+            return
         most = self._counts.max()
         fewest = self._counts[self._counts > 0].min()
         if most >= IMBALANCE_RATIO * fewest and (run.recipe.sampling, run.recipe.class_weights) == ("shuffle", "none"):
@@ -159,8 +163,8 @@ class ImbalanceWarning(Callback):
                 *(fewest, most),
             )
 
-    def on_validation(self, run: Run, score: Score) -> None:
-        self._score = score
+    def on_validation(self, run: Run, score: AnyScore) -> None:
+        self._score = score if isinstance(score, Score) else None
 
     def on_end(self, run: Run) -> None:
         if (score := self._score) and score.top1 - score.mean_per_class >= MISLEADING_GAP:

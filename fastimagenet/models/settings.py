@@ -23,6 +23,7 @@ from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError
 EXPORT_FORMAT = 1
 # An export whose "activation" is "sigmoid" has this one, which versions that would take a softmax refuse.
 MULTI_LABEL_EXPORT_FORMAT = 2
+MULTI_LABEL_PROBLEM = "multi_label_classification"  # transformers' word, which it also reads in timm's config.json
 EXPORT_NAME = "preprocessing.json"
 # Builders' arguments that `build_model` works out for itself.
 _SIZE_OPTIONS = ("img_size", "image_size", "input_size")
@@ -188,6 +189,7 @@ def _of_timm(given: dict[str, Any], _: Location) -> Settings | None:
         from_timm.preprocessing_of(inner) | {"size": inner.get("input_size")},
         arch=from_timm.PREFIX + given["architecture"],
         classes=names if isinstance(names, list) else None,
+        multi_label=given.get("problem_type") == MULTI_LABEL_PROBLEM,
     )
 
 
@@ -213,6 +215,7 @@ def settings_within(content: object, file: str) -> Settings:
             origin=file,
             arch=arch,
             classes=_mmengine_classes(outer),
+            multi_label=args.get("task") == "multilabel",
             is_checkpoint=is_checkpoint,
             transforms_input=not is_checkpoint or any(signs_of_pretraining),
         )

@@ -21,7 +21,7 @@ from fastimagenet.models.initialise import remember
 from fastimagenet.models.layers import HEAD, Tensors, load_fitting, logits_of, mismatches_of
 from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import Weights, converted, read_weights, recognise
-from fastimagenet.models.settings import settings_beside
+from fastimagenet.models.settings import MULTI_LABEL_PROBLEM, settings_beside
 from fastimagenet.models.weight_files import Description
 from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.origin import Origin, read_origin
@@ -171,7 +171,7 @@ def published_by_transformers(name: str, *, for_new_head: bool = False) -> Train
         parts["size"] = from_transformers.size_of(network.config)
         log.warning("%s has no preprocessor_config.json. Assuming ImageNet's usual preprocessing. %s", name, _REMEDY)
     classes = from_transformers.class_names(network.config) if outputs else None
-    is_multi_label = network.config.problem_type == "multi_label_classification" and outputs > 1
+    is_multi_label = network.config.problem_type == MULTI_LABEL_PROBLEM and outputs > 1
     is_multi_label |= bool(exported and exported.multi_label)
     return Trained(network, outputs, classes, None, Preprocessing().replace(**parts), is_multi_label=is_multi_label)
 

@@ -23,13 +23,13 @@ from fastimagenet.data.store.format import Size, parse_size, size_rank, sorted_s
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset
 from fastimagenet.distributed.world import World
-from fastimagenet.errors import UserError
+from fastimagenet.errors import UserError, some_of
 from fastimagenet.inference.options import VAL_BATCH
-from fastimagenet.inference.validation import warn_if_lossy
+from fastimagenet.inference.validation import scored_labels, warn_if_lossy
 from fastimagenet.recipe import Epoch, Phase, Recipe, plan_epochs
 from fastimagenet.runs.inputs import ChosenSize
 from fastimagenet.runs.locate import local_store
-from fastimagenet.runs.metrics import HELD_OUT_NOTICE
+from fastimagenet.runs.metrics import HELD_OUT_NOTICE, Target, measures_for
 
 LONG_RATIO = 1.9  # 16:9 passes, and 2:1 does not
 MOST_LONG_SHARE = 0.25
@@ -76,6 +76,8 @@ class RunData:
         else:
             for each in {each.size: each for each in self.sources if each.split == "val"}.values():
                 warn_if_lossy(each)
+        if store.multi_label and "val" in sizes:
+            _announce_multi_label(next(each for each in self.sources if each.split == "val"))
         self.shards: dict[Phase, list[Shard]] = {}
         self.training: dict[Phase, TrainingPlanner] = {}
         self.validation: dict[Phase, ValidationPlanner] = {}
@@ -144,6 +146,18 @@ class RunData:
                 yield take()
             else:
                 take()
+
+
+def _announce_multi_label(validation: StoredImages) -> None:
+    store = validation.store
+    scored = scored_labels(validation).counts()
+    log.info("The store is multi-label: each class has a sigmoid of its own, and the scores are mAP and micro F1.")
+    for split, counts, effect in (
+        ("training", store.class_sets("train").counts(), "cannot be learnt"),
+        ("validation", scored, "mAP leaves out"),
+    ):
+        if missing := [store.classes[label] for label in np.flatnonzero(counts == 0)]:
+            log.warning("No %s image has %s, which %s.", split, some_of(missing), effect)
 
 
 def _next_batch(batches: Iterator[Batch]) -> Batch:
@@ -239,7 +253,14 @@ def check_processes(recipes: Sequence[Recipe], processes: int) -> None:
 
 def store_for(data: str | Path, recipe: Recipe, run: str | Path | None) -> Store:
     """Return the images that `recipe` trains and validates on, staged first if they are on S3."""
-    return subset(local_store(data, recipe, run), recipe.classes or None, recipe.fraction, recipe.holdout)
+    store = subset(local_store(data, recipe, run), recipe.classes or None, recipe.fraction, recipe.holdout)
+    main, second = measures = measures_for(store.multi_label)
+    if recipe.stop_at and Target.parse(recipe.stop_at).measure not in measures:
+        raise UserError(
+            f'stop_at is "{recipe.stop_at}", and a run on this store measures {main.name} and {second.name}. Give one '
+            f'of those, as with --set stop_at="{main.key}=80", or no target, with --set stop_at=""'
+        )
+    return store
 
 
 def choose_sizes(

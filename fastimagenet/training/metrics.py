@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fastimagenet.inference.validation import Score
+from fastimagenet.inference.validation import AnyScore, MultiLabelScore
 from fastimagenet.models.weight_files import Position
 from fastimagenet.recipe import Epoch
-from fastimagenet.runs.metrics import ENDS_EARLY, TABLE_ROW, Row, console_lines
+from fastimagenet.runs.metrics import ENDS_EARLY, TABLE_ROW, AnyRow, console_lines, measures_for
 from fastimagenet.training.callbacks import Metrics
 from fastimagenet.training.context import OpenRun
 
@@ -23,7 +23,7 @@ class _EpochSoFar:
     steps: int = 0
     finite_steps: int = 0  # that count towards the loss
     loss_sum: float = 0.0
-    score: Score | None = None
+    score: AnyScore | None = None
 
     def add(self, steps: int, loss: float | None, seconds: dict[str, float]) -> None:
         self.seconds.update(seconds)
@@ -40,6 +40,7 @@ class MetricsLog:
         self._context = context
         self._folder = context.checkpointer.folder
         self._rows = context.run.history
+        self._measures = measures_for(context.store.multi_label)
         # Time spent on work that a crash threw away was still spent.
         hours = max([context.saved.position.hours, *(record["hours"] for record in context.saved.metrics)])
         self._origin = context.started - 3600 * hours
@@ -62,7 +63,8 @@ class MetricsLog:
             if (record["kind"], record["epoch"]) == ("steps", position.epoch):
                 self._epoch.add(record["step"] - self._epoch.steps, record.get("loss"), record["seconds"])
         place = {"kind": "start", "epoch": position.epoch, "step": position.step, "hours": self.hours}
-        self.write(place | {"seconds": context.seconds_to_start()})
+        steps = context.remaining[0].steps if context.remaining else None
+        self.write(place | {"epoch_steps": steps, "seconds": context.seconds_to_start()})
         self._lap()
 
     def of_steps(self, epoch: Epoch, done: int, steps: int, values: Mapping[str, float]) -> Metrics:
@@ -75,12 +77,14 @@ class MetricsLog:
         speed = steps * epoch.global_batch / seconds
         return finite | self._place("steps", epoch, done) | {"images_per_second": speed, "seconds": split}
 
-    def add_validation(self, epoch: Epoch, score: Score) -> None:
+    def add_validation(self, epoch: Epoch, score: AnyScore) -> None:
         self._epoch.seconds.update({"validate": self._lap()})
         self._epoch.score = score
         if score.not_finite:
-            log.warning("%d of the scored images gave NaN or infinite outputs, and count as wrong.", score.not_finite)
-        self._rows.append(Row(epoch.number, self.hours, score.top1, score.top5))
+            counted = "get no class" if isinstance(score, MultiLabelScore) else "count as wrong"
+            log.warning("%d of the scored images gave NaN or infinite outputs, and %s.", score.not_finite, counted)
+        figures = (getattr(score, each.key) for each in self._measures)
+        self._rows.append(self._measures.row(epoch.number, self.hours, *figures))
         self._write_table(self._rows[-1:], header=False)
 
     def add_save(self) -> None:
@@ -93,14 +97,14 @@ class MetricsLog:
         sums = self._epoch
         training = sums.seconds["data"] + sums.seconds["compute"]
         score = sums.score
+        class_mean = "macro_f1" if self._context.store.multi_label else "mean_per_class"
         return self._place("epoch", epoch, epoch.steps) | {
             "batch": epoch.phase.batch,
             "loss": sums.loss_sum / sums.finite_steps if sums.finite_steps else None,
             "images_per_second": sums.steps * epoch.global_batch / training if training else None,
-            "top1": score and score.top1,
-            "top5": score and score.top5,
+            **{each.key: score and getattr(score, each.key) for each in self._measures},
             "val_loss": score and score.loss,
-            "mean_per_class": score and score.mean_per_class,
+            class_mean: score and getattr(score, class_mean),
             "skipped_steps": skipped,
             "seconds": sums.seconds,
         }
@@ -133,12 +137,12 @@ class MetricsLog:
             "lr": epoch.rate(done - 1),
         }
 
-    def _write_table(self, new_rows: list[Row], header: bool) -> None:
+    def _write_table(self, new_rows: list[AnyRow], header: bool) -> None:
         flip_averaged = self._context.recipe.flip_average
         if self._folder:
-            self._folder.write_table(self._rows, flip_averaged)
+            self._folder.write_table(self._rows, flip_averaged, self._measures)
         if self._context.world.is_main:
-            print(*console_lines(new_rows, flip_averaged, header=header), sep="\n", flush=True)
+            print(*console_lines(new_rows, flip_averaged, header=header, measures=self._measures), sep="\n", flush=True)
 
 
 def _comes_before(record: Metrics, position: Position) -> bool:

@@ -44,7 +44,8 @@ class TrainingBatch(NamedTuple):
     Attributes:
         images: N x 3 x H x W, normalised, in the recipe's precision.
         targets: The labels or, after mixup or cutmix, each class's share of each image (N x classes).
-        labels: Each image's own label, whatever it was mixed with.
+        labels: Each image's own label, whatever it was mixed with. From a multi-label store it is N x classes, in
+            float32, with 1 for each class that the image has, and `targets` always has that shape too.
         indices: Each image's position among the store's training images.
         epoch, step: The epoch, and the step of the whole run, both counted from 0.
     """
@@ -88,8 +89,44 @@ class RecipeLoss:
         if self._threshold is not None:
             smoothed = (smoothed > self._threshold).to(smoothed.dtype)
         weights = None if weights is None else weights[:, None]
-        total = F.binary_cross_entropy_with_logits(logits, smoothed, weights, reduction="sum")
+        return self._reduced(F.binary_cross_entropy_with_logits(logits, smoothed, weights, reduction="sum"), logits)
+
+    def divergence(self, logits: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
+        """Return the KL divergence of the probabilities that `logits` give from those of a teacher's."""
+        return F.kl_div(F.log_softmax(logits, 1), F.log_softmax(taught, 1), reduction="batchmean", log_target=True)
+
+    def _reduced(self, total: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         return total / (len(logits) if self._sums_classes else logits.numel())
+
+
+class MultiLabelLoss(RecipeLoss):
+    """The built-in objective on a multi-label store: BCE for each class, whatever the recipe's `loss` is."""
+
+    def __init__(self, recipe: Recipe, frequencies: torch.Tensor, class_weights: torch.Tensor | None = None) -> None:
+        super().__init__(recipe, class_weights)
+        self._frequencies = frequencies
+
+    def of_logits(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if self._smoothing:
+            # Towards one half, as in timm, the many classes that an image lacks would outweigh the few that it has.
+            targets = torch.lerp(targets, self._frequencies, self._smoothing)
+        if self._threshold is not None:
+            targets = (targets > self._threshold).to(targets.dtype)
+        total = F.binary_cross_entropy_with_logits(logits, targets, self._class_weights, reduction="sum")
+        return self._reduced(total, logits)
+
+    def divergence(self, logits: torch.Tensor, taught: torch.Tensor) -> torch.Tensor:
+        """Each class is a choice between yes and no, and the divergence is the cross-entropy less the entropy."""
+        against_teacher = partial(F.binary_cross_entropy_with_logits, target=taught.sigmoid(), reduction="none")
+        return self._reduced((against_teacher(logits) - against_teacher(taught)).sum(), logits)
+
+
+def class_frequencies(store: Store) -> torch.Tensor | None:
+    """Return the share of a multi-label store's training images that has each class. It is never quite 0 or 1."""
+    if not store.multi_label:
+        return None
+    sets = store.class_sets("train")
+    return torch.from_numpy((sets.counts() + 0.5) / (len(sets) + 1)).float()
 
 
 def objective_for(
@@ -103,9 +140,15 @@ def objective_for(
                 "it: def objective(network, batch): return loss(network(batch.images).float(), batch.targets)"
             )
         return users_objective(recipe.objective, recipe.objective_options)
-    _check_threshold(recipe, len(store.classes))
-    weights = class_weights_for(recipe, store.labels("train"), len(store.classes))
-    label_loss = RecipeLoss(recipe, None if weights is None else weights.to(world.device))
+    weights = class_weights_for(recipe, store.class_sets("train").labels, len(store.classes))
+    weights = None if weights is None else weights.to(world.device)
+    if (frequencies := class_frequencies(store)) is None:
+        if recipe.loss == "bce":
+            _check_threshold(recipe, 1 / len(store.classes), 1 / len(store.classes))
+        label_loss = RecipeLoss(recipe, weights)
+    else:
+        _check_threshold(recipe, frequencies.min().item(), frequencies.max().item())
+        label_loss = MultiLabelLoss(recipe, frequencies.to(world.device), weights)
     if not recipe.teacher:
         return label_loss
     distillation = Distillation(recipe, label_loss, store.classes, student, resumed)
@@ -132,18 +175,20 @@ def users_objective(reference: str, options: dict[str, Any]) -> Objective:
     return objective
 
 
-def _check_threshold(recipe: Recipe, classes: int) -> None:
-    wrong = recipe.label_smoothing / classes
-    right = 1 - recipe.label_smoothing + wrong
-    if recipe.loss == "bce" and recipe.bce_threshold is not None and not wrong <= recipe.bce_threshold < right:
+def _check_threshold(recipe: Recipe, rarest: float, commonest: float) -> None:
+    """`rarest` and `commonest` are the least and the greatest value that smoothing moves a class's targets towards."""
+    wrong = recipe.label_smoothing * commonest
+    right = 1 - recipe.label_smoothing * (1 - rarest)
+    if recipe.bce_threshold is not None and not wrong <= recipe.bce_threshold < right:
         raise UserError(
-            f"bce_threshold = {recipe.bce_threshold:g} gives every class the same target, so nothing would be learnt. "
+            f"bce_threshold = {recipe.bce_threshold:g} gives images the same target with and without a class, so "
+            "nothing would be learnt. "
             f"With this label_smoothing, put it between {wrong:.3g} and {right:.3g}."
         )
 
 
 def class_weights_for(recipe: Recipe, labels: np.ndarray, classes: int) -> torch.Tensor | None:
-    """Return each class's weight in the loss. "balanced" gives all classes the same total, and images a mean of 1."""
+    """Return each class's weight in the loss. "balanced" gives all classes the same total, and `labels` a mean of 1."""
     if recipe.class_weights == "none":
         return None
     if recipe.class_weights == "balanced":
@@ -287,6 +332,11 @@ class Distillation(nn.Module):
             teacher = load_teacher(size, rect=len(sizes) > 1)
             self.teacher_size = None
         teacher = as_classifier(teacher, recipe.teacher)
+        if isinstance(label_loss, MultiLabelLoss) and not teacher.is_multi_label:
+            raise UserError(
+                f"The store is multi-label, and the teacher {recipe.teacher} chooses one class for each image. "
+                "Fine-tune it on a multi-label store first, with the recipe key pretrained, and distil from that run."
+            )
         self.description = teacher.description
         self._filter = teacher.preprocessing.interpolation
         self.teacher = teacher.network.requires_grad_(False)
@@ -310,9 +360,9 @@ class Distillation(nn.Module):
             )
         taught = logits_of(self.teacher(images)).float()[:, self.outputs]
         logits = logits_of(network(batch.images)).float()
-        student, teacher = (F.log_softmax(each / self.temperature, 1) for each in (logits, taught))
         # The square keeps the gradient's size the same at any temperature.
-        divergence = F.kl_div(student, teacher, reduction="batchmean", log_target=True) * self.temperature**2
+        divergence = self.label_loss.divergence(logits / self.temperature, taught / self.temperature)
+        divergence = divergence * self.temperature**2
         label_loss = self.label_loss.of_logits(logits, batch.targets)
         loss = torch.lerp(label_loss, divergence, self.weight)
         return {"loss": loss, "label_loss": label_loss, "distillation_loss": divergence}

@@ -30,17 +30,23 @@ MIN_CELL = 112
 GAP = 6
 FONT_SIZE = 12
 LINE_HEIGHT = 15
+MOST_LINES = 5
 CPU = World(torch.device("cpu"))
 
 
 class Tile(NamedTuple):
     pixels: np.ndarray
     name: str
-    class_name: str
+    class_name: str | tuple[str, ...]  # all its classes, from a multi-label store
     title: str
     shares: dict[str, float]  # of the classes in its target, the largest first
 
     def captions(self) -> list[str]:
+        if isinstance(self.class_name, tuple):
+            lines = [name if share == 1 else f"{share:.0%} {name}" for name, share in self.shares.items()]
+            if len(lines) > MOST_LINES:
+                lines[MOST_LINES - 1 :] = [f"and {len(lines) - MOST_LINES + 1} more"]
+            return lines or ["(no label)"]
         if list(self.shares) == [self.class_name]:
             return [self.class_name, *filter(None, [self.title])]
         return [f"{share:.0%} {name}" for name, share in self.shares.items()][:2]
@@ -104,13 +110,16 @@ class Preview:
         store = self.images.store
         values = image.detach().permute(1, 2, 0).numpy() * self._preprocessing.std + self._preprocessing.mean
         pixels = (255 * values).round().clip(0, 255).astype(np.uint8)
-        class_name = store.classes[self.images.labels[sample]]
-        shares = {class_name: 1.0}
+        name = store.name_of(self.images.split, sample)
+        shares = {}
         if target.ndim:
-            largest_first = target.argsort(descending=True)[: int(target.count_nonzero())].tolist()
+            largest_first = target.argsort(descending=True, stable=True)[: int(target.count_nonzero())].tolist()
             shares = {store.classes[label]: target[label].item() for label in largest_first}
+        if (sets := self.images.class_sets) is not None:
+            return Tile(pixels, name, tuple(store.classes[label] for label in sets[sample]), "", shares)
+        class_name = store.classes[self.images.labels[sample]]
         title = store.manifest.titles.get(class_name, "")
-        return Tile(pixels, store.name_of(self.images.split, sample), class_name, title, shares)
+        return Tile(pixels, name, class_name, title, shares if target.ndim else {class_name: 1.0})
 
 
 def _plain_recipe(store: Store, split: str) -> Recipe:

@@ -53,7 +53,8 @@ class Loader:
     """Gives batches from a packed store to a training loop of your own.
 
     It takes the place of torchvision's `ImageFolder`, its transforms and the `DataLoader`. A batch is `(images,
-    labels)`, already on `device`. The images are N x 3 x H x W, in the channels_last memory format.
+    labels)`, already on `device`. The images are N x 3 x H x W, in the channels_last memory format. From a
+    multi-label store, `labels` is N x classes, in float32: 1 for each class that an image has, and 0 for the others.
 
     ```python
     loader = fastimagenet.Loader(DATA, split="train", size=128, batch=512, device="cuda")
@@ -92,12 +93,13 @@ class Loader:
             store, and is the same in every epoch and every subset.
         views: The number of random crops of each image. With 2 or more, `images` is a tuple of that many batches, each
             with its own crops, flips and augmentation.
-        classes: The names of the classes to keep. Their labels count from 0 in this order. The default is all.
+        classes: The names of the classes to keep. Their labels count from 0 in this order. The default is all. A
+            multi-label store keeps the images that have none of them.
         fraction: The share of each class's training images to keep. They are the same images for every seed, and
             those of a smaller fraction are among those of a larger one. It does not change validation.
         weights: How often to draw each image. `"balanced"` draws each class equally often. Or give a number for each
             image of the subset, or of the whole split: an image is drawn in proportion to it, and never if it is 0.
-            An epoch keeps its length. It needs `shuffle`.
+            An epoch keeps its length. It needs `shuffle`, and a multi-label store takes only numbers.
         repeats: Repeated augmentation, as by timm's `RepeatAugSampler`. An epoch keeps its length, and shows a part of
             the images this many times each, with different crops and on neighbouring ranks. So the order then depends
             on `batch` and `world_size`. It needs `shuffle` and `augment`.
@@ -135,6 +137,7 @@ class Loader:
 
     Attributes:
         classes: The class names, in the order of their labels.
+        multi_label: Whether the store is multi-label.
         source: The stored size that is read.
         path: Where the pixels are made: `"cpu"`, `"device"`, `"resident"` or `"dali"`.
         num_images: The number of images, on all ranks together.
@@ -239,6 +242,7 @@ class Loader:
         store = subset(Store(user_path(data)), classes, fraction)
         images = StoredImages(store, split, _choose_source(store, split, framing, source, augment))
         self.classes = store.classes
+        self.multi_label = store.multi_label
         self.source = images.size
         self.num_images = len(images)
         self.batch_size = batch
@@ -393,8 +397,9 @@ class Dataset:
 
     @cached_property
     def targets(self) -> torch.Tensor:
-        """The label of each image."""
-        return torch.from_numpy(self._images.labels.astype(np.int64))
+        """The labels of all the images, as batches have them."""
+        labels = torch.from_numpy(self._images.labels_of(np.arange(len(self))))
+        return labels.float() if self._images.store.multi_label else labels
 
     @cached_property
     def indices(self) -> torch.Tensor:
@@ -515,7 +520,7 @@ def _weighted(images: StoredImages, weights: Any) -> WeightedImages:
         )
     if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
         raise UserError("Loader: weights must be finite and 0 or more, and at least one must be above 0.")
-    return WeightedImages(values, images.labels)
+    return images.weighted(values)
 
 
 def _share(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -77,7 +77,7 @@ class Plan:
 
     @property
     def labels(self) -> np.ndarray:
-        return self.images.labels.take(self.samples).astype(np.int64)
+        return self.images.labels_of(self.samples)
 
     @property
     def indices(self) -> np.ndarray:

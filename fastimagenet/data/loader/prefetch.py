@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 class Batch(NamedTuple):
     images: torch.Tensor  # N x 3 x H x W, channels_last
-    labels: torch.Tensor
+    labels: torch.Tensor  # from a multi-label store, N x classes: 1.0 for each class that an image has, and else 0.0
     indices: torch.Tensor  # each image's position in its split of the whole store
     place: Place | None = None
 
@@ -74,7 +74,7 @@ class Prefetcher:
         """Return the next batch, or raise its error. With `__next__`, a StopIteration could pass for the end."""
         batch, ready = self._pending.popleft().result()
         self._top_up()
-        self._transfer.hand_over([batch.images, batch.labels], ready)  # the indices share the labels' memory
+        self._transfer.hand_over([batch.images, batch.labels, batch.indices], ready)
         return batch
 
     def close(self, wait: bool = True) -> None:
@@ -103,7 +103,11 @@ class Prefetcher:
             if reads_file:
                 plan.images.confirm(plan.samples)
             images = augment(pixels, plan, self._normaliser, self._transfer)
-            labels, indices = self._transfer.upload(np.stack([plan.labels, plan.indices]))
+            if plan.images.store.multi_label:
+                labels = self._transfer.upload(plan.labels).float()
+                indices = self._transfer.upload(plan.indices.astype(np.int64))
+            else:
+                labels, indices = self._transfer.upload(np.stack([plan.labels, plan.indices]))
             return Batch(images.permute(0, 3, 1, 2), labels, indices, plan.place), self._transfer.ready_event()
 
     def _reading_ahead(self, plans: Iterable[Plan]) -> Iterator[Plan]:

@@ -21,7 +21,9 @@ class StoredImages:
         self.size = size
         self.name = f"{split}/{size}"  # held-out images share a file with the training ones, but not this
         self.column = store.column(split, size)
-        self.labels = store.labels(split)
+        self.class_sets = store.class_sets(split) if store.multi_label else None
+        if not store.multi_label:
+            _ = self.labels  # damage shows now, and not in a worker
         self.layout = LAYOUTS[str(self.column.encoding)]
         if (outside := first_outside(self.column.index, self.layout, len(self.column.data))) >= 0:
             raise self.damaged(outside)
@@ -38,8 +40,28 @@ class StoredImages:
         return len(self.column)
 
     @cached_property
+    def labels(self) -> np.ndarray:
+        """Each image's one label. A multi-label store refuses this, and has `class_sets`."""
+        return self.store.labels(self.split)
+
+    def labels_of(self, samples: np.ndarray) -> np.ndarray:
+        """Return a label for each of `samples` or, from a multi-label store, a boolean for each class."""
+        if self.class_sets is not None:
+            return self.class_sets.take(samples).multi_hot()
+        return self.labels.take(samples).astype(np.int64)
+
+    def weighted(self, weights: np.ndarray) -> WeightedImages:
+        """Classes that overlap cannot be laid end to end, so a multi-label store's images stay in their order."""
+        return WeightedImages(weights, np.zeros(len(self)) if self.store.multi_label else self.labels)
+
+    @cached_property
     def balanced(self) -> WeightedImages:
-        return WeightedImages(balanced_weights(self.labels), self.labels)
+        if self.store.multi_label:
+            raise UserError(
+                f'"balanced" sampling needs one class for each image, and {self.store.root} is multi-label. In a '
+                'recipe, set class_weights = "balanced" in its place. Give a Loader a weight for each image.'
+            )
+        return self.weighted(balanced_weights(self.labels))
 
     def check(self, samples: np.ndarray) -> None:
         """Call this before reading `samples`, so that no decoder is given damaged bytes."""

@@ -19,6 +19,7 @@ from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.recipe import Recipe
 from fastimagenet.training.data import Shard, shards_per_process
 from fastimagenet.training.kernels.resnet import triton_runs_on
+from fastimagenet.training.mixing import as_shares
 from fastimagenet.training.objective import BatchAugmentation, Objective, RecipeLoss, TrainingBatch, split_terms
 from fastimagenet.training.optimizers import OPTIMIZERS
 from fastimagenet.training.optimizers.base import Scalars, seed_generators
@@ -49,6 +50,7 @@ class Step:
         seed: int,
         *,
         classes: int = 1000,
+        multi_label: bool = False,
         objective: Objective | None = None,
         no_decay: Collection[str] = (),
         preprocessing: Preprocessing | None = None,
@@ -57,6 +59,7 @@ class Step:
         self.world = world
         self.dtype = dtype
         self.classes = classes
+        self.multi_label = multi_label
         no_decay = exempt_from_decay(network, recipe.no_decay, no_decay)
         self.weights = MasterWeights(network, world.device, dtype, rate_factors(network, recipe, classes), no_decay)
         self.network = self.weights.network
@@ -227,7 +230,10 @@ class Step:
         device = self.world.device
         images = torch.randn(count, *shape, 3, device=device, dtype=self.dtype, generator=generator)
         labels = torch.randint(self.classes, (count,), device=device, generator=generator)
-        return Batch(images.permute(0, 3, 1, 2), labels, torch.zeros_like(labels))
+        indices = torch.zeros_like(labels)
+        return Batch(
+            images.permute(0, 3, 1, 2), as_shares(labels, self.classes) if self.multi_label else labels, indices
+        )
 
     def pass_on_noise(self, images: int, size: int) -> Callable[[], None]:
         """Return a forward and backward pass that involves no other rank, so that its failure leaves none waiting."""
