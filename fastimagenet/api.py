@@ -23,7 +23,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.options import Options
 from fastimagenet.recipe import Recipe, override_warnings
 from fastimagenet.runs.locate import recipe_of_run
-from fastimagenet.runs.metrics import Row, best_row
+from fastimagenet.runs.metrics import AnyRow, MultiLabelRow, best_row
 from fastimagenet.trackers import trackers_for
 from fastimagenet.training.callbacks import Callback, CallbackList, EarlyStopping, check_callbacks
 from fastimagenet.training.context import OpenRun
@@ -55,7 +55,29 @@ class Result:
     hours: float
     best_top1: float
     best_epoch: int
-    history: list[Row]
+    history: list[AnyRow]
+
+
+@dataclass(frozen=True)
+class MultiLabelResult:
+    """What `train` returns for a multi-label store. Scores are in percent.
+
+    Attributes:
+        out: The run folder.
+        mean_ap, f1: The last validation's mean average precision and micro-averaged F1, which are those of
+            `model.safetensors`.
+        hours: The run's time up to that validation.
+        best_mean_ap, best_epoch: The best validation, whose weights are in `best.safetensors`.
+        history: The `epoch`, `hours`, `mean_ap` and `f1` of each validation.
+    """
+
+    out: str
+    mean_ap: float
+    f1: float
+    hours: float
+    best_mean_ap: float
+    best_epoch: int
+    history: list[AnyRow]
 
 
 @Options.listed_in
@@ -73,7 +95,7 @@ def train(
     augment: Augment | None = None,
     callbacks: Sequence[Callback] = (),
     **options: Any,
-) -> Result:
+) -> Result | MultiLabelResult:
     """Train a classifier on the store `data`, and keep the run in the folder `out`. The same call resumes it.
 
     It runs in this process, alone or as one of torchrun's ranks. Bad input raises `UserError`. Ctrl-C or SIGTERM saves
@@ -126,7 +148,9 @@ def train(
     last = rows[-1]
     best = context.saved.info.best_of(rows) or best_row(rows)
     assert best
-    return Result(name, last.top1 or 0.0, last.top5 or 0.0, last.hours, best.top1 or 0.0, best.epoch, rows)
+    _, hours, main, second = last
+    result = MultiLabelResult if isinstance(last, MultiLabelRow) else Result
+    return result(name, main or 0.0, second or 0.0, hours, best.main or 0.0, best.epoch, rows)
 
 
 @contextmanager
@@ -144,7 +168,7 @@ def _sole_run() -> Iterator[None]:
         _running.release()
 
 
-def _fit(context: OpenRun, callbacks: Sequence[Callback], trackers: Sequence[Callback]) -> list[Row]:
+def _fit(context: OpenRun, callbacks: Sequence[Callback], trackers: Sequence[Callback]) -> list[AnyRow]:
     """Operations are callbacks like the user's. Return the table."""
     with Progress(visible=context.world.is_main) as progress:
         context.prepare(progress.show)

@@ -360,15 +360,15 @@ class RecipeKeys(_Table):
     patience: int = Field(
         0, ge=0, description="the number of validations without gain that ends the run, or 0 for none"
     )
-    """Finish after this many validations in a row without a better top-1."""
+    """Finish after this many validations in a row without a better top-1, or mAP on a multi-label store."""
     flip_average: bool = Field(False, description=_SWITCH)
     """Average each image's outputs with those of its mirror image. Every table and report then says so."""
     val_every: int = Field(1, ge=1, description="a whole number of epochs from 1")
     """The epochs between validations. The last epoch is always validated."""
     stop_at: str = Field(
         "",
-        pattern=r"^(top[15]=(100|[1-9][0-9]?(\.[0-9]+)?))?$",
-        description='a target in percent, such as "top5=93" or "top1=75.9", or "" for none',
+        pattern=r"^((top[15]|mean_ap|f1)=(100|[1-9][0-9]?(\.[0-9]+)?))?$",
+        description='a target in percent, such as "top5=93", "top1=75.9" or "mean_ap=80", or "" for none',
     )
     """Finish at the first validation that reaches this accuracy."""
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from fastimagenet.data.store.format import SplitBy
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
-from fastimagenet.runs.metrics import Row, best_row
+from fastimagenet.runs.metrics import AnyRow, best_row
 from fastimagenet.user_code import source_files
 
 CONTINUED = "continue_from"
@@ -122,7 +122,7 @@ class RunInfo(Inputs):
         first = self.starts[0]
         return first.get("id") or hashlib.sha256(f"{self.identity()} {first['time']}".encode()).hexdigest()[:16]
 
-    def best_of(self, rows: Sequence[Row]) -> Row | None:
+    def best_of(self, rows: Sequence[AnyRow]) -> AnyRow | None:
         """The row of best.safetensors. Epochs from another run, or from a version without that file, do not count."""
         first = min((start["epoch"] for start in self.starts if "epoch" in start), default=None)
         return best_row(row for row in rows if first is not None and row.epoch >= first)

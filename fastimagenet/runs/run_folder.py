@@ -15,7 +15,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.runs.metrics import Record, Row, format_line, format_tsv, parse_lines
+from fastimagenet.runs.metrics import (
+    SINGLE_LABEL,
+    AnyRow,
+    Measures,
+    Record,
+    format_line,
+    format_tsv,
+    parse_lines,
+    parse_tsv,
+)
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, load_checked, with_checksum
 from fastimagenet.utils.files import PARTIAL_SUFFIX, HeldFolder, write_atomically
 
@@ -172,14 +181,15 @@ class RunFolder:
         _write_checked(self.info_path, {"format": FORMAT, **info.model_dump()})
         write_atomically(self.recipe_path, info.recipe)
 
-    def write_table(self, rows: Sequence[Row], flip_averaged: bool = False) -> None:
-        write_atomically(self.table_path, format_tsv(rows, flip_averaged, self._held_out))
+    def write_table(
+        self, rows: Sequence[AnyRow], flip_averaged: bool = False, measures: Measures = SINGLE_LABEL
+    ) -> None:
+        write_atomically(self.table_path, format_tsv(rows, flip_averaged, self._held_out, measures))
 
-    def read_table(self) -> list[Row]:
+    def read_table(self) -> list[AnyRow]:
         """Return the rows of log.tsv, or none if it is missing or damaged."""
         try:
-            lines = map(str.split, filter(None, self.table_path.read_text().splitlines()[1:]))
-            return [Row(int(epoch), *map(float, figures[:3])) for epoch, *figures in lines]
+            return parse_tsv(self.table_path.read_text())
         except (FileNotFoundError, ValueError, TypeError):
             return []
 

@@ -29,7 +29,7 @@ from fastimagenet.models.weight_files import (
 from fastimagenet.recipe import Recipe
 from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.locate import local_copy, local_path_of, writing_run
-from fastimagenet.runs.metrics import Record, Row, first_wrong_row
+from fastimagenet.runs.metrics import AnyRow, Record, first_wrong_row
 from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, RunFolder, record_divergence
 
 KEPT = 2  # so that a damaged newest one is not the end of the run
@@ -48,7 +48,7 @@ class SavedRun:
     metrics: list[Record]
     checkpoint: Checkpoint | None = None
     checkpoint_name: str | None = None
-    final_table: list[Row] | None = None  # if it has the final weights
+    final_table: list[AnyRow] | None = None  # if it has the final weights
     finished: bool = False  # on every machine
 
     @property
