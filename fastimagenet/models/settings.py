@@ -215,7 +215,6 @@ def settings_within(content: object, file: str) -> Settings:
             origin=file,
             arch=arch,
             classes=_mmengine_classes(outer),
-            multi_label=args.get("task") == "multilabel",
             is_checkpoint=is_checkpoint,
             transforms_input=not is_checkpoint or any(signs_of_pretraining),
         )

@@ -55,7 +55,8 @@ def examine(
         if recipe is None:
             return Diagnosis(machines, check_machines(machines, None))
         if has_recipe:
-            recipe = fit_to_world(recipe, world, options.rescale).model_copy(update={"pretrained": False})
+            recipe = fit_to_world(recipe, world, options.rescale, bool(store and store.multi_label))
+            recipe = recipe.model_copy(update={"pretrained": False})
         context = RunContext(recipe, options, world, held, store, has_network=has_recipe)
         model = TimedModel(context) if has_recipe else None
         start = world.greatest(time.monotonic() - started)
