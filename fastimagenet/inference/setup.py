@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from pydantic import ValidationError
+from torch import nn
 
 from fastimagenet.data.loader.plans import Plan
 from fastimagenet.data.loader.prefetch import Prefetcher, make_renderer
@@ -16,7 +17,9 @@ from fastimagenet.data.store.format import Size, parse_size
 from fastimagenet.data.store.reader import Store
 from fastimagenet.errors import UserError
 from fastimagenet.inference.options import InferenceOptions
+from fastimagenet.inference.validation import logits_for
 from fastimagenet.models.failures import explained
+from fastimagenet.models.fine_tuning import head_layer
 from fastimagenet.models.layers import DTYPES, cast_network
 from fastimagenet.models.matching import require_same_appearance
 from fastimagenet.models.preprocessing import Parts, Preprocessing, checked_parts
@@ -24,6 +27,8 @@ from fastimagenet.models.trained import as_classifier, load_trained
 from fastimagenet.recipe.checks import scale_fault
 from fastimagenet.runs.locate import staged
 from fastimagenet.utils.console import CountingProgress
+
+_FOR_FEATURES = "For its features, end the network with an nn.Linear that takes one vector a picture."
 
 
 class InferenceSetup:
@@ -90,6 +95,36 @@ class InferenceSetup:
         shape = "rectangular" if self.rect else "centre"
         flips = ", flip-averaged" if self.flip_average else ""
         return f"{shape} crops of {self.trained.size} pixels{flips} ({self.preprocessing.in_words()})"
+
+
+class FeatureReader:
+    """Runs a set-up's network, and gives the input of its head. A backbone's outputs are its features."""
+
+    def __init__(self, setup: InferenceSetup) -> None:
+        self._setup = setup
+        self._head_inputs = list[torch.Tensor]()
+        if classes := setup.trained.outputs:
+            head = head_layer(setup.network, 1 if setup.trained.is_binary else classes)
+            if head is None:
+                raise UserError(f"The network has no layer with {classes} outputs to be its head. {_FOR_FEATURES}")
+            head.register_forward_pre_hook(self._keep_head_input)
+
+    @torch.no_grad()
+    def read(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the network's outputs and the features, in fp32."""
+        self._head_inputs.clear()
+        outputs = logits_for(self._setup.network, images, self._setup.flip_average)
+        if not self._setup.trained.outputs:
+            self._head_inputs.append(outputs.mean((2, 3)) if outputs.ndim == 4 else outputs)
+        if not self._head_inputs or any(each.shape[:-1] != (len(images),) for each in self._head_inputs):
+            raise UserError(f"The network does not call its head with one vector for each picture. {_FOR_FEATURES}")
+        # The head runs again for the mirror image, and in a spiking network for each time step.
+        return outputs, torch.stack(self._head_inputs).mean(0)
+
+    def _keep_head_input(self, head: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
+        for features in arguments[:1]:
+            features = features.to(torch.float32, copy=True)
+            self._head_inputs.append(features.mean((2, 3)) if isinstance(head, nn.Conv2d) else features)
 
 
 def _given_preprocessing(options: InferenceOptions) -> Parts:

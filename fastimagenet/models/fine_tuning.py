@@ -33,6 +33,14 @@ def head_names(network: nn.Module, classes: int) -> list[str]:
     return [name for name in network.state_dict() if name.startswith(tuple(f"{head}." for head in heads))]
 
 
+def head_layer(network: nn.Module, classes: int) -> nn.Module | None:
+    """Return the layer of the head that gives the class scores, or the first if there are two, as in DeiT."""
+    state = network.state_dict()
+    rows = (name for name in head_names(network, classes) if state[name].ndim > 1 and len(state[name]) == classes)
+    name = next(rows, None)
+    return None if name is None else network.get_submodule(name.rpartition(".")[0].partition(".parametrizations.")[0])
+
+
 def head_module(head: Sequence[str]) -> str:
     """Return the outermost module around the `head`, such as MobileNet's `classifier`, if it is named for one."""
     outermost = next(iter(head), "").partition(".")[0]
