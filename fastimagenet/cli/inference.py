@@ -217,7 +217,7 @@ def predict(
     top: Annotated[
         int | None,
         typer.Option(
-            "--top", "--top-k", min=1, metavar="K", help="Classes a picture.  [default: 5, and any others above 50%]"
+            "--top", "--top-k", min=1, metavar="K", help="Classes a picture.  [default: 5, or all a picture's labels]"
         ),
     ] = None,
     as_json: Json = False,

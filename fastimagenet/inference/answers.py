@@ -133,6 +133,7 @@ class MultiLabelAnswers(_ScoredImages):
     """Each array has a row for each image that was scored, and a column for each of `classes`."""
 
     labels: np.ndarray = field(repr=False)  # whether the image has the class
+    given: np.ndarray = field(repr=False)  # whether the network says so
     logits: np.ndarray = field(repr=False)  # a whole row is NaN if any of its outputs was not finite
     average_precision: dict[str, float] = field(repr=False)
 
@@ -142,11 +143,11 @@ class MultiLabelAnswers(_ScoredImages):
 
     @cached_property
     def missed(self) -> np.ndarray:
-        return self.labels & ~(self.logits > 0)
+        return self.labels & ~self.given
 
     @cached_property
     def extra(self) -> np.ndarray:
-        return ~self.labels & (self.logits > 0)
+        return ~self.labels & self.given
 
     def mistakes(self) -> np.ndarray:
         """Return the rows with a missed or an extra label, by how sure the network was of the worst of those."""

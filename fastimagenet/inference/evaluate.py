@@ -18,6 +18,7 @@ from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.distributed.world import World, join_world
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.inference.answers import NO_ANSWER, Answers, MultiLabelAnswers, RightLabelsScore
+from fastimagenet.inference.average_precision import THRESHOLD
 from fastimagenet.inference.options import InferenceOptions
 from fastimagenet.inference.right_labels import match_labels, read_labels_file
 from fastimagenet.inference.setup import InferenceSetup
@@ -60,9 +61,9 @@ class MultiLabelEvaluation(MultiLabelScore):
     """What `evaluate` returns for a multi-label store: a `MultiLabelScore` with some more attributes.
 
     Attributes:
-        answers: The images' `names`, and the arrays `labels`, `probabilities`, `missed` and `extra`, which have a row
-            for each image and a column for each of `classes`. `answers.mistakes()` gives the rows with a missed or an
-            extra label, most confident first.
+        answers: The images' `names`, and the arrays `labels`, `probabilities`, `given`, `missed` and `extra`, which
+            have a row for each image and a column for each of `classes`. `answers.mistakes()` gives the rows with a
+            missed or an extra label, most confident first.
         left_out: How many validation images the weights had trained on. No figure counts them.
         subset: The classes that were scored, if the weights were trained on only some of the store's. Otherwise None.
     """
@@ -204,7 +205,7 @@ def _evaluate_multi_label(setup: InferenceSetup, images: StoredImages, world: Wo
     labels = store.class_sets("val").multi_hot()
     result = MultiLabelEvaluation(*score)
     result.answers = MultiLabelAnswers(
-        store.root.absolute(), images.size, store.classes, indices, labels, logits, score.per_class
+        store.root.absolute(), images.size, store.classes, indices, labels, logits > THRESHOLD, logits, score.per_class
     )
     return result
 

@@ -14,7 +14,6 @@ from typing import IO, Any, NamedTuple, get_args
 import numpy as np
 import torch
 from PIL import Image
-from torch import nn
 
 from fastimagenet.data.loader.stored import StoredImages
 from fastimagenet.data.store.format import Exif
@@ -22,19 +21,18 @@ from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.errors import UserError
 from fastimagenet.inference.answers import class_titles, short_titles
+from fastimagenet.inference.average_precision import THRESHOLD
 from fastimagenet.inference.inputs import Given, Input, LoosePictures, find_pictures, is_store, stored_inputs
 from fastimagenet.inference.options import InferenceOptions
-from fastimagenet.inference.setup import InferenceSetup
+from fastimagenet.inference.setup import FeatureReader, InferenceSetup
 from fastimagenet.inference.sigmoids import with_sigmoids
 from fastimagenet.inference.validation import logits_for, tuning_if
-from fastimagenet.models.fine_tuning import head_names
 from fastimagenet.models.matching import listed_names, names_in_store, own_names
 from fastimagenet.runs.locate import find_store
 from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.files import checked_file, require_distinct, writing_atomically
 
 DEFAULT_TOP = 5
-_NO_FEATURES = "Leave out --features, or end the network with an nn.Linear that takes one vector a picture."
 
 log = logging.getLogger(__name__)
 
@@ -257,12 +255,7 @@ class _Predictor:
         self._setup = setup
         self._top = top
         self._arrays = arrays
-        self._head_inputs = list[torch.Tensor]()
-        if "features" in arrays and (classes := setup.trained.outputs):
-            if not (head := head_names(setup.network, 1 if setup.trained.is_binary else classes)):
-                raise UserError(f"The network has no layer with {classes} outputs to be its head. {_NO_FEATURES}")
-            name = head[0].rpartition(".")[0].partition(".parametrizations.")[0]
-            setup.network.get_submodule(name).register_forward_pre_hook(self._keep_head_input)
+        self._reader = FeatureReader(setup) if "features" in arrays else None
 
     def over(self, inputs: Iterable[Input]) -> Iterator[dict[int, _Answer]]:
         """Yield each batch's answers, by the pictures' positions."""
@@ -282,44 +275,31 @@ class _Predictor:
 
     @torch.no_grad()
     def _compute(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        self._head_inputs.clear()
         trained = self._setup.trained
-        logits = logits_for(self._setup.network, images, self._setup.flip_average)
+        results = {}
+        if self._reader:
+            logits, results["features"] = self._reader.read(images)
+        else:
+            logits = logits_for(self._setup.network, images, self._setup.flip_average)
         if not trained.outputs:
-            features = logits.mean((2, 3)) if logits.ndim == 4 else logits
-            none = features[:, :0]
-            return {
-                "best": none,
-                "probabilities": none,
-                "finite": features.isfinite().flatten(1).all(1),
-                "features": features,
-            }
+            none = results["features"][:, :0]
+            return results | {"best": none, "probabilities": none, "finite": results["features"].isfinite().all(1)}
         if logits.shape != (len(images), trained.outputs):
             raise UserError(
                 f"The network returned scores of shape {list(logits.shape)} for {len(images)} pictures, and its "
                 f"weights have {trained.outputs} classes. Return one score for each picture and class."
             )
-        results = {"finite": logits.isfinite().all(1)}
+        results["finite"] = logits.isfinite().all(1)
         if trained.is_multi_label:
             ranked, best = logits.sort(dim=1, descending=True, stable=True)
-            results |= {"best": best, "probabilities": ranked.sigmoid(), "labels": (logits > 0).sum(1)}
+            results |= {"best": best, "probabilities": ranked.sigmoid(), "labels": (logits > THRESHOLD).sum(1)}
         else:
             # Of five at least, so that a tie goes as it does in validation.
             best = logits.topk(min(max(self._top, 5), trained.outputs)).indices[:, : self._top].contiguous()
             results |= {"best": best, "probabilities": logits.softmax(1).gather(1, best)}
         if "logits" in self._arrays:
             results["logits"] = logits
-        if "features" in self._arrays:
-            if not self._head_inputs or any(each.shape[:-1] != (len(images),) for each in self._head_inputs):
-                raise UserError(f"The network does not call its head with one vector for each picture. {_NO_FEATURES}")
-            # The head runs again for the mirror image, and in a spiking network for each time step.
-            results["features"] = torch.stack(self._head_inputs).mean(0)
         return results
-
-    def _keep_head_input(self, head: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
-        for features in arguments[:1]:
-            features = features.to(torch.float32, copy=True)
-            self._head_inputs.append(features.mean((2, 3)) if isinstance(head, nn.Conv2d) else features)
 
     def _answers(
         self,

@@ -22,7 +22,7 @@ from fastimagenet.models.build import library_of
 from fastimagenet.models.from_transformers import Pooled
 from fastimagenet.models.layers import logits_of
 from fastimagenet.models.preprocessing import Preprocessing
-from fastimagenet.models.settings import EXPORT_FORMAT, EXPORT_NAME, MULTI_LABEL_EXPORT_FORMAT
+from fastimagenet.models.settings import EXPORT_FORMAT, EXPORT_NAME, MULTI_LABEL_EXPORT_FORMAT, MULTI_LABEL_PROBLEM
 from fastimagenet.models.trained import Trained, load_trained
 from fastimagenet.models.weight_files import Description, with_checksums
 from fastimagenet.runs import TRAINED_ON_KEY
@@ -143,7 +143,7 @@ def _about(trained: Trained, described: Description, arch: str) -> dict[str, Any
 
 def _problem_type(about: dict[str, Any]) -> str | None:
     """The pipeline of transformers chooses its activation by this, for a model of timm's too."""
-    return "multi_label_classification" if about["activation"] == "sigmoid" else None
+    return MULTI_LABEL_PROBLEM if about["activation"] == "sigmoid" else None
 
 
 def _write_stock_files(trained: Trained, about: dict[str, Any], trained_on: str, folder: Path) -> None:

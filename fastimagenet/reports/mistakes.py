@@ -155,7 +155,9 @@ def _single_label(answers: Answers) -> _Contents:
     for row in mistakes:
         of_pair.get((labels[row], first[row]), []).append(row)
     pictured_too = chain(
-        islice((row for row in mistakes if row in answers.right_labels and not answers.accepted(row)[0]), PICTURES_A_SCORE),
+        islice(
+            (row for row in mistakes if row in answers.right_labels and not answers.accepted(row)[0]), PICTURES_A_SCORE
+        ),
         islice((row for row in mistakes if labels[row] == first[row]), PICTURES_A_SCORE),
         (row for rows in of_pair.values() for row in rows[:PICTURES_A_PAIR]),
     )
