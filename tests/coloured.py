@@ -8,6 +8,7 @@ from torch import nn
 
 from fastimagenet.data.sources.detect import open_source
 from fastimagenet.data.store.pack import pack
+from fastimagenet.models.weight_files import Description, write_tensors
 
 RED, GREEN, BLUE = (200, 20, 10), (10, 200, 20), (20, 10, 200)
 
@@ -34,3 +35,18 @@ def colour_weights(folder, classes, of_colours=(0, 1, 2)):
     config = {"architecture": "mine", "label_names": list(classes), "mean": [0.5] * 3, "std": [0.5] * 3}
     (folder / "config.json").write_text(json.dumps(config))
     return "--weights", folder / "weights.pth", "--arch", "coloured:by_colour", "--size", 8, "--device", "cpu"
+
+
+def our_colour_weights(folder, classes, **keys):
+    """As `colour_weights`, but as a run of ours describes them. Outputs 0, 1 and 2 answer to the colours."""
+    tensors = {"2.weight": 2 * torch.eye(len(classes), 3), "2.bias": torch.zeros(len(classes))}
+    keys |= {
+        "val_size": 8,
+        "built_for": 8,
+        "val_source": "full",
+        "rect_val": False,
+        "mean": [0.5] * 3,
+        "std": [0.5] * 3,
+    }
+    write_tensors(folder / "ours.safetensors", tensors, Description(arch="coloured:by_colour", classes=classes, **keys))
+    return "--weights", folder / "ours.safetensors", "--arch", "coloured:by_colour", "--device", "cpu"

@@ -154,13 +154,10 @@ def _single_label(answers: Answers) -> _Contents:
     of_pair: dict[tuple[int, int], list[int]] = {pair[:2]: [] for pair in answers.confusions()[:PAIRS_WITH_PICTURES]}
     for row in mistakes:
         of_pair.get((labels[row], first[row]), []).append(row)
-    pictured_too = chain(
-        islice(
-            (row for row in mistakes if row in answers.right_labels and not answers.accepted(row)[0]), PICTURES_A_SCORE
-        ),
-        islice((row for row in mistakes if labels[row] == first[row]), PICTURES_A_SCORE),
-        (row for rows in of_pair.values() for row in rows[:PICTURES_A_PAIR]),
-    )
+    by_file = [row for row in mistakes if row in answers.right_labels and not answers.accepted(row)[0]]
+    only_by_file = [row for row in by_file if labels[row] == first[row]]
+    for_pairs = (row for rows in of_pair.values() for row in rows[:PICTURES_A_PAIR])
+    pictured_too = chain(by_file[:PICTURES_A_SCORE], only_by_file[:PICTURES_A_SCORE], for_pairs)
     classes = [[row.label, row.images, round(row.top1, 3), round(row.top5, 3)] for row in answers.by_class()]
     return _Contents([*answers.classes, *others], classes, mistakes, described, lambda row: [labels[row]], pictured_too)
 
