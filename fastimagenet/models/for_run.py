@@ -16,9 +16,17 @@ from fastimagenet.errors import UserError, some_of
 from fastimagenet.models import from_timm, from_torchvision, from_transformers
 from fastimagenet.models.blurpool import FILTER_NAME, add_blurpool, blurpool_in
 from fastimagenet.models.build import build_model, is_object, library_of
-from fastimagenet.models.fine_tuning import freeze, head_module, head_names, set_training_mode, spared_from_decay
+from fastimagenet.models.fine_tuning import (
+    freeze,
+    head_layer,
+    head_module,
+    head_names,
+    set_training_mode,
+    spared_from_decay,
+)
 from fastimagenet.models.initialise import LoadedWeights, closing_norms, init_bce_bias, init_bn0, init_class_token
 from fastimagenet.models.layers import TRAINING_ONLY, Tensors, batch_norms, load_fitting, mismatches_of
+from fastimagenet.models.matching import shared_outputs
 from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import class_dependent_names, converted, read_weights, recognise
 from fastimagenet.models.recomputing import enable_checkpointing
@@ -39,9 +47,17 @@ class Model(NamedTuple):
 
 
 def model_for_run(
-    recipe: Recipe, classes: list[str], seed: int, world: World, resumed: Description | None = None
+    recipe: Recipe,
+    classes: list[str],
+    seed: int,
+    world: World,
+    resumed: Description | None = None,
+    frequencies: torch.Tensor | None = None,
 ) -> Model:
-    """Build the recipe's network. If the run is `resumed`, its checkpoint brings the weights afterwards."""
+    """Build the recipe's network. If the run is `resumed`, its checkpoint brings the weights afterwards.
+
+    `frequencies` are those of the classes of a multi-label store.
+    """
     size = recipe.phases[-1].val_size
     rectangles = any(phase.rect_val for phase in recipe.phases)
     given = _parts_in(recipe)
@@ -64,7 +80,7 @@ def model_for_run(
             "The network's outputs are for other classes than the run's, or in another order, so it starts with a "
             'wrong head. For a new head, give its weights as pretrained = "FILE".'
         )
-    brought = {} if resumed else _initialise(network, recipe, len(classes), build)
+    brought = {} if resumed else _initialise(network, recipe, len(classes), build, frequencies)
     preprocessing = start.preprocessing if start else Preprocessing().replace(**brought)
     if found and recipe.pretrained:
         _load_pretrained(network, found, recipe, classes, size)
@@ -146,7 +162,7 @@ def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: 
 
 
 def _load_pretrained(network: nn.Module, found: _Pretrained, recipe: Recipe, classes: list[str], size: int) -> None:
-    """Give `network` the pretrained tensors. Its head starts afresh unless theirs is for the same classes."""
+    """Give `network` the pretrained tensors. Its head starts afresh for the classes that theirs does not know."""
     expected = network.state_dict()
     options = found.variant | recipe.arch_options
     offered = {
@@ -176,11 +192,24 @@ def _load_pretrained(network: nn.Module, found: _Pretrained, recipe: Recipe, cla
         )
     if not mismatches and found.classes in (None, classes):
         head = []
-    log.info(
-        "Starting from pretrained weights, with %s.",
-        f"a new head for {len(classes)} classes" if head else "their own head",
-    )
+    is_torchvisions = recipe.pretrained is True and library_of(recipe.arch) == "torchvision"
+    names = from_torchvision.imagenet_words() if is_torchvisions else found.classes or []
+    known = shared_outputs(names, classes)
+    how = f"a new head for {len(classes)} classes" if head else "their own head"
+    if known and head and all(_has_row_for_each(name, offered, len(names), expected, len(classes)) for name in head):
+        how = f"their head's rows for {len(known)} of the {len(classes)} classes"
+        for name in head:
+            expected[name][list(known)] = offered[name][list(known.values())].to(expected[name].dtype)
+    log.info("Starting from pretrained weights, with %s.", how)
     load_fitting(network, {name: each for name, each in offered.items() if name not in head})
+
+
+def _has_row_for_each(name: str, offered: Tensors, their_classes: int, expected: Tensors, classes: int) -> bool:
+    """Whether this part of both heads has a row for each class, and the rows take the same features."""
+    if name not in offered or name not in expected:
+        return False
+    row = expected[name].shape[1:]
+    return (offered[name].shape, expected[name].shape) == ((their_classes, *row), (classes, *row))
 
 
 def _parts_in(recipe: Recipe) -> Parts:
@@ -192,7 +221,9 @@ def _parts_in(recipe: Recipe) -> Parts:
     return {name: value for name, value in parts.items() if value is not None}
 
 
-def _initialise(network: nn.Module, recipe: Recipe, classes: int, build: Callable[[], nn.Module]) -> Parts:
+def _initialise(
+    network: nn.Module, recipe: Recipe, classes: int, build: Callable[[], nn.Module], frequencies: torch.Tensor | None
+) -> Parts:
     """Apply the recipe's initialisation, but never to weights that the user brought. Return what those expect."""
     loaded = LoadedWeights(network, build)
 
@@ -213,6 +244,10 @@ def _initialise(network: nn.Module, recipe: Recipe, classes: int, build: Callabl
             init_bn0(network)
     if recipe.class_token_std and not recipe.pretrained:
         init_class_token(network, recipe.class_token_std, has_loaded)
-    if recipe.loss == "bce" and recipe.bce_bias:
+    if recipe.bce_bias and frequencies is not None:
+        head = head_layer(network, classes)
+        if isinstance(head, nn.Linear | nn.Conv2d) and head.bias is not None and not has_loaded([head]):
+            head.bias.detach().copy_(frequencies.logit())
+    elif recipe.bce_bias and recipe.loss == "bce":
         init_bce_bias(network, classes, has_loaded)
     return declared

@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 
 def outputs_by_class(classes: list[str], needed: Collection[str], trained: Trained) -> dict[str, int]:
     """Return the output for each of the `needed` among a store's `classes`. What is only assumed gets a warning."""
-    counts = Counter(trained.classes or ())
-    named = {name: output for output, name in enumerate(trained.classes or ()) if counts[name] == 1}
+    named = _outputs_by_name(trained.classes or [])
     if not (unknown := [name for name in needed if name not in named]):
         if classes != trained.classes:
             log.info("The store's classes are matched to the network's %d outputs by name.", trained.outputs)
@@ -57,6 +56,21 @@ def outputs_by_class(classes: list[str], needed: Collection[str], trained: Train
         f"{some_of(unknown, 3)}, which the weights do not name. Pack the images with --classes FILE, "
         "listing the network's classes in its order."
     )
+
+
+def shared_outputs(names: list[str], classes: list[str]) -> dict[int, int]:
+    """Return, for the label of each of `classes` that some weights know, its output among their `names`."""
+    if any(map(imagenet.WNID.fullmatch, classes)) and _has_imagenets_words(names):
+        with suppress(UserError):  # timm, which has the list, is not installed
+            names = names[: -imagenet.CLASSES] + from_timm.imagenet_classes()
+    named = _outputs_by_name(names)
+    return {label: named[name] for label, name in enumerate(classes) if name in named}
+
+
+def _outputs_by_name(names: list[str]) -> dict[str, int]:
+    """A name that two outputs have tells neither."""
+    counts = Counter(names)
+    return {name: output for output, name in enumerate(names) if counts[name] == 1}
 
 
 def _has_imagenets_words(names: list[str]) -> bool:
@@ -105,7 +119,7 @@ def listed_names(trained: Trained, classes: str | os.PathLike[str] | Sequence[st
 
 def names_in_store(trained: Trained, store: Store, split: str) -> list[str]:
     """Name the outputs as `evaluate` matches them. Unlike there, a store of other classes is no error."""
-    present = [store.classes[label] for label in np.unique(store.labels(split))]
+    present = [store.classes[label] for label in np.flatnonzero(store.class_sets(split).counts())]
     try:
         return output_names(trained, outputs_by_class(store.classes, present, trained))
     except UserError:
