@@ -6,23 +6,28 @@ from typing import TYPE_CHECKING, Any
 from fastimagenet.errors import DivergedError, StoppedError, UserError
 
 if TYPE_CHECKING:
-    from fastimagenet.api import Result, train
+    from fastimagenet.api import MultiLabelResult, Result, train
     from fastimagenet.data.loader.loader import Loader
     from fastimagenet.data.prepare import pack
     from fastimagenet.inference.evaluate import evaluate
-    from fastimagenet.inference.predict import Prediction, predict
-    from fastimagenet.inference.validation import Score
+    from fastimagenet.inference.predict import MultiLabelPrediction, Prediction, predict
+    from fastimagenet.inference.validation import MultiLabelScore, Score
     from fastimagenet.models.trained import load_model
     from fastimagenet.recipe import Recipe
     from fastimagenet.training.callbacks import Callback, Run
     from fastimagenet.training.objective import TrainingBatch
+    from fastimagenet.training.probe import ProbeResult, probe
 
 __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "DivergedError",
     "Loader",
+    "MultiLabelPrediction",
+    "MultiLabelResult",
+    "MultiLabelScore",
     "Prediction",
+    "ProbeResult",
     "Recipe",
     "Result",
     "Run",
@@ -35,6 +40,7 @@ __all__ = [
     "load_model",
     "pack",
     "predict",
+    "probe",
     "train",
 ]
 
@@ -42,7 +48,11 @@ __all__ = [
 _MODULES = {
     "Callback": "training.callbacks",
     "Loader": "data.loader.loader",
+    "MultiLabelPrediction": "inference.predict",
+    "MultiLabelResult": "api",
+    "MultiLabelScore": "inference.validation",
     "Prediction": "inference.predict",
+    "ProbeResult": "training.probe",
     "Recipe": "recipe",
     "Result": "api",
     "Run": "training.callbacks",
@@ -52,6 +62,7 @@ _MODULES = {
     "load_model": "models.trained",
     "pack": "data.prepare",
     "predict": "inference.predict",
+    "probe": "training.probe",
     "train": "api",
 }
 

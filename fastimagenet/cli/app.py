@@ -13,6 +13,7 @@ from fastimagenet.cli import (
     launch,
     legacy,
     prep,
+    probe,
     report,
     schedule,
     sweep,
@@ -37,6 +38,7 @@ app.command()(sweep.sweep)
 app.add_typer(launch.app, name="launch")
 app.command()(inference.evaluate)
 app.command()(inference.predict)
+app.command()(probe.probe)
 app.command()(export.export)
 app.command(context_settings=legacy.PASS_ON)(legacy.legacy)
 app.command()(report.report)

@@ -177,6 +177,14 @@ def converted(tensors: Tensors, network: Any) -> Tensors:
     return read | strays | {name: tensors[name] for name in unread if name in tensors}
 
 
+def remove_pooler_layer(backbone: nn.Module) -> None:
+    """Make a ViT return its class token, as its classifier and DINO take it, without the tanh layer that follows."""
+    pooler = getattr(backbone, "pooler", None)
+    if isinstance(pooler, nn.Module) and hasattr(pooler, "dense"):
+        pooler.dense = nn.Identity()
+        pooler.activation = nn.Identity()
+
+
 def freeze_unused(network: nn.Module, size: int) -> None:
     """Some models keep parameters from their pretraining, such as a mask token, that classifying never reads."""
     trained = [each for each in network.parameters() if each.requires_grad]
