@@ -6,10 +6,12 @@ job that a launcher sends. `evaluate` and `predict` declare theirs in the same w
 
 import inspect
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from fastimagenet.distributed.ranks import DEFAULT_TIMEOUT, DeviceChoice
 from fastimagenet.errors import UserError, did_you_mean
@@ -73,7 +75,13 @@ class Options(BaseOptions):
         default=False, description="Keep the batch a process and scale the rate, not the global batch."
     )
     continue_from: str | None = Field(
-        default=None, title="CHECKPOINT", description="Begin where another run's checkpoint is."
+        default=None, title="RUN", description="Begin at another run's newest checkpoint, or at this checkpoint file."
+    )
+    cool_down: int | None = Field(
+        default=None,
+        ge=1,
+        title="EPOCHS",
+        description="With --continue-from, lower the rate to 0 over this many epochs, and end there.",
     )
     device: Device = "auto"
     workers: Workers = None
@@ -98,6 +106,12 @@ class Options(BaseOptions):
         default=None, ge=1, title="STEPS", description="Steps between metrics.  [default: 50; 10 on a CPU]"
     )
     checkpoint_minutes: float = Field(default=10.0, ge=0, description="Save this often, as well as after each epoch.")
+    keep_epochs: Sequence[int] | str | None = Field(
+        default=None, title="A,B", description="Keep the checkpoints after this many epochs in RUN/kept, as in 30,60."
+    )
+    keep_every: int | None = Field(
+        default=None, ge=1, title="EPOCHS", description="Keep a checkpoint in RUN/kept after every so many epochs."
+    )
     watch_spot: bool = Field(
         default=False, description="On an EC2 spot instance, save and stop at its interruption notice."
     )
@@ -117,6 +131,27 @@ class Options(BaseOptions):
     @classmethod
     def _path_as_text(cls, value: Any) -> Any:
         return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("keep_epochs", mode="before")
+    @classmethod
+    def _epochs_as_typed(cls, epochs: Any) -> str | None:
+        """A launcher passes them on as one word."""
+        if epochs is None:
+            return None
+        is_list = isinstance(epochs, Iterable) and not isinstance(epochs, str)
+        text = ",".join(map(str, epochs)) if is_list else str(epochs)
+        if not re.fullmatch(r"\s*([1-9][0-9]{0,8}\s*(,\s*|$))*", text):
+            raise PydanticCustomError("epochs", "Give whole numbers of epochs from 1, such as 30,60")
+        return text
+
+    @property
+    def listed_epochs(self) -> list[int]:
+        """Those of `keep_epochs`."""
+        return [int(each) for each in re.findall("[0-9]+", str(self.keep_epochs or ""))]
+
+    def keeps(self, epochs: int) -> bool:
+        """Whether to keep the checkpoint after that many epochs."""
+        return epochs in self.listed_epochs or bool(self.keep_every and epochs % self.keep_every == 0)
 
     @staticmethod
     def _advice_on_unknown(name: str, value: object) -> str:

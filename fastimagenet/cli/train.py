@@ -1,16 +1,20 @@
 """`fastimagenet train`"""
 
 import gc
+import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 
 from fastimagenet.cli.arguments import SCHEDULE, DataAnywhere, Epochs, Overrides, taking_options
+from fastimagenet.distributed.ranks import under_torchrun
+from fastimagenet.errors import UserError
 from fastimagenet.options import TRAIN_OPTIONS, Options
+from fastimagenet.runs import LongerRunError
 
 
 @taking_options(TRAIN_OPTIONS)
@@ -34,7 +38,7 @@ def train(
     Example: fastimagenet train /data/packed --schedule dawn-1-machine --out runs/first
     """
     keywords: dict[str, Any] = dict(options, exit_when_stuck=True, started=time.monotonic())
-    with _loading_libraries():
+    with loading_libraries():
         from fastimagenet.data.loader.kernel_cache import start_compiling
         from fastimagenet.recipe import load_recipe
         from fastimagenet.runs.locate import find_store
@@ -48,7 +52,37 @@ def train(
 
 
 @contextmanager
-def _loading_libraries() -> Iterator[None]:
+def completing_advice(typed: Sequence[str]) -> Iterator[None]:
+    """Turn the options that would lengthen a run into a whole command. torchrun's own words are not known here."""
+    try:
+        yield
+    except LongerRunError as error:
+        cause, _, added = str(error).partition(LongerRunError.ADD)
+        if any(word.partition("=")[0] == "--cool-down" for word in typed):
+            raise UserError(f"{cause.rpartition('. To ')[0]}. For a longer cool-down, choose another --out.") from None
+        if under_torchrun() or typed[0] == "legacy":
+            raise
+        end = typed.index("--") if "--" in typed else len(typed)
+        words = [
+            "fastimagenet",
+            *_without(("--out", "--continue-from"), typed[:end]),
+            *shlex.split(added),
+            *typed[end:],
+        ]
+        raise UserError(f"{cause}use:\n  {shlex.join(words)}") from None
+
+
+def _without(options: Sequence[str], typed: Sequence[str]) -> Iterator[str]:
+    words = iter(typed)
+    for word in words:
+        if word in options:
+            next(words)
+        elif word.partition("=")[0] not in options:
+            yield word
+
+
+@contextmanager
+def loading_libraries() -> Iterator[None]:
     """Keep the garbage collector off torch's and numba's objects, which last as long as the process.
 
     Visiting them again and again, and once more at exit, takes about two seconds.

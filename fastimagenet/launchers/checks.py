@@ -8,7 +8,8 @@ from fastimagenet.data.store.subset import subset
 from fastimagenet.errors import UserError
 from fastimagenet.launchers.job import Job
 from fastimagenet.recipe import Recipe
-from fastimagenet.runs.inputs import code_name
+from fastimagenet.runs.continuing import find_parent, recipe_from, recorded_parent
+from fastimagenet.runs.inputs import RunInfo, code_name
 from fastimagenet.runs.locate import find_run_info, find_store, sizes_to_read, staged
 from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in, without_seen
 from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, WEIGHTS_NAME
@@ -24,8 +25,10 @@ def check_job(job: Job, recipe: Recipe, processes: int | None) -> None:
     store = find_store(job.data)
     run = job.run if job.command == "train" else None
     info = find_run_info(run) if run else None
-    if info and not job.options.rescale:
-        info.require_same(job.run, recipe, job.seed, store.fingerprint)
+    if info:
+        require_same_run(job, recipe, info, store.fingerprint)
+    elif run:
+        _check_parent(job, recipe)
     sizes_to_read(store, recipe, run)
     if run:
         named = weights_named_in(recipe, continues=bool(job.options.continue_from))
@@ -35,6 +38,20 @@ def check_job(job: Job, recipe: Recipe, processes: int | None) -> None:
             catalogs = staged(job.data, store, dict.fromkeys(store.manifest.splits, ()))
             require_unseen_images(recipe, catalogs, origins)
     require_batches_to_share(job, [recipe], processes)
+
+
+def require_same_run(job: Job, recipe: Recipe, info: RunInfo, data_fingerprint: str | None) -> None:
+    """With --rescale only the ranks know the recipe, and with --cool-down from another checkpoint."""
+    parent = recorded_parent(job.options, [info])
+    if not job.options.rescale and (parent or not job.options.cool_down):
+        info.require_same(job.run, recipe_from(parent, recipe, job.options), job.seed, data_fingerprint)
+
+
+def _check_parent(job: Job, recipe: Recipe) -> None:
+    """A path that is not here may be on the first machine."""
+    address = job.options.continue_from
+    if not address or location_of(address).remote or location_of(address).exists():
+        recipe_from(find_parent(job.options, ()), recipe, job.options)
 
 
 def require_batches_to_share(job: Job, recipes: Sequence[Recipe], processes: int | None) -> None:

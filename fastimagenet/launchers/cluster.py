@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fastimagenet.errors import UserError, printable
 from fastimagenet.launchers import code
-from fastimagenet.launchers.checks import check_job
+from fastimagenet.launchers.checks import check_job, require_same_run
 from fastimagenet.launchers.config import Cluster, Ec2, Slurm, Ssh
 from fastimagenet.launchers.ec2.launch import Ec2Launcher
 from fastimagenet.launchers.fleet import Fleet
@@ -101,8 +101,8 @@ def _checked(cluster: Cluster, job: Job) -> Job:
         check_job(job, recipe, cluster.processes())
     elif (
         trains
-        and not (location_of(job.run).remote or location_of(job.data).remote or job.options.rescale)
+        and not (location_of(job.run).remote or location_of(job.data).remote)
         and (info := find_run_info(job.run))
     ):
-        info.require_same(job.run, recipe, job.seed, None)
+        require_same_run(job, recipe, info, None)
     return job

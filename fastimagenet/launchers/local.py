@@ -5,17 +5,19 @@ import os
 import shlex
 
 from fastimagenet.errors import UserError, printable
-from fastimagenet.launchers.checks import check_job
+from fastimagenet.launchers.checks import check_job, require_same_run
 from fastimagenet.launchers.job import Job, NodePlace
 from fastimagenet.recipe import Recipe
-from fastimagenet.runs.locate import find_store, local_store, recipe_of_run
+from fastimagenet.runs.locate import find_run_info, find_store, local_store, recipe_of_run
 
 log = logging.getLogger(__name__)
 
 
 def launch_here(job: Job, *, dry_run: bool) -> None:
     recipe = recipe_of_run(job.run, job.schedule, job.overrides or (), job.epochs)
-    find_store(job.data)  # before the seconds that importing torch takes
+    store = find_store(job.data)  # before the seconds that importing torch takes
+    if job.command == "train" and (info := find_run_info(job.run)):
+        require_same_run(job, recipe, info, store.fingerprint)
     if not dry_run:
         stage(job, recipe)
         run_ranks(job)

@@ -10,6 +10,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from fastimagenet.errors import StoppedError, TransientError, UserError, some_of
@@ -29,7 +30,7 @@ from fastimagenet.launchers.ssh import (
     only_warnings,
 )
 from fastimagenet.recipe import parse_recipe
-from fastimagenet.runs.run_folder import RunFolder
+from fastimagenet.runs.run_folder import RunFolder, is_run_file
 from fastimagenet.storage import location_of
 from fastimagenet.utils.files import user_path
 from fastimagenet.utils.processes import undisturbed
@@ -196,6 +197,8 @@ class SshLauncher:
         address, self._processes_each = _check_hosts(hosts, job)
         if self._copies:
             self._copies.send_if_ahead(self.statuses())
+        if parent := _run_here_of(job.options.continue_from):
+            RunCopies(parent, parent).send_if_ahead(on_each(hosts, lambda host: host.ask("status", run=parent)))
         if location_of(job.data).remote:
             log.info("Staging %s on every node.", job.data)
             on_all(hosts, lambda host: host.ask("stage", None, job=job.model_dump()))
@@ -212,6 +215,15 @@ class SshLauncher:
             raise
         log.info("Started on %s, meeting at %s:%d.", some_of(host.name for host in hosts), address, job.port)
         return offsets
+
+
+def _run_here_of(address: str | None) -> str | None:
+    """Return the run folder on this machine that `address` is, or is a checkpoint of."""
+    if not address or location_of(address).remote:
+        return None
+    path = Path(address)
+    folder = path.parent.parent if is_run_file(f"{path.parent.name}/{path.name}") else path
+    return str(folder) if RunFolder(user_path(folder)).info_path.exists() else None
 
 
 def _state_of(host: Host, status: dict[str, Any] | UserError) -> StatusRow:

@@ -14,7 +14,7 @@ _ADAPTIVE_RATE_LIMIT = 0.1
 _LARGEST_STD = 10
 _WITH_SECOND_MOMENT = ("adamw", "muon", "lamb", "schedule-free-adamw")
 _WITHOUT_NESTEROV = ("adamw", "lamb", "schedule-free-adamw")
-_MOST_IDLE_SHARE = 0.25
+MOST_IDLE_SHARE = 0.25
 
 
 def contradictions(recipe: RecipeKeys) -> Iterator[str]:
@@ -23,6 +23,10 @@ def contradictions(recipe: RecipeKeys) -> Iterator[str]:
         yield f"warmup_epochs is {recipe.warmup_epochs:g}, and the run has {recipe.epochs} epochs. Make it fewer."
     if recipe.warmup_length + recipe.cooldown_epochs >= recipe.epochs and recipe.cooldown_epochs:
         yield f"The warm-up and cooldown_epochs leave none of the run's {recipe.epochs} epochs. Make them fewer."
+    if recipe.decay_epochs and recipe.lr_shape == "step":
+        yield 'decay_epochs is the length of a smooth decay. For lr_shape = "step", list the drops in lr_steps.'
+    if recipe.decay_epochs and recipe.decay_begins < round(recipe.warmup_length, 6):
+        yield f"The warm-up and decay_epochs do not fit in the run's {recipe.epochs} epochs. Make them fewer."
     if recipe.crop_ratio[0] > recipe.crop_ratio[1]:
         yield f"crop_ratio has the greater number first. Write {sorted(recipe.crop_ratio)}."
     if recipe.auto_augment:
@@ -81,7 +85,8 @@ def likely_mistakes(recipe: RecipeKeys) -> Iterator[str]:
     for number, phase in enumerate(recipe.phases, 1):
         if phase.source != "full" and (size := max(phase.sizes())) > phase.source:
             yield f"Phase {number} enlarges every crop: its size {size} is above its source {phase.source}."
-    if recipe.lr_shape != "constant" and any(phase.lr[0] != phase.lr[1] for phase in recipe.phases):
+    shaped = recipe.phases[-1:] if recipe.decay_epochs else recipe.phases
+    if (recipe.lr_shape != "constant" or recipe.decay_epochs) and any(each.lr[0] != each.lr[1] for each in shaped):
         yield "lr_shape multiplies the phases' own ramps. For the shape alone, give every phase the peak as its lr."
     if recipe.freeze and not recipe.pretrained and not is_reference(recipe.arch):
         yield "freeze keeps weights at their random start, since nothing is pretrained. Add pretrained = true."
@@ -93,6 +98,8 @@ def likely_mistakes(recipe: RecipeKeys) -> Iterator[str]:
     if recipe.optimizer == "schedule-free-adamw":
         if recipe.lr_shape != "constant":
             yield 'schedule-free-adamw is meant for a rate that does not decay. Set lr_shape = "constant".'
+        if recipe.decay_epochs:
+            yield "schedule-free-adamw is meant for a rate that does not decay. Set decay_epochs = 0."
         if recipe.phases[-1].lr[1] < recipe.peak_rate:
             yield "schedule-free-adamw is meant for a rate that does not decay. Give every phase the peak as its lr."
         if not recipe.warmup_length and recipe.phases[0].lr[0] >= recipe.peak_rate:
@@ -103,13 +110,13 @@ def likely_mistakes(recipe: RecipeKeys) -> Iterator[str]:
         yield f"lr_steps has epoch {late[0]:g}, and the run ends at {recipe.epochs}."
     if recipe.mix_off_epoch >= recipe.epochs:
         yield f"mix_off_epoch is {recipe.mix_off_epoch}, and the run ends at {recipe.epochs}."
-    idle = {"epoch-start": 1, "previous-epoch": 2}.get(recipe.lr_at, 0)
-    if recipe.warmup_length and idle > _MOST_IDLE_SHARE * recipe.epochs:
+    idle = recipe.idle_epochs
+    if idle > MOST_IDLE_SHARE * recipe.epochs:
         yield (
             f'With lr_at = "{recipe.lr_at}", {min(idle / recipe.epochs, 1):.0%} of this short run stays at the rate at '
             'which the warm-up starts. Set lr_at = "step-end".'
         )
-    elif idle and 0 < recipe.warmup_length < 1:
+    elif idle and recipe.warmup_length < 1:
         yield (
             f'With lr_at = "{recipe.lr_at}" the rate moves once an epoch, so a warm-up of {recipe.warmup_length:.2g} '
             'epochs is one jump to the full rate. Set lr_at = "step-end".'
@@ -118,7 +125,7 @@ def likely_mistakes(recipe: RecipeKeys) -> Iterator[str]:
 
 
 def _without_effect(recipe: RecipeKeys) -> Iterator[str]:
-    decays = recipe.lr_shape not in ("constant", "step")
+    decays = recipe.lr_shape not in ("constant", "step") or recipe.decay_epochs
     needs = {
         **dict.fromkeys(("lr_floor", "cooldown_epochs"), ("an lr_shape that decays", decays)),
         **dict.fromkeys(("warmup_start", "warmup_mode"), ("warmup_epochs", recipe.warmup_length)),

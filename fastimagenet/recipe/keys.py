@@ -240,6 +240,9 @@ class RecipeKeys(_Table):
     """With `"prefix"` the decay begins where the warm-up ends. With `"overlap"` it begins with the run, and the warm-up
     hides its first part, as in timm. `"inclusive"` is a prefix that reaches `lr` one step sooner, as in ConvNeXt.
     `"constant"` is a prefix that stays at `warmup_start`."""
+    decay_epochs: float = Field(0.0, ge=0, description="a number above 0, or 0 to decay from the warm-up on")
+    """The rate stays at `lr` after the warm-up, and decays only in this many epochs at the end. That decay moves at
+    every step, and is linear unless `lr_shape` is `"cosine"` or `"polynomial"`."""
     cooldown_epochs: float = Field(0.0, ge=0, description="a number that is 0 or more")
     """The decay ends this long before the run does, and the rate then stays at `lr_floor`. Unlike timm's, these epochs
     are part of the phases'."""
@@ -404,6 +407,16 @@ class RecipeKeys(_Table):
     def warmup_length(self) -> float:
         """In epochs."""
         return self.warmup_epochs or (self.epochs / 2 if self.lr_shape == "triangular" else 0.0)
+
+    @property
+    def decay_begins(self) -> float:
+        """The epochs before the decay of a recipe that has `decay_epochs`."""
+        return round(self.epochs - self.cooldown_epochs - self.decay_epochs, 6)
+
+    @property
+    def idle_epochs(self) -> int:
+        """The epochs that `lr_at` keeps at the rate at which the warm-up starts."""
+        return {"epoch-start": 1, "previous-epoch": 2}.get(self.lr_at, 0) if self.warmup_length else 0
 
     @property
     def cost(self) -> float:

@@ -129,9 +129,14 @@ def _lr_shape(recipe: Recipe, epoch: int, step: int, steps: int) -> float:
         risen = min(now / rise, 1.0) if rise > 0 and recipe.warmup_mode != "constant" else 0.0
         return recipe.warmup_start + (1 - recipe.warmup_start) * risen
     begin = 0.0 if recipe.warmup_mode == "overlap" else warmup
+    if recipe.decay_epochs:
+        begin = recipe.decay_begins
+        now = epoch + (step + (recipe.lr_at != "step-start")) / steps  # or a decay of one epoch would be none
+        if now <= begin:
+            return 1.0  # exactly, whatever the floor
     left = max(1 - (now - begin) / (recipe.epochs - recipe.cooldown_epochs - begin), 0.0)
     match recipe.lr_shape:
-        case "constant":
+        case "constant" if not recipe.decay_epochs:
             return 1.0
         case "step":
             # A step that ends with an epoch still belongs to it.
@@ -141,6 +146,6 @@ def _lr_shape(recipe: Recipe, epoch: int, step: int, steps: int) -> float:
             height = (1 - math.cos(math.pi * left)) / 2
         case "polynomial":
             height = left**recipe.lr_power
-        case "linear" | "triangular":
+        case _:
             height = left
     return recipe.lr_floor + (1 - recipe.lr_floor) * height

@@ -9,12 +9,14 @@ from typing import Any, Self, SupportsIndex
 from pydantic import BaseModel
 
 from fastimagenet.errors import did_you_mean
-from fastimagenet.recipe.checks import likely_mistakes, scale_fault
+from fastimagenet.recipe.checks import MOST_IDLE_SHARE, likely_mistakes, scale_fault
 from fastimagenet.recipe.keys import MAX_EPOCHS, RecipeError, RecipeKeys
 from fastimagenet.recipe.written import Overrides, changes_in, dump_recipe, fill_recipe, read_toml
 from fastimagenet.utils.files import user_path
 
 MAX_RECIPE_BYTES = 1 << 20
+# A shorter warm-up has no room for a stair between its first rate and the full one.
+_LEAST_WARMUP_BY_EPOCH = 2
 
 
 class Recipe(RecipeKeys):
@@ -77,6 +79,7 @@ class Recipe(RecipeKeys):
         changes: dict[str, Any] = {
             "phases": tuple(phases),
             "warmup_epochs": round(self.warmup_epochs * factor, 9),
+            "decay_epochs": round(self.decay_epochs * factor, 9),
             "cooldown_epochs": round(self.cooldown_epochs * factor, 9),
             "lr_steps": tuple(round(epoch * factor, 9) for epoch in self.lr_steps),
         }
@@ -84,6 +87,9 @@ class Recipe(RecipeKeys):
             changes["mix_off_epoch"] = max(int(self.mix_off_epoch * factor + 0.5), 1)
         if self.ema_warmup not in ("ramp", "power"):  # or a short run's average would hardly leave its start
             changes["ema"] = self.ema ** (1 / factor)
+        loses_warmup = self.warmup_length * factor < _LEAST_WARMUP_BY_EPOCH
+        if factor < 1 and self.idle_epochs and (loses_warmup or self.idle_epochs > MOST_IDLE_SHARE * epochs):
+            changes["lr_at"] = "step-end"
         return self.model_copy(update=changes)
 
     def warnings(self) -> list[str]:
@@ -91,11 +97,13 @@ class Recipe(RecipeKeys):
 
     def differences(self, other: "Recipe") -> list[str]:
         """What changes from this recipe to `other`, in words."""
-        if len(self.phases) != len(other.phases):
-            return [f"{len(self.phases)} phases, now {len(other.phases)}"]
         tables: list[tuple[str, BaseModel, BaseModel]] = [("", self, other)]
-        tables += [(f"phase {n} ", *pair) for n, pair in enumerate(zip(self.phases, other.phases, strict=True), 1)]
-        return [
+        if len(self.phases) == len(other.phases):
+            counts = []
+            tables += [(f"phase {n} ", *pair) for n, pair in enumerate(zip(self.phases, other.phases, strict=True), 1)]
+        else:
+            counts = [f"{len(self.phases)} phases, now {len(other.phases)}"]
+        return counts + [
             f"{place}{key} was {value}, now {getattr(new, key)}"
             for place, old, new in tables
             for key, value in old
@@ -108,7 +116,7 @@ def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs
     if isinstance(schedule, Recipe):
         recipe = parse_recipe(dump_recipe(schedule), overrides=overrides) if overrides else schedule
         recipe.check_scale("recipe")
-        return recipe if epochs is None else recipe.stretched(epochs)
+        return _stretched_as_asked(recipe, overrides, epochs)
     if isinstance(schedule, Mapping):
         raise RecipeError("A recipe cannot be a dict. Give its keys to fastimagenet.Recipe, as Recipe(**keys).")
     builtins = builtin_recipes()
@@ -127,7 +135,15 @@ def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs
         raise RecipeError(f"{path} is not UTF-8 text. Save it again with the encoding UTF-8.") from None
     recipe = parse_recipe(text, str(schedule), overrides, path.parent)
     recipe.check_scale(str(schedule))
-    return recipe if epochs is None else recipe.stretched(epochs)
+    return _stretched_as_asked(recipe, overrides, epochs)
+
+
+def _stretched_as_asked(recipe: Recipe, overrides: Overrides, epochs: int | None) -> Recipe:
+    """An lr_at that is given beside `epochs` is meant for that length."""
+    if epochs is None:
+        return recipe
+    is_given = any(key == "lr_at" for _, key, _ in changes_in(overrides))
+    return recipe.stretched(epochs).model_copy(update={"lr_at": recipe.lr_at} if is_given else {})
 
 
 def parse_recipe(text: str, origin: str = "recipe", overrides: Overrides = (), folder: Path = Path()) -> Recipe:
@@ -163,7 +179,7 @@ def override_warnings(schedule: str | Path | Recipe, overrides: Overrides) -> li
             f"{', '.join(map(str, unmatched))} and not the rate, which costs accuracy. Change ranks and batch in "
             "inverse proportion, or scale lr as well."
         )
-    lacks_decay = after.lr_shape == "constant" and after.optimizer != "schedule-free-adamw"
+    lacks_decay = after.lr_shape == "constant" and not after.decay_epochs and after.optimizer != "schedule-free-adamw"
     if "lr" in keys and lacks_decay and len({phase.lr for phase in before.phases}) > 1:
         warnings.append(
             f"{setting} lr applies to each phase, in place of the recipe's warm-up and decay. To keep a decay, add "

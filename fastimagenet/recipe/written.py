@@ -172,7 +172,10 @@ def _check_keys(keys: Iterable[str], allowed: list[str], place: str, *, in_toml:
             raise RecipeError(f"{place}: {key!r} belongs to a phase. Move it {where}.")
         word = str(key).lower()
         known = [*TOP_KEYS, *PHASE_KEYS, "phase" if in_toml else "phases"]
-        advice = did_you_mean(_KNOWN_AS.get(word, word), known) or f" The keys here are {', '.join(allowed)}."
+        advice = (
+            did_you_mean(_KNOWN_AS.get(word, word.partition(".")[0]), known)
+            or f" The keys here are {', '.join(allowed)}."
+        )
         raise RecipeError(f"{place}: unknown key {key!r}.{advice}")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,11 @@ from pydantic import BaseModel, Field
 from fastimagenet.data.store.format import SplitBy
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
+from fastimagenet.recipe.continuing import only_lengthens
+from fastimagenet.runs import LongerRunError
 from fastimagenet.runs.metrics import AnyRow, best_row
+from fastimagenet.runs.run_folder import CHECKPOINTS_NAME
+from fastimagenet.storage import location_of
 from fastimagenet.user_code import source_files
 
 CONTINUED = "continue_from"
@@ -75,9 +80,19 @@ class Inputs(BaseModel):
         """Compare what a command says. Without a `seed`, a run has that of the checkpoint that it continues, or 0."""
         if seed is None:
             seed = self.seed if self.continued_from else 0
-        if changes := parse_recipe(self.recipe, f"{folder}/run.json").differences(recipe):
+        stored = parse_recipe(self.recipe, f"{folder}/run.json")
+        same_data = data_fingerprint in (None, self.data_fingerprint)
+        if same_data and only_lengthens(stored, recipe) and location_of(folder).exists(CHECKPOINTS_NAME):
+            location = location_of(folder)
+            stem = location.absolute if location.address.endswith(".") else location.address
+            words = [f"--out={stem}-{recipe.epochs}-epochs", f"--continue-from={location.address}"]
+            raise LongerRunError(
+                f"{folder} holds a run with a different recipe, of {stored.epochs} epochs and not {recipe.epochs}. To "
+                f"go on from its newest checkpoint as a new run, {LongerRunError.ADD}{shlex.join(words)}"
+            )
+        if changes := stored.differences(recipe):
             other = f"a different recipe ({some_of(changes, 12)})"
-        elif data_fingerprint not in (None, self.data_fingerprint):
+        elif not same_data:
             other = "a different data set"
         elif self.seed != seed:
             other = f"a different seed ({self.seed}, not {seed})"

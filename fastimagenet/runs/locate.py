@@ -18,7 +18,14 @@ from fastimagenet.recipe.written import Overrides
 from fastimagenet.runs import COPIED_BACK_VARIABLE
 from fastimagenet.runs.inputs import RunInfo
 from fastimagenet.runs.mirror import Mirror
-from fastimagenet.runs.run_folder import INFO_NAME, WEIGHTS_NAME, RunFolder, has_final_weights, is_run_file, parse_info
+from fastimagenet.runs.run_folder import (
+    INFO_NAME,
+    WEIGHTS_NAME,
+    RunFolder,
+    has_final_weights,
+    is_needed_to_resume,
+    parse_info,
+)
 from fastimagenet.storage import location_of
 from fastimagenet.utils.files import sole_writer, user_path
 
@@ -81,11 +88,16 @@ def recipe_of_run(
         return load_recipe(load_recipe(version, overrides, epochs), references or {})
 
     recipe = load(schedule)
-    if run and (versions := earlier_versions(schedule)) and (info := find_run_info(run)):
+    versions = earlier_versions(schedule)
+    # A run that an earlier release shortened has kept the lr_at of its recipe.
+    written_lr_at = load_recipe(schedule, overrides).lr_at if epochs else recipe.lr_at
+    if run and (versions or written_lr_at != recipe.lr_at) and (info := find_run_info(run)):
         stored = parse_recipe(info.recipe)
         for version in [schedule, *versions]:
             with suppress(RecipeError):  # the overrides may not fit this version
                 candidate = load(version)
+                if stored.lr_at == written_lr_at:
+                    candidate = candidate.model_copy(update={"lr_at": stored.lr_at})
                 if stored == (candidate if candidate.ranks == stored.ranks else candidate.rescaled(stored.ranks)):
                     if candidate != recipe:
                         log.info("%s has changed since this run began. The run keeps its own recipe.", schedule)
@@ -140,7 +152,7 @@ def local_copy(address: str) -> Iterator[Path]:
     """Yield a local path to a file, or to a run folder with its final weights or else all that it has."""
 
     def wanted(names: list[str]) -> list[str]:
-        return [WEIGHTS_NAME] if WEIGHTS_NAME in names else list(filter(is_run_file, names))
+        return [WEIGHTS_NAME] if WEIGHTS_NAME in names else list(filter(is_needed_to_resume, names))
 
     with ExitStack() as own:
         held, copies = _downloads.get() or (own, {})

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from fastimagenet.errors import LostPeerError, TransientError, UserError
-from fastimagenet.runs.run_folder import RunFolder, is_run_file
+from fastimagenet.runs.run_folder import RunFolder, is_needed_to_resume, is_run_file
 from fastimagenet.storage import scratch_folder
 from fastimagenet.storage.s3 import ConflictError, S3Prefix
 from fastimagenet.utils.files import sole_writer
@@ -54,7 +54,7 @@ class Mirror:
             held.callback(shutil.rmtree, self.folder.root.parent)
             with contextlib.suppress(UserError):  # it takes permissions that a run can do without
                 self._remote.abort_uploads(is_run_file)
-            for name in filter(is_run_file, self._remote.names()):
+            for name in filter(is_needed_to_resume, self._remote.names()):
                 self._remote.download(name, self.folder.root / name)
                 self._uploaded[name] = _stamp(self.folder.root / name)
             self._held = held.pop_all()

@@ -41,6 +41,7 @@ TABLE_NAME = "log.tsv"
 DIVERGED_NAME = "diverged.json"
 WEIGHTS_NAME = "model.safetensors"
 CHECKPOINTS_NAME = "checkpoints"
+KEPT_NAME = "kept"  # checkpoints that the user chose, which nothing deletes
 CONSOLE_LOG = "console.log"  # what a run printed, if a sweep started it; a copy leaves it behind
 _RECIPE_NAME = "schedule.toml"
 _METRICS_NAME = "metrics.jsonl"
@@ -50,12 +51,14 @@ _BEST_NAME = "best.safetensors"
 RECORD_FILES = (INFO_NAME, _RECIPE_NAME, _METRICS_NAME, TABLE_NAME, DIVERGED_NAME)  # the small ones, in text
 # Exactly the names that a run writes, since files with such names are deleted when they are old.
 _CHECKPOINT = r"checkpoints/epoch-([0-9]{5}|[1-9][0-9]{5,})-step-([0-9]{7}|[1-9][0-9]{7,})\.safetensors"
+_KEPT = r"kept/epoch-[0-9]{5}\.safetensors"
 # All that a copy of a run holds, in the order in which to copy it: run.json marks a run, the weights a finished one.
 _FILES = (
     *map(re.escape, (*RECORD_FILES, _TRACE_NAME, _MLFLOW_NAME)),
     r"tensorboard/events\.out\.tfevents\.[\w.-]+",
     r"wandb/offline-run-[\w-]+/run-[\w-]+\.wandb",
     re.escape(_BEST_NAME),
+    _KEPT,
     _CHECKPOINT,
     re.escape(WEIGHTS_NAME),
 )
@@ -64,6 +67,15 @@ _MAX_HEADER_BYTES = 100_000_000  # safetensors' limit
 
 def is_run_file(name: str) -> bool:
     return any(re.fullmatch(pattern, name) for pattern in _FILES)
+
+
+def is_checkpoint(name: str) -> bool:
+    return bool(re.fullmatch(_CHECKPOINT, name))
+
+
+def is_needed_to_resume(name: str) -> bool:
+    """Kept checkpoints are not, and may be many times the size of the rest."""
+    return is_run_file(name) and not re.fullmatch(_KEPT, name)
 
 
 class _Member:
@@ -134,10 +146,13 @@ class RunFolder:
     def checkpoints(self) -> list[Path]:
         """Return the run's own checkpoints, the oldest first."""
         paths = self.checkpoints_path.glob("*")
-        return sorted(path for path in paths if re.fullmatch(_CHECKPOINT, f"{path.parent.name}/{path.name}"))
+        return sorted(path for path in paths if is_checkpoint(f"{path.parent.name}/{path.name}"))
 
     def checkpoint_path(self, epoch: int, step: int) -> Path:
         return self.checkpoints_path / f"epoch-{epoch:05}-step-{step:07}.safetensors"
+
+    def kept_path(self, epochs: int) -> Path:
+        return self.root / KEPT_NAME / f"epoch-{epochs:05}.safetensors"
 
     def keep_checkpoints(self, kept: Collection[Path]) -> None:
         """Delete the other checkpoints, and half-written ones. A file under any other name is the user's."""
@@ -156,9 +171,9 @@ class RunFolder:
 
     def delete_outdated(self, arrived: Collection[str]) -> None:
         """Delete what the files of a newer copy have made untrue. A machine that joined late may lack the rest."""
-        has_checkpoint = any(re.fullmatch(_CHECKPOINT, name) for name in arrived)
+        has_checkpoint = any(map(is_checkpoint, arrived))
         for name in set(self.file_names()).difference(arrived):
-            if name == DIVERGED_NAME or (has_checkpoint and re.fullmatch(_CHECKPOINT, name)):
+            if name == DIVERGED_NAME or (has_checkpoint and is_checkpoint(name)):
                 (self.root / name).unlink()
 
     def read_info(self) -> "RunInfo | None":
@@ -166,7 +181,8 @@ class RunFolder:
         if self.info_path.exists():
             return parse_info(self.info_path.read_bytes(), self.name)
         ours = (self.recipe_path, self.table_path, self.metrics_path, self.weights_path, self.checkpoints_path)
-        if taken := [path.name for path in ours if path.exists()]:
+        kept = [name for name in self.file_names() if not is_needed_to_resume(name)]
+        if taken := [path.name for path in ours if path.exists()] + kept:
             raise UserError(f"{self.name} is not a run folder but has {some_of(taken)}. Choose another --out.")
         return None
 

@@ -32,7 +32,7 @@ from fastimagenet.runs.locate import local_copy, local_path_of, writing_run
 from fastimagenet.runs.metrics import AnyRow, Record, first_wrong_row
 from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, RunFolder, record_divergence
 
-KEPT = 2  # so that a damaged newest one is not the end of the run
+NEWEST = 2  # so that a damaged newest one is not the end of the run
 
 Tensors = dict[str, torch.Tensor]
 
@@ -68,11 +68,15 @@ class Checkpointer:
     checkpoint is written while training goes on, and a failed write is raised by the next call.
     """
 
-    def __init__(self, out: str | Path, world: World, minutes: float = 0) -> None:
+    def __init__(
+        self, out: str | Path, world: World, minutes: float = 0, keeps: Callable[[int], bool] = lambda _: False
+    ) -> None:
+        """`keeps` says whether the checkpoint after that many epochs stays for good."""
         self.folder: RunFolder | None = None
         self._out = out
         self._world = world
         self._minutes = minutes
+        self._keeps = keeps
         self._last_saved = time.monotonic()
         self._publish: Callable[[], None] = lambda: None  # brings a remote folder up to date
         self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
@@ -150,9 +154,10 @@ class Checkpointer:
         if folder := self.folder:
             self.wait()
             copies = self._buffers.begin(live)
+            is_kept = not position.step and self._keeps(position.epoch)
 
             def write() -> None:
-                _write(folder, Checkpoint(description, position, copies() | (on_host or {})), best)
+                _write(folder, Checkpoint(description, position, copies() | (on_host or {})), best, is_kept)
                 self._publish()
 
             self._writing = self._thread.submit(write)
@@ -208,16 +213,17 @@ def _is_first_to_see(root: Path, world: World) -> bool:
     return first_here and not shared
 
 
-def _write(folder: RunFolder, checkpoint: Checkpoint, best: dict[str, str] | None) -> None:
+def _write(folder: RunFolder, checkpoint: Checkpoint, best: dict[str, str] | None, is_kept: bool) -> None:
     if best:  # first, since a run that resumes from the checkpoint does not come back to this validation
         weights = {name: checkpoint.tensors[saved_as] for name, saved_as in best.items()}
         write_tensors(folder.best_path, weights, checkpoint.description)
     position = checkpoint.position
-    folder.checkpoints_path.mkdir(exist_ok=True)
     path = folder.checkpoint_path(position.epoch, position.step)
-    write_tensors(path, checkpoint.tensors, checkpoint.description, position=position.model_dump_json())
+    for each in [folder.kept_path(position.epoch)] * is_kept + [path]:  # the kept one first, for the same reason
+        each.parent.mkdir(exist_ok=True)
+        write_tensors(each, checkpoint.tensors, checkpoint.description, position=position.model_dump_json())
     # Any that sort after this one are damaged, or the run would have resumed from them.
-    folder.keep_checkpoints([each for each in folder.checkpoints() if each.name <= path.name][-KEPT:])
+    folder.keep_checkpoints([each for each in folder.checkpoints() if each.name <= path.name][-NEWEST:])
 
 
 def _newest_name(folder: RunFolder) -> str | None:
@@ -252,7 +258,7 @@ def checkpoint_to_continue(location: str, recipe: Recipe, classes: list[str]) ->
     """Return another run's checkpoint, as the one that this run begins at."""
     with local_copy(location) as path:
         if not path.is_file():
-            raise UserError(f"There is no checkpoint file {location}. Give one from a run's checkpoints/ folder.")
+            raise UserError(f"There is no checkpoint file {location}. Begin anew with another --out.")
         checkpoint = read_checkpoint(path)
     theirs = checkpoint.description
     if (theirs.arch, theirs.blurpool, theirs.classes) != (with_prefix(recipe.arch), recipe.blurpool, classes):
@@ -272,10 +278,8 @@ def checkpoint_to_continue(location: str, recipe: Recipe, classes: list[str]) ->
         )
     if checkpoint.position.epoch >= recipe.epochs:
         raise UserError(f"{location} has done {checkpoint.position.epoch} epochs. Continue it with a longer recipe.")
-    # The loss scale's trouble is left behind. So is a place within the epoch, which may have other steps now.
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("scale.")}
-    afresh = {"step": 0, "stopping": False}
-    return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update=afresh), tensors)
+    afresh = {"step": 0, "stopping": False}  # a half-done epoch may have other steps now
+    return Checkpoint(checkpoint.description, checkpoint.position.model_copy(update=afresh), checkpoint.tensors)
 
 
 def snapshot(live: Tensors) -> Tensors:

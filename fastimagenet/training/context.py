@@ -16,17 +16,19 @@ from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.gpus import claim_device
 from fastimagenet.distributed.ranks import local_rank
 from fastimagenet.distributed.world import World, join_world
-from fastimagenet.errors import StoppedError
+from fastimagenet.errors import StoppedError, some_of
 from fastimagenet.models.for_run import Model, model_for_run
 from fastimagenet.models.from_transformers import with_prefix
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.models.weight_files import Description
 from fastimagenet.options import Options
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES, Epoch, Phase, Recipe, plan_epochs, plan_warnings
-from fastimagenet.runs.locate import absolute, keeping_downloads
+from fastimagenet.runs.continuing import Parent, find_parent, recipe_from
+from fastimagenet.runs.locate import absolute, find_run_info, keeping_downloads
 from fastimagenet.training.callbacks import Run
 from fastimagenet.training.checkpoint import Checkpointer
 from fastimagenet.training.code_record import recording_code
+from fastimagenet.training.continuing import take_over
 from fastimagenet.training.cpu_tuning import dtype_on_cpu, keeping_freed_memory
 from fastimagenet.training.data import (
     ChosenSizes,
@@ -170,13 +172,14 @@ class OpenRun(RunContext):
         store = store_for(data, recipe, out)
         world = held.enter_context(join_world(options.device, options.timeout))
         held.enter_context(keeping_freed_memory(world.device))
-        recipe = fit_to_world(recipe, world, options.rescale)
-
         self._downloads = held.enter_context(ExitStack())
         self._downloads.enter_context(keeping_downloads())
-        self.checkpointer = held.enter_context(Checkpointer(out, world, options.checkpoint_minutes))
+        parent = _parent_of(out, options, world)
+        recipe = fit_to_world(recipe_from(parent, recipe, options), world, options.rescale)
+
+        self.checkpointer = held.enter_context(Checkpointer(out, world, options.checkpoint_minutes, options.keeps))
         self.saved = saved = self.checkpointer.restore(
-            lambda folder: info_for(folder, recipe, store, seed, options.continue_from, schedule_arguments)
+            lambda folder: info_for(folder, recipe, store, seed, parent.address if parent else None, schedule_arguments)
         )
         self._beginning = describe_beginning(saved, world)
         recording = recording_code(recipe, len(store.classes), absolute(out), saved.has_work, world)
@@ -306,15 +309,33 @@ class OpenRun(RunContext):
         world = self.world
         processes = f"{world.size} {world.device.type} process{'es' * (world.size > 1)}"
         log.info("Training %s for %d epochs on %s.", recipe.arch, recipe.epochs, processes)
-        if checkpoint := self.saved.checkpoint:
+        self._announce_kept()
+        if self.saved.checkpoint and not self.saved.has_work:
+            take_over(self.saved, step, self.epochs, self.store.split("train").images)
+        elif checkpoint := self.saved.checkpoint:
             step.load_state(checkpoint.tensors)
             log.info("Resuming at epoch %d, step %d.", checkpoint.position.epoch, checkpoint.position.step)
         _ = self.prefetcher  # a loader that cannot run here fails before the minutes that compiling may take
         self.held.push(self._remember_training)
 
+    def _announce_kept(self) -> None:
+        ahead = [epoch.number + 1 for epoch in self.remaining]
+        if kept := [*filter(self.options.keeps, ahead)]:
+            log.info("Keeping the checkpoints after %s epochs in %s/kept.", some_of(kept), self.out)
+        if late := [epochs for epochs in self.options.listed_epochs if epochs > self.recipe.epochs]:
+            log.warning("--keep-epochs has %s, and the run ends at %d.", some_of(late), self.recipe.epochs)
+
     def _remember_training(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure in (None, StoppedError):  # or the device may be unusable
             remember_shared_layers(self.step.network, self.recipe, self.out, self._record)
+
+
+def _parent_of(out: str, options: Options, world: World) -> Parent | None:
+    """Only the first machine needs the checkpoint, and any one of them may have the run's record."""
+    if not (options.continue_from or options.cool_down):
+        return None
+    begun = world.from_each(lambda: find_run_info(out) if local_rank() == 0 else None)
+    return world.from_each(lambda: find_parent(options, begun) if world.is_main else None)[0]
 
 
 def settle_device(options: Options) -> Options:

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import aws
 import pytest
@@ -22,12 +23,14 @@ def test_boto3_on_an_instance_knows_its_region(cli, account, without_ssh, moto, 
 
 
 @pytest.mark.parametrize("use", ["data", "--out=", "--set=teacher=", "--set=pretrained=", "--continue-from="])
-def test_a_bucket_in_another_region_is_refused(cli, account, cloud, store, use):
+def test_a_bucket_in_another_region_is_refused(cli, account, cloud, store, quick_train, use):
     far = cloud.resource("s3").create_bucket(
         Bucket="far", CreateBucketConfiguration={"LocationConstraint": "eu-west-1"}
     )
     far.put_object(Key="weights/model.safetensors", Body=b"")
     words = [f"{use}s3://far/{'run' if use == '--out=' else 'weights'}"]
+    if use == "--continue-from=":
+        words = [use + aws.upload(far, Path(quick_train().out), "parent")]
     if use == "data":
         account.data = aws.upload(far, store, "data")
         words = []

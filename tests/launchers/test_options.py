@@ -64,6 +64,8 @@ def test_a_new_field_is_an_option_everywhere(store, tmp_path, monkeypatch):
 
 
 def other_values(name):
+    if name == "keep_epochs":
+        return [[30, 60], "30, 60", 30]
     field = Options.model_fields[name]
     kind = next(each for each in get_args(field.annotation) or [field.annotation])
     if isinstance(kind, str) or get_args(kind):

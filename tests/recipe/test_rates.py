@@ -250,8 +250,8 @@ def test_a_key_without_effect_is_pointed_out(keys, remedy):
 def test_settings_that_a_short_run_outlasts_or_wastes_are_pointed_out():
     recipe = recipe_with(lr_at="previous-epoch", warmup_epochs=5)
     assert not recipe.warnings()
-    assert "50% of this short run" in recipe.stretched(4).warnings()[0]
-    (warning,) = load_recipe("deit-tiny", epochs=30).warnings()
+    assert "50% of this short run" in load_recipe(recipe, ["lr_at=previous-epoch"], 4).warnings()[0]
+    (warning,) = load_recipe("deit-tiny", ["lr_at=previous-epoch"], epochs=30).warnings()
     assert "a warm-up of 0.5 epochs is one jump" in warning
     assert not load_recipe("deit-tiny", ["lr_at=step-end"], epochs=30).warnings()
     assert recipe_with(mixup=1, mix_off_epoch=20).warnings() == ["mix_off_epoch is 20, and the run ends at 20."]
