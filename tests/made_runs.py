@@ -40,15 +40,16 @@ def made_records():
     return records
 
 
-def make_run(folder, records=None, flip_averaged=False):
-    """Finished, unless it is given only some of the records."""
+def make_run(folder, records=None, flip_averaged=False, on_imagenet=True, more=None):
+    """Finished, unless it is given only some of the records. `more` is added to the record of its start."""
     folder.mkdir(parents=True)
     if records is None:
         records = made_records()
         save_file({}, folder / "model.safetensors")
     hardware = {"host": "private-host", "device": "NVIDIA H100", "processes": 2}
     start = {"command": "fastimagenet train /private/path", "hardware": hardware, "versions": {"torch": "2.11.0"}}
-    (folder / "run.json").write_text(json.dumps({"format": 1, "recipe": RECIPE, "starts": [start]}))
+    info = {"format": 1, "recipe": RECIPE, "starts": [start | (more or {})], "on_imagenet": on_imagenet}
+    (folder / "run.json").write_text(json.dumps(info))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     validated = [each for each in records if each["kind"] == "epoch" and each["top1"]]
     rows = [Row(each["epoch"], each["hours"], each["top1"], each["top5"]) for each in validated]

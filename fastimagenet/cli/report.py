@@ -13,7 +13,7 @@ from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
 from fastimagenet.reports import formatting
 from fastimagenet.reports.logs import Hints, Metric, Unit
-from fastimagenet.reports.report import RunReport, is_sweep, make_names_unique, read_results
+from fastimagenet.reports.report import RunReport, default_target, is_sweep, make_names_unique, read_results
 from fastimagenet.reports.settings import compared_settings, settings_of
 from fastimagenet.runs.metrics import Target
 from fastimagenet.utils.files import checked_file, checked_folder, user_path
@@ -25,7 +25,10 @@ def report(
     runs: Annotated[
         list[str], typer.Argument(metavar="RUN|TSV|LOG...", help="Run folders, sweeps' folders, tables or logs.")
     ],
-    target: Annotated[str, typer.Option(help="The accuracy to time, as top5=93 or top1=75.9.")] = "top5=93",
+    target: Annotated[
+        str | None,
+        typer.Option(help="The score to time, as top1=75.9 or mean_ap=80.  [default: top5=93, on ImageNet]"),
+    ] = None,
     as_json: Json = False,
     cost_per_hour: Annotated[
         list[float] | None,
@@ -35,7 +38,7 @@ def report(
         Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write a self-contained page.")
     ] = None,
     plot: Annotated[
-        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write the charts as .png or .svg.")
+        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write the charts as .png, .svg or .pdf.")
     ] = None,
     tensorboard: Annotated[
         Path | None, typer.Option(parser=local_path, metavar="DIR", help="Write TensorBoard event files.")
@@ -64,8 +67,8 @@ def report(
 
     Example: fastimagenet report runs/first other.tsv --target top5=93 --html report.html
     """
-    goal = Target.parse(target)
-    if goal.percent <= 1:
+    goal = None if target is None else Target.parse(target)
+    if goal and goal.percent <= 1:
         log.warning("The target is %s. Targets are in percent, as in top5=93.", goal)
     _check_outputs(html, plot, tensorboard, dawnbench)
     fields = {"author": author, "email": email, "model": model, "hardware": hardware, "framework": framework}
@@ -73,6 +76,7 @@ def report(
     if not dawnbench and (misc or any(fields.values())):
         raise UserError("--author, --model and the like describe a DAWNBench entry. Add --dawnbench DIR to write it.")
     reports = _read_all(runs, cost_per_hour or [], Hints(unit, lone_accuracy))
+    goal = goal or default_target(reports)
     in_detail = not any(is_sweep(user_path(run)) for run in runs)
     # The writers are imported only when they are asked for, since their libraries are slow to load.
     if dawnbench:
@@ -110,7 +114,7 @@ def _check_outputs(html: Path | None, plot: Path | None, tensorboard: Path | Non
     if html:
         checked_file("--html", html, ".html", ".htm", replaces="")
     if plot:
-        checked_file("--plot", plot, ".png", ".svg", replaces="")
+        checked_file("--plot", plot, ".png", ".svg", ".pdf", replaces="")
     if dawnbench:
         checked_folder("--dawnbench", dawnbench)
     if tensorboard:
@@ -139,7 +143,7 @@ def _read_all(runs: Sequence[str], prices: Sequence[float], hints: Hints) -> lis
     return reports
 
 
-def _print_run(run: RunReport, goal: Target) -> None:
+def _print_run(run: RunReport, goal: Target | None) -> None:
     if run.rows:
         print_table(*formatting.epoch_table(run))
     if run.phases:
@@ -151,8 +155,9 @@ def _print_run(run: RunReport, goal: Target) -> None:
         print(run.track.explanation, *formatting.credit_lines([run]), sep="\n")
 
 
-def _print_comparison(reports: Sequence[RunReport], goal: Target, in_detail: bool) -> None:
-    print_table(*formatting.comparison(reports, goal), left=(0,))
+def _print_comparison(reports: Sequence[RunReport], goal: Target | None, in_detail: bool) -> None:
+    settings = compared_settings(reports)
+    print_table(*formatting.comparison(reports, goal, settings), left=(0,))
     if credits := formatting.credit_lines(reports):
         verdicts = (f"{run.label}: {run.track.explanation}" for run in reports if run.track)
         print("", *verdicts, *credits, sep="\n")
@@ -160,7 +165,7 @@ def _print_comparison(reports: Sequence[RunReport], goal: Target, in_detail: boo
         if run.phases and in_detail:
             print(f"\n{run.label}")
             _print_phases(run)
-    if settings := compared_settings(reports):
+    if settings:
         table = formatting.settings_table(settings, goal)
         print()
         print_table(*table, left=range(1, len(table.header)))

@@ -35,7 +35,7 @@ def write_entry(
         )
     if not run.rows:
         raise UserError(f"{run.source} has no validated epoch yet, and an entry needs one. Wait for the run.")
-    if any(row.top1 is None or row.top5 is None for row in run.rows):
+    if any(run.score(row, key) is None for row in run.rows for key in ("top1", "top5")):
         raise UserError(f"An ImageNet entry needs top-1 and top-5, and {run.source} lacks one. Give a full table.")
     if run.untimed:
         raise UserError(f"An entry needs the hours of each epoch, and {run.source} has none. Give a full table.")
@@ -45,7 +45,8 @@ def write_entry(
         raise UserError(f"--{empty[0]} has no letter or digit, and the files are named after it. Give it some.")
     name = "_".join(parts.values())
     # DAWNBench accepts these four columns and no other. Rounding could carry a score over its threshold.
-    table = [TSV_HEADER, *("\t".join(map(repr, row)) for row in run.rows)]
+    rows = ((row.epoch, row.hours, run.score(row, "top1"), run.score(row, "top5")) for row in run.rows)
+    table = [TSV_HEADER, *("\t".join(map(repr, row)) for row in rows)]
     files = {
         folder / f"{name}.json": json.dumps(description, indent=4, default=str) + "\n",
         folder / f"{name}.tsv": "\n".join(table) + "\n",

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fastimagenet.errors import UserError
-from fastimagenet.reports.logs import LoggedRow
+from fastimagenet.reports.logs import AnyLoggedRow
 from fastimagenet.runs.metrics import ENDS_EARLY, Record, first_wrong_row
 from fastimagenet.runs.run_folder import WEIGHTS_NAME, Diverged, RunFolder, has_final_weights, read_divergence
 from fastimagenet.storage import location_of
@@ -52,6 +52,12 @@ class Setup:
         # A table may begin with the rows of the run that this one continues.
         self.first_own_epoch = min((int(start["epoch"]) for start in starts if "epoch" in start), default=0)
         self.versions = starts[-1].get("versions", {})
+        # Earlier versions recorded neither the network's size nor the length of each phase's epochs.
+        counted = next((start["network"] for start in reversed(starts) if start.get("network")), {})
+        self.parameters = _count(counted.get("parameters"))
+        self.multiply_adds = _count(counted.get("multiply_adds"))
+        self.counted_at = _count(counted.get("image_size"))
+        self.steps_per_epoch = dict(enumerate(map(int, starts[-1].get("steps_per_epoch", ())), 1))
         self.hardware = None
         if hardware := starts[-1].get("hardware"):
             device = hardware["device"]
@@ -63,7 +69,7 @@ class Setup:
 
 
 class PhaseTimes(NamedTuple):
-    """But for `hours`, these are the keys of a phase in `report --json`."""
+    """But for the last two, these are the keys of a phase in `report --json`."""
 
     phase: int  # from 1
     first_epoch: int
@@ -74,6 +80,7 @@ class PhaseTimes(NamedTuple):
     images_per_second: float | None
     seconds: dict[str, float]
     hours: tuple[float, float]  # start and end
+    epochs_done: tuple[float, float]  # at its start and its end, which may lie within an epoch
 
 
 @dataclass(kw_only=True)
@@ -91,6 +98,34 @@ class History:
     def by_epoch(self, key: str) -> dict[float, float]:
         return {record["epoch"]: record[key] for record in self.of_kind("epoch") if is_number(record.get(key))}
 
+    def epochs_at(self, record: Record) -> float | None:
+        """Return the epochs done at a record: 0.085 at step 17 of 200. None if the epoch's length is unknown."""
+        steps = self._steps_in.get(record["epoch"])
+        return record["epoch"] + record["step"] / steps if steps else None
+
+    @cached_property
+    def _steps_in(self) -> dict[int, float]:
+        """Where a run did not record it, an unfinished epoch is taken to have as many images as the one before."""
+        epochs = self.of_kind("epoch")
+        steps = {record["epoch"]: record["step"] for record in epochs}
+        if last := self.last_within_epoch:
+            if self.setup and last["phase"] in self.setup.steps_per_epoch:
+                steps[last["epoch"]] = self.setup.steps_per_epoch[last["phase"]]
+            elif epochs and (done := last["images_seen"] - epochs[-1]["images_seen"]) > 0:
+                steps[last["epoch"]] = last["step"] * max(self.images_per_epoch / done, 1)
+        return steps
+
+    @cached_property
+    def last_within_epoch(self) -> Record | None:
+        """The last record of an epoch that has begun and not ended."""
+        return next((each for each in self._without_overlap()[-1:] if each["kind"] == "steps"), None)
+
+    @property
+    def images_per_epoch(self) -> float:
+        """On average, or 0 if none has ended."""
+        epochs = self.of_kind("epoch")
+        return epochs[-1]["images_seen"] / (epochs[-1]["epoch"] + 1 or 1) if epochs else 0
+
     @cached_property
     def phases(self) -> list[PhaseTimes]:
         phases: list[PhaseTimes] = []
@@ -107,7 +142,8 @@ class History:
             )
             seconds = {part: sum(record["seconds"].get(part, 0.0) for record in records) for part in PHASE_PARTS}
             ends = first["epoch"], last["epoch"], sizes[0], sizes[-1]
-            phases.append(PhaseTimes(number, *ends, batch, _speed(records), seconds, (start, last["hours"])))
+            done = first["epoch"], self.epochs_at(last) or last["epoch"]
+            phases.append(PhaseTimes(number, *ends, batch, _speed(records), seconds, (start, last["hours"]), done))
         return phases
 
     @property
@@ -130,7 +166,7 @@ class History:
         return [each for each in self.records if each["kind"] == ("epoch" if each["epoch"] in done else "steps")]
 
 
-def read_history(folder: RunFolder, rows: Sequence[LoggedRow]) -> tuple[History, list[str]]:
+def read_history(folder: RunFolder, rows: Sequence[AnyLoggedRow]) -> tuple[History, list[str]]:
     """Return the history of the run whose table has `rows`, and notes on what had to be left out."""
     history = History()
     notes: list[str] = []
@@ -171,6 +207,10 @@ def read_history(folder: RunFolder, rows: Sequence[LoggedRow]) -> tuple[History,
 def is_number(value: object) -> bool:
     """Whether `value` is a finite number."""
     return isinstance(value, int | float) and abs(value) <= sys.float_info.max
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if is_number(value) else None
 
 
 def _completed(records: list[Record], setup: Setup | None) -> list[Record]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastimagenet.errors import UserError, some_of
-from fastimagenet.runs.metrics import HELD_OUT_NOTICE
+from fastimagenet.runs.metrics import HELD_OUT_NOTICE, MULTI_LABEL, SINGLE_LABEL, Measures
 
 MAX_TABLE_BYTES = 64 << 20
 MAX_ROWS = 100_000
@@ -50,9 +50,20 @@ class LoggedRow(NamedTuple):
     top5: float | None
 
 
+class LoggedMultiLabelRow(NamedTuple):
+    epoch: float
+    hours: float | None
+    mean_ap: float | None
+    f1: float | None
+
+
+AnyLoggedRow = LoggedRow | LoggedMultiLabelRow
+
+
 @dataclass(kw_only=True)
 class Table:
-    rows: list[LoggedRow] = field(default_factory=list)  # in percent; neither the epochs nor the hours fall
+    rows: Sequence[AnyLoggedRow] = field(default_factory=list)  # in percent; neither the epochs nor the hours fall
+    measures: Measures = SINGLE_LABEL
     first_epoch: int = 0  # 0 or 1: the number that the run gives a row once it has trained one epoch
     flip_averaged: bool = False
     held_out: bool = False  # scored on training images that were set aside, and not on the validation split
@@ -67,6 +78,7 @@ class LogFormat(NamedTuple):
     clock: str | None = None  # a column that it must have, with the time since the run began
     unit: Unit | None = None  # None where the writers differ
     file: str | None = None  # in the trainer's output folder
+    measures: Measures = SINGLE_LABEL  # until a table is made, any two go by the names top1 and top5
 
 
 _FFCV = LogFormat("FFCV's log", "top1", "top5", "relativetime", Unit.FRACTION, "log")
@@ -80,8 +92,10 @@ _FORMATS = (
     LogFormat("a table of val_top1", "valtop1", "valtop5"),
     LogFormat("a table of val_acc1", "val1", "val5"),
     _UNLABELLED,
+    LogFormat("a multi-label table", "meanap", "f1", measures=MULTI_LABEL),
 )
 TRAINERS_FILES = [each.file for each in _FORMATS if each.file]
+_SYNONYMS = {"epochs": "epoch", "hour": "hours", "meanaverageprecision": "meanap", "map": "meanap", "microf1": "f1"}
 
 # Beside such a column, nothing says that a plain top1 is validation's: the kind of row, or another accuracy.
 _MAY_BE_VALIDATION = re.compile(r"mode|split|phase|stage|(?!.*train)(.+top[15]|top[15].+)")
@@ -90,7 +104,7 @@ _MARK = r"(?<!~)~~(?![~^])"
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _COMMENT = re.compile(r"""["' ]*#(?![A-Z#]\S)""")  # not a spreadsheet's #DIV/0! or ####
 _PROGRESS = re.compile(r"[:=] *\[?\d")  # as in "Epoch: 3". Logs have thousands, and none is worth splitting.
-_JSON_SCORE = re.compile(r'^ *\{.*(top|acc)[\W_]?[15][^"\n]{0,20}" *:', re.IGNORECASE | re.MULTILINE)
+_JSON_SCORE = re.compile(r'^ *\{.*((top|acc)[\W_]?[15]|mean_?a)[^"\n]{0,20}" *:', re.IGNORECASE | re.MULTILINE)
 _PART_OF_JSON = re.compile(r'^\s*\{|"\s*:\s*[-\d]|\d\}\s*$|\0')
 _is_number = re.compile(r"(?!.{64})[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?\s?%?", re.IGNORECASE).fullmatch
 
@@ -105,7 +119,8 @@ def read_table(path: Path, origin: str, hints: Hints) -> Table:
     log = _Log(text if "\n" in text else text.replace("\r", "\n"), origin)
     rows = log.in_percent(log.rows_that_count(), hints)
     table = Table(
-        rows=rows,
+        rows=[*map(LoggedMultiLabelRow._make, rows)] if log.format.measures == MULTI_LABEL else rows,
+        measures=log.format.measures,
         first_epoch=log.first_epoch(rows),
         flip_averaged=log.flags("flipaveraged"),
         held_out=log.flags("heldout") or HELD_OUT_NOTICE in text,
@@ -201,6 +216,7 @@ class _Log:
     def in_percent(self, rows: list[LoggedRow], hints: Hints) -> list[LoggedRow]:
         top1 = max((row.top1 or 0 for row in rows), default=0)
         top5 = max((row.top5 or 0 for row in rows), default=0)
+        main, second = (each.name for each in self.format.measures)
         unit = self.format.unit or hints.unit
         scale = 1
         if 0 < (top1 or top5) <= 1:
@@ -210,7 +226,7 @@ class _Log:
             elif unit != Unit.PERCENT and top5 > _TOP5_IMPLYING_PERCENT:
                 raise self._error(
                     number,
-                    f"top-1 never passes {top1:g} while top-5 reaches {top5:g}, so top-1 seems to be a fraction. "
+                    f"{main} never passes {top1:g} while {second} reaches {top5:g}, so {main} seems to be a fraction. "
                     "Write both in percent, or pass --unit percent if they are.",
                 )
             elif unit != Unit.PERCENT and top5 <= 1 and "%" not in f"{self._header}{self._lines[-1].cells}":
@@ -225,7 +241,7 @@ class _Log:
         if scale != 1 or self.format.unit:
             # Trainers average in float32, and their 92.99999997 must not miss a target of 93.
             rows = [LoggedRow(*row[:2], *(score and round(score * scale, 5) for score in row[2:])) for row in rows]
-        if rows and rows[0].top5 is None and not self.format.unit:
+        if rows and rows[0].top5 is None and not self.format.unit and self.format.measures == SINGLE_LABEL:
             if hints.lone_accuracy == Metric.TOP5:
                 return [row._replace(top1=None, top5=row.top1) for row in rows]
             choice = "Some logs of August 2018 have top-5 under that header. Pass --lone-accuracy top5 or top1."
@@ -320,7 +336,8 @@ class _Log:
     def _known_cells(self, record: dict[str, str]) -> dict[str, str]:
         cells = {meaning: record.get(name, "") for name, meaning in self._columns.items()}
         if lacking := [meaning for meaning, cell in cells.items() if not _is_number(cell)]:
-            raise _BadLine(f"expected a number for {', '.join(lacking)}")
+            keys = {"top1": self.format.measures.main.key, "top5": self.format.measures.second.key}
+            raise _BadLine(f"expected a number for {', '.join(keys.get(each, each) for each in lacking)}")
         return cells
 
     def _row(self, cells: dict[str, str]) -> LoggedRow:
@@ -335,7 +352,7 @@ class _Log:
         kind, most = ("fractions", 1) if self.format is _FFCV else ("percentages", 100)
         if not all(0 <= values.get(name, 0) <= most for name in Metric):
             raise _BadLine(f"the accuracies in {self.format.name} must be {kind} from 0 to {most}")
-        if values.get("top1", 0) > values.get("top5", most):
+        if self.format.measures == SINGLE_LABEL and values.get("top1", 0) > values.get("top5", most):
             raise _BadLine(f"top-1 ({cells['top1']}) is above top-5 ({cells['top5']}), so a column is misnamed or cut")
         epoch = values["epoch"]
         return LoggedRow(int(epoch) if epoch.is_integer() else epoch, *map(values.get, ("hours", "top1", "top5")))
@@ -361,7 +378,8 @@ class _Log:
 def _find_format(names: Sequence[str]) -> tuple[LogFormat, dict[str, str]] | None:
     """Return the format that has these plain names, and what each of those that it knows holds."""
     for each in _FORMATS:
-        if (each.top1 in names or each.top5 in names) and each.clock in (None, *names):
+        has_score = each.top1 in names or (each.top5 in names and each.measures == SINGLE_LABEL)  # any run has an F1
+        if has_score and each.clock in (None, *names):
             meanings = {each.top1: "top1", each.top5: "top5", each.clock or "hours": "hours"}
             known = [name for name in names if name in (*meanings, "epoch", "flipaveraged", "heldout")]
             if twice := [name for name in known if known.count(name) > 1]:
@@ -379,7 +397,7 @@ def _find_format(names: Sequence[str]) -> tuple[LogFormat, dict[str, str]] | Non
 def _plain_name(name: str) -> str:
     """Return one spelling for `Top-1 accuracy (%)`, `top1Accuracy` and `top_1`."""
     plain = re.sub(r"accuracy|acc|[\W_]", "", name.lower())
-    return {"epochs": "epoch", "hour": "hours"}.get(plain, plain)
+    return _SYNONYMS.get(plain, plain)
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -12,7 +12,7 @@ from fastimagenet.errors import require
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES
 from fastimagenet.reports.history import is_number
 from fastimagenet.reports.report import RunReport
-from fastimagenet.runs.metrics import Record
+from fastimagenet.runs.metrics import Record, measures_in
 from fastimagenet.utils.files import slug
 
 log = logging.getLogger(__name__)
@@ -33,8 +33,6 @@ _TAGS: dict[str, dict[str, str | None]] = {
     },
     "epoch": {
         **dict.fromkeys(("step", "images_seen")),
-        "top1": "val/top1",
-        "top5": "val/top5",
         "val_loss": "val/loss",
         "mean_per_class": "val/mean_per_class",
         "loss": "epoch/loss",
@@ -60,12 +58,13 @@ def has_scalars(record: Record) -> bool:
 
 def added_terms(record: Record) -> dict[str, float]:
     """Return the numbers that an objective or a callback added to a `steps` or `epoch` record."""
-    return dict(_numbers({key: value for key, value in record.items() if key not in _TAGS[record["kind"]]}))
+    tags = _tags_of(record)
+    return dict(_numbers({key: value for key, value in record.items() if key not in tags}))
 
 
 def scalars_of(record: Record, flip_averaged: bool = False, held_out: bool = False) -> dict[str, float]:
     """Return the finite numbers of a `steps` or `epoch` record, under names that all three trackers accept."""
-    tags = _TAGS[record["kind"]]
+    tags = _tags_of(record)
     known = _numbers({tag: record.get(key) for key, tag in tags.items() if tag})
     marks = "_flip_averaged" * flip_averaged + "_held_out" * held_out
     scalars = {tag + marks * tag.startswith("val/"): value for tag, value in known}
@@ -76,6 +75,12 @@ def scalars_of(record: Record, flip_averaged: bool = False, held_out: bool = Fal
             tag += "_"
         scalars[tag] = value
     return scalars
+
+
+def _tags_of(record: Record) -> dict[str, str | None]:
+    """A callback of a run with one label a picture may log an `f1` of its own."""
+    measures = measures_in(record) if record["kind"] == "epoch" else ()
+    return {each.key: f"val/{each.key}" for each in measures} | _TAGS[record["kind"]]
 
 
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

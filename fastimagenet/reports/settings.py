@@ -1,4 +1,4 @@
-"""Runs that differ only in their seeds, taken together and ranked by their mean final top-1."""
+"""Runs that differ only in their seeds, taken together and ranked by the mean of their final main measure."""
 
 import statistics
 import tomllib
@@ -8,20 +8,14 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from fastimagenet.reports.report import RunReport
-from fastimagenet.runs.metrics import Target
+from fastimagenet.reports.report import RunReport, measures_of
+from fastimagenet.runs.metrics import MEASURES, Measures, Target
 from fastimagenet.utils.checksums import checksum_of
 
 Keys = dict[str, Any]
 
 SIGNIFICANCE = 0.05
-_FIGURES: dict[str, Callable[[RunReport], float | None]] = {
-    "final_top1": lambda run: run.final("top1"),
-    "best_top1": lambda run: run.best("top1"),
-    "final_top5": lambda run: run.final("top5"),
-    "best_top5": lambda run: run.best("top5"),
-    "hours": lambda run: run.rows[-1].hours,
-}
+_SCORES = [f"{which}_{metric}" for metric in MEASURES for which in ("final", "best")]
 _SCORED = "scored images"
 # Accuracies can be compared only where these are equal, since they decide which images are scored.
 _SCORED_ON = ("data", "holdout", "classes")
@@ -44,38 +38,65 @@ class Spread(NamedTuple):
 
 @dataclass(eq=False)
 class Setting:
-    recipe: Keys
-    digests: Keys  # of the code, weights and pixels, which can differ under one recipe
+    """A table, or a run whose recipe is unknown, is a setting of its own, with a `name` and no keys."""
+
+    recipe: Keys = field(default_factory=dict)
+    digests: Keys = field(default_factory=dict)  # of the code, weights and pixels, which can differ under one recipe
     runs: list[RunReport] = field(default_factory=list)
     keys: Keys = field(default_factory=dict)  # those that differ among the report's settings
-    number: int = 0
+    number: int = 0  # from 1, and the same in every table and chart
     rivals: list["Setting"] = field(default_factory=list, repr=False)  # all on the same images, the best first
+
+    @property
+    def name(self) -> str | None:
+        return None if self.recipe else self.runs[0].label
+
+    @property
+    def is_table(self) -> bool:
+        return self.runs[0].is_table
+
+    @cached_property
+    def measures(self) -> Measures:
+        """Rivals have the same."""
+        return measures_of([run for each in self.rivals or [self] for run in each.runs])[0]
+
+    @property
+    def main_figure(self) -> str:
+        """What it is ranked by: "final_top1" or "final_mean_ap"."""
+        return f"final_{self.measures.main.key}"
 
     @cached_property
     def counted(self) -> list[RunReport]:
         """The finished runs, one for each seed: a repeat would pass for a small spread."""
-        finished = [run for run in self.runs if run.final("top1") is not None]
+        finished = [run for run in self.runs if run.rows and not run.unfinished]
         return list({run.seed: run for run in reversed(finished)}.values())[::-1]
 
     @property
     def diverged(self) -> int:
         return sum(bool(run.diverged) for run in self.runs)
 
-    @property
+    @cached_property
     def sound(self) -> bool:
         """The mean of the seeds that survived would flatter a setting that diverges."""
-        return bool(self.counted) and not self.diverged
+        return bool(self.values(self.main_figure)) and not self.diverged
 
     def values(self, figure: str) -> list[float]:
-        return [value for run in self.counted if (value := _FIGURES[figure](run)) is not None]
+        """Return those of the counted runs. A figure is "hours", "images_seen", "final_top1", "best_f1" and so on."""
+        return [value for run in self.counted if (value := _figure_of(run, figure)) is not None]
 
     def spread(self, figure: str) -> Spread | None:
         return Spread.of(self.values(figure))
 
-    def mean(self, figure: str = "final_top1") -> float:
-        return statistics.fmean(self.values(figure) or [0])
+    def mean(self, figure: str | None = None) -> float:
+        """By default of the main figure. It is 0 if there are no values."""
+        return statistics.fmean(self.values(figure or self.main_figure) or [0])
 
-    def hours_to(self, target: Target) -> Spread | None:
+    def of_network(self, count: str) -> int | None:
+        """Return "parameters", "multiply_adds" or the size that those were "counted_at", if any run recorded it."""
+        counts = (getattr(run.setup, count) for run in self.runs if run.setup)
+        return next((each for each in counts if each is not None), None)
+
+    def hours_to(self, target: Target | None) -> Spread | None:
         """Return None unless every seed reached the target."""
         hours = [each for run in self.counted if (each := run.hours_to(target)) is not None]
         return Spread.of(hours) if self.sound and len(hours) == len(self.counted) else None
@@ -88,27 +109,29 @@ class Setting:
     def p_value(self) -> float | None:
         if not self.sound or self is self.rivals[0]:
             return None
-        return welch_p_value(self.values("final_top1"), self.rivals[0].values("final_top1"))
+        return welch_p_value(self.values(self.main_figure), self.rivals[0].values(self.main_figure))
 
     @property
     def is_best_trade_off(self) -> bool:
         """Whether it is more accurate than every faster rival."""
-        by_speed = sorted(self.rivals, key=lambda each: (each.mean("hours"), -each.mean()))
-        faster = by_speed[: by_speed.index(self)]
-        return self.sound and all(self.mean() > each.mean() for each in faster if each.sound)
+        timed = [each for each in self.rivals if each.sound and each.values("hours")]
+        by_speed = sorted(timed, key=lambda each: (each.mean("hours"), -each.mean()))
+        return self in timed and all(self.mean() > each.mean() for each in by_speed[: by_speed.index(self)])
 
     @property
     def verdict(self) -> str:
-        if not self.sound:
-            return "diverged" if self.diverged else "unfinished"
-        if self is self.rivals[0]:
+        if self.diverged:
+            return "diverged"
+        if not self.counted:
+            return "unfinished" if any(run.started for run in self.runs) else "not started"
+        if self.sound and self is self.rivals[0]:
             return "best"
         if (p_value := self.p_value) is None:
             return "cannot tell"
         return "worse" if p_value < SIGNIFICANCE else "within noise"
 
-    def summary(self, target: Target) -> dict[str, Any]:
-        spreads = {name: self.spread(name) for name in _FIGURES} | {"hours_to_target": self.hours_to(target)}
+    def summary(self, target: Target | None) -> dict[str, Any]:
+        spreads = {name: self.spread(name) for name in (*_SCORES, "hours")} | {"hours_to_target": self.hours_to(target)}
         return {
             "number": self.number,
             "keys": self.keys,
@@ -122,30 +145,18 @@ class Setting:
 
 
 def settings_of(reports: Sequence[RunReport]) -> list[Setting]:
-    """Group the runs whose recipes are known. Settings that are scored on the same images are together, best first."""
-    settings: list[Setting] = []
-    identities: list[tuple[Keys, Keys]] = []
-    for report in reports:
-        if report.setup:
-            info = report.setup.info
-            recipe = _all_keys(info) | {"data": info.get("data_fingerprint", "")[:8] or None}
-            recipe["continued from"] = info.get("continued_from")
-            digests = _digests_of(info)
-            if (identity := (_without_paths(recipe, digests), digests)) not in identities:
-                identities.append(identity)
-                settings.append(Setting(recipe, digests))
-            settings[identities.index(identity)].runs.append(report)
-    # Another arch or source changes a digest too, so one is shown only where the recipes do not tell runs apart.
-    same_recipe = [(one.digests, two.digests) for one, two in combinations(settings, 2) if one.recipe == two.recipe]
-    shown = sorted({name for one, two in same_recipe for name in one if one[name] != two[name]})
-    described = [each.recipe | {name: each.digests[name] for name in shown} for each in settings]
-    groups: dict[str, list[Setting]] = {}
-    for setting, keys in zip(settings, _differing_keys(described), strict=True):
-        setting.keys = keys
-        setting.rivals = groups.setdefault(repr([*map(setting.recipe.get, _SCORED_ON), setting.digests[_SCORED]]), [])
+    """Put each run in a setting. Those that are scored on the same images are together, best first; tables are last."""
+    settings = _grouped(reports)
+    _find_keys([each for each in settings if each.recipe])
+    groups: dict[tuple[str, ...], list[Setting]] = {}
+    for setting in settings:
+        images = _scored_images(setting)
+        if not any(run.rows for run in setting.runs) and not setting.digests:  # no score, and so no ranking of its own
+            images = next((known for known in groups if known[: len(images)] == images), images)
+        setting.rivals = groups.setdefault(images, [])
         setting.rivals.append(setting)
     for rivals in groups.values():
-        rivals.sort(key=lambda each: (not each.sound, -each.mean()))
+        rivals[:] = sorted(rivals, key=lambda each: (not each.sound, -each.mean()))
     ranked = [setting for rivals in groups.values() for setting in rivals]
     for number, setting in enumerate(ranked, 1):
         setting.number = number
@@ -153,12 +164,17 @@ def settings_of(reports: Sequence[RunReport]) -> list[Setting]:
 
 
 def compared_settings(reports: Sequence[RunReport]) -> list[Setting]:
-    """Return no settings unless there are two runs to compare."""
-    return settings_of(reports) if sum(bool(report.setup) for report in reports) > 1 else []
+    """Return no settings unless there are two run folders to compare."""
+    return settings_of(reports) if sum(not report.is_table for report in reports) > 1 else []
 
 
 def rankings(settings: Sequence[Setting]) -> list[list[Setting]]:
     return [setting.rivals for setting in settings if setting is setting.rivals[0]]
+
+
+def varied_keys(settings: Sequence[Setting]) -> list[str]:
+    """Return the names in `keys`, which are the same for all settings that have any."""
+    return list(dict.fromkeys(key for each in settings for key in each.keys))
 
 
 def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float | None:
@@ -173,6 +189,64 @@ def welch_p_value(first: Sequence[float], second: Sequence[float]) -> float | No
     freedom = 1 / ((errors[0] / total) ** 2 / (len(first) - 1) + (errors[1] / total) ** 2 / (len(second) - 1))
     t_squared = (statistics.fmean(first) - statistics.fmean(second)) ** 2 / total
     return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t_squared), regularized=True))
+
+
+def _figure_of(run: RunReport, figure: str) -> float | None:
+    if figure == "hours":
+        return run.rows[-1].hours
+    if figure == "images_seen":
+        return run.images_seen
+    which, _, metric = figure.partition("_")
+    return {"final": run.final, "best": run.best}[which](metric)
+
+
+def _grouped(reports: Sequence[RunReport]) -> list[Setting]:
+    settings: list[Setting] = []
+    identities: list[tuple[Keys, Keys]] = []
+    for report in reports:
+        if report.setup:
+            recipe = _recipe_of(report.setup.info)
+            digests = _digests_of(report.setup.info)
+            if (identity := (_without_paths(recipe, digests), digests)) not in identities:
+                identities.append(identity)
+                settings.append(Setting(recipe, digests))
+            settings[identities.index(identity)].runs.append(report)
+    by_folder = {run.source_without_seed: setting for setting in settings for run in setting.runs}
+    for report in sorted((each for each in reports if not each.setup), key=lambda each: each.is_table):
+        setting = Setting(_recipe_of(report.planned) if report.planned else {})
+        if not report.started and setting.recipe:
+            setting = next((each for each in settings if each.recipe == setting.recipe), setting)
+        elif not report.started:
+            setting = by_folder.setdefault(report.source_without_seed, setting)
+        if not setting.runs:
+            settings.append(setting)
+        setting.runs.append(report)
+    return settings
+
+
+def _find_keys(settings: Sequence[Setting]) -> None:
+    # Another arch or source changes a digest too, so one is shown only where the recipes do not tell runs apart.
+    same_recipe = [(one.digests, two.digests) for one, two in combinations(settings, 2) if one.recipe == two.recipe]
+    shown = sorted({name for one, two in same_recipe for name in one if one[name] != two[name]})
+    described = [each.recipe | {name: each.digests.get(name) for name in shown} for each in settings]
+    for setting, keys in zip(settings, _differing_keys(described), strict=True):
+        setting.keys = keys
+
+
+def _scored_images(setting: Setting) -> tuple[str, ...]:
+    """Return what is equal for settings whose scores can be compared. One that has not started knows only a part."""
+    run = setting.runs[0]
+    if setting.recipe:
+        known = (repr([*map(setting.recipe.get, _SCORED_ON)]),)
+        return (*known, repr(setting.digests[_SCORED])) if setting.digests else known
+    if run.is_table and not run.held_out:
+        return "tables", run.measures.main.key
+    return ("unknown", run.name) if run.rows else ()
+
+
+def _recipe_of(inputs: dict[str, Any]) -> Keys:
+    data = inputs.get("data_fingerprint", "")[:8] or None
+    return _all_keys(inputs) | {"data": data, "continued from": inputs.get("continued_from")}
 
 
 def _all_keys(inputs: dict[str, Any]) -> Keys:

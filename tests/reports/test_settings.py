@@ -72,7 +72,7 @@ def test_repeated_and_unfinished_runs_are_not_counted(cli, sweep):
     (sweep / "failed").mkdir()
     (sweep / "failed/console.log").write_text("Error: no")
     found, printed = settings_in(cli, sweep), cli("report", sweep).ok()
-    assert (found["alone"]["seeds"], found["plain"]["seeds"], found["failed"]) == ([0], [0, 1], None)
+    assert (found["alone"]["seeds"], found["plain"]["seeds"], found["failed"]["seeds"]) == ([0], [0, 1], [])
     assert "repeat a recipe and a seed" in printed.out and "failed before it began" in printed.err
 
 
