@@ -11,7 +11,7 @@ import typer
 from fastimagenet.cli.arguments import local_path
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError
-from fastimagenet.reports import formatting
+from fastimagenet.reports import formatting, paper
 from fastimagenet.reports.logs import Hints, Metric, Unit
 from fastimagenet.reports.report import RunReport, default_target, is_sweep, make_names_unique, read_results
 from fastimagenet.reports.settings import compared_settings, settings_of
@@ -39,6 +39,12 @@ def report(
     ] = None,
     plot: Annotated[
         Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write the charts as .png, .svg or .pdf.")
+    ] = None,
+    csv: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write a row for each setting, as CSV.")
+    ] = None,
+    latex: Annotated[
+        Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write the settings as a LaTeX table.")
     ] = None,
     tensorboard: Annotated[
         Path | None, typer.Option(parser=local_path, metavar="DIR", help="Write TensorBoard event files.")
@@ -71,6 +77,10 @@ def report(
     if goal and goal.percent <= 1:
         log.warning("The target is %s. Targets are in percent, as in top5=93.", goal)
     _check_outputs(html, plot, tensorboard, dawnbench)
+    if csv:
+        checked_file("--csv", csv, ".csv", replaces=paper.CSV_START)
+    if latex:
+        checked_file("--latex", latex, ".tex", replaces=paper.LATEX_START)
     fields = {"author": author, "email": email, "model": model, "hardware": hardware, "framework": framework}
     fields |= {"code-url": code_url, "date": date}
     if not dawnbench and (misc or any(fields.values())):
@@ -95,6 +105,12 @@ def report(
 
         write_plot(reports, goal, plot, in_detail)
         log.info("Wrote %s.", plot)
+    if csv:
+        paper.write_csv(settings_of(reports), goal, csv)
+        log.info("Wrote %s.", csv)
+    if latex:
+        paper.write_latex(settings_of(reports), latex)
+        log.info("Wrote %s.", latex)
     if tensorboard:
         from fastimagenet.reports.scalars import write_events
 

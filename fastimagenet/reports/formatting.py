@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastimagenet.errors import one_line, printable, some_of
 from fastimagenet.reports.history import PHASE_PARTS
-from fastimagenet.reports.report import RunReport, measures_of
+from fastimagenet.reports.report import RunReport, measures_of, without_seed
 from fastimagenet.reports.settings import SIGNIFICANCE, Setting, Spread, rankings, varied_keys
 from fastimagenet.runs.metrics import Measures, Target
 from fastimagenet.utils.console import format_duration
@@ -23,7 +23,7 @@ PART_NAMES = {
     "other": "other",
 }
 _EPOCHS = ".8g"  # some logs count them in fractions
-_MAX_KEY_COLUMNS = 4
+MAX_KEY_COLUMNS = 4
 _MAX_VALUE = 80
 _MIN_CONTEXT = 16  # characters of what long values share, beside each difference
 
@@ -171,14 +171,14 @@ def descriptions(settings: Sequence[Setting], length: int = _MAX_VALUE) -> dict[
     return {
         each: each.name
         or " ".join(f"{key}={values[place]}" for key, values in columns.items() if values[place] != usual.get(key))
-        or ("the usual values" if usual else common_name(each))
+        or ("the usual values" if usual else name_of(each))
         for place, each in enumerate(settings)
     }
 
 
-def common_name(setting: Setting) -> str:
-    """What to call a setting that no key tells from another."""
-    return setting.runs[0].label if len(setting.runs) == 1 else one_line(str(setting.recipe["arch"]))
+def name_of(setting: Setting) -> str:
+    """Return the name that its runs share but for their seeds, or else a few of their names."""
+    return one_line(some_of(dict.fromkeys(without_seed(run.name) for run in setting.runs), 2))
 
 
 def scoring_remarks(settings: Sequence[Setting]) -> Iterator[str]:
@@ -308,7 +308,7 @@ def _result_sentence(run: RunReport) -> str:
 
 def _usual_values(settings: Sequence[Setting], length: int = _MAX_VALUE) -> dict[str, str]:
     """Return each key's most common value, or nothing if the keys are few enough to have a column each."""
-    if len(varied_keys(settings)) <= _MAX_KEY_COLUMNS:
+    if len(varied_keys(settings)) <= MAX_KEY_COLUMNS:
         return {}
     columns = key_columns([each for each in settings if each.keys], length)
     return {key: statistics.mode(values) for key, values in columns.items()}

@@ -21,7 +21,7 @@ from fastimagenet.storage import location_of
 from fastimagenet.utils.files import LOCK_NAME
 
 PLANNED_NAME = "planned.json"  # what a sweep asks of a run, which has no run.json until it can train
-_SEED_IN_NAME = re.compile(r"_seed-([0-9]{1,30})$")
+_SEED_IN_NAME = re.compile(r"_seed-([0-9]{1,30})/*$")
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)")
 _IMAGENET_EPOCH = (1_250_000, 1_400_000)  # images, with room for a last batch that is dropped or filled
 _TABLE_FILES = (TABLE_NAME, *TRAINERS_FILES)
@@ -54,13 +54,9 @@ class RunReport(Table, History):
 
     @property
     def seed(self) -> int | None:
-        if not self.started and (found := _SEED_IN_NAME.search(self.source.rstrip("/"))):
+        if not self.started and (found := _SEED_IN_NAME.search(self.source)):
             return int(found[1])
         return self.setup.seed if self.setup else None
-
-    @property
-    def source_without_seed(self) -> str:
-        return _SEED_IN_NAME.sub("", self.source.rstrip("/"))
 
     @property
     def is_table(self) -> bool:
@@ -198,6 +194,11 @@ def default_target(reports: Sequence[RunReport]) -> Target | None:
 def measures_of(reports: Sequence[RunReport]) -> list[Measures]:
     """Return the one or two kinds of measures that the runs have. A run without rows may not know its own."""
     return list(dict.fromkeys(run.measures for run in [run for run in reports if run.rows] or reports[:1]))
+
+
+def without_seed(name: str) -> str:
+    """Return what the names or paths of a sweep's runs of one setting share."""
+    return _SEED_IN_NAME.sub("", name)
 
 
 def natural_order(name: str) -> list[str | float]:

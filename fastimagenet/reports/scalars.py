@@ -12,7 +12,7 @@ from fastimagenet.errors import require
 from fastimagenet.recipe import IMAGENET_TRAIN_IMAGES
 from fastimagenet.reports.history import is_number
 from fastimagenet.reports.report import RunReport
-from fastimagenet.runs.metrics import Record, measures_in
+from fastimagenet.runs.metrics import MULTI_LABEL, Record, measures_in
 from fastimagenet.utils.files import slug
 
 log = logging.getLogger(__name__)
@@ -79,8 +79,11 @@ def scalars_of(record: Record, flip_averaged: bool = False, held_out: bool = Fal
 
 def _tags_of(record: Record) -> dict[str, str | None]:
     """A callback of a run with one label a picture may log an `f1` of its own."""
-    measures = measures_in(record) if record["kind"] == "epoch" else ()
-    return {each.key: f"val/{each.key}" for each in measures} | _TAGS[record["kind"]]
+    if record["kind"] != "epoch":
+        return _TAGS[record["kind"]]
+    measures = measures_in(record)
+    keys = [each.key for each in measures] + ["macro_f1"] * (measures == MULTI_LABEL)
+    return {key: f"val/{key}" for key in keys} | _TAGS["epoch"]
 
 
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

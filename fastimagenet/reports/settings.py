@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from fastimagenet.reports.report import RunReport, measures_of
+from fastimagenet.reports.report import RunReport, measures_of, without_seed
 from fastimagenet.runs.metrics import MEASURES, Measures, Target
 from fastimagenet.utils.checksums import checksum_of
 
@@ -49,7 +49,8 @@ class Setting:
 
     @property
     def name(self) -> str | None:
-        return None if self.recipe else self.runs[0].label
+        run = self.runs[0]
+        return None if self.recipe else run.label if run.started else without_seed(run.label)
 
     @property
     def is_table(self) -> bool:
@@ -211,13 +212,13 @@ def _grouped(reports: Sequence[RunReport]) -> list[Setting]:
                 identities.append(identity)
                 settings.append(Setting(recipe, digests))
             settings[identities.index(identity)].runs.append(report)
-    by_folder = {run.source_without_seed: setting for setting in settings for run in setting.runs}
+    by_folder = {without_seed(run.source): setting for setting in settings for run in setting.runs}
     for report in sorted((each for each in reports if not each.setup), key=lambda each: each.is_table):
         setting = Setting(_recipe_of(report.planned) if report.planned else {})
         if not report.started and setting.recipe:
             setting = next((each for each in settings if each.recipe == setting.recipe), setting)
         elif not report.started:
-            setting = by_folder.setdefault(report.source_without_seed, setting)
+            setting = by_folder.setdefault(without_seed(report.source), setting)
         if not setting.runs:
             settings.append(setting)
         setting.runs.append(report)

@@ -29,15 +29,17 @@ from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import leaving_out, subset, whole_of
 from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
+from fastimagenet.models.counting import count_network
 from fastimagenet.models.initialise import remember
 from fastimagenet.options import Options
-from fastimagenet.recipe import Recipe, dump_recipe
+from fastimagenet.recipe import Epoch, Recipe, dump_recipe
 from fastimagenet.runs.inputs import CONTINUED, Code, Inputs, ReadWeights, RunInfo, short_digest
 from fastimagenet.runs.locate import absolute, local_path_of
 from fastimagenet.runs.origin import Origin, TrainedOn, is_there, read_origin, weights_named_in, without_seen
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.checkpoint import SavedRun, checkpoint_to_continue
 from fastimagenet.training.data import choose_sizes
+from fastimagenet.training.step.step import Step
 from fastimagenet.user_code import is_reference
 from fastimagenet.utils.limits import available_cpus
 
@@ -218,7 +220,8 @@ def is_imagenet(store: Store) -> bool:
     """This goes by counts and not by labels, since wrong labels are what a published curve should expose."""
     has_all = all(store.split(split).images == images for split, images in imagenet.IMAGES.items())
     has_own_validation = not store.manifest.reading.val_fraction
-    return has_all and has_own_validation and imagenet.has_imagenet_classes(store.classes, from_imagenet=True)
+    is_usual = has_all and has_own_validation and not store.multi_label
+    return is_usual and imagenet.has_imagenet_classes(store.classes, from_imagenet=True)
 
 
 def _validation_images(store: Store) -> np.ndarray:
@@ -260,6 +263,13 @@ def describe_start(
         },
         "step": path,
     }
+
+
+def describe_work(step: Step, epochs: Sequence[Epoch]) -> dict[str, Any]:
+    """Return what reports cannot work out without torch or the store."""
+    with step.trial():
+        network = count_network(step.network, epochs[-1].phase.val_size, step.dtype, step.world.device)
+    return {"network": network, "steps_per_epoch": [epoch.steps for epoch in epochs if not epoch.number_in_phase]}
 
 
 def describe_beginning(saved: SavedRun, world: World) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class ArraySweep:
         with sole_writer(self._sweep.out):
             self._array.refuse_if_active()
             for run, task in self._tasks.items():
+                run.make_folder()
                 task.write(self._script_of(run))
             self._array.submit(self._script)
         if self._detach:

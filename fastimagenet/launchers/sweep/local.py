@@ -120,7 +120,7 @@ class LocalSweep:
         # As a variable, which reaches the ranks of `launch one-machine` too.
         imports = {"PYTHONPATH": code.search_path(folders), "PYTHONSAFEPATH": "1"} if folders else {}
         log.info("%s %s.", "Starting" if run.state == "new" else "Resuming", run.folder.name)
-        run.folder.mkdir(exist_ok=True)
+        run.make_folder()
         prctl = ctypes.CDLL(None).prctl
         with (run.folder / CONSOLE_LOG).open("ab") as output:
             return subprocess.Popen(

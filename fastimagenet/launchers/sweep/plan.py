@@ -1,6 +1,7 @@
 """A sweep's runs, and how each of them stands."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,23 +15,25 @@ from fastimagenet.launchers.checks import require_batches_to_share, require_unch
 from fastimagenet.launchers.job import Job
 from fastimagenet.launchers.sweep.grid import Grid, GridPoint, check_point, naming
 from fastimagenet.recipe import Recipe, dump_recipe
+from fastimagenet.reports.report import PLANNED_NAME
 from fastimagenet.runs.inputs import Inputs
 from fastimagenet.runs.locate import find_store
 from fastimagenet.runs.origin import Origin, read_origin, weights_named_in
 from fastimagenet.runs.run_folder import INFO_NAME, RunFolder, has_final_weights, read_divergence
 from fastimagenet.storage import location_of
-from fastimagenet.utils.files import user_path
+from fastimagenet.utils.files import user_path, write_result
 
 MAX_NAME = 100
 STOPPED = "Stopped on request. The same command continues the sweep."
 State = Literal["new", "unfinished", "finished", "diverged"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SweepRun:
     point: GridPoint
     seed: int
     folder: Path
+    inputs: Inputs  # as far as they are known before it starts
 
     @property
     def state(self) -> State:
@@ -40,6 +43,12 @@ class SweepRun:
             return "finished"
         return "diverged" if read_divergence(self.folder) else "unfinished"
 
+    def make_folder(self) -> None:
+        """With its recipe, so that `report` knows the setting of a run that fails before it records anything."""
+        if self.state == "new":
+            planned = self.inputs.model_dump(include={"recipe", "data_fingerprint"})
+            write_result(self.folder / PLANNED_NAME, json.dumps(planned))
+
     def outcome(self, log_name: str, failure: str | None) -> str:
         """`failure` says how the run's process ended, unless it was stopped on request."""
         if self.state == "finished" and (rows := RunFolder(self.folder).read_table()):
@@ -47,7 +56,7 @@ class SweepRun:
             which = " on held-out images" * bool(self.point.recipe.holdout)
             if info and info.left_out:
                 which += f", leaving out {info.left_out:,} images that the weights that it read had trained on"
-            return f"finished with {rows[-1].top1:.2f}% top-1{which}."
+            return f"finished with {rows[-1].main:.2f}% {rows[-1].measures.main.name}{which}."
         if diverged := read_divergence(self.folder):
             return f"{diverged}."
         if failure is None:
@@ -130,12 +139,10 @@ def place_runs(
             recipe = point.recipe
             if rescaled_to and rescaled_to != recipe.ranks:  # a run records the recipe that it really follows
                 recipe = recipe.rescaled(rescaled_to)
-            identity = Inputs(
-                recipe=dump_recipe(recipe), seed=seed, data_fingerprint=fingerprint, sources={}
-            ).identity()
-            folder = known.get(identity) or out / _free_name(point.label, recipe, seed, taken)
+            inputs = Inputs(recipe=dump_recipe(recipe), seed=seed, data_fingerprint=fingerprint, sources={})
+            folder = known.get(inputs.identity()) or out / _free_name(point.label, recipe, seed, taken)
             taken.add(folder.name.lower())
-            runs.append(SweepRun(point, seed, folder))
+            runs.append(SweepRun(point, seed, folder, inputs))
     return runs
 
 
