@@ -4,6 +4,7 @@ import csv
 import os
 import pickle
 import sys
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from support import run
 
 import fastimagenet as fi
 from fastimagenet.data.store.reader import Store
+from fastimagenet.errors import one_line
 from fastimagenet.inference.answers import NO_ANSWER, Answers
 from fastimagenet.reports.mistakes import class_table, write_class_csv
 
@@ -117,6 +119,11 @@ def test_the_table_the_json_and_the_csv(cli, pets, tmp_path):
     ]
     found = cli(*pets, "--per-class", "--json").json()
     assert (found["per_class"], found["mean_per_class"]) == ({"cat": 100 / 3, "dog": 100}, pytest.approx(200 / 3))
+    assert found["classes"] == [
+        {"class": "cat", "title": None, "images": 3, "top1": 100 / 3, "top5": 100, "mistaken_for": "dog", "times": 1},
+        {"class": "dog", "title": None, "images": 2, "top1": 100, "top5": 100, "mistaken_for": None, "times": 0},
+    ]
+    assert found["confusions"] == [{"class": "cat", "mistaken_for": other, "times": 1} for other in ("dog", "fox")]
     assert table[6:] == [f"Loss {found['loss']:.4f}, calibration error {found['calibration_error']:.3f}%"]
     assert list(cli(*pets, "--calibration", "--json").json()) == ["images", "top1", "top5", "loss", "calibration_error"]
     assert "dog (1)" in cli(*pets, "--per-class", "--own-classes").ok().out
@@ -141,6 +148,29 @@ def test_names_stay_text(cli, tmp_path):
     assert [row["class"] for row in rows] == ["'+a", "'-b", "'@c", "' =d", 'e,"f"', *spelt, "'=1+1"]
     assert {row["mistaken_for"] for row in rows} == {"'=1+1", ""}
     assert [row[0] for row in class_table(answers)[1]][5:8] == spelt
+
+
+def test_ordinary_names_and_titles_are_whole(tmp_path):
+    names = ["10.15\u202fAM", "猫\u3000犬", "می\u200cروم", "n01440764", "n07742313", "n07742314"]
+    titles = ["Apple, Granny Smith", "x" * 40, "", "tench, Tinca tinca", "pear, Bosc", "pear, Anjou"]
+    answers = Answers(Path(), "full", names, np.arange(6), np.arange(6), np.arange(6)[:, None], np.ones(6))
+    vars(answers)["titles"] = dict(zip(names, titles, strict=True))
+    write_class_csv(answers, tmp_path / "classes.csv")
+    rows = csv.DictReader((tmp_path / "classes.csv").read_text("utf-8").splitlines())
+    assert {row["class"]: row["title"] for row in rows} == answers.titles
+    titles[3] = "tench"  # only WordNet's synonyms are left out
+    expected = [" ".join(each).strip() for each in zip(names, titles, strict=True)]
+    assert [row[0] for row in class_table(answers)[1]] == expected
+
+
+def test_only_characters_that_control_or_reorder_text_are_spelt_out():
+    reordering = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+    for character in map(chr, range(0x20000)):
+        category = unicodedata.category(character)
+        if category in ("Cc", "Cs", "Zl", "Zp") or unicodedata.bidirectional(character) in reordering:
+            assert one_line(character) == ascii(character)[1:-1]
+        elif character.isprintable() or category in ("Zs", "Co") or character in "\xad\u200b\u200c\u200d\u200e\u2060":
+            assert one_line(character) == character
 
 
 @pytest.mark.parametrize("option", ["--csv", "--html"])

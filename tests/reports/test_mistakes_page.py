@@ -128,7 +128,7 @@ def test_titles_and_names_are_whole_and_can_be_found(visit, store, tmp_path, wid
     names = [
         "Screenshot at 10.15\u202fAM.png",
         "猫\u3000犬.png",
-        "می\u200cخواهم.png",
+        "می\u200cروم.png",
         "Cafe\u0301.png",
         "a\u202egnp.exe",
     ]
@@ -147,7 +147,7 @@ def test_titles_and_names_are_whole_and_can_be_found(visit, store, tmp_path, wid
     for typed, found in (("golden delicious", "Apple, Golden Delicious a2"), ("tinca", f"{titles[3]} n01440764")):
         page.get_by_role("searchbox").fill(typed)
         assert [row[0] for row in cells(page, "classes")] == [found]
-    for typed, row in (("10.15 am", 0), (names[0], 0), ("猫 犬", 1), ("می خواهم", 2), ("میخواهم", 2), ("café", 3)):
+    for typed, row in (("10.15 am", 0), (names[0], 0), ("猫 犬", 1), ("می روم", 2), ("میروم", 2), ("café", 3)):
         page.get_by_role("searchbox").fill(typed)
         assert files(page) == [names[row]]
 
