@@ -258,19 +258,20 @@ class RecipeKeys(_Table):
     # Loss
 
     loss: Literal["cross-entropy", "bce"] = Field("cross-entropy", description='"cross-entropy" or "bce"')
-    """Cross-entropy over the classes, or binary cross-entropy for each class."""
+    """Cross-entropy over the classes, or binary cross-entropy for each class. A multi-label store always gets BCE."""
     bce_reduction: Literal["sum", "mean"] = Field("sum", description='"sum" or "mean"')
     """How BCE combines the classes. With the sum, the rates of cross-entropy carry over. timm and DeiT take the
     mean."""
     bce_threshold: Annotated[float, Field(ge=0, lt=1)] | None = Field(None, description=_FRACTION)
     """After mixing and smoothing, BCE's targets above this become 1, and the others 0."""
     bce_bias: bool = Field(True, description=_SWITCH)
-    """With BCE, start a new head's bias at -log(classes). timm and DeiT do not."""
+    """With BCE, start a new head's bias at -log(classes), or on a multi-label store at the logit of each class's
+    frequency. timm and DeiT do not."""
     class_weights: Literal["none", "balanced"] | tuple[Rate, ...] = Field(
         "none", description='"none", "balanced", or a list with a number for each class'
     )
     """Multiplies each image's loss by the weight of its class. A list is in the order of the labels, and `"balanced"`
-    gives every class the same total."""
+    gives every class the same total. On a multi-label store, it multiplies each class's term of the loss."""
     objective: str = Field("", pattern=_CODE, description=_CODE_IN_WORDS)
     """A loss of your own, in place of all the other keys of this section."""
     objective_options: dict[str, Any] = Field(
@@ -289,7 +290,8 @@ class RecipeKeys(_Table):
     distill_temperature: float = Field(1.0, gt=0, description="a number above 0")
     """Divides both networks' logits. The divergence is multiplied by its square."""
     label_smoothing: float = Field(0.0, ge=0, lt=1, description=_FRACTION)
-    """The share of each target that is spread over all classes."""
+    """The share of each target that is spread over all classes. On a multi-label store, a class's targets move this far
+    towards its frequency."""
 
     # Augmentation
 
@@ -346,7 +348,7 @@ class RecipeKeys(_Table):
     """Keep about this share of each class's training images out of training, and score on them in place of the
     validation split."""
     sampling: Literal["shuffle", "balanced"] = Field("shuffle", description='"shuffle" or "balanced"')
-    """`"balanced"` draws each class equally often, in an epoch of the same length."""
+    """`"balanced"` draws each class equally often, in an epoch of the same length. A multi-label store refuses it."""
     repeats: int = Field(1, ge=1, le=64, description="a whole number from 1 to 64")
     """Repeated augmentation: an epoch shows a part of the images this many times each, on neighbouring ranks. As in
     timm, DeiT and torchvision, its length is then rounded down to a multiple of 256 images."""

@@ -10,8 +10,8 @@ from fastimagenet.recipe.continuing import cooled_down
 from fastimagenet.runs.inputs import CONTINUED, Inputs, ReadWeights
 from fastimagenet.runs.locate import absolute
 from fastimagenet.runs.origin import read_origin
-from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, INFO_NAME, KEPT_NAME, is_checkpoint
-from fastimagenet.storage import location_of
+from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, INFO_NAME, KEPT_NAME, RunFolder, is_checkpoint
+from fastimagenet.storage import LocalPath, location_of
 
 
 class Parent(NamedTuple):
@@ -33,12 +33,12 @@ def find_parent(options: Options, begun: Iterable[Inputs | None]) -> Parent | No
     location = location_of(address)
     if not location.exists():
         raise UserError(f"There is no run or checkpoint at {address}. Check --continue-from.")
-    if location.is_folder():
+    if location.exists(INFO_NAME):
         address = _newest_checkpoint(address)
     record = read_origin(address).record
     if not record.place:
         raise UserError(
-            f"{address} is not a checkpoint, or is damaged. Give --continue-from a run folder, or a file in its "
+            f"{address} is not a run folder or a whole checkpoint. Give --continue-from a run, or a file in its "
             f"{CHECKPOINTS_NAME}/ or {KEPT_NAME}/. To start from weights alone, use --set pretrained=FILE."
         )
     return Parent(address, record)
@@ -69,9 +69,8 @@ def recipe_from(parent: Parent | None, recipe: Recipe, options: Options) -> Reci
 
 
 def _newest_checkpoint(run: str) -> str:
-    if not location_of(run).exists(INFO_NAME):
-        raise UserError(f"{run} is not a run folder. Give --continue-from a run folder, or one of its checkpoints.")
-    names = (f"{CHECKPOINTS_NAME}/{name}" for name in location_of(f"{run}/{CHECKPOINTS_NAME}").names())
+    location = location_of(run)
+    names = RunFolder(location.path).file_names() if isinstance(location, LocalPath) else location.names()
     if not (newest := max(filter(is_checkpoint, names), default=None)):
         raise UserError(
             f"{run} has nothing in {CHECKPOINTS_NAME}/ to continue from. Give a file in its {KEPT_NAME}/, or start "

@@ -42,12 +42,13 @@ from fastimagenet.training.data import (
     warn_unless_divided,
 )
 from fastimagenet.training.fast_path import PathChoice, TrialMark
-from fastimagenet.training.objective import Distillation, Objective, objective_for
+from fastimagenet.training.objective import Distillation, Objective, class_frequencies, objective_for
 from fastimagenet.training.optimizers.master_weights import dtype_for
 from fastimagenet.training.preflight import Preflight
 from fastimagenet.training.provenance import (
     describe_beginning,
     describe_start,
+    describe_work,
     dtype_of_last_start,
     info_for,
     record_inputs,
@@ -84,6 +85,10 @@ class RunContext:
         return self.store.classes if self.store else [str(number) for number in range(1000)]
 
     @cached_property
+    def multi_label(self) -> bool:
+        return bool(self.store and self.store.multi_label)
+
+    @cached_property
     def epochs(self) -> list[Epoch]:
         return plan_epochs(self.recipe, self.store.split("train").images if self.store else IMAGENET_TRAIN_IMAGES)
 
@@ -94,7 +99,8 @@ class RunContext:
 
     @cached_property
     def model(self) -> Model:
-        return model_for_run(self.recipe, self.classes, self.seed, self.world, self.resumed)
+        frequencies = class_frequencies(self.store) if self.store else None
+        return model_for_run(self.recipe, self.classes, self.seed, self.world, self.resumed, frequencies)
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
@@ -128,6 +134,7 @@ class RunContext:
             dtype,
             self.seed,
             classes=classes,
+            multi_label=self.multi_label,
             objective=objective,
             no_decay=self.model.no_decay,
             preprocessing=self.preprocessing,
@@ -175,7 +182,7 @@ class OpenRun(RunContext):
         self._downloads = held.enter_context(ExitStack())
         self._downloads.enter_context(keeping_downloads())
         parent = _parent_of(out, options, world)
-        recipe = fit_to_world(recipe_from(parent, recipe, options), world, options.rescale)
+        recipe = fit_to_world(recipe_from(parent, recipe, options), world, options.rescale, store.multi_label)
 
         self.checkpointer = held.enter_context(Checkpointer(out, world, options.checkpoint_minutes, options.keeps))
         self.saved = saved = self.checkpointer.restore(
@@ -248,7 +255,7 @@ class OpenRun(RunContext):
             self.prefetcher.prepare(groups, room, world.first_error)
         start = describe_start(world, self.options, self.step.dtype, self.renderer, path.describe())
         start |= {"epoch": self.saved.position.epoch, "loaders": announce_loaders(self.renderer, groups)}
-        self.saved.info.starts.append(start | self._beginning)
+        self.saved.info.starts.append(start | describe_work(self.step, self.epochs) | self._beginning)
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         self.checkpointer.save_info(self.saved.info)
 
@@ -282,6 +289,7 @@ class OpenRun(RunContext):
         return Description(
             arch=with_prefix(self.recipe.arch),
             classes=self.classes,
+            multi_label=self.multi_label,
             subset=bool(self.recipe.classes),
             built_for=self.recipe.phases[-1].val_size,
             val_source=self.sizes["val"][str(phase.val_source)].size,
@@ -343,9 +351,12 @@ def settle_device(options: Options) -> Options:
     return options.settled(graphs.GraphPool.works_on(claim_device(options.device)))
 
 
-def fit_to_world(recipe: Recipe, world: World, rescale: bool) -> Recipe:
+def fit_to_world(recipe: Recipe, world: World, rescale: bool, multi_label: bool = False) -> Recipe:
+    # The bce_* keys have their effect on a multi-label store whatever `loss` is.
+    as_trained = recipe.model_copy(update={"loss": "bce"}) if multi_label else recipe
     for warning in recipe.warnings():
-        log.warning("%s", warning)
+        if warning in as_trained.warnings():
+            log.warning("%s", warning)
     if rescale and world.size != recipe.ranks:
         log.info("Rescaling from %d ranks to %d: every rate x %g.", recipe.ranks, world.size, world.size / recipe.ranks)
         return recipe.rescaled(world.size)

@@ -208,7 +208,7 @@ def test_what_cannot_be_continued_is_refused(cli, command, parent, store, tmp_pa
     bare = shutil.copytree(parent, tmp_path / "bare", ignore=shutil.ignore_patterns("checkpoints"))
     for words, phrase in (
         (["--continue-from=absent"], "no run or checkpoint at"),
-        (["--continue-from", store], "is not a run folder"),
+        (["--continue-from", store], "is not a run folder or"),
         (["--continue-from", bare], "nothing in checkpoints/"),
         (["--continue-from", parent / "model.safetensors"], "--set pretrained=FILE"),
         (["--continue-from", parent], "--epochs counts those too"),
