@@ -42,7 +42,8 @@ def weights(tmp_path_factory):
     torch.manual_seed(0)
     network = tiny.resnet(8)
     network[7].weight.data *= 20
-    network[7].bias.data += 1.5
+    outputs = network.eval()(torch.randn(50, 3, 32, 32))
+    network[7].bias.data += 0.2 - outputs.mean(0)  # so that many a picture gets over five labels, and few get all
     return saved(tmp_path_factory.mktemp("weights") / "w.safetensors", network, ["other", *CLASSES[::-1], "more"])
 
 
@@ -144,7 +145,7 @@ def test_the_two_kinds_are_never_mixed(cli, tagged, weights, tmp_path):
 
 
 def test_others_weights_may_not_say_what_they_are(cli, tagged, tmp_path):
-    theirs = colour_weights(tmp_path, CLASSES)
+    theirs = (*colour_weights(tmp_path, CLASSES), "--crop-pct=1", "--interpolation=bilinear")
     cli("evaluate", tagged.root, *theirs).refused("add --multi-label")
     score = cli("evaluate", tagged.root, *theirs, "--multi-label", "--json").json()
     Image.new("RGB", (8, 8), "white").save(tmp_path / "white.png")

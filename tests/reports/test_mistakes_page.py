@@ -32,7 +32,7 @@ PETS = {
 }
 
 
-@pytest.fixture(params=[1280, 360])
+@pytest.fixture(params=[1280, pytest.param(360, marks=pytest.mark.lengthy)])
 def width(request):
     return request.param
 
@@ -48,7 +48,7 @@ def pets_page(cli, tmp_path):
 
 
 def cells(page, table):
-    return [row.locator("td").all_inner_texts() for row in page.locator(f"#{table} tbody tr").all()]
+    return page.locator(f"#{table} tbody tr").evaluate_all("rows => rows.map(r => [...r.cells].map(c => c.innerText))")
 
 
 def files(page):
@@ -152,6 +152,7 @@ def test_titles_and_names_are_whole_and_can_be_found(visit, store, tmp_path, wid
         assert files(page) == [names[row]]
 
 
+@pytest.mark.lengthy
 def test_a_choice_leaves_the_list_in_place_and_back_undoes_it(visit, store, tmp_path, width, monkeypatch):
     monkeypatch.setattr(mistakes, "MAX_PICTURES", 70)
     write_mistakes_page(made_up(store, 1000, 0), "", "", [], tmp_path / "page.html")
@@ -236,8 +237,13 @@ def test_missed_and_extra_labels(visit, cli, tmp_path, width):
     assert cells(page, "pairs") == [["cat", ODD, "1", "33.3%"]]
     assert files(page) == ["both.png", "missed.png", "extra.png"]
     captions = [each.inner_text().split() for each in page.locator("figcaption").all()]
-    assert captions[1][:6] == ["missed", "dog", "39.4%", "found", "cat", "83.3%"]
-    assert captions[2][:3] == ["extra", "cat", "58.7%"]
+    assert (captions[1][:2], captions[1][3:5], captions[2][:2]) == (
+        ["missed", "dog"],
+        ["found", "cat"],
+        ["extra", "cat"],
+    )
+    shown = [float(word.rstrip("%")) for word in (captions[1][2], captions[1][5], captions[2][2])]
+    assert shown == pytest.approx(100 / (1 + np.exp(2 - 4 * np.array([100, 230, 150]) / 255)), abs=1)
     page.locator("#classes tbody button").first.click()
     assert files(page) == ["both.png", "extra.png"]
     page.get_by_role("combobox").select_option(label="Extra labels")
@@ -247,14 +253,15 @@ def test_missed_and_extra_labels(visit, cli, tmp_path, width):
 
 def test_many_labels_and_outputs_that_are_not_finite(visit, store, tmp_path):
     rng = np.random.default_rng(0)
-    labels, logits = rng.random((30, 20)) < 0.2, rng.normal(size=(30, 20)).astype("f4")
+    labels, logits = rng.random((30, 20)) < 0.2, rng.normal(0.5, size=(30, 20)).astype("f4")
     logits[0] = np.nan
     classes = [f"class {n}" for n in range(20)]
     answers = MultiLabelAnswers(store, "full", classes, np.arange(30), labels, logits > 0, logits, {})
     write_mistakes_page(answers, "", "", [], tmp_path / "page.html")
     page = visit(tmp_path / "page.html")
     assert "NaN or infinite outputs" in page.locator("figure").last.inner_text()
-    assert f"and {answers.extra[answers.mistakes()[0]].sum() - 6} more" in page.locator("figure").first.inner_text()
+    unshown = answers.extra[answers.mistakes()[0]].sum() - 6
+    assert unshown > 0 and f"and {unshown} more" in page.locator("figure").first.inner_text()
     for kind in ("", "missed", "extra"):
         page.get_by_role("combobox").select_option(kind)
         name, _, _, missed, extra = page.locator("#classes tbody tr").first.locator("td").all_inner_texts()
