@@ -251,6 +251,7 @@ def test_missed_and_extra_labels(visit, cli, tmp_path, width):
     assert page.locator("img:not(figure > img)").count() == 0
 
 
+@pytest.mark.lengthy
 def test_many_labels_and_outputs_that_are_not_finite(visit, store, tmp_path):
     rng = np.random.default_rng(0)
     labels, logits = rng.random((30, 20)) < 0.2, rng.normal(0.5, size=(30, 20)).astype("f4")
