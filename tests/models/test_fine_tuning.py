@@ -20,11 +20,12 @@ import fastimagenet as fi
 from fastimagenet import user_code
 from fastimagenet.data.loader.transfer import IMAGENET_MEAN
 from fastimagenet.distributed.world import World
+from fastimagenet.models import from_torchvision
 from fastimagenet.models.build import build_model
 from fastimagenet.models.fine_tuning import freeze, head_names, layer_depths, rate_factors
 from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.reading import class_dependent_names
-from fastimagenet.models.weight_files import read_tensors, write_tensors
+from fastimagenet.models.weight_files import Description, read_tensors, write_tensors
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.step.paths import PassKind, StepPath
 
@@ -94,6 +95,25 @@ def test_a_built_network_takes_pretrained_weights_for_other_classes(tmp_path):
     assert network.training
     with pytest.raises(fi.UserError, match="already built, so drop_path"):
         start_of(given, drop_path=0.1)
+
+
+def test_the_heads_rows_are_kept_for_the_classes_that_the_weights_know(tmp_path):
+    theirs = trained_weights(4)
+    description = Description(arch="tiny:resnet", classes=list("jxab"), val_size=32, val_source=32, rect_val=False)
+    write_tensors(tmp_path / "four.safetensors", theirs, description)
+    fresh = start_of(tiny.resnet, init_bn0=False).network.state_dict()
+    state = start_of(tiny.resnet, pretrained=tmp_path / "four.safetensors").network.state_dict()
+    for name in ("7.weight", "7.bias"):
+        assert torch.equal(state[name], torch.cat([theirs[name][2:], fresh[name][2:9], theirs[name][:1]]))
+
+
+def test_rows_that_imagenets_words_name_are_kept_for_its_wnids(monkeypatch):
+    pytest.importorskip("timm")
+    published = torchvision.models.squeezenet1_1()
+    monkeypatch.setattr(from_torchvision, "download", lambda _: published)
+    recipe = SHORT.replace(arch="squeezenet1_1", pretrained=True)
+    network = model_for_run(recipe, ["n01443537", "mine", "n01440764"], 0, World(torch.device("cpu"))).network
+    assert torch.equal(network.classifier[1].weight[[0, 2]], published.classifier[1].weight[[1, 0]])
 
 
 def test_frozen_weights_and_statistics_are_saved_as_they_came(store, tmp_path):
