@@ -51,7 +51,7 @@ def resize_imagenet(
         typer.Option(
             parser=local_path,
             metavar="FILE",
-            help="Each image's class: CSV, TSV, JSON lines or `name label`. Repeat it for a list of each split.",
+            help="Each image's class: CSV, TSV, JSON, parquet or `name label`. Repeat it for a list of each split.",
         ),
     ] = None,
     label_column: Annotated[
@@ -63,6 +63,13 @@ def resize_imagenet(
     ] = None,
     split_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The heading of the splits in a list, or none to ignore them.")
+    ] = None,
+    multi_label: Annotated[
+        bool, typer.Option("--multi-label", help="An image may have several classes, as in cat|sofa, or none.")
+    ] = False,
+    label_separator: Annotated[
+        str | None,
+        typer.Option(metavar="MARK", help="Between the classes in a cell, as ; or space. none makes a cell one class."),
     ] = None,
     val_fraction: Annotated[
         float | None, typer.Option(min=0, max=1, metavar="SHARE", help="Hold out this share of each class, as 0.1.")
@@ -194,6 +201,10 @@ def info(data: Data, as_json: Json = False) -> None:
             each = split.columns[str(size)]
             rows.append((name, f"{split.images:,}", size, decimal(each.data_bytes), _encoding(size, each.codec)))
     print_table(_SIZES_HEADER, rows, left=(0, 4))
+    for name in splits if store.multi_label else ():
+        lengths = store.class_sets(name).lengths
+        bare = (lengths == 0).sum()
+        print(f"Multi-label: {name} images have {lengths.mean():.2f} classes on average, and {bare:,} have none.")
     print(f"Packed from {store.manifest.form}, with --exif {store.manifest.reading.exif}.")
     if skipped:
         names = some_of(each["name"] for each in skipped)

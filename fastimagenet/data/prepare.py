@@ -9,6 +9,7 @@ import filelock
 
 from fastimagenet.data.sources.classes import read_class_list
 from fastimagenet.data.sources.detect import open_source
+from fastimagenet.data.sources.tags import NO_SEPARATOR, TagOptions
 from fastimagenet.data.store.format import (
     JOURNAL_NAME,
     MANIFEST_NAME,
@@ -23,6 +24,7 @@ from fastimagenet.data.store.format import (
 from fastimagenet.data.store.pack import DEFAULT_SIZES, Prep
 from fastimagenet.data.store.reader import Store
 from fastimagenet.distributed.ranks import is_first_rank, under_torchrun
+from fastimagenet.errors import UserError
 from fastimagenet.recipe import Recipe, load_recipe
 from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.files import user_path
@@ -41,6 +43,8 @@ def pack(
     labels: Iterable[str | Path] | str | Path | None = None,
     label_column: str | None = None,
     split_column: str | None = None,
+    multi_label: bool = False,
+    label_separator: str | None = None,
     val_fraction: float | None = None,
     seed: int | None = None,
     exif: Exif | None = None,
@@ -56,8 +60,9 @@ def pack(
     """Resize an image set and pack it into a store: a few large files that training maps into memory.
 
     This is what `fastimagenet prep resize-imagenet` does. Calling it again continues a store that was interrupted, or
-    adds sizes to it. The class order, the encodings, `split_column`, `val_fraction`, `seed`, `exif`, `background` and
-    `white_level` then default to the store's. Under torchrun every rank may call it: one packs, and the others wait.
+    adds sizes to it. The class order, the encodings, `split_column`, `multi_label`, `label_separator`, `val_fraction`,
+    `seed`, `exif`, `background` and `white_level` then default to the store's. Under torchrun every rank may call it:
+    one packs, and the others wait.
 
     Args:
         source: The image set, as a folder, an archive or an `s3://` address. Its form is recognised: class folders
@@ -73,12 +78,17 @@ def pack(
         classes: The class names in label order, or a text or JSON file that lists them. By default the names are
             sorted, and a source that has numbers for classes keeps those as its labels.
         labels: A file with a row for each image that gives its name and its class, for images that are not in class
-            folders. It may be CSV, TSV, JSON lines or lines of `name label`. Among several files, one whose name says
-            `train`, `val` or `test` is for that split.
+            folders. It may be CSV, TSV, JSON, parquet or lines of `name label`. Among several files, one whose name
+            says `train`, `val` or `test` is for that split.
         label_column: The heading of the column of classes, in `labels` or in parquet shards. By default, a usual one
             such as `label` or `class` is taken. With `"none"`, a `metadata.csv` beside the images is not read.
+            With `multi_label`, `"cat,dog"` names a column for each class.
         split_column: The heading of the column in `labels` that says `train`, `val` or `test`. By default, a usual one
             such as `split` or `is_valid` is taken. With `"none"`, such columns and a set's own split lists are ignored.
+        multi_label: An image may have several classes, or none. They are given in one cell as `cat|sofa` or as a
+            list, in a column for each class, or in a row for each of an image's classes.
+        label_separator: What separates the classes in a cell, such as `"|"` or `"space"`. It is needed only where the
+            labels leave that in doubt. With `"none"`, a cell is one class, with or without `multi_label`.
         val_fraction: For a set with no validation split, the share of each class to hold out as one, such as 0.1.
             With 1, all its images are validation images.
         seed: Decides which images `val_fraction` holds out. The default is 0.
@@ -137,11 +147,22 @@ def prep_for(source: str | Path, data: str | Path, **options: Any) -> Prep:
         split_column=split_column,
         folders_decide=old is not None and not old.reading.sidecar,
         tests_validate=not held_out and (old is None or "val" in old.splits),
+        tags=_tag_options(options.pop("multi_label"), options.pop("label_separator") or None, old, root),
         store=root,
     )
     if isinstance(options["classes"], str | Path):
         options["classes"] = read_class_list(user_path(options["classes"]))
     return Prep(opened, root, wanted if wanted["val"] else DEFAULT_SIZES, **options)
+
+
+def _tag_options(multi_label: bool, separator: str | None, old: Manifest | None, root: Path) -> TagOptions:
+    if old is None:
+        return TagOptions(multi_label, separator)
+    if old.reading.multi_label:
+        return TagOptions(True, separator or old.reading.label_separator)
+    if multi_label:
+        raise UserError(f"{root} was packed with one label for each image. For --multi-label, pack into a new folder.")
+    return TagOptions(False, separator or NO_SEPARATOR)  # its classes are settled, whatever they look like
 
 
 def _several(given: Any) -> Iterable[Any]:

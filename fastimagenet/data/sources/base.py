@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fastimagenet.data.sources.containers import Content, File, read_content
 from fastimagenet.data.sources.label_lists import LabelList
+from fastimagenet.data.sources.tags import Label, classes_in
 from fastimagenet.errors import UserError
 
 SAMPLES_PER_SPLIT = 48
@@ -18,14 +19,14 @@ _TAR_HEADER_BYTES = 512
 class SourceImage(NamedTuple):
     split: str  # "train" or "val"
     name: str  # within the set, or within its archive
-    class_name: str | tuple[str, ...]  # in a multi-label source, any number of them, sorted
+    class_name: Label  # in a multi-label source, any number of them, sorted
     nbytes: int
     content: Content  # anything but bytes leaves the reading to a worker, and to none if the image is already packed
     archive: str | None = None  # where the source has several
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        return (self.class_name,) if isinstance(self.class_name, str) else self.class_name
+        return classes_in(self.class_name)
 
     def read(self) -> bytes:
         return read_content(self.content)

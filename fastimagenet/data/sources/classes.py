@@ -24,7 +24,9 @@ class LabelOrder(NamedTuple):
     label_of: dict[str, int]  # by the source's name for the class
 
 
-def label_order(found: Found, own: Classes, listed: list[str] | None, *, gaps_in_val: bool = False) -> LabelOrder:
+def label_order(
+    found: Found, own: Classes, listed: list[str] | None, *, gaps_in_val: bool = False, multi_label: bool = False
+) -> LabelOrder:
     """The order of `listed`, else the source's own, else sorted."""
     everywhere = _all_of(found)
     numbers = _numbers(found, own)
@@ -35,16 +37,20 @@ def label_order(found: Found, own: Classes, listed: list[str] | None, *, gaps_in
         names = names_by_number(found, own, listed)
         _require_names(numbers, names)
         order = _order_by_name(classes, {name: names[int(name)] if name in numbers else name for name in everywhere})
-    may_lack = gaps_in_val or numbers or own.numbered or listed or own.names
+    if multi_label and (listed or own.names):  # a published split may have a rare class on either side alone
+        return order
+    may_lack = gaps_in_val or multi_label or numbers or own.numbered or listed or own.names
     for split, present in found.items():
         # Validation may leave out classes that a list or a number gives; a class that is never trained is a mistake.
         labels = {order.label_of[name] for name in present}
         lacking = [name for name in everywhere if order.label_of[name] not in labels]
         if lacking and (split == "train" or not may_lack):
+            to_accept = ", or list all classes with --classes FILE to accept the gap" * (
+                multi_label or split != "train"
+            )
             raise UserError(
                 f"The training and validation classes differ: {split} has no {some_of(sorted(lacking))}. "
-                "Make the classes match"
-                + ("." if split == "train" else ", or list all classes with --classes FILE to accept the gap.")
+                f"Make the classes match{to_accept}."
             )
     return order
 
@@ -68,7 +74,9 @@ def names_by_number(found: Found, own: Classes, listed: list[str] | None) -> lis
     return own.names or listed or sorted({name for names in found.values() for name in names if not name.isdecimal()})
 
 
-def warn_of_surprises(order: LabelOrder, found: Found, own: Classes, listed: list[str] | None) -> None:
+def warn_of_surprises(
+    order: LabelOrder, found: Found, own: Classes, listed: list[str] | None, multi_label: bool
+) -> None:
     classes = order.classes
     used = set(order.label_of.values())
     numbers = _numbers(found, own)
@@ -85,7 +93,7 @@ def warn_of_surprises(order: LabelOrder, found: Found, own: Classes, listed: lis
         )
     if remarks := [name for label, name in enumerate(classes) if name.startswith("#") and label not in used]:
         log.warning("A class list has no comments, so %r is a class. If it is not one, remove it.", remarks[0])
-    if len(classes) == 1:
+    if len(classes) == 1 and not multi_label:
         log.warning("Every image is of the class %r. If that is no class, give --labels FILE.", classes[0])
     if listed or not _all_numbers(classes):
         return

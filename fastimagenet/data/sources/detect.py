@@ -24,6 +24,7 @@ from fastimagenet.data.sources.names import is_zip, sole_split_mentioned, split_
 from fastimagenet.data.sources.published import Choices
 from fastimagenet.data.sources.shards import find_parquet, find_webdataset
 from fastimagenet.data.sources.tables import NO_COLUMN
+from fastimagenet.data.sources.tags import NO_SEPARATOR, ONE_LABEL, TagOptions
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.storage import location_of
 from fastimagenet.storage.s3 import S3Prefix
@@ -47,6 +48,7 @@ def open_source(
     split_column: str | None = None,
     folders_decide: bool = False,
     tests_validate: bool = True,
+    tags: TagOptions = ONE_LABEL,
     store: Path | None = None,
 ) -> Source:
     """The image set at a path or an s3:// address. `labels` are lists that give each image its class.
@@ -55,15 +57,23 @@ def open_source(
     With `tests_validate`, a list of test images gives the validation split if nothing else does.
     `store` is where it will be packed, which must not pass for a class if it is inside the set.
     """
+    if tags.separator not in (None, NO_SEPARATOR) and not tags.multi_label:
+        raise UserError("--label-separator separates the classes of one image. Add --multi-label, or leave it out.")
     location, folder, file = _locate(str(location), store)
     paths = list(dict.fromkeys(path.absolute() for path in ([labels] if isinstance(labels, Path) else labels or ())))
     # One list is for all the images, whatever it is called: Kaggle's train.csv also has those held out from it.
     lists: dict[File, str | None] = {
         LocalFile(path.name, str(path)): _split_of_list(path) if len(paths) > 1 else None for path in paths
     }
-    label_list = read_label_lists(lists, label_column, split_column, tests_validate=tests_validate) if lists else None
-    choices = Choices(label_column, split_column, folders_decide, tests_validate)
+    label_list = None
+    if lists:
+        label_list = read_label_lists(lists, label_column, split_column, tests_validate=tests_validate, tags=tags)
+    choices = Choices(label_column, split_column, folders_decide, tests_validate, tags)
     source = _find(official.with_its_labels(file, folder) if file else folder.listing(), label_list, choices)
+    if tags.multi_label and not (paths or source.multi_label):
+        raise UserError(
+            f"{location} is {source.form}, with one class for each image. For a multi-label store, add --labels FILE."
+        )
     if not (paths or source.has_sidecar):
         if label_column not in (None, "", NO_COLUMN, source.label_column):
             raise UserError(f"{location} is {source.form}, with no columns. Add --labels FILE, or omit --label-column.")
@@ -76,6 +86,8 @@ def open_source(
     source.label_list = label_list
     source.label_column = label_column
     source.split_column = split_column
+    source.multi_label = tags.multi_label
+    source.label_separator = tags.separator
     return source
 
 
@@ -94,8 +106,8 @@ def _find(here: Listing, labels: LabelList | None, choices: Choices, beside: Seq
             or published.find_sidecars(here, choices, with_splits=True)
             or folders.find_split_folders(here)
             or find_lmdbs(here)
-            or find_parquet(here, choices.label_column)
-            or find_webdataset(here)
+            or find_parquet(here, choices.label_column, choices.tags)
+            or find_webdataset(here, choices.tags)
             or published.find_sidecars(here, choices, with_splits=False)
         )
     if source:

@@ -25,6 +25,8 @@ from fastimagenet.data.sources.label_lists import LabelList
 from fastimagenet.data.sources.layouts import ClassReader, SplitFolder, is_flat
 from fastimagenet.data.sources.names import is_image, is_tar, split_mentioned, split_named, tar_stem
 from fastimagenet.data.sources.shards import warn_of_gaps
+from fastimagenet.data.sources.tables import LabelRow
+from fastimagenet.data.sources.tags import Label, classes_in
 from fastimagenet.errors import UserError, some_of
 
 TO_IGNORE_SPLITS = "To train on all the images, give --split-column none."
@@ -36,13 +38,27 @@ log = logging.getLogger(__name__)
 
 def find_split_folders(here: Listing, labels: LabelList | None = None) -> Source | None:
     splits = layouts.split_folders(here)
-    if not splits or ((not labels or labels.has_class("train")) and layouts.train_is_a_class(here, splits)):
+    if not splits or (layouts.train_is_a_class(here, splits) and (not labels or _reaches_beyond_train(labels, here))):
         return None
     packed = {folder.prefix.partition("/")[0] for folder in splits.values()}
     _tell_of_left_out([each.name for each in here.folders if each.name not in packed])
     if labels:
         splits |= {split: splits[split]._replace(labels=labels) for split in _listed_splits(splits, labels)}
     return Folders(splits, labels)
+
+
+def _reaches_beyond_train(labels: LabelList, here: Listing) -> bool:
+    """Return whether the list is also for the folders beside `train`, which is then no split."""
+
+    def rows(in_train: bool) -> Iterator[LabelRow | None]:
+        for folder in here.folders:
+            if split_named(folder.name) == ("train" if in_train else None):
+                yield from (
+                    labels.row_for(path, "train") for path, _ in folder.listing().walk_images(f"{folder.name}/")
+                )
+
+    taken = set(rows(in_train=True))  # a row `1.jpg` that is for train/1.jpg also fits extra/1.jpg
+    return labels.has_class("train") or any(row and row.split != "test" and row not in taken for row in rows(False))
 
 
 def without_splits(here: Listing, labels: LabelList | None) -> Source:
@@ -79,7 +95,7 @@ def find_tars(here: Listing, labels: LabelList | None, ignore_splits: bool) -> S
 class _Listed(NamedTuple):
     split: str
     name: str
-    class_name: str
+    class_name: Label
     file: File
 
     def image(self) -> SourceImage:
@@ -110,7 +126,8 @@ class Folders(Source):
         chance = random.Random(0)
         for found in self._files():
             split = found.split
-            counts[split][found.class_name] += 1
+            for name in classes_in(found.class_name):
+                counts[split][name] += 1
             seen[split] += 1
             if seen[split] <= SAMPLES_PER_SPLIT:
                 drawn[split].append(found)
@@ -137,7 +154,9 @@ class Folders(Source):
                 name = prefix + path
                 where, class_name = labels.place(name, split, in_split_folder=bool(prefix)) if labels else (split, "")
                 if where != "test":
-                    yield _Listed(where, name, class_name or self._readers[split].class_of(path.split("/")), file)
+                    if class_name == "":
+                        class_name = self._readers[split].class_of(path.split("/"))
+                    yield _Listed(where, name, class_name, file)
             if name is None:
                 raise UserError(f"No images in {listing.location}. Add its images, or remove it.")
 
@@ -195,7 +214,7 @@ class TarredFolders(Source):
                         f"{other.location} and {tar.name} both hold {image.name}, so they may be folds or versions of "
                         "a set, and not its parts. Keep one tar for each split, or give the images different names."
                     )
-                classes[image.split].add(image.class_name)
+                classes[image.split].update(image.class_names)
                 yield image
         for tar, layout in self._layouts.items():
             if layout.split and not self._labels:
@@ -206,6 +225,8 @@ class TarredFolders(Source):
     def _read(self, tar: File) -> Iterator[SourceImage]:
         nested, wrapping, whole_split, reader = self._layouts[tar]
         left_out = set()
+        listed_outside = {}
+        splits_seen = set()
         for full_path, nbytes, content, archive in members(tar, nested=nested):
             if not is_image(full_path[-1]):
                 self._check_other_file(tar, full_path)
@@ -223,7 +244,10 @@ class TarredFolders(Source):
                 raise layouts.does_not_fit(full_path, archive)
             if split not in IMAGES:
                 left_out.add(path[0] if inside else full_path[0])
+                if self._labels and not split and (row := self._labels.row_for("/".join(path), "train")):
+                    listed_outside[row] = full_path
                 continue
+            splits_seen.add(split)
             if not (self._labels or whole_split) and len(below) > 2 and names.only_wraps(below[0], split):
                 raise UserError(
                     f"{path[0]}/{below[0]}/ in {archive} may be a class or a folder of classes. "
@@ -237,9 +261,13 @@ class TarredFolders(Source):
                 class_name = reader.class_of(below)
             if split != "test":
                 yield SourceImage(split, name, class_name, nbytes, content, archive)
+        if self._labels and splits_seen == {"train"} and len(self._layouts) == 1:  # then train may be a class
+            for row, full_path in listed_outside.items():
+                if row.split != "test" and not self._labels.is_used(row):
+                    raise layouts.does_not_fit(full_path, tar.location)
         _tell_of_left_out(sorted(left_out))
 
-    def _from_list(self, labels: LabelList, name: str, split: str, in_split_folder: bool) -> tuple[str, str]:
+    def _from_list(self, labels: LabelList, name: str, split: str, in_split_folder: bool) -> tuple[str, Label]:
         """Return an image's split and class. ImageNet's training images need no rows, since wnids are their folders."""
         if split == "train" and in_split_folder and WNID.fullmatch(folder := name.split("/")[-2]):
             if self._train_is_listed is None:

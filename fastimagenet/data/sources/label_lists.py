@@ -11,7 +11,17 @@ from typing import Literal
 from fastimagenet.data.sources.containers import File, read_text
 from fastimagenet.data.sources.imagenet import first_validation_classes
 from fastimagenet.data.sources.names import is_under_letter, path_parts, plain, split_of_list
+from fastimagenet.data.sources.parquet import as_json_lines, is_parquet
 from fastimagenet.data.sources.tables import LabelRow, TextTable, label_rows
+from fastimagenet.data.sources.tags import (
+    ONE_LABEL,
+    TO_READ_TAGS,
+    Label,
+    TagOptions,
+    classes_in,
+    read_tags,
+    refuse_tags,
+)
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.utils.class_lists import composed, is_class_name
 
@@ -40,20 +50,25 @@ class LabelList:
         self.location = " with ".join(lists)
         self._unlisted = unlisted
         # Each by the split that the rows name, and then by a row's name.
-        self._labels: dict[str | None, dict[str, str]] = {}
+        self._labels: dict[str | None, dict[str, Label]] = {}
         self._users: dict[str | None, dict[str, int]] = defaultdict(dict)  # the hash of the path that has the row
         self._by_ending: dict[str | None, dict[str, str | None]] = {}
         self._names_in: dict[str, dict[str | None, list[str]]] = {file: defaultdict(list) for file in lists}
-        self._folder_of: dict[str, str | None] = {}  # of each class's training images, if they share one
+        self._folder_of: dict[Label, str | None] = {}  # of each class's training images, if they share one
         self._left_out: set[str] = set()
         self._moved: set[str] = set()
         self._tests_kept = False
         for file, rows in lists.items():
             for name, label, split in rows:
                 key = composed("/".join(path_parts(name)))
-                label = sys.intern(composed(label))
-                if (other := self._labels.setdefault(split, {}).setdefault(key, label)) != label and split != "test":
-                    raise UserError(f"{self.location} labels {name} both {other} and {label}. Keep one row.")
+                label = sys.intern(composed(label)) if isinstance(label, str) else label
+                if (other := self._labels.setdefault(split, {}).setdefault(key, label)) != label:
+                    if isinstance(label, tuple):
+                        self._labels[split][key] = tuple(sorted({*other, *label}))
+                    elif split != "test":
+                        raise UserError(
+                            f"{self.location} labels {name} both {other} and {label}. Keep one row. {TO_READ_TAGS}"
+                        )
                 self._names_in[file][split].append(key)
         self.counts = {split: len(labels) for split, labels in self._labels.items()}
         self.tests_validate = tests_validate and "test" in self.counts and "val" not in self.counts
@@ -75,7 +90,10 @@ class LabelList:
         """Return the row that fits an image of `split`, without giving the row to that image."""
         return next(iter(self._fitting(path, split)), None)
 
-    def place(self, path: str, split: str, *, in_split_folder: bool = False) -> tuple[str, str]:
+    def is_used(self, row: LabelRow) -> bool:
+        return row.name in self._users[row.split]
+
+    def place(self, path: str, split: str, *, in_split_folder: bool = False) -> tuple[str, Label]:
         """Return an image's split and class. It stays in `split` unless its row names another."""
         if not (found := self._fitting(path, split)):
             if self._unlisted == "keep":
@@ -97,7 +115,7 @@ class LabelList:
             )
         # In a validation folder, a list without validation rows has only another word for the same images.
         if listed == "test" and (
-            split == "val" and label and "val" not in self.counts if in_split_folder else self.tests_validate
+            split == "val" and label != "" and "val" not in self.counts if in_split_folder else self.tests_validate
         ):
             self._tests_kept = True
             return "val", label
@@ -147,7 +165,8 @@ class LabelList:
         splits = [split for split in self._labels if split != "test" or self._tests_kept]
         if unused := [name for split in splits for name in self._labels[split] if name not in self._users[split]]:
             log.warning("%s has rows that fit no image: %s.", where, some_of(unused, 3))
-        classes = sorted({self._labels[split][name] for split in splits for name in self._users[split]})
+        labels = {self._labels[split][name] for split in splits for name in self._users[split]}
+        classes = sorted({name for label in labels for name in classes_in(label)})
         if 0 < 2 * len(words := [name for name in classes if not name.isdecimal()]) < len(classes):
             log.warning("%s has %s among numbers, so all its labels are sorted as text.", where, some_of(words))
         spellings: dict[str, str] = {}
@@ -188,13 +207,14 @@ def read_label_lists(
     split_column: str | None = None,
     *,
     tests_validate: bool = False,
+    tags: TagOptions = ONE_LABEL,
 ) -> LabelList:
     """Read lists as one. Each comes with the split of those of its rows that name none, if it is for one split."""
     lists: dict[str, list[LabelRow]] = {}
     only_paths = True
     has_test_list = False
     for file, split in files.items():
-        table = read_table(file)
+        table = read_table(file, tags)
         if not column and (paths := table.paths()):
             split = split or split_of_list(file.name)
             split = "val" if split == "test" and len(files) == 1 else split
@@ -204,13 +224,32 @@ def read_label_lists(
             only_paths = False
         lists[file.location] = [row if row.split or not split else row._replace(split=split) for row in rows]
         has_test_list |= split == "test"
-    labelled = all(row.label for rows in lists.values() for row in rows)
+    if not only_paths or tags.multi_label:
+        lists = with_classes(lists, tags)
+    labelled = all(row.label != "" for rows in lists.values() for row in rows)
     tests_validate = tests_validate and has_test_list and labelled
     return LabelList(lists, unlisted="leave" if only_paths else "refuse", tests_validate=tests_validate)
 
 
-def read_table(file: File) -> TextTable:
-    return TextTable(read_text(file), file.location)
+def with_classes(lists: dict[str, list[LabelRow]], tags: TagOptions) -> dict[str, list[LabelRow]]:
+    """Return `lists` with each label as a tuple of classes, or else make sure that each is one class."""
+    location = " with ".join(lists)
+    rows = [row for each in lists.values() for row in each]
+    if not tags.multi_label:
+        refuse_tags((row.label for row in rows), tags, location)
+        return lists
+    rows_repeat = len(set(rows)) > len({(row.name, row.split) for row in rows})
+    classes = read_tags((row.label for row in rows), tags, location, rows_repeat=rows_repeat)
+    # Test rows that are all empty are those whose classes are kept secret.
+    secret = () if any(classes[row.label] for row in rows if row.split == "test") else ("test",)
+    return {
+        file: [row._replace(label="" if row.split in secret else classes[row.label]) for row in each]
+        for file, each in lists.items()
+    }
+
+
+def read_table(file: File, tags: TagOptions = ONE_LABEL) -> TextTable:
+    return TextTable(as_json_lines(file) if is_parquet(file.name) else read_text(file), file.location, tags)
 
 
 def _folder_as_class(path: str, file: File) -> str:

@@ -19,6 +19,7 @@ from fastimagenet.data.sources.names import (
     split_named,
     splits_of_folders,
 )
+from fastimagenet.data.sources.tags import Label, classes_in
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.utils.class_lists import composed
 
@@ -152,9 +153,9 @@ def are_class_tars(stems: Collection[str]) -> bool:
     return len({re.sub(r"\d+", "", stem) for stem in stems}) == len(stems)
 
 
-def mark_validation_set(source: Source, classes: Iterable[str], *names: str) -> None:
+def mark_validation_set(source: Source, classes: Iterable[Label], *names: str) -> None:
     """Mark a source without splits as ImageNet-V2, -R, -A or -Sketch, if both its `names` and `classes` say so."""
     known = None if "train" in map(sole_split_mentioned, names) else VALIDATION_SET.search("/".join(names))
-    if known and all(name in NUMBERED_CLASSES or WNID.fullmatch(name) for name in classes):
+    if known and all(name in NUMBERED_CLASSES or WNID.fullmatch(name) for each in classes for name in classes_in(each)):
         source.for_validation = source.imagenet = True
         source.classes.numbered |= not known[2]  # V2's folders are its labels

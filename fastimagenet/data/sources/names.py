@@ -21,6 +21,7 @@ TINY_ANNOTATIONS = "val_annotations.txt"
 SPLITS_BY_ID = "train_test_split.txt"
 _FILLER = r"(?:[-_ \d]|list|images?|files?|split|set)*"
 _SPLIT_LIST = re.compile(rf"{_FILLER}(trainval|{'|'.join(SPLIT_WORDS)}){_FILLER}")
+_FLOAT = re.compile(r"-?\d{1,15}\.0+|-?\d{1,15}(\.\d+)?[eE]\+\d\d")
 _WORD = re.compile(r"[A-Za-z]+")
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 
@@ -103,6 +104,11 @@ def is_under_letter(folders: Sequence[str]) -> bool:
 def plain(text: str) -> str:
     """Return `text` in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", text.casefold())
+
+
+def whole_number(cell: str) -> str:
+    """Return 2.0 and 2.0E+00, as spreadsheets and numpy write numbers, as 2, and any other cell as it is."""
+    return str(int(float(cell))) if _FLOAT.fullmatch(cell) and float(cell).is_integer() else cell
 
 
 def path_parts(path: str) -> list[str]:

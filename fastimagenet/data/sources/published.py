@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastimagenet.data.sources.base import Classes, Source
 from fastimagenet.data.sources.containers import File, Listing, LocalFolder, read_text
 from fastimagenet.data.sources.folders import TO_IGNORE_SPLITS, Folders, find_split_folders, without_splits
-from fastimagenet.data.sources.label_lists import LabelList, read_table
+from fastimagenet.data.sources.label_lists import LabelList, read_table, with_classes
 from fastimagenet.data.sources.layouts import SplitFolder, is_flat, require_classes, split_folders, train_is_a_class
 from fastimagenet.data.sources.names import (
     LIST_SUFFIXES,
@@ -23,6 +23,7 @@ from fastimagenet.data.sources.names import (
     split_of_whole,
 )
 from fastimagenet.data.sources.tables import NO_COLUMN, LabelRow, label_rows
+from fastimagenet.data.sources.tags import ONE_LABEL, TagOptions, refuse_tags
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.utils.class_lists import composed
 
@@ -44,6 +45,7 @@ class Choices(NamedTuple):
     split_column: str | None = None
     folders_decide: bool = False  # where there are class folders
     tests_validate: bool = True  # a list of test images serves for validation, if there is no other
+    tags: TagOptions = ONE_LABEL
 
 
 def find_sidecars(here: Listing, choices: Choices, *, with_splits: bool) -> Source | None:
@@ -65,16 +67,20 @@ def find_sidecars(here: Listing, choices: Choices, *, with_splits: bool) -> Sour
             lists |= _read_sidecars(place.listing, split if splits else None, [here, top], choices)
         if not lists:
             return None
-        labels = LabelList(lists)
-        if not (choices.label_column or any(is_flat(each.listing) for each in places.values())):
+        multi_label = choices.tags.multi_label
+        labels = LabelList(with_classes(lists, choices.tags) if multi_label else lists)
+        if not (multi_label or choices.label_column or any(is_flat(each.listing) for each in places.values())):
             if not (_differs(labels, places) or choices.split_column not in (None, NO_COLUMN)):
                 return None
             log.info("The classes and splits are taken from %s. %s", some_of(lists, 2), _TO_IGNORE_SIDECARS)
+        if not multi_label:
+            refuse_tags((row.label for rows in lists.values() for row in rows), choices.tags, labels.location)
     except UserError as error:
         raise UserError(f"{error} {_TO_IGNORE_SIDECARS}") from None
     source = (splits and find_split_folders(here, labels)) or without_splits(here, labels)
     source.form = f"images with their labels in {next(name for name in SIDECARS if name in min(lists).lower())}"
     source.has_sidecar = True
+    source.multi_label = multi_label
     return source
 
 
@@ -84,7 +90,7 @@ def _sidecars_in(listing: Listing) -> list[File]:
 
 def _read_sidecars(images: Listing, split: str | None, above: list[Listing], choices: Choices) -> _Lists:
     """Read the lists for a split's `images`: its own, or else one `above` it, or else one in each of its folders."""
-    needed = bool(choices.label_column) or is_flat(images)
+    needed = bool(choices.label_column) or choices.tags.multi_label or is_flat(images)
     if choices.folders_decide and not needed:
         return {}
 
@@ -92,7 +98,8 @@ def _read_sidecars(images: Listing, split: str | None, above: list[Listing], cho
         lists = {}
         for file in _sidecars_in(holder):
             columns = choices.label_column, choices.split_column
-            rows = list(label_rows(read_table(file), *columns, chosen_by_user=False, beside_classes=not needed))
+            table = read_table(file, choices.tags)
+            rows = list(label_rows(table, *columns, chosen_by_user=False, beside_classes=not needed))
             if rows or needed:
                 lists[file.location] = [LabelRow(prefix + row.name, row.label, row.split or split) for row in rows]
         if len(lists) > 1:

@@ -3,8 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -19,8 +18,19 @@ from fastimagenet.data.sources.containers import (
     read_content,
 )
 from fastimagenet.data.sources.names import is_image, is_tar, split_mentioned, split_named
+from fastimagenet.data.sources.parquet import image_columns, is_parquet, label_names, opened
 from fastimagenet.data.sources.tables import label_column
-from fastimagenet.errors import UserError, require, some_of
+from fastimagenet.data.sources.tags import (
+    TO_READ_TAGS,
+    ClassColumns,
+    Label,
+    TagOptions,
+    columns_named,
+    label_from,
+    read_tags,
+    refuse_tags,
+)
+from fastimagenet.errors import UserError, some_of
 
 _Shards = dict[str, list[File]]  # by split
 
@@ -36,25 +46,26 @@ _MOST_PARTS = 1000  # of a WebDataset sample, which is held in memory
 log = logging.getLogger(__name__)
 
 
-def find_parquet(here: Listing, column: str | None) -> Source | None:
+def find_parquet(here: Listing, column: str | None, tags: TagOptions) -> Source | None:
     def holds_images(file: File) -> bool:
-        with _opened(file) as table:
-            return bool(_image_columns(table)) or not here.has_images()  # or else it is about the images beside it
+        with opened(file) as table:
+            return bool(image_columns(table)) or not here.has_images()  # or else it is about the images beside it
 
-    shards = _find_shards(here, lambda name: name.lower().endswith(".parquet"), holds_images)
-    return _ParquetShards(shards, column) if shards else None
+    shards = _find_shards(here, is_parquet, holds_images)
+    return _ParquetShards(shards, column, tags) if shards else None
 
 
-def find_webdataset(here: Listing) -> Source | None:
+def find_webdataset(here: Listing, tags: TagOptions) -> Source | None:
     def has_labels(file: File) -> bool:
         start = _samples(islice(members(file), _MEMBERS_TO_LOOK_AT))
-        return any(_suffix(each) == "cls" or (len(sample) > 1 and _label(each)) for sample in start for each in sample)
+        return any(
+            _suffix(each) == "cls" or (len(sample) > 1 and _label(each) not in (None, ""))
+            for sample in start
+            for each in sample
+        )
 
-    if not (shards := _find_shards(here, is_tar, has_labels)):
-        return None
-    source = Archives("WebDataset shards", shards, _read_webdataset, Classes(numbered=True))
-    source.imagenet = all(file.name.lower().startswith("imagenet") for files in shards.values() for file in files)
-    return source
+    shards = _find_shards(here, is_tar, has_labels)
+    return _WebDataset(shards, tags) if shards else None
 
 
 def _find_shards(here: Listing, has_suffix: Callable[[str], bool], is_shard: Callable[[File], bool]) -> _Shards:
@@ -95,14 +106,23 @@ def warn_of_gaps(split: str, files: list[File]) -> None:
 
 
 class _ParquetShards(Archives):
-    def __init__(self, shards: _Shards, column: str | None) -> None:
+    def __init__(self, shards: _Shards, column: str | None, tags: TagOptions) -> None:
         self._first = shards[min(shards)][0]
-        with _opened(self._first) as table:
-            _, self._column = _columns(table, self._first, column)
-            names = _label_names(table, self._column)
+        self._tags = tags
+        with opened(self._first) as table:
+            _, *self._columns = self._find_columns(table, self._first, [column] if column else [])
+            names = label_names(table, self._columns[0]) if len(self._columns) == 1 else None
+            are_numbers = "int" in str(table.schema_arrow.field(self._columns[0]).type)
         super().__init__("Hugging Face parquet", shards, self._read_shard, Classes(numbered=True, names=names))
         self.label_column = column
+        self.multi_label = tags.multi_label
         self.imagenet = bool(names and len(names) == 1000 and names[0].startswith("tench"))
+        self._marks = ClassColumns()
+        labels = (label for files in shards.values() for file in files for label in self._labels_in(file))
+        if tags.multi_label:
+            self._classes_of = read_tags(labels, tags, self._first.location)
+        elif not are_numbers:
+            refuse_tags(labels, tags, self._first.location)
 
     def survey(self) -> Survey:
         return {
@@ -111,8 +131,9 @@ class _ParquetShards(Archives):
         }
 
     def _count(self, file: File) -> int:
-        with _opened(file) as table:
-            if _label_names(table, _columns(table, file, self._column)[1]) not in (None, self.classes.names):
+        with opened(file) as table:
+            _, column, *more = self._find_columns(table, file, self._columns)
+            if not more and label_names(table, column) not in (None, self.classes.names):
                 raise UserError(
                     f"{file.location} and {self._first.name} number their classes differently. "
                     "Give the shards of one data set."
@@ -120,67 +141,96 @@ class _ParquetShards(Archives):
             return table.metadata.num_rows
 
     def _read_shard(self, split: str, file: File) -> Iterator[SourceImage]:
-        for row, (image, label) in enumerate(_rows(file, self._column)):
+        for row, (image, *values) in enumerate(self._rows(file)):
             content, path = (image["bytes"], image.get("path")) if isinstance(image, dict) else (image, None)
             name = path or f"{file.name}/row {row}"
-            if label is None or (isinstance(label, int) and label < 0):
+            label = values[0]
+            if self.multi_label:
+                label = self._classes_of[self._label(values, file)]
+            elif label is None or (isinstance(label, int) and label < 0):
                 raise UserError(f"{name} in {file.location} has no label ({label}). Give shards that have labels.")
+            else:
+                label = str(label)
             held = Absent("its row has no bytes") if content is None else content
-            yield SourceImage(split, name, str(label), len(content or b""), held, file.location)
+            yield SourceImage(split, name, label, len(content or b""), held, file.location)
+
+    def _rows(self, file: File) -> Iterator[tuple[Any, ...]]:
+        with opened(file) as table:
+            columns = self._find_columns(table, file, self._columns)
+            rows = min(max(_BATCH_BYTES * table.metadata.num_rows // file.nbytes, 1), _MOST_BATCH_ROWS)
+            for group in range(table.num_row_groups):
+                for batch in table.iter_batches(rows, [group], columns, use_threads=False):
+                    yield from zip(*(batch[name].to_pylist() for name in columns), strict=True)
+
+    def _labels_in(self, file: File) -> Iterator[Label]:
+        """Read a shard's labels without its images."""
+        with opened(file) as table:
+            _, *columns = self._find_columns(table, file, self._columns)
+            for batch in table.iter_batches(columns=columns, use_threads=False):
+                for values in zip(*(batch[name].to_pylist() for name in columns), strict=True):
+                    yield self._label(values, file)
+
+    def _label(self, values: Sequence[object], file: File) -> Label:
+        if len(values) == 1:
+            return label_from(values[0])
+        try:
+            cells = (str(label_from(value)) for value in values)
+            return self._marks.classes_in(dict(zip(self._columns, cells, strict=True)))
+        except ValueError as error:
+            raise UserError(f"A row of {file.location} {error}. Mend it, or give --label-column others.") from None
+
+    def _find_columns(self, table: Any, file: File, asked: list[str]) -> list[str]:
+        """Return the names of the column of images, and of the column of labels or those of the classes."""
+        multi_label = self._tags.multi_label
+        images = [name for name in image_columns(table) if name == "image"] or image_columns(table)
+        fields = [field for field in table.schema_arrow if field.name not in images]
+        names = [each.name for each in fields if not each.type.num_fields or (multi_label and "list" in str(each.type))]
+        if multi_label and len(asked) == 1:
+            asked = columns_named(asked[0], names) or asked
+        has_lists = any(each.name in asked and "list" in str(each.type) for each in fields)
+        if has_lists and not multi_label:
+            raise UserError(f"{file.location} has lists in its column {asked[0]}. {TO_READ_TAGS}")
+        usual = (*_LABEL_COLUMNS, "tags") if multi_label else _LABEL_COLUMNS
+        positions = (label_column(file.location, names, each, usual) for each in asked or [None])
+        columns = [names[position] for position in positions if position is not None]
+        marks = [field.name for field in fields if str(field.type) == "bool"]
+        if multi_label and not columns and len(marks) > 1:
+            columns = marks
+        if len(images) != 1 or not columns:
+            if multi_label:
+                labels = "a list of classes in each row, or the columns of the classes, as in --label-column a,b,c."
+            else:
+                labels = f"one class a row. {TO_READ_TAGS}"
+            raise UserError(
+                f"{file.location} has the columns {some_of(table.schema_arrow.names, 10)}. It needs `image`, with each "
+                f"image's bytes, and `label` or the column that --label-column names, with {labels}"
+            )
+        return [*images, *columns]
 
 
-@contextmanager
-def _opened(file: File) -> Iterator[Any]:
-    arrow, parquet = (require(module, "parquet", "parquet") for module in ("pyarrow", "pyarrow.parquet"))
-    try:
-        with file.open() as stream:
-            # Buffered reading takes a page at a time; the default takes a whole row group, of any size.
-            yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    except (arrow.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        raise UserError(
-            f"{file.location} is cut short or is not parquet ({str(error).strip()}). Download it again "
-            "(in a git clone, with `git lfs pull`); finished work is kept."
-        ) from None
+class _WebDataset(Archives):
+    def __init__(self, shards: _Shards, tags: TagOptions) -> None:
+        super().__init__("WebDataset shards", shards, self._read_shard, Classes(numbered=True))
+        files = [file for each in shards.values() for file in each]
+        self.imagenet = all(file.name.lower().startswith("imagenet") for file in files)
+        self.multi_label = tags.multi_label
+        self._tags = tags
+        if tags.multi_label:
+            labels = (image.class_name for file in files for image in _read_webdataset("", file, may_be_bare=True))
+            self._classes_of = read_tags(labels, tags, files[0].location)
+
+    def _read_shard(self, split: str, file: File) -> Iterator[SourceImage]:
+        for image in _read_webdataset(split, file, may_be_bare=self.multi_label):
+            if self.multi_label:
+                image = image._replace(class_name=self._classes_of[image.class_name])
+            elif isinstance(image.class_name, tuple):
+                raise UserError(f"{image.name} in {file.location} has a list of labels. {TO_READ_TAGS}")
+            elif not image.class_name.isdecimal():
+                refuse_tags([image.class_name], self._tags, file.location)
+            yield image
 
 
-def _rows(file: File, column: str) -> Iterator[tuple[Any, Any]]:
-    with _opened(file) as table:
-        columns = _columns(table, file, column)
-        rows = min(max(_BATCH_BYTES * table.metadata.num_rows // file.nbytes, 1), _MOST_BATCH_ROWS)
-        for group in range(table.num_row_groups):
-            for batch in table.iter_batches(rows, [group], columns, use_threads=False):
-                yield from zip(*(batch[name].to_pylist() for name in columns), strict=True)
-
-
-def _image_columns(table: Any) -> list[str]:
-    binary = ("binary", "large_binary")
-    return [
-        field.name
-        for field in table.schema_arrow
-        if str(field.type) in binary or any(field.type.field(n).name == "bytes" for n in range(field.type.num_fields))
-    ]
-
-
-def _columns(table: Any, file: File, asked: str | None) -> list[str]:
-    """Return the names of the column of images and of the column of labels."""
-    images = [name for name in _image_columns(table) if name == "image"] or _image_columns(table)
-    names = [field.name for field in table.schema_arrow if field.name not in images and not field.type.num_fields]
-    if len(images) != 1 or (position := label_column(file.location, names, asked, _LABEL_COLUMNS)) is None:
-        raise UserError(
-            f"{file.location} has the columns {some_of(table.schema_arrow.names, 10)}. It needs `image`, with each "
-            "image's bytes, and `label` or the column that --label-column names, with one class a row."
-        )
-    return [*images, names[position]]
-
-
-def _label_names(table: Any, column: str) -> list[str] | None:
-    described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    return described.get("info", {}).get("features", {}).get(column, {}).get("names")
-
-
-def _read_webdataset(split: str, file: File) -> Iterator[SourceImage]:
+def _read_webdataset(split: str, file: File, may_be_bare: bool) -> Iterator[SourceImage]:
     for sample in _samples(members(file)):
         images = [member for member in sample if is_image(member.path[-1])]
         if not images and "cls" not in map(_suffix, sample):
@@ -193,7 +243,7 @@ def _read_webdataset(split: str, file: File) -> Iterator[SourceImage]:
                     f"{some_of('/'.join(each.path) for each in rivals)} in {file.location} could each be the "
                     f"{kind} of one sample. Keep one, or name only that one with a single dot."
                 )
-        if not images or not labels or (label := _label(labels[0])) is None:
+        if not images or not labels or (label := _label(labels[0])) is None or (label == "" and not may_be_bare):
             raise UserError(
                 f"{'/'.join(sample[0].path)} in {file.location} has no {'label' if images else 'image'}. Each "
                 "image needs beside it a .cls file with its class, or a .json file with a label of 0 or more."
@@ -251,11 +301,16 @@ def _value(member: Member) -> object:
     try:
         if _suffix(member) == "cls":
             return read_content(member.content).decode().strip()
-        return json.loads(read_content(member.content))["label"] if _suffix(member) == "json" else None
+        if _suffix(member) != "json":
+            return None
+        record = json.loads(read_content(member.content))
+        return record["labels"] if "label" not in record and isinstance(record["labels"], list) else record["label"]
     except (KeyError, TypeError, ValueError, UnreadableImageError):
         return None
 
 
-def _label(member: Member) -> str | None:
+def _label(member: Member) -> Label | None:
     label = _value(member)
-    return str(label) if type(label) in (int, str) and label != "" and not str(label).startswith("-") else None
+    if isinstance(label, list):
+        return label_from(label)
+    return str(label) if type(label) in (int, str) and not str(label).startswith("-") else None

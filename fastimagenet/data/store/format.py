@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import numpy as np
 from pydantic import BaseModel, Field
 
+from fastimagenet.data.sources.tags import Label, classes_in
 from fastimagenet.errors import UserError
 from fastimagenet.utils.checksums import HOW_TO_KEEP_AN_EDIT, WrongChecksumError, checked, with_checksum
 from fastimagenet.utils.files import write_atomically
@@ -154,13 +155,13 @@ class CatalogEntry(NamedTuple):
     """Where an image came from."""
 
     name: str
-    class_name: str | tuple[str, ...]  # as the source has it; in a multi-label store, any number of them
+    class_name: Label  # as the source has it; in a multi-label store, any number of them
     nbytes: int
     crc: int
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        return (self.class_name,) if isinstance(self.class_name, str) else self.class_name
+        return classes_in(self.class_name)
 
     def encode(self) -> bytes:
         return json.dumps(self).encode() + b"\n"

@@ -194,11 +194,15 @@ class Prep:
             )
             job.run(self._survey, self._workers, measured)
             self._require_lists_used(all_are_placed=True)
+            if self._reading.multi_label and job.classes_found and not any(job.classes_found.values()):
+                raise UserError(f"No image of {source.location} has a class. Check the labels, and --label-column.")
             titles = self._listed(job.classes_found)
             listed = list(titles) or None
             order = self._label_order(job.classes_found, listed)
             self._check_imagenets_labels(job.classes_found, order, listed)
-            warn_of_surprises(order, job.classes_found, source.classes, listed or manifest.classes or None)
+            warn_of_surprises(
+                order, job.classes_found, source.classes, listed or manifest.classes or None, self._reading.multi_label
+            )
             words = {**source.classes.titles, **manifest.titles, **{name: t for name, t in titles.items() if t}}
             manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
             if listed:
@@ -230,9 +234,8 @@ class Prep:
                 raise different_source(self._root, f"it has no class {some_of(sorted(new))}")
         elif listed:
             refuse_header(listed[0], found)
-        return label_order(
-            found, own, listed, gaps_in_val=bool(self._reading.val_fraction or self._reading.multi_label)
-        )
+        reading = self._reading
+        return label_order(found, own, listed, gaps_in_val=bool(reading.val_fraction), multi_label=reading.multi_label)
 
     def _check_imagenets_labels(self, found: Found, order: LabelOrder, listed: list[str] | None) -> None:
         own = self._source.classes
