@@ -1,6 +1,7 @@
 """Small multi-label sets that a tiny network can learn: each class is a square of its own colour."""
 
 import random
+from itertools import groupby
 from pathlib import Path
 
 from PIL import Image
@@ -50,11 +51,10 @@ def pack_with_tags(pictures, tags, data, sizes=(16, 32, "full"), **options):
                 yield SourceImage(name.partition("/")[0], name, tuple(sorted(tags[name])), len(content), content)
 
         def survey(self):
-            splits = {each.split: [image for image in self.images() if image.split == each.split] for each in first}
+            splits = {split: list(images) for split, images in groupby(self.images(), lambda image: image.split)}
             return {split: SplitSurvey(len(images), images[:4]) for split, images in splits.items()}
 
     source = Tagged("images with a list of labels")
-    first = {image.split: image for image in source.images()}.values()
     return pack(source, data, {"train": sizes, "val": sizes}, workers=1, **options)
 
 

@@ -1,6 +1,7 @@
-"""Fuzz the reader of label lists or of class lists. Any bytes must give sound classes or a UserError.
+"""Fuzz the reader of label lists, tags or class lists. Any bytes must give sound classes or a UserError.
 
 python -m benchmarks.fuzz.labels labels -max_total_time=180 -rss_limit_mb=1024 -timeout=5
+python -m benchmarks.fuzz.labels tags -max_total_time=180 -rss_limit_mb=1024 -timeout=5
 python -m benchmarks.fuzz.labels classes -max_total_time=180 -rss_limit_mb=1024 -timeout=5
 """
 
@@ -8,6 +9,7 @@ import logging
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 IMAGES = (("train/a.jpg", "train"), ("val/b.jpg", "val"), ("val/ILSVRC2012_val_00000001.JPEG", "val"))
@@ -23,6 +25,18 @@ LABEL_SEEDS = (
     "a.jpg|²\u00a0e\u0301\u2027\nb.jpg|٣\u0084\n".encode(),
     b"n01751748\nn09193705\n",
 )
+TAG_SEEDS = (
+    b"filename,labels,split\na.jpg,cat|big sofa,train\nb.jpg,,val\nc.jpg,,test\n",
+    b'id;kind\r\na;"cat, sofa"\r\nb;cat\r\nc;sofa\r\n',
+    b"image_name,tags\na,clear primary\nb,clear water\nc,0 12\n",
+    b""",path,labels\n0,a.jpg,"['cat', ""o'\\u00e9""]"\n1,b.jpg,['cat' 'dog']\n2,c.jpg,[]\n""",
+    b"filename, ash, oak\na.jpg, 1.0, TRUE\nb.jpg, 0,\n",
+    b"2\nBald Bangs Young\na.jpg -1  1  1\nb.jpg -1 -1 -1\n",
+    b'{"file_name": "a.jpg", "labels": [3, 0]}\n{"file_name": "b.jpg", "labels": null, "kind": ["x"]}\n',
+    b'{"a.jpg": [0, 1, 1], "b.jpg": [false, true, false]}',
+    b"ImageID,Label,Confidence\na,cat,1\na,sofa,1\nb,cat,0\n",
+    b"a.jpg,cat,sofa\nb.jpg\n",
+)
 CLASS_SEEDS = (
     b'cat\n"big dog" a pet\ncrane\ncrane\n',
     b"n01440764 1 tench\nn01443537 2 goldfish\n",
@@ -37,23 +51,26 @@ CLASS_SEEDS = (
 )
 
 
-def check_labels(content: bytes, path: Path) -> bool:
+def check_labels(content: bytes, path: Path, multi_label: bool = False) -> bool:
     """Read `content` as prep does, and return whether it was accepted. Any other outcome raises."""
     from fastimagenet.data.sources.base import Classes
     from fastimagenet.data.sources.classes import label_order
     from fastimagenet.data.sources.containers import LocalFile
     from fastimagenet.data.sources.imagenet import check_numbering
     from fastimagenet.data.sources.label_lists import read_label_lists
+    from fastimagenet.data.sources.tags import TagOptions, classes_in
     from fastimagenet.errors import UserError
 
     path.write_bytes(content)
     column, found = "kind" if b"kind" in content and len(content) % 2 else None, {}
     try:
-        labels = read_label_lists({LocalFile(path.name, str(path)): None}, column)
+        labels = read_label_lists({LocalFile(path.name, str(path)): None}, column, tags=TagOptions(multi_label))
         for name, folder in IMAGES:
             if labels.row_for(name, folder):
-                split, class_name = labels.place(name, folder, in_split_folder=True)
-                found.setdefault(split, set()).add(class_name)
+                split, label = labels.place(name, folder, in_split_folder=True)
+                assert split == "test" or isinstance(label, tuple) == multi_label
+                assert isinstance(label, str) or list(label) == sorted(set(label))
+                found.setdefault(split, set()).update(classes_in(label))
     except UserError as error:
         assert str(path) in str(error)
         return False
@@ -100,6 +117,7 @@ def _check_names(names: Iterable[str]) -> None:
 
 READERS: dict[str, tuple[Callable[[bytes, Path], bool], tuple[bytes, ...]]] = {
     "labels": (check_labels, LABEL_SEEDS),
+    "tags": (partial(check_labels, multi_label=True), TAG_SEEDS),
     "classes": (check_classes, CLASS_SEEDS),
 }
 

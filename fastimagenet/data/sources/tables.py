@@ -60,9 +60,9 @@ class TextTable:
     def __init__(self, text: str, location: str, tags: TagOptions = ONE_LABEL) -> None:
         self.location = location
         self.tags = tags
-        self._is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+        start = re.match(r'\s*(\[\s*)?\{\s*"', text)
         self._lines = text.split("\n")
-        if self._is_json and self._is_json[1]:  # an array, whose records then count as its lines
+        if start and start[1]:  # an array, whose records then count as its lines
             with suppress(ValueError, RecursionError):  # reading its first line reports that
                 self._lines = list(map(json.dumps, json.loads(text)))
         elif _BY_NAME.match(text):
@@ -71,6 +71,8 @@ class TextTable:
         head = islice(filter(str.strip, self._lines), _HEAD_ROWS)
         self._head = [re.sub(r'"[^"]*"', "", line.strip()) for line in head]
         self.separator = _separator(self._head)
+        # JSON below a comment is still JSON, so that the comment is what gets named.
+        self._is_json = bool(start) or any(re.match(r"\{\s*:|[{\[]$", line) for line in self._head)
 
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         for number, row in self._records() if self._is_json else self._split_lines():
@@ -167,7 +169,7 @@ def label_rows(
         label_of = _label_reader(others, label_at, chosen_by_user)
     elif split_at is None:
         return
-    are_tags = label_at is not None and plain(headings[label_at]) == "tags" and not table.tags.separator
+    are_tags = "tags" in map(plain, headings if label_at is None else [headings[label_at]]) and not table.tags.separator
     for number, cells in body():
         split = None
         if split_at is not None and not (split := split_of.get(_word(cells[split_at]))):
@@ -235,6 +237,8 @@ def _header(table: TextTable, head: list[tuple[int, list[str]]], column: str | N
                 header = (*above, name_at)
             elif not header and above and table.separator == " " and len(above[1]) == len(cells) - 1 > 2:
                 header = (above[0], ["", *above[1]], name_at)  # CelebA's has no heading for the names
+            elif header and table.tags.multi_label:  # a class may be called `file` or `image`
+                header = (header[0], header[1], name_at)
             break
         named = _best(cells, names)
         labelled = _best(cells, [plain(column)] if column else usual)
@@ -376,7 +380,8 @@ def _position(location: str, headings: Sequence[str], asked: str, option: str) -
     found = found or [n for n, each in enumerate(map(plain, headings)) if each and each == plain(asked)]
     if len(found) != 1:
         has = f"the columns {some_of(filter(None, headings), 12)}" if any(headings) else "no header"
-        raise UserError(f"{location} has {has}. Give {option} a heading that it has once, not {asked}.")
+        hint = " For a column for each class, give --multi-label." * ("," in asked)
+        raise UserError(f"{location} has {has}. Give {option} a heading that it has once, not {asked}.{hint}")
     return found[0]
 
 

@@ -174,7 +174,9 @@ class Store:
         sets = self.class_sets(split)
         if sets.labels.max(initial=0) >= len(self.classes):
             raise self._wrong_classes(f"it lists {len(self.classes)} classes, and there are images of more")
-        examples[sets.labels] = sets.images()
+        images = sets.images()
+        order = np.argsort(-sets.lengths[images], kind="stable")  # an image of fewer classes tells more
+        examples[sets.labels[order]] = images[order]
         examples = examples[examples >= 0]
         for position, entry in zip(examples, self.catalog(split, examples), strict=True):
             for name in entry.class_names:

@@ -78,6 +78,27 @@ def test_a_listed_class_called_train_loses_no_other_class(tmp_path, container, a
     assert [(split, label) for split, _, label in found] == [("train", "bus"), ("train", "train")]
 
 
+@pytest.mark.parametrize("container", ["", ".zip"])
+@pytest.mark.parametrize("text", ["1.jpg 0\n2.jpg 1\n", "bus/1.jpg 0\ntrain/2.jpg 1\n"])
+def test_a_numbered_class_called_train_loses_no_other_class(tmp_path, container, text):
+    (tmp_path / "labels").write_text(text)
+    found = read(kept_as(container, ["bus/1.jpg", "train/2.jpg"], tmp_path), tmp_path / "labels")
+    assert found == [("train", "bus/1.jpg", "0"), ("train", "train/2.jpg", "1")]
+
+
+def test_a_tar_with_a_listed_class_called_train_is_refused(tmp_path):
+    (tmp_path / "labels").write_text("1.jpg 0\n2.jpg 1\n")
+    with pytest.raises(UserError, match=r"van/1.jpg does not fit .* Unpack"):
+        read(kept_as(".tar", ["train/2.jpg", "van/1.jpg"], tmp_path), tmp_path / "labels")
+
+
+@CONTAINERS
+def test_train_stays_a_split_beside_images_that_the_list_is_not_for(tmp_path, container):
+    (tmp_path / "labels").write_text("1.jpg 0\n")
+    src = kept_as(container, ["extra/1.jpg", "extra/2.jpg", "train/1.jpg"], tmp_path)
+    assert read(src, tmp_path / "labels") == [("train", "train/1.jpg", "0")]
+
+
 def test_a_tar_whose_layout_changes_is_refused(tmp_path):
     with pytest.raises(UserError, match="does not fit the layout"):
         read(kept_as(".tar", [*(f"set/extra/{n}.jpg" for n in range(40)), "set/train/a/1.jpg"], tmp_path))

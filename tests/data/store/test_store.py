@@ -56,8 +56,8 @@ def test_what_is_not_a_store(cli, data, shapes, tmp_path):
     cli("prep", "info", tmp_path / "nowhere").refused("does not exist")
     cli("prep", "info", shapes).refused("not a packed store", "prep resize-imagenet")
     manifest = (data / "store.json").read_text()
-    (data / "store.json").write_text(json.dumps(json.loads(manifest) | {"format": 3}))
-    cli("prep", "info", data).refused("format 3", "Upgrade")
+    (data / "store.json").write_text(json.dumps(json.loads(manifest) | {"format": 4}))
+    cli("prep", "info", data).refused("format 4", "Upgrade")
     (data / "store.json").write_text(manifest[:50])
     cli("prep", "info", data).refused("store.json is damaged")
 
