@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 import fastimagenet
 from fastimagenet.cli.arguments import Data, Overrides, command_group, local_path
+from fastimagenet.cli.duplicates import duplicates
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError, printable, some_of
 from fastimagenet.utils.console import format_duration
@@ -170,6 +171,8 @@ def info(data: Data, as_json: Json = False) -> None:
         for each in split.skipped
     ]
     if as_json:
+        from fastimagenet.data.store.duplicates import count_exactly_leaked
+
         print_json(
             {
                 "classes": store.classes,
@@ -184,6 +187,7 @@ def info(data: Data, as_json: Json = False) -> None:
                 "form": store.manifest.form,
                 **store.manifest.reading.model_dump(),
                 "skipped": skipped,
+                "val_copies_of_train": count_exactly_leaked(store),
             }
         )
         return
@@ -262,6 +266,9 @@ def verify(data: Data, as_json: Json = False) -> None:
         raise UserError("\n".join(problems))
     if not as_json:
         print(printable(f"{data} is sound: every checksum matches."))
+
+
+app.command()(duplicates)
 
 
 def _encoding(size: object, codec: object) -> str:

@@ -28,6 +28,7 @@ Size = int | Literal["full"]
 Encoding = Literal["jpeg", "blocks", "raw"]
 Exif = Literal["apply", "ignore"]
 SplitBy = Literal["position", "content"]
+HoldoutBy = SplitBy | Literal["likeness"]  # by content, with near copies as one picture
 Level = Annotated[int, Field(ge=0, le=255)]
 Colour = tuple[Level, Level, Level]
 _MIN_SIZE = 8
@@ -121,6 +122,12 @@ class Manifest(BaseModel):
     classes: list[str]
     titles: dict[str, str] = {}  # words for classes whose names are codes
     splits: dict[str, SplitInfo] = {}
+    # Groups of image keys. They are found when the images are first packed and never again, since splits rest on them.
+    near_copies: list[str] = []
+
+    @property
+    def holdout_by(self) -> HoldoutBy:
+        return "likeness" if self.near_copies else self.reading.split_by
 
     def codecs(self) -> Iterator[tuple[str, Size, Codec]]:
         return _codecs_of({split: info.columns for split, info in self.splits.items()})
@@ -245,4 +252,6 @@ def write_document(path: Path, document: Manifest | Journal) -> None:
     else:
         content = document.model_dump(exclude={"reading": {"multi_label", "label_separator"}})
         content["format"] = SINGLE_LABEL_FORMAT
+    if not content.get("near_copies"):
+        content.pop("near_copies", None)
     write_atomically(path, json.dumps(with_checksum(content), indent=1, sort_keys=True) + "\n")

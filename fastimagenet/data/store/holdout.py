@@ -1,15 +1,22 @@
 """`--val-fraction`: a validation split for a set that has none."""
 
 import logging
+import tempfile
 from array import array
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from fastimagenet.data.sources.base import Source, SourceImage, SplitSurvey, Survey
-from fastimagenet.data.store.image_keys import keys_from, numbers_of, set_aside
+from fastimagenet.data.sources.containers import UnreadableImageError
+from fastimagenet.data.store.decoding import decode
+from fastimagenet.data.store.format import Reading
+from fastimagenet.data.store.image_keys import joined_keys, keys_from, numbers_of, set_aside, written_groups
+from fastimagenet.data.store.likeness import THUMBNAIL, find_near_copies, shrink, thumbnails_of
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.workers import read_all
 from fastimagenet.errors import UserError
@@ -18,18 +25,21 @@ log = logging.getLogger(__name__)
 
 
 class HeldOut(Source):
-    """`whole` with a share of each class for validation. A store that was `packed` by position keeps its split."""
+    """`whole` with a share of each class for validation. A store that is already `packed` keeps its split."""
 
-    def __init__(self, whole: Source, fraction: float, seed: int, packed: Store | None) -> None:
-        if not 0 < fraction <= 1:
+    def __init__(self, whole: Source, reading: Reading, packed: Store | None) -> None:
+        if not 0 < (fraction := reading.val_fraction) <= 1:
             raise UserError(f"--val-fraction {fraction} is not a share. Give one from 0 to 1, such as 0.1.")
         super().__init__(whole.form, whole.classes)
         self.location = whole.location
         self.imagenet = whole.imagenet
+        self.multi_label = whole.multi_label
         self._whole = whole
         self._fraction = fraction
-        self._seed = seed
+        self._reading = reading
+        self._is_new = packed is None
         self._packed = packed if packed and packed.manifest.reading.split_by == "position" else None
+        self.near_copies = packed.manifest.near_copies if packed else []
 
     def survey(self) -> Survey:
         """Return estimates. `choose` gives the exact numbers."""
@@ -50,20 +60,39 @@ class HeldOut(Source):
         if self._fraction == 1 or self._packed:
             return estimate
         numbers = array("Q")
-        labels = array("i")
+        # A row for each image and class that it has. Having no class counts as the class "".
+        row_images = array("q")
+        row_labels = array("i")
         label_of: dict[str, int] = {}
-        for image, found in read_all(self._all_images(), workers, numbers_of, "choosing the validation images"):
-            numbers.extend(found)
-            labels.append(label_of.setdefault(image.class_name, len(label_of)))
-        keys = keys_from(*np.reshape(numbers, (-1, 3)).T).best
-        self._is_val = set_aside(keys, np.array(labels), self._fraction, f"val_fraction {self._seed}")
-        if not self._is_val.any():
+        examine = partial(_examine, self._reading if self._is_new else None)
+        shrink(np.zeros((1, 3), np.uint8), 1, 1)  # the workers inherit the compiled kernel
+        with tempfile.TemporaryFile() as file:  # an archive cannot be read again out of order
+            examined = read_all(self._all_images(), workers, examine, "choosing the validation images")
+            for position, (image, (found, thumbnail)) in enumerate(examined):
+                numbers.extend(found)
+                file.write(thumbnail)
+                for name in image.class_names or ("",):
+                    row_images.append(position)
+                    row_labels.append(label_of.setdefault(name, len(label_of)))
+            nbytes, crc, digest = np.reshape(numbers, (-1, 3)).T
+            keys = keys_from(nbytes, crc, digest).best
+            if self._is_new:
+                thumbnails = np.memmap(file, THUMBNAIL, "r")
+                self.near_copies = written_groups(find_near_copies(keys, nbytes, thumbnails.__getitem__, workers))
+        keys = joined_keys(keys, self.near_copies)
+        labels = np.array(row_labels)
+        is_val = set_aside(keys[row_images], labels, self._fraction, f"val_fraction {self._reading.seed}")
+        if not is_val.any():
             raise UserError("Every class has one picture, so none can be held out. Add images, or omit --val-fraction.")
-        log.info("Holding out %s of the %s images for validation.", f"{self._is_val.sum():,}", f"{len(labels):,}")
-        class_names = np.array(list(label_of), object)[labels]
+        self._is_val = np.zeros(len(keys), bool)
+        self._is_val[row_images] = is_val
+        log.info("Holding out %s of the %s images for validation.", f"{self._is_val.sum():,}", f"{len(keys):,}")
+        names = np.array(list(label_of), object)[labels]
         return {
-            split: SplitSurvey(int(side.sum()), estimate[split].samples, Counter(class_names[side]))
-            for split, side in (("train", ~self._is_val), ("val", self._is_val))
+            split: SplitSurvey(
+                int((self._is_val == side).sum()), estimate[split].samples, Counter(filter(None, names[is_val == side]))
+            )
+            for split, side in (("train", False), ("val", True))
         }
 
     def images(self) -> Iterator[SourceImage]:
@@ -94,3 +123,17 @@ class HeldOut(Source):
 
     def _has_its_own(self) -> UserError:
         return UserError(f"{self.location} has its own validation split. Give --val-fraction 0, or leave it out.")
+
+
+def _examine(reading: Reading | None, content: bytes) -> tuple[tuple[int, int, int], bytes]:
+    """Return an image's numbers, and with a `reading`, its thumbnail."""
+    if reading is None:
+        return numbers_of(content), b""
+    thumbnail = np.zeros(1, THUMBNAIL)
+    with suppress(UnreadableImageError):  # it is reported when its turn comes to be packed
+        # The set's white level is not known before the packing, and a prep that continues must choose as it did.
+        rows, _ = decode(content, reading.exif, reading.appearance.model_copy(update={"white_level": None}))
+        height = len(rows)
+        width = rows.shape[1] // 3
+        thumbnail = thumbnails_of(shrink(rows, height, width)[None], np.array([min(height, width)]))
+    return numbers_of(content), thumbnail.tobytes()

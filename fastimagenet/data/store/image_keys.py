@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,11 @@ def keys_from(nbytes: np.ndarray, crc: np.ndarray, digest: np.ndarray) -> ImageK
 
 
 def image_keys(store: Store, split: str) -> ImageKeys:
+    return keys_from(*catalog_numbers(store, split))
+
+
+def catalog_numbers(store: Store, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the arguments of `keys_from` for a split's images."""
     from fastimagenet.data.pixels.pages import check_items  # numba is slow to import, and reports do without it
 
     catalog = store.column(split, CATALOG)
@@ -51,7 +57,22 @@ def image_keys(store: Store, split: str) -> ImageKeys:
     crc, before = _numbers_ending_at(catalog.data, index["offset"].astype(np.int64) + index["length"] - len("]\n") - 1)
     nbytes, _ = _numbers_ending_at(catalog.data, before - len(", "))
     # The catalog has the digest where other columns have an image's size.
-    return keys_from(nbytes, crc, index["height"].astype(np.uint64) << np.uint64(32) | index["width"])
+    return nbytes, crc, index["height"].astype(np.uint64) << np.uint64(32) | index["width"]
+
+
+def written_groups(groups: Iterable[Iterable[int]]) -> list[str]:
+    """Return groups of keys as the manifest holds them. Many readers of JSON would round 64-bit numbers."""
+    return [" ".join(f"{key:016x}" for key in group) for group in groups]
+
+
+def joined_keys(keys: np.ndarray, near_copies: Sequence[str]) -> np.ndarray:
+    """Give each image in one of these groups the group's first key, so that they count as one picture."""
+    if not near_copies:
+        return keys
+    groups = [[int(word, 16) for word in group.split()] for group in near_copies]
+    members, firsts = np.array(sorted((key, group[0]) for group in groups for key in group), np.uint64).T
+    places = np.searchsorted(members, keys) % len(members)
+    return np.where(members[places] == keys, firsts[places], keys)
 
 
 def scrambled(numbers: np.ndarray) -> np.ndarray:

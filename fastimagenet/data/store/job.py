@@ -11,6 +11,7 @@ from rich.filesize import decimal
 
 from fastimagenet.data.sources.base import Source, Survey
 from fastimagenet.data.sources.classes import LabelOrder
+from fastimagenet.data.store.duplicates import near_copies_in_training
 from fastimagenet.data.store.forecast import SAFETY_FACTOR, cost_of_an_image
 from fastimagenet.data.store.format import (
     CATALOG,
@@ -24,6 +25,7 @@ from fastimagenet.data.store.format import (
     column_paths,
     write_document,
 )
+from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.split_writer import SplitWriter, different_source
 from fastimagenet.data.store.white_level import UnmeasuredError
 from fastimagenet.data.store.workers import Rendered, Task, Unreadable, Workers, render
@@ -89,11 +91,14 @@ class PackJob:
             raise
         self._commit()
 
-    def finish(self, order: LabelOrder) -> None:
+    def finish(self, order: LabelOrder, workers: int) -> None:
         """Write the labels and the manifest. Labels come last, because a tar's classes are known only at its end."""
         self._require_unmoved()
         if not self._writers.keys() & self.classes_found.keys():
             raise no_size_asked(self._source)
+        # For a recipe's holdout. --val-fraction has already looked for them in the source.
+        reading = self._manifest.reading
+        finds_copies = reading.split_by == "content" and not (reading.val_fraction or "train" in self._manifest.splits)
         for split, writer in self._writers.items():
             if split in self.classes_found:
                 self._manifest.splits[split] = writer.finish(order.label_of, self._manifest.reading)
@@ -102,6 +107,9 @@ class PackJob:
             else:  # a tar turned out not to have it
                 shutil.rmtree(self._root / split)
         self._manifest.classes = order.classes
+        if finds_copies and "train" in self._manifest.splits:
+            self._manifest.near_copies = near_copies_in_training(Store(self._root, self._manifest), workers)
+            self._require_unmoved()
         write_document(self._root / MANIFEST_NAME, self._manifest)
         (self._root / JOURNAL_NAME).unlink()
 

@@ -22,6 +22,7 @@ from fastimagenet.data.sources.classes import (
 )
 from fastimagenet.data.store.appearance import colour_name, parse_background
 from fastimagenet.data.store.codecs import Asked, choose_codecs
+from fastimagenet.data.store.duplicates import count_exactly_leaked
 from fastimagenet.data.store.forecast import Forecast, forecast
 from fastimagenet.data.store.format import (
     CATALOG,
@@ -108,9 +109,7 @@ class Prep:
         given = {"exif": exif, "val_fraction": val_fraction, "seed": seed}
         self._reading = reading = self._merged_reading(source, before, given)
         if reading.val_fraction:
-            self._source: Source = HeldOut(
-                source, reading.val_fraction, reading.seed, Store(root, old) if old else None
-            )
+            self._source: Source = HeldOut(source, reading, Store(root, old) if old else None)
         else:
             self._source = source
         self._survey = survey = self._source.survey()
@@ -173,6 +172,7 @@ class Prep:
         is_plain = not (self._reading.val_fraction or store.multi_label)
         if is_plain and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
             _warn_if_not_all_of_imagenet(store)
+        _tell_of_copies(store)
         return store
 
     def _measure(self) -> None:
@@ -203,7 +203,7 @@ class Prep:
             manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
             if listed:
                 tell_meaning_of_numbers(order, job.classes_found, source.classes, manifest.titles)
-            job.finish(order)
+            job.finish(order, self._workers)
         return job
 
     def _require_lists_used(self, all_are_placed: bool) -> None:
@@ -284,6 +284,9 @@ class Prep:
             manifest.classes = self._old.classes
             manifest.titles = self._old.titles
             manifest.splits = self._old.splits
+            manifest.near_copies = self._old.near_copies
+        elif isinstance(self._source, HeldOut):
+            manifest.near_copies = self._source.near_copies
         journal = read_document(self._root / JOURNAL_NAME, Journal) or Journal()
         journal.finds_white_level = self._finds_level
         if journal.reading and (changed := _changed_option(journal.reading, self._reading)):
@@ -340,6 +343,15 @@ def _announce(source: Source, survey: Survey, reading: Reading) -> None:
         log.warning(
             "This source has no validation images, and training needs some. To hold out a share of each class, "
             "pack into a new folder with --val-fraction 0.1; to make it all validation images, --val-fraction 1."
+        )
+
+
+def _tell_of_copies(store: Store) -> None:
+    if (leaked := count_exactly_leaked(store)) is not None:
+        log.info(
+            "Exact copies of training images: %s of the %s validation images. "
+            "`fastimagenet prep duplicates` also finds resized and re-encoded ones.",
+            *(f"{leaked:,}", f"{store.split('val').images:,}"),
         )
 
 

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from fastimagenet.data.store.class_sets import ClassSets
-from fastimagenet.data.store.format import LABEL, CatalogEntry, Size, SplitBy, SplitInfo, size_rank
-from fastimagenet.data.store.image_keys import image_keys, set_aside
+from fastimagenet.data.store.format import LABEL, CatalogEntry, HoldoutBy, Size, SplitInfo, size_rank
+from fastimagenet.data.store.image_keys import image_keys, joined_keys, set_aside
 from fastimagenet.data.store.reader import Column, Store
 from fastimagenet.errors import UserError, did_you_mean, some_of
 from fastimagenet.utils.class_lists import composed
@@ -21,7 +21,7 @@ def subset(
     classes: Iterable[str] | None = None,
     fraction: float = 1.0,
     holdout: float = 0.0,
-    holdout_by: SplitBy | None = None,
+    holdout_by: HoldoutBy | None = None,
 ) -> Store:
     """Return `store` with only `classes`, labelled from 0 in that order, and `fraction` of their training images.
 
@@ -59,14 +59,14 @@ class Subset(Store):
         classes: list[str],
         fraction: float = 1.0,
         holdout: float = 0.0,
-        holdout_by: SplitBy | None = None,
+        holdout_by: HoldoutBy | None = None,
     ) -> None:
         super().__init__(whole.root, whole.manifest)
         self.classes = classes
         self.whole = whole
         self._fraction = fraction
         self._holdout = holdout
-        self._holdout_by = holdout_by or whole.manifest.reading.split_by
+        self._holdout_by = holdout_by or whole.manifest.holdout_by
         label_of = {name: label for label, name in enumerate(classes)}
         self._new_labels = np.array([label_of.get(name, -1) for name in whole.classes], LABEL)
         self.kept: dict[str, np.ndarray] = {}
@@ -105,8 +105,10 @@ class Subset(Store):
 
     @cached_property
     def _is_held_out(self) -> np.ndarray:
-        if self._holdout_by == "content" or self.multi_label:
+        if self._holdout_by != "position" or self.multi_label:
             keys = image_keys(self.whole, "train").best
+            if self._holdout_by == "likeness":
+                keys = joined_keys(keys, self.manifest.near_copies)
             images, labels = self.whole.class_sets("train").pairs()
             is_held_out = np.zeros(len(keys), bool)
             is_held_out[images] = set_aside(keys[images], labels, self._holdout, "holdout")
