@@ -58,10 +58,8 @@ def plant(original: Path, kind: str, stem: Path, chance: random.Random) -> tuple
     sides = {"resized": picture.size, "squashed": [min(picture.size)] * 2}.get(shape)
     traits = [kind, shape]
     if sides:
-        traits += [
-            method := chance.choice(FILTERS),
-            f"{kind}, scale {'below' if scale < 1.4 * low else 'from'} {1.4 * low:.2g}",
-        ]
+        method = chance.choice(FILTERS)
+        traits += [method, f"{kind}, scale {'below' if scale < 1.4 * low else 'from'} {1.4 * low:.2g}"]
         picture = picture.resize([round(side * scale) for side in sides], Image.Resampling[method])
     suffix = chance.choice(FORMATS)
     quality = chance.randint(*QUALITIES)
@@ -113,7 +111,7 @@ def growth(given: argparse.Namespace) -> None:
     random.Random(0).shuffle(paths)
     rows = []
     for count in (10, len(paths) // 10, len(paths) // 10 * 10):
-        source = link(paths[:count], given.out / f"source{count}/photograph").parent
+        source = link(paths[:count], given.out / f"source{count}/train/photograph").parents[1]
         store = fastimagenet.pack(source, given.out / f"data{count}", 128)
         command = [sys.executable, "-m", "fastimagenet", "prep", "duplicates", store.root, "--json", "--workers=1"]
         # A child's peak begins at its parent's, so a small process stands between.
@@ -122,11 +120,8 @@ def growth(given: argparse.Namespace) -> None:
         rows.append((count, *json.loads(subprocess.check_output([sys.executable, "-c", report, *command]))))
     print_growth(rows)
     start, tenth, whole = np.array(rows)[:, 1:]
-    print(
-        "Beyond the first row, {:.1f} times the time and {:.1f} times the memory.".format(
-            *(whole - start) / (tenth - start)
-        )
-    )
+    seconds, memory = (whole - start) / (tenth - start)
+    print(f"Beyond the first row, that is {seconds:.1f} times the time and {memory:.1f} times the memory.")
 
 
 def search(given: argparse.Namespace) -> None:

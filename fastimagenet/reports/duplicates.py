@@ -14,6 +14,7 @@ PAGE_START = "<!doctype html><!-- fastimagenet prep duplicates -->"
 LIST_BYTES = 4_000_000  # for the groups without their pictures
 LISTED_COPIES = 200  # of one group
 PICTURED_COPIES = 6  # the page shows as many of a group at first
+FIRST_GROUPS = 120
 MAX_LARGE_PICTURES = 1200  # with more than these, all are half as large
 
 
@@ -51,8 +52,9 @@ def write_duplicates_page(store: Store, groups: Sequence[Group], path: Path) -> 
     }
     listed = groups[: len(data["groups"])]
     wanted: dict[int, Copy] = {}
-    for count in (PICTURED_COPIES, LISTED_COPIES):
-        for group in listed:
+    # The first groups are shown in full, and then as many as possible have a pair to compare.
+    for some, count in ((listed[:FIRST_GROUPS], PICTURED_COPIES), (listed, 2), (listed, LISTED_COPIES)):
+        for group in some:
             for copy in group.examples(LISTED_COPIES)[:count]:
                 wanted.setdefault(number_of[copy.key], copy)
     side = PICTURE_SIDE if len(wanted) <= MAX_LARGE_PICTURES else PICTURE_SIDE // 2

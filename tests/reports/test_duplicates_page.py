@@ -41,7 +41,11 @@ def test_the_page_fits_shows_the_groups_and_filters_them(cli, visit, copies, tmp
     for _ in range(2):  # it replaces its own page
         cli("prep", "duplicates", copies.root, "--html", tmp_path / "page.html").ok()
     page = visit(tmp_path / "page.html")
-    everything = ["1. 2 near copies in both splits", "2. 2 near copies different classes", "3. 9 exact copies"]
+    everything = [
+        "Group 1: 2 near copies in both splits",
+        "Group 2: 2 near copies different classes",
+        "Group 3: 9 exact copies",
+    ]
     assert headings(page) == everything
     for width in (1280, 360):
         page.set_viewport_size({"width": width, "height": 800})
@@ -73,9 +77,9 @@ def test_thousands_of_groups_stay_within_the_limit_and_can_be_searched(visit, co
     assert "of the 5,000 groups" in page.inner_text("main")
     assert "no room for the last pictures" in page.inner_text("main")
     page.click("#more")
-    assert page.locator(".group").count() == 120
+    assert page.locator(".group").count() == 60
     page.fill("#filter", "picture-3000.png")
-    assert headings(page) == ["3,001. 2 near copies"]
+    assert headings(page) == ["Group 3,001: 2 near copies"]
 
 
 def test_a_page_without_groups_says_so(visit, copies, tmp_path):
