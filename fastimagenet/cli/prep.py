@@ -9,6 +9,7 @@ from rich.filesize import decimal
 
 import fastimagenet
 from fastimagenet.cli.arguments import Data, Overrides, command_group, local_path
+from fastimagenet.cli.duplicates import duplicates
 from fastimagenet.cli.output import Json, print_json, print_table
 from fastimagenet.errors import UserError, printable, some_of
 from fastimagenet.utils.console import format_duration
@@ -51,7 +52,7 @@ def resize_imagenet(
         typer.Option(
             parser=local_path,
             metavar="FILE",
-            help="Each image's class: CSV, TSV, JSON lines or `name label`. Repeat it for a list of each split.",
+            help="Each image's class: CSV, TSV, JSON, parquet or `name label`. Repeat it for a list of each split.",
         ),
     ] = None,
     label_column: Annotated[
@@ -63,6 +64,13 @@ def resize_imagenet(
     ] = None,
     split_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="The heading of the splits in a list, or none to ignore them.")
+    ] = None,
+    multi_label: Annotated[
+        bool, typer.Option("--multi-label", help="An image may have several classes, as in cat|sofa, or none.")
+    ] = False,
+    label_separator: Annotated[
+        str | None,
+        typer.Option(metavar="MARK", help="Between the classes in a cell, as ; or space. none makes a cell one class."),
     ] = None,
     val_fraction: Annotated[
         float | None, typer.Option(min=0, max=1, metavar="SHARE", help="Hold out this share of each class, as 0.1.")
@@ -170,6 +178,8 @@ def info(data: Data, as_json: Json = False) -> None:
         for each in split.skipped
     ]
     if as_json:
+        from fastimagenet.data.store.duplicates import count_exactly_leaked
+
         print_json(
             {
                 "classes": store.classes,
@@ -184,6 +194,7 @@ def info(data: Data, as_json: Json = False) -> None:
                 "form": store.manifest.form,
                 **store.manifest.reading.model_dump(),
                 "skipped": skipped,
+                "val_copies_of_train": count_exactly_leaked(store),
             }
         )
         return
@@ -194,6 +205,10 @@ def info(data: Data, as_json: Json = False) -> None:
             each = split.columns[str(size)]
             rows.append((name, f"{split.images:,}", size, decimal(each.data_bytes), _encoding(size, each.codec)))
     print_table(_SIZES_HEADER, rows, left=(0, 4))
+    for name in splits if store.multi_label else ():
+        lengths = store.class_sets(name).lengths
+        bare = (lengths == 0).sum()
+        print(f"Multi-label: {name} images have {lengths.mean():.2f} classes on average, and {bare:,} have none.")
     print(f"Packed from {store.manifest.form}, with --exif {store.manifest.reading.exif}.")
     if skipped:
         names = some_of(each["name"] for each in skipped)
@@ -262,6 +277,9 @@ def verify(data: Data, as_json: Json = False) -> None:
         raise UserError("\n".join(problems))
     if not as_json:
         print(printable(f"{data} is sound: every checksum matches."))
+
+
+app.command()(duplicates)
 
 
 def _encoding(size: object, codec: object) -> str:

@@ -22,6 +22,7 @@ from fastimagenet.data.sources.classes import (
 )
 from fastimagenet.data.store.appearance import colour_name, parse_background
 from fastimagenet.data.store.codecs import Asked, choose_codecs
+from fastimagenet.data.store.duplicates import count_exactly_leaked
 from fastimagenet.data.store.forecast import Forecast, forecast
 from fastimagenet.data.store.format import (
     CATALOG,
@@ -108,9 +109,7 @@ class Prep:
         given = {"exif": exif, "val_fraction": val_fraction, "seed": seed}
         self._reading = reading = self._merged_reading(source, before, given)
         if reading.val_fraction:
-            self._source: Source = HeldOut(
-                source, reading.val_fraction, reading.seed, Store(root, old) if old else None
-            )
+            self._source: Source = HeldOut(source, reading, Store(root, old) if old else None)
         else:
             self._source = source
         self._survey = survey = self._source.survey()
@@ -173,6 +172,7 @@ class Prep:
         is_plain = not (self._reading.val_fraction or store.multi_label)
         if is_plain and imagenet.has_imagenet_classes(store.classes, self._from_imagenet):
             _warn_if_not_all_of_imagenet(store)
+        _tell_of_copies(store)
         return store
 
     def _measure(self) -> None:
@@ -194,16 +194,20 @@ class Prep:
             )
             job.run(self._survey, self._workers, measured)
             self._require_lists_used(all_are_placed=True)
+            if self._reading.multi_label and job.classes_found and not any(job.classes_found.values()):
+                raise UserError(f"No image of {source.location} has a class. Check the labels, and --label-column.")
             titles = self._listed(job.classes_found)
             listed = list(titles) or None
             order = self._label_order(job.classes_found, listed)
             self._check_imagenets_labels(job.classes_found, order, listed)
-            warn_of_surprises(order, job.classes_found, source.classes, listed or manifest.classes or None)
+            warn_of_surprises(
+                order, job.classes_found, source.classes, listed or manifest.classes or None, self._reading.multi_label
+            )
             words = {**source.classes.titles, **manifest.titles, **{name: t for name, t in titles.items() if t}}
             manifest.titles = {name: words[name] for name in order.classes if words.get(name)}
             if listed:
                 tell_meaning_of_numbers(order, job.classes_found, source.classes, manifest.titles)
-            job.finish(order)
+            job.finish(order, self._workers)
         return job
 
     def _require_lists_used(self, all_are_placed: bool) -> None:
@@ -230,9 +234,8 @@ class Prep:
                 raise different_source(self._root, f"it has no class {some_of(sorted(new))}")
         elif listed:
             refuse_header(listed[0], found)
-        return label_order(
-            found, own, listed, gaps_in_val=bool(self._reading.val_fraction or self._reading.multi_label)
-        )
+        reading = self._reading
+        return label_order(found, own, listed, gaps_in_val=bool(reading.val_fraction), multi_label=reading.multi_label)
 
     def _check_imagenets_labels(self, found: Found, order: LabelOrder, listed: list[str] | None) -> None:
         own = self._source.classes
@@ -284,6 +287,9 @@ class Prep:
             manifest.classes = self._old.classes
             manifest.titles = self._old.titles
             manifest.splits = self._old.splits
+            manifest.near_copies = self._old.near_copies
+        elif isinstance(self._source, HeldOut):
+            manifest.near_copies = self._source.near_copies
         journal = read_document(self._root / JOURNAL_NAME, Journal) or Journal()
         journal.finds_white_level = self._finds_level
         if journal.reading and (changed := _changed_option(journal.reading, self._reading)):
@@ -340,6 +346,15 @@ def _announce(source: Source, survey: Survey, reading: Reading) -> None:
         log.warning(
             "This source has no validation images, and training needs some. To hold out a share of each class, "
             "pack into a new folder with --val-fraction 0.1; to make it all validation images, --val-fraction 1."
+        )
+
+
+def _tell_of_copies(store: Store) -> None:
+    if (leaked := count_exactly_leaked(store)) is not None:
+        log.info(
+            "Exact copies of training images: %s of the %s validation images. "
+            "`fastimagenet prep duplicates` also finds resized and re-encoded ones.",
+            *(f"{leaked:,}", f"{store.split('val').images:,}"),
         )
 
 
