@@ -100,8 +100,8 @@ def among_eight():
         return steady(load_recipe("fast-resnet50"), world, data)
 
 
-def whole_runs(store, recipe, folder):
-    """Each command's output, its counts, and those of the parts of its loop."""
+def counted_commands(store, recipe):
+    """A function that runs a command, and gives its output, its counts, and those of the parts of its loop."""
     parts = {}
 
     def count_each_call(owner, name):
@@ -132,6 +132,19 @@ def whole_runs(store, recipe, folder):
                 assert not stop.code, err.getvalue()
         return {"out": out.getvalue(), "err": err.getvalue(), "all": vars(counts), **parts}
 
+    return command
+
+
+def multi_label_run(store, recipe, folder):
+    null_gpu.trust_fast_paths()
+    null_gpu.trust_the_loader()
+    keys = ("mixup=1", "cutmix=1", "label_smoothing=0.1", "class_weights=balanced")
+    words = ("train", "--cuda-graphs", f"--out={folder}/run", *(f"--set={each}" for each in keys))
+    return counted_commands(store, recipe)(*words)
+
+
+def whole_runs(store, recipe, folder):
+    command = counted_commands(store, recipe)
     short = ("--set=size=16", "--set=batch=50", "--set=epochs=1")
     found = {"default": command("train", f"--out={folder}/default", *short)}
     found["forced, untrusted"] = command("train", "--cuda-graphs", f"--out={folder}/untrusted", *short)
@@ -231,5 +244,5 @@ def steps():
 
 
 if __name__ == "__main__":
-    groups = {each.__name__: each for each in (steps, whole_runs, endings, held_by_phase)}
+    groups = {each.__name__: each for each in (steps, multi_label_run, whole_runs, endings, held_by_phase)}
     print(json.dumps(groups[sys.argv[1]](*sys.argv[2:])))

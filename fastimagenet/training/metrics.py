@@ -63,8 +63,7 @@ class MetricsLog:
             if (record["kind"], record["epoch"]) == ("steps", position.epoch):
                 self._epoch.add(record["step"] - self._epoch.steps, record.get("loss"), record["seconds"])
         place = {"kind": "start", "epoch": position.epoch, "step": position.step, "hours": self.hours}
-        steps = context.remaining[0].steps if context.remaining else None
-        self.write(place | {"epoch_steps": steps, "seconds": context.seconds_to_start()})
+        self.write(place | {"seconds": context.seconds_to_start()})
         self._lap()
 
     def of_steps(self, epoch: Epoch, done: int, steps: int, values: Mapping[str, float]) -> Metrics:

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from null_gpu_runs import STEPS
 from support import FASTIMAGENET, run
+from tagged import pack_tagged
 
 from benchmarks.harness import COPY_LIMIT
 from benchmarks.host_work import STANDARD_RECIPES
@@ -84,6 +85,18 @@ def test_steps_keep_their_budgets():
     assert_within(found["among_eight"]["captured"], "among eight", STEPS * LAUNCHES_A_STEP)
     alone = recipes["fast-resnet50"]["nodes"]
     assert 0 < len(places_of(nodes, "cublas")) < len(places_of(alone, "cublas")) / 4  # its share of Muon
+
+
+@pytest.mark.lengthy
+def test_a_multi_label_run_waits_for_no_batch(recipe, tmp_path):
+    store = pack_tagged(tmp_path, encoding="raw").root
+    found = counted("multi_label_run", store, recipe, tmp_path)
+    assert (found["all"]["captures"], found["all"]["wrong_device"]) == (3, 0)
+    for epoch in found["_train"]:
+        assert epoch["graph_launches"] in (13, 25)
+        assert_within(epoch, "an epoch", epoch["graph_launches"] * LAUNCHES_A_STEP, waits=5, pageable_copies=3)
+    # All its waits are in the ranks' exchange at the end. One for each batch would be four more.
+    assert_within(found["_validate"][1], "a validation of 4 batches", 220, waits=10, pageable_copies=8)
 
 
 @pytest.mark.lengthy
