@@ -20,7 +20,7 @@ from fastimagenet.data.synthetic import draw_image_set
 
 ROOT = Path(__file__).parents[1]
 RECIPE = (
-    'arch = "tiny:resnet"\nranks = 1\nprecision = "fp32"\n[[phase]]\nepochs = 4\nsize = 32\nbatch = 32\nlr = 0.05\n'
+    'arch = "tiny:resnet"\nranks = 1\nprecision = "fp32"\n[[phase]]\nepochs = 4\nsize = 32\nbatch = 32\nlr = 0.1\n'
 )
 # It trains into each folder that it is sent, and answers with an empty line.
 WORKER = """

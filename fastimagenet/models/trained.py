@@ -23,6 +23,7 @@ from fastimagenet.models.preprocessing import Parts, Preprocessing
 from fastimagenet.models.reading import Weights, converted, read_weights, recognise
 from fastimagenet.models.settings import MULTI_LABEL_PROBLEM, settings_beside
 from fastimagenet.models.weight_files import Description
+from fastimagenet.recipe.keys import Blurpool
 from fastimagenet.runs.locate import keeping_downloads
 from fastimagenet.runs.origin import Origin, read_origin
 from fastimagenet.storage import location_of
@@ -46,6 +47,8 @@ class Trained:
     has_own_size: bool = True  # which the weights give, and which is not just assumed
     is_multi_label: bool = False  # each output has a probability of its own
     is_binary: bool = False  # the head has one output, which has been made into two
+    arch: str = ""  # with `blurpool`, what a recipe needs to build the network again
+    blurpool: Blurpool = False
 
     @property
     def size(self) -> int:
@@ -142,11 +145,11 @@ def load_trained(
             return load_trained(weights, references["arch"], size, rect, given, for_features=for_features)
     given = (given or {}) | ({"size": size} if size else {}) | ({"resize_mode": "crop"} if rect else {})
     if str(weights).startswith(from_timm.PREFIX):
-        trained = published_by_timm(str(weights), size)
+        trained = replace(published_by_timm(str(weights), size), arch=str(weights))
     elif name := from_transformers.name_for(weights):
         if arch and library_of(arch) != "transformers":
             raise UserError(f"{weights} was saved by transformers, which builds its network. Leave out --arch.")
-        trained = published_by_transformers(name)
+        trained = replace(published_by_transformers(name), arch=name)
     else:
         found = read_weights(weights)
         trained = _from_file(found, arch or _arch_of(found), rect, given, for_features)
@@ -207,7 +210,8 @@ def _from_file(found: Weights, arch: str, rect: bool | None, given: Parts, for_f
     load_fitting(network, tensors)
     preprocessing = settings.preprocessing_for(arch, network, found.file, given | {"size": size}, _REMEDY)
     classes = settings.classes_for(outputs)
-    return Trained(network, outputs, classes, ours, preprocessing, "size" in settings.parts, settings.multi_label)
+    trained = Trained(network, outputs, classes, ours, preprocessing, "size" in settings.parts, settings.multi_label)
+    return replace(trained, arch=arch, blurpool=blurpool)
 
 
 def _remove_head(network: nn.Module, tensors: Tensors) -> None:

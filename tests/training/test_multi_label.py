@@ -232,7 +232,7 @@ def test_the_two_kinds_of_run_do_not_mix(train, store):
         train({"stop_at": "mean_ap=75"}, store)
     teacher = train({"epochs": 1, "batch": 100}, store, "single").out
     assert not fi.load_model(teacher, ARCH).multi_label
-    with pytest.raises(fi.UserError, match="chooses one class for each image. Fine-tune it"):
+    with pytest.raises(fi.UserError, match=r"chooses one class for each image. Fine-tune it"):
         train({"teacher": teacher, "teacher_arch": ARCH})
     tuned = train({"pretrained": teacher, "epochs": 1, "holdout": 0.2}, callbacks=[watch := Watch()])
     assert fi.load_model(tuned.out, ARCH).multi_label
@@ -244,7 +244,7 @@ def test_classes_without_validation_images_are_named_and_a_set_without_any_is_re
     train({"epochs": 1}, pack_with_tags(tmp_path / "pictures", tags, tmp_path / "few", [32]).root)
     assert f"No validation image has {CLASSES[2]}" in capsys.readouterr().err
     bare = {name: [] if name.startswith("val") else names for name, names in tags.items()}
-    with pytest.raises(fi.UserError, match="None of the 2 validation images .* has a label"):
+    with pytest.raises(fi.UserError, match=r"None of the 2 validation images .* has a label"):
         train({}, pack_with_tags(tmp_path / "pictures", bare, tmp_path / "bare", [32]).root, "other")
 
 

@@ -32,5 +32,5 @@ def test_chosen_classes_are_the_columns_and_weights_choose_the_images(tagged):
     ((_, labels, indices),) = fi.Loader(data, size=16, batch=24, **options)
     torch.testing.assert_close(labels, truth[indices][:, [CLASSES.index("red"), CLASSES.index("blue")]])
     assert labels[:, 0].all()
-    with pytest.raises(fi.UserError, match="needs one class for each image.* a weight for each image"):
+    with pytest.raises(fi.UserError, match=r"needs one class for each image.* a weight for each image"):
         fi.Loader(data, size=16, weights="balanced")
