@@ -196,6 +196,7 @@ def read_run_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
     checkpoint = newest_checkpoint(folder)
     if checkpoint is None:
         raise UserError(f"{folder.name} has no weights or checkpoint. Give a run that has finished an epoch.")
+    require_trained_average(checkpoint.tensors, checkpoint.position, folder.name)
     log.info("%s is not finished. Using its checkpoint after %d epochs.", folder.name, checkpoint.position.epoch)
     return validated_weights(checkpoint.tensors), checkpoint.description
 
@@ -214,6 +215,15 @@ def read_final_weights(folder: RunFolder) -> tuple[Tensors, Description | None]:
                     paths[-1],
                 )
     return tensors, description
+
+
+def require_trained_average(tensors: Tensors, position: Position, name: str) -> None:
+    """A schedule-free run publishes its average at each epoch's end, and holds the initial weights until the first."""
+    if not position.epoch and "optimizer.averaged_steps" in tensors:
+        raise UserError(
+            f"{name} is from within the first epoch of a schedule-free run, which has no weights to use until that "
+            "epoch ends. Let the run go on, and give a later checkpoint."
+        )
 
 
 def validated_weights(tensors: Tensors) -> Tensors:

@@ -160,19 +160,29 @@ def users_objective(reference: str, options: dict[str, Any]) -> Objective:
     """A class gets `options` when it is made, and a function with each call."""
     if not options:
         return load_callable("objective", reference, "network", "batch")
+    code = objective_taking(reference, options)
+    objective = code(**options) if inspect.isclass(code) else partial(code, **options)
+    require_signature("objective", reference, getattr(objective, "forward", objective), "network", "batch")
+    return objective
+
+
+def objective_taking(reference: str, options: dict[str, Any]) -> Any:
+    """Return the function or class, without calling it, or say which of `options` it does not take."""
     code = load("objective", reference)
     if isinstance(code, nn.Module):
         raise UserError(f"objective {reference!r} is already built. Name its class, or leave objective_options out.")
-    is_class = inspect.isclass(code)
+    given = () if inspect.isclass(code) else ("network", "batch")
+    signature = inspect.signature(code)
     try:
-        inspect.signature(code).bind(*(() if is_class else ("network", "batch")), **options)
+        signature.bind_partial(*given, **options)  # so that a misspelt name is blamed before the one that is missing
+        signature.bind(*given, **options)
     except TypeError as error:
+        takes = some_of(list(signature.parameters)[len(given) :], 20) or "none"
         raise UserError(
-            f"objective_options do not fit objective {reference!r}: {error}. Give the keyword arguments that it takes."
+            f"objective_options do not fit objective {reference!r}: {error}. Give the keyword arguments that it "
+            f"takes: {takes}."
         ) from None
-    objective = code(**options) if is_class else partial(code, **options)
-    require_signature("objective", reference, getattr(objective, "forward", objective), "network", "batch")
-    return objective
+    return code
 
 
 def _check_threshold(recipe: Recipe, rarest: float, commonest: float) -> None:
