@@ -161,7 +161,7 @@ def users_objective(reference: str, options: dict[str, Any]) -> Objective:
     if not options:
         return load_callable("objective", reference, "network", "batch")
     code = objective_taking(reference, options)
-    objective = code(**options) if inspect.isclass(code) else partial(code, **options)
+    objective: Any = code(**options) if inspect.isclass(code) else partial(code, **options)
     require_signature("objective", reference, getattr(objective, "forward", objective), "network", "batch")
     return objective
 
