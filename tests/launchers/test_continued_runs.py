@@ -1,13 +1,14 @@
 """Kept checkpoints and --continue-from in sweeps, in copies of a run, and over ssh."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import tomli_w
 from network import private_network
-from support import FASTIMAGENET, assert_same_run, files_of, metrics_of, run
+from support import FASTIMAGENET, ROOT, assert_same_run, files_of, metrics_of, rows_of, run
 
 import fastimagenet as fi
 from fastimagenet.launchers.node_requests import receive_run, send_run
@@ -88,6 +89,20 @@ def test_a_sweep_cools_a_run_down_with_each_option_of_a_loss(cli, sweep, parent)
     assert "objective_options" in cli("report", "out").ok().out
     shutil.rmtree(parent)
     assert "0 of 2 runs to do" in sweep(*words).ok().err
+
+
+@pytest.mark.lengthy
+def test_the_guide_can_be_followed(cli, store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/guides/extend-a-run.md").read_text().replace("\\\n", " ")
+    Path("mine.toml").write_text(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    Path("DATA").symlink_to(store)
+    small = [f"--set={each}" for each in ("arch=tiny:resnet", "ranks=1", "size=16", "batch=100", "precision=fp32")]
+    for words in map(shlex.split, re.findall(r"^\$ fastimagenet (.*)", page, re.MULTILINE)):
+        cli(*words, *small, "--device=cpu", *["--dry-run"] * (words[0] == "sweep")).ok()
+    assert [len(rows_of(Path("runs", name))) for name in ("long", "15", "long-36-epochs")] == [30, 15, 36]
+    fi.train(store, "runs/15/schedule.toml", "whole", device="cpu")
+    assert_same_run(Path("runs/15"), Path("whole"))
 
 
 @pytest.mark.lengthy

@@ -96,6 +96,7 @@ def test_a_cooled_down_run_equals_one_with_that_schedule_from_the_start(cli, com
     assert "jumps" not in said and "afresh" not in said and "another result" not in said
 
 
+@pytest.mark.lengthy
 def test_a_dynamic_loss_scale_goes_on_in_a_cool_down_and_starts_afresh_under_another_recipe(
     store, steady, tmp_path, monkeypatch
 ):
@@ -145,6 +146,7 @@ def test_kept_checkpoints_outlive_pruning_and_a_start_without_the_option(store, 
     )
 
 
+@pytest.mark.lengthy
 def test_a_run_on_s3_keeps_its_checkpoints_and_is_continued_from_there(cli, command, store, steady, bucket, tmp_path):
     def names():
         return {each.key.removeprefix("long/") for each in bucket.objects.filter(Prefix="long/")}
