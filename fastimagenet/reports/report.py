@@ -35,7 +35,7 @@ class RunReport(Table, History):
     name: str
     source: str  # as the user gave it
     started: bool = True  # not so for a sweep's run that is waiting, is starting, or failed at its start
-    planned: dict[str, Any] | None = None  # the `recipe` and `data_fingerprint` of such a run
+    planned: dict[str, Any] | None = None  # the inputs of such a run, as far as the sweep knew them
 
     @property
     def label(self) -> str:
@@ -253,7 +253,7 @@ def _read_unstarted(folder: Path, source: str) -> RunReport:
     with suppress(OSError, ValueError, LookupError, TypeError, UserError):  # it is then known by its name
         content = json.loads((folder / PLANNED_NAME).read_bytes())
         parse_recipe(content["recipe"])
-        planned = {"recipe": content["recipe"], "data_fingerprint": str(content["data_fingerprint"])}
+        planned = content | {"data_fingerprint": str(content["data_fingerprint"])}
     logs = " and ".join(sorted(path.name for path in folder.glob("*.log")))
     note = f"{source} is starting, or failed before it began to train." + f" See its {logs}." * bool(logs)
     return RunReport(folder.resolve().name, source, started=False, planned=planned, finished=False, notes=[note])

@@ -216,3 +216,13 @@ def test_a_sweep_reads_its_inputs_once(cli, words, store, schedule, tmp_path, mo
     run(*FASTIMAGENET, *words, *keys, cwd=tmp_path).refused("start.safetensors changed", "1 of the runs")
     assert "lr = 0.5" in schedule.read_text()
     assert [each["setting"]["seeds"] for each in cli("report", tmp_path / "out", "--json").json()] == [[0, 1]] * 2
+
+
+@pytest.mark.lengthy
+def test_a_run_that_fails_at_its_start_is_among_the_settings(cli, words, tmp_path):
+    cli(*words, "--vary=arch_options.dropout=0.5,7", "--jobs=1").refused("1 of 2 runs failed")
+    settings = [each["setting"] for each in cli("report", tmp_path / "out", "--json").json()]
+    assert [(each["keys"], each["verdict"]) for each in settings] == [
+        ({"arch_options.dropout": 0.5}, "best"),
+        ({"arch_options.dropout": 7}, "not started"),
+    ]

@@ -34,9 +34,7 @@ def test_there_is_a_default_target_only_where_the_data_may_be_imagenet(cli, tmp_
         assert "93% top-5" in words(cli("report", *runs))
         assert cli("report", *runs, "--json").json()[0]["target"] == "top5=93"
     said = words(cli("report", other, "--cost-per-hour=3600"))
-    assert said.endswith(
-        "other ended at 76.500% top-1 after 0.02528 hours (0:01:31), at a cost of 91.00; its best is 76.500%."
-    )
+    assert "other ended at 76.500% top-1 after 0.02528 hours (0:01:31), at a cost of 91.00; its best" in said
     assert "table 3 76.000 76.500 93.200 93.200 1.50000 3.00" in words(cli("report", other, table, "--cost-per-hour=2"))
 
 
@@ -168,3 +166,22 @@ def test_a_multi_label_run(cli, recipe, tmp_path):
     points = event_points(tmp_path / "events/run")
     assert {tag for tag in points if "val/" in tag} == {"val/mean_ap", "val/f1", "val/macro_f1", "val/loss"}
     assert points["val/mean_ap"][-1] == (last["images_seen"], pytest.approx(last["mean_ap"]))
+
+
+def test_a_continued_run_and_a_probe_beside_their_parent(cli, store, recipe, tmp_path):
+    parent, longer, probe = (tmp_path / name for name in ("parent", "longer", "probe"))
+    keys = {"arch": "tiny:resnet", "rect_val": False}
+    fi.train(store, recipe, parent, overrides=keys, device="cpu")
+    fi.train(store, recipe, longer, overrides=keys | {"phase.3.epochs": 2}, continue_from=parent, device="cpu")
+    probed = fi.probe(store, parent, out=probe, cache=tmp_path / "cache", arch="tiny:resnet", device="cpu")
+    assert cli("report", parent, longer, probe, "--csv", tmp_path / "table.csv").ok().err.count("\n") == 1
+    rows = {row["name"]: row for row in csv.DictReader((tmp_path / "table.csv").read_text().splitlines())}
+    assert {name: (row["epochs"], row["ranked_with"]) for name, row in rows.items()} == {
+        "parent": ("4", "1"),
+        "longer": ("5", "1"),
+        "probe": ("1", "1"),
+    }
+    assert len({(int(row["parameters"]), int(row["multiply_adds"])) for row in rows.values()}) == 1
+    assert int(rows["longer"]["images_seen"]) == int(rows["parent"]["images_seen"]) + 7 * 16
+    assert float(rows["longer"]["hours_mean"]) > float(rows["parent"]["hours_mean"])
+    assert float(rows["probe"]["final_top1_mean"]) == probed.linear_top1

@@ -46,7 +46,7 @@ class SweepRun:
     def make_folder(self) -> None:
         """With its recipe, so that `report` knows the setting of a run that fails before it records anything."""
         if self.state == "new":
-            planned = self.inputs.model_dump(include={"recipe", "data_fingerprint"})
+            planned = self.inputs.model_dump(include={"recipe", "data_fingerprint", "continued_from"})
             write_result(self.folder / PLANNED_NAME, json.dumps(planned))
 
     def outcome(self, log_name: str, failure: str | None) -> str:
