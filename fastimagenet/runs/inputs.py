@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from fastimagenet.data.store.format import SplitBy
+from fastimagenet.data.store.format import HoldoutBy
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
 from fastimagenet.recipe.continuing import only_lengthens
@@ -65,7 +65,7 @@ class Inputs(BaseModel):
     data_fingerprint: str
     sources: dict[str, dict[str, ChosenSize]]  # by split, then by the size asked for
     continued_from: str | None = None
-    holdout_by: SplitBy = "position"
+    holdout_by: HoldoutBy = "position"
     scored: str | None = None  # a digest of which images the run validates on
     left_out: int = 0  # validation images that the weights that it read had trained on
     code: dict[str, Code] | None = None  # by `code_name`, such as "objective mine:loss"
