@@ -30,7 +30,7 @@ def test_a_bucket_in_another_region_is_refused(cli, account, cloud, store, quick
     far.put_object(Key="weights/model.safetensors", Body=b"")
     words = [f"{use}s3://far/{'run' if use == '--out=' else 'weights'}"]
     if use == "--continue-from=":
-        words = [use + aws.upload(far, Path(quick_train().out), "parent")]
+        words = [use + aws.upload(far, Path(quick_train().out), "parent"), "--epochs=5"]
     if use == "data":
         account.data = aws.upload(far, store, "data")
         words = []
