@@ -34,7 +34,7 @@ class ShownTable(NamedTuple):
 
 
 def comparison(reports: Sequence[RunReport], target: Target | None, settings: Sequence[Setting] = ()) -> ShownTable:
-    """Return a table with a row for each run. Cost, speed, verdict and setting are left out if no run has them."""
+    """Return a table with a row for each run. Cost, speed, setting and verdict are left out if no run has them."""
     columns = {"run": [run.label for run in reports], "epochs": [*map(_progress, reports)]}
     for key, name, _ in (measure for measures in measures_of(reports) for measure in measures):
         columns[f"final {name}"] = [_number(run.final(key)) for run in reports]
@@ -51,8 +51,8 @@ def comparison(reports: Sequence[RunReport], target: Target | None, settings: Se
     optional = {
         "cost to target": [_number(run.cost_to(target), ",.2f") for run in reports],
         "images/s": [_number(run.images_per_second, ",.0f") for run in reports],
-        "published curve": [str(run.track.verdict) if run.track else "-" for run in reports],
         "setting": [numbers.get(id(run), "-") for run in reports],
+        "published curve": [str(run.track.verdict) if run.track else "-" for run in reports],
     }
     columns |= {name: cells for name, cells in optional.items() if set(cells) != {"-"}}
     return _from_columns(columns.items())
@@ -321,7 +321,7 @@ def _time(hours: Spread | None) -> str:
 def _against_the_best(setting: Setting) -> str:
     if setting.diverged:
         return f"{setting.diverged} diverged"
-    if setting.verdict == "best" or not setting.sound:
+    if setting is setting.rivals[0] or not setting.sound:
         return setting.verdict
     p_value = setting.p_value
     evidence = "" if p_value is None else " (p < 0.001)" if p_value < 0.001 else f" (p = {p_value:.3f})"

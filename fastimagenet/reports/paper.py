@@ -24,6 +24,10 @@ LATEX_START = "% Written by fastimagenet report."
 
 _LATEX_VALUE_LENGTH = 30
 _BLANK = "--"
+_FITTED = (
+    r"{\small\setlength{\tabcolsep}{4pt}\providecommand{\resizebox}[3]{#3}%",
+    r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+)
 # All of these work in LaTeX's default font encoding and in T1, with no package.
 _SYMBOLS = {
     **{each: f"\\{each}" for each in "#$%&_{}"},
@@ -123,7 +127,7 @@ def write_latex(settings: Sequence[Setting], path: Path) -> None:
     if len(rankings(settings)) > 1:
         footnotes.append("Only rows within one block are compared, since the scored images may differ.")
     lines += [_latex_row([rf"\multicolumn{{{len(header)}}}{{l}}{{\footnotesize {each}}}"]) for each in footnotes]
-    text = "\n".join([*_latex_comments(settings), *lines, r"\end{tabular}", ""])
+    text = "\n".join([*_latex_comments(settings), *_FITTED, *lines, r"\end{tabular}}}", ""])
     if spelt := dict.fromkeys(re.findall(r"\{\[\}(U\+\w+)\]", text)):
         log.warning("pdflatex has no letter for %s, so %s has such codes in some names.", some_of(spelt), path)
     write_result(path, text)
@@ -157,7 +161,10 @@ def _latex_comments(settings: Sequence[Setting]) -> list[str]:
         *[f"MACs are multiply-adds for one image, at {some_of(sizes)} pixels."] * bool(sizes),
         *formatting.scoring_remarks(settings),
     ]
-    return [rf"{LATEX_START} It needs \usepackage{{booktabs}}.", *(f"% {each}" for each in sentences)]
+    return [
+        f"{LATEX_START} It needs booktabs, and with graphicx it shrinks to fit.",
+        *(f"% {each}" for each in sentences),
+    ]
 
 
 def _figure_columns(settings: Sequence[Setting]) -> dict[str, list[str]]:

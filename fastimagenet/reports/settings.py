@@ -56,6 +56,10 @@ class Setting:
     def is_table(self) -> bool:
         return self.runs[0].is_table
 
+    @property
+    def _is_lone_table(self) -> bool:
+        return self.is_table and self.rivals == [self]
+
     @cached_property
     def measures(self) -> Measures:
         """Rivals have the same."""
@@ -115,6 +119,8 @@ class Setting:
     @property
     def is_best_trade_off(self) -> bool:
         """Whether it is more accurate than every faster rival."""
+        if self._is_lone_table:
+            return False
         timed = [each for each in self.rivals if each.sound and each.values("hours")]
         by_speed = sorted(timed, key=lambda each: (each.mean("hours"), -each.mean()))
         return self in timed and all(self.mean() > each.mean() for each in by_speed[: by_speed.index(self)])
@@ -125,6 +131,8 @@ class Setting:
             return "diverged"
         if not self.counted:
             return "unfinished" if any(run.started for run in self.runs) else "not started"
+        if self._is_lone_table:
+            return "not ranked"
         if self.sound and self is self.rivals[0]:
             return "best"
         if (p_value := self.p_value) is None:

@@ -57,10 +57,10 @@ def as_pdf(cli, tmp_path):
         assert done.returncode == 0 and "Missing character" not in done.stdout, done.stdout
         return done.stdout
 
-    def compiled(*runs):
+    def compiled(*runs, preamble=r"\usepackage{booktabs}\pdfpagewidth=50cm"):
         said = cli("report", *runs, "--latex", tmp_path / "table.tex").ok().err
         (tmp_path / "paper.tex").write_text(
-            r"\documentclass{article}\usepackage{booktabs}\pdfpagewidth=50cm\tracinglostchars=2\pagestyle{empty}"
+            rf"\documentclass{{article}}{preamble}\tracinglostchars=2\pagestyle{{empty}}"
             r"\begin{document}\begin{table}\centering\input{table}\end{table}\end{document}"
         )
         tool("pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "paper.tex")
@@ -122,6 +122,12 @@ def test_only_sound_settings_on_the_same_images_compete_for_bold(as_pdf, as_csv,
     assert lines[5].endswith("(held-out)") and lines[8].startswith("8 other 1 76.00 93.20")
     assert lines[9].startswith("Only rows within one block are compared")
     assert [row["ranked_with"] for row in as_csv(out, tmp_path / "other.tsv")] == [*"11115668"]
+
+
+def test_a_wide_table_stays_on_the_page(as_pdf, sweep, tmp_path):
+    make_seeds(sweep, "wild", [50.0, None], {"mixup": 1.0, "teacher": "a/long/path/to/weights.safetensors"})
+    lines, _, _ = as_pdf(sweep, preamble=r"\usepackage{booktabs, graphicx}")
+    assert lines[-1].endswith("1 diverged") and "Overfull" not in (tmp_path / "paper.log").read_text()
 
 
 def test_names_stay_text_in_latex(as_pdf, tmp_path):

@@ -33,8 +33,8 @@ def test_there_is_a_default_target_only_where_the_data_may_be_imagenet(cli, tmp_
     for runs in ([imagenet], [table], [imagenet, table], [other, "--target=top5=93"]):
         assert "93% top-5" in words(cli("report", *runs))
         assert cli("report", *runs, "--json").json()[0]["target"] == "top5=93"
-    said = words(cli("report", other, "--cost-per-hour=3600"))
-    assert "other ended at 76.500% top-1 after 0.02528 hours (0:01:31), at a cost of 91.00; its best" in said
+    said = words(cli("report", other, "--cost-per-hour=100"))
+    assert "other ended at 76.500% top-1 after 0.02528 hours (0:01:31), at a cost of 2.53; its best" in said
     assert "table 3 76.000 76.500 93.200 93.200 1.50000 3.00" in words(cli("report", other, table, "--cost-per-hour=2"))
 
 
@@ -97,7 +97,7 @@ def test_runs_that_failed_at_their_start_and_tables_have_one_number_in_every_tab
         ("plain", 1, "best"),
         ("mixed", 2, "not started"),
         ("unknown", 3, "not started"),
-        ("other", 4, "best"),
+        ("other", 4, "not ranked"),
     }
     printed = cli("report", table, out)
     rows = {line.split()[0]: " ".join(line.split()) for line in printed.ok().out.splitlines() if line}
