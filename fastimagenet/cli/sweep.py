@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@taking_options([name for name in TRAIN_OPTIONS if name != "continue_from"])
+@taking_options(TRAIN_OPTIONS)
 def sweep(
     data: DataAnywhere,
     schedules: Annotated[
@@ -30,7 +30,10 @@ def sweep(
         typer.Option(metavar="KEY=A,B", help="Try each value: mixup=0,0.2, epochs=10,20. Repeatable."),
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Run each combination with this many seeds.")] = 1,
-    first_seed: Annotated[int, typer.Option(min=0, metavar="SEED", help="Count the seeds from this one.")] = 0,
+    first_seed: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="SEED", help="Count the seeds from this one.  [default: 0, or the checkpoint's]"),
+    ] = None,
     holdout: Annotated[
         float | None,
         typer.Option(metavar="SHARE", help="Score on this share of the training images, and not on validation."),
@@ -61,7 +64,8 @@ def sweep(
     from fastimagenet.launchers.sweep.plan import Sweep
 
     fixed = [*(overrides or ()), *([] if holdout is None else [f"holdout={holdout}"])]
-    grid = Grid(schedules, vary or (), fixed, epochs, range(first_seed, first_seed + seeds))
+    first = first_seed or 0
+    grid = Grid(schedules, vary or (), fixed, epochs, range(first, first + seeds), from_parents_seed=first_seed is None)
     slurm = _slurm_cluster(cluster, detach, chooses_device=gpus_per_run > 1 or options.device != "auto")
     plan = Sweep(grid, Job(data=data, options=options), out, (slurm and slurm.processes()) or gpus_per_run)
     runner = ArraySweep(plan, slurm, jobs, detach) if slurm else LocalSweep(plan, jobs, gpus_per_run)

@@ -326,7 +326,7 @@ def _digests_of(inputs: dict[str, Any]) -> Keys:
         weights = {}
         code = inputs["earlier_code"]
     files = {name: weights.pop(role, None) for role, name in _PATHS.values()}
-    scored = ["by content"] * (inputs["holdout_by"] == "content")
+    scored = [f"by {inputs['holdout_by']}"] * (inputs["holdout_by"] != "position")
     scored += [inputs["scored"]] if inputs["left_out"] else []
     digests = {
         "code": checksum_of([code, [each["digest"] for each in weights.values()]]),

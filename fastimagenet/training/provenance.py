@@ -74,7 +74,7 @@ def info_for(
         data_fingerprint=store.fingerprint,
         sources=choose_sizes(store, recipe, shlex.join(["--for", *schedule_arguments])),
         continued_from=parent,
-        holdout_by=store.manifest.reading.split_by if recipe.holdout else "position",
+        holdout_by=store.manifest.holdout_by if recipe.holdout else "position",
     )
 
 
@@ -89,7 +89,7 @@ def record_inputs(
     info = saved.info
     # Only the ranks with a folder have compared their store with it, and a machine may have a store of its own.
     world.from_each(lambda: info.require_same("--out", recipe, info.seed, store.fingerprint))
-    if recipe.holdout and info.holdout_by != store.manifest.reading.split_by:
+    if recipe.holdout and info.holdout_by != store.manifest.holdout_by:
         store = subset(whole_of(store), store.classes, recipe.fraction, recipe.holdout, info.holdout_by)
     if info.continued_from and not saved.has_work:
         parent = info.continued_from

@@ -153,6 +153,7 @@ def test_an_f1_beside_top1_is_the_users_own(cli, tmp_path):
     assert scalars_of({"kind": "epoch", "top1": 70.0, "f1": 60.0}) == {"val/top1": 70, "epoch/f1": 60}
 
 
+@pytest.mark.lengthy
 def test_a_multi_label_run(cli, recipe, tmp_path):
     run = tmp_path / "run"
     fi.train(pack_tagged(tmp_path / "tagged").root, recipe, run, device="cpu")
@@ -168,6 +169,7 @@ def test_a_multi_label_run(cli, recipe, tmp_path):
     assert points["val/mean_ap"][-1] == (last["images_seen"], pytest.approx(last["mean_ap"]))
 
 
+@pytest.mark.lengthy
 def test_a_continued_run_and_a_probe_beside_their_parent(cli, store, recipe, tmp_path):
     parent, longer, probe = (tmp_path / name for name in ("parent", "longer", "probe"))
     keys = {"arch": "tiny:resnet", "rect_val": False}

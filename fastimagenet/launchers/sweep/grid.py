@@ -43,6 +43,7 @@ class Grid:
     overrides: Sequence[str] = ()  # each KEY=VALUE
     epochs: int | None = None
     seeds: range = range(1)
+    from_parents_seed: bool = False  # in a sweep that continues a run, `seeds` count from that run's
 
     def points(self) -> list[GridPoint]:
         """Return each distinct recipe once, or raise for the first that is wrong."""
@@ -109,9 +110,10 @@ def split_values(text: str) -> list[str]:
     return [value.strip() for value in values]
 
 
-def check_point(point: GridPoint, data: str, store: Store) -> None:
+def check_point(point: GridPoint, data: str, store: Store, continues: bool = False) -> None:
     """Check the sizes, classes, code and weights that its recipe names."""
     from fastimagenet.models.build import require_known
+    from fastimagenet.training.objective import objective_taking
     from fastimagenet.training.optimizers.external import find_optimizer
 
     recipe = point.recipe
@@ -123,7 +125,9 @@ def check_point(point: GridPoint, data: str, store: Store) -> None:
         find_optimizer(recipe.optimizer, recipe.optimizer_options)
     for key, reference in recipe.user_code():
         user_code.load(key, reference)
-    for key, weights in weights_named_in(recipe).items():
+    if recipe.objective and recipe.objective_options:
+        objective_taking(recipe.objective, recipe.objective_options)
+    for key, weights in weights_named_in(recipe, continues).items():
         if not is_there(weights):
             raise UserError(f"{key} names {weights}, which does not exist. Give a run folder or a weights file.")
 

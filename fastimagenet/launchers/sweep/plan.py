@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,9 +17,10 @@ from fastimagenet.launchers.job import Job
 from fastimagenet.launchers.sweep.grid import Grid, GridPoint, check_point, naming
 from fastimagenet.recipe import Recipe, dump_recipe
 from fastimagenet.reports.report import PLANNED_NAME
-from fastimagenet.runs.inputs import Inputs
+from fastimagenet.runs.continuing import Parent, find_parent, recipe_from
+from fastimagenet.runs.inputs import CONTINUED, Inputs, RunInfo
 from fastimagenet.runs.locate import find_store
-from fastimagenet.runs.origin import Origin, read_origin, weights_named_in
+from fastimagenet.runs.origin import Origin, is_there, read_origin, weights_named_in
 from fastimagenet.runs.run_folder import INFO_NAME, RunFolder, has_final_weights, read_divergence
 from fastimagenet.storage import location_of
 from fastimagenet.utils.files import user_path, write_result
@@ -76,18 +78,28 @@ class Sweep:
             raise UserError(f"A sweep cannot write to {out}. Give a local folder as --out, and copy it afterwards.")
         if under_torchrun():
             raise UserError("A sweep starts its own processes. Run it without torchrun, and with --gpus-per-run.")
-        self.job = job
         self.out = user_path(out)
-        self.points = points = grid.points()
+        points = grid.points()
+        begun = (info for _, info in _runs_in(self.out)) if job.options.continue_from else ()
+        parent = find_parent(job.options, begun)
+        self._parent = parent.address if parent else None
+        self._parent_is_there = bool(parent and is_there(parent.address))  # runs that have begun do without it
+        self.job = job.with_options(continue_from=self._parent)
+        seeds = grid.seeds
+        if parent:
+            points = [_point_from(parent, point, job) for point in points]
+            if grid.from_parents_seed and parent.record and (theirs := parent.record.inputs):
+                seeds = range(theirs.seed, theirs.seed + len(seeds))
+        self.points = points
         recipes = [point.recipe for point in points]
         self._store = store = find_store(job.data)
         rescaled_to = processes if job.options.rescale else None
-        self.runs = place_runs(self.out, points, grid.seeds, store.fingerprint, rescaled_to)
+        self.runs = place_runs(self.out, points, seeds, store.fingerprint, rescaled_to, self._parent)
         for point in points:
             with naming(point.words):
-                check_point(point, job.data, store)
+                check_point(point, job.data, store, bool(parent))
         require_batches_to_share(job, recipes, processes)
-        names = {name for recipe in recipes for name in weights_named_in(recipe).values()}
+        names = {name for point in points for name in self._weights_of(point).values()}
         self._origins = {name: read_origin(name) for name in sorted(names)}
         for run in self.runs:  # one that has finished is never started again, and so cannot say this itself
             require_unchanged(str(run.folder), run.point.recipe, store, self._origins_of(run.point))
@@ -112,43 +124,69 @@ class Sweep:
             raise UserError(f"{some_of(changed)} changed during the sweep.")
 
     def _origins_of(self, point: GridPoint) -> dict[str, Origin]:
-        return {role: self._origins[name] for role, name in weights_named_in(point.recipe).items()}
+        return {role: self._origins[name] for role, name in self._weights_of(point).items()}
+
+    def _weights_of(self, point: GridPoint) -> dict[str, str]:
+        named = weights_named_in(point.recipe, continues=bool(self._parent))
+        return named | {CONTINUED: self._parent} if self._parent and self._parent_is_there else named
 
 
-def place_runs(
-    out: Path, points: Sequence[GridPoint], seeds: Iterable[int], fingerprint: str, rescaled_to: int | None
-) -> list[SweepRun]:
-    """Return the runs with seeds outermost, each in the folder that already holds it or else in a free one."""
-    if (out / INFO_NAME).exists() or (out / MANIFEST_NAME).exists():
-        raise UserError(f"{out} is a run or a store. Give the sweep a folder of its own as --out.")
-    known: dict[str, Path] = {}
-    taken: set[str] = set()
+def _point_from(parent: Parent, point: GridPoint, job: Job) -> GridPoint:
+    label = point.label
+    if parent.record and parent.record.place:
+        label = [*label, f"from={parent.record.place[0]}"]
+    if job.options.cool_down:
+        label = [*label, f"cool-down={job.options.cool_down}"]
+    with naming(point.words):
+        return replace(point, recipe=recipe_from(parent, point.recipe, job.options), label=label)
+
+
+def _runs_in(out: Path) -> Iterator[tuple[Path, RunInfo]]:
     for path in sorted(out.glob("*/run.json")):
         try:
             info = RunFolder(path.parent).read_info()
         except UserError as error:
             raise UserError(f"{error} To have the sweep repeat that run, delete its folder.") from None
         assert info
+        yield path.parent, info
+
+
+def place_runs(
+    out: Path,
+    points: Sequence[GridPoint],
+    seeds: Iterable[int],
+    fingerprint: str,
+    rescaled_to: int | None,
+    parent: str | None = None,
+) -> list[SweepRun]:
+    """Return the runs with seeds outermost, each in the folder that already holds it or else in a free one."""
+    if (out / INFO_NAME).exists() or (out / MANIFEST_NAME).exists():
+        raise UserError(f"{out} is a run or a store. Give the sweep a folder of its own as --out.")
+    known: dict[str, Path] = {}
+    taken: set[str] = set()
+    for folder, info in _runs_in(out):
         if info.data_fingerprint != fingerprint:
-            raise UserError(f"{path.parent} holds a run on a different data set. Choose another --out.")
-        known.setdefault(info.identity(), path.parent)
-        taken.add(path.parent.name.lower())  # some file systems ignore case
+            raise UserError(f"{folder} holds a run on a different data set. Choose another --out.")
+        known.setdefault(info.identity(), folder)
+        taken.add(folder.name.lower())  # some file systems ignore case
     runs = []
     for seed in seeds:
         for point in points:
             recipe = point.recipe
             if rescaled_to and rescaled_to != recipe.ranks:  # a run records the recipe that it really follows
                 recipe = recipe.rescaled(rescaled_to)
-            inputs = Inputs(recipe=dump_recipe(recipe), seed=seed, data_fingerprint=fingerprint, sources={})
-            folder = known.get(inputs.identity()) or out / _free_name(point.label, recipe, seed, taken)
+            inputs = Inputs(
+                recipe=dump_recipe(recipe), seed=seed, data_fingerprint=fingerprint, sources={}, continued_from=parent
+            )
+            folder = known.get(inputs.identity()) or out / _free_name(point.label, recipe, parent, seed, taken)
             taken.add(folder.name.lower())
             runs.append(SweepRun(point, seed, folder, inputs))
     return runs
 
 
-def _free_name(label: Sequence[str], recipe: Recipe, seed: int, taken: set[str]) -> str:
+def _free_name(label: Sequence[str], recipe: Recipe, parent: str | None, seed: int, taken: set[str]) -> str:
     """Such as `demo_lr-0.1_seed-0`. A digest of the recipe is added to a name that is cut short or taken."""
     stem = "_".join(re.sub(r"[^\w.]+", "-", part, flags=re.ASCII).strip("-.") for part in label)
-    digest = hashlib.sha256(dump_recipe(recipe).encode()).hexdigest()
+    digest = hashlib.sha256(os.fsencode(parent or "") + dump_recipe(recipe).encode()).hexdigest()
     stems = [stem] * (len(stem) <= MAX_NAME) + [f"{stem[:MAX_NAME]}_{digest[:length]}" for length in (6, 64)]
     return next(name for each in stems if (name := f"{each}_seed-{seed}").lower() not in taken)
