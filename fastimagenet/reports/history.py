@@ -53,7 +53,7 @@ class Setup:
         self.first_own_epoch = min((int(start["epoch"]) for start in starts if "epoch" in start), default=0)
         self.versions = starts[-1].get("versions", {})
         # Earlier versions recorded neither the network's size nor the length of each phase's epochs.
-        counted = next((start["network"] for start in reversed(starts) if start.get("network")), {})
+        counted: dict[str, Any] = next((start["network"] for start in reversed(starts) if start.get("network")), {})
         self.parameters = _count(counted.get("parameters"))
         self.multiply_adds = _count(counted.get("multiply_adds"))
         self.counted_at = _count(counted.get("image_size"))

@@ -220,7 +220,7 @@ def test_a_sweep_reads_its_inputs_once(cli, words, store, schedule, tmp_path, mo
 
 @pytest.mark.lengthy
 def test_a_run_that_fails_at_its_start_is_among_the_settings(cli, words, tmp_path):
-    cli(*words, "--vary=arch_options.dropout=0.5,7", "--jobs=1").refused("1 of 2 runs failed")
+    assert "1 of 2 runs failed" in cli(*words, "--vary=arch_options.dropout=0.5,7", "--jobs=1").err
     settings = [each["setting"] for each in cli("report", tmp_path / "out", "--json").json()]
     assert [(each["keys"], each["verdict"]) for each in settings] == [
         ({"arch_options.dropout": 0.5}, "best"),
