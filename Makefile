@@ -118,6 +118,7 @@ bench: .venv-peers/.installed
 	$(BIN)/python -m benchmarks.prep "$(PHOTOGRAPHS)"
 	$(BIN)/python -m benchmarks.first_batch
 	$(BIN)/python -m benchmarks.record
+	$(BIN)/python -m benchmarks.report_page
 	$(BIN)/python -m benchmarks.predict "$(PHOTOGRAPHS)"
 
 bench-cold: setup

@@ -46,6 +46,10 @@ def report(
     latex: Annotated[
         Path | None, typer.Option(parser=local_path, metavar="FILE", help="Write the settings as a LaTeX table.")
     ] = None,
+    chart: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Put only this chart in the plot, such as top1-epochs. Repeatable."),
+    ] = None,
     tensorboard: Annotated[
         Path | None, typer.Option(parser=local_path, metavar="DIR", help="Write TensorBoard event files.")
     ] = None,
@@ -81,6 +85,8 @@ def report(
         checked_file("--csv", csv, ".csv", replaces=paper.CSV_START)
     if latex:
         checked_file("--latex", latex, ".tex", replaces=paper.LATEX_START)
+    if chart and not plot:
+        raise UserError("--chart chooses among the charts of a plot. Add --plot FILE to write it.")
     fields = {"author": author, "email": email, "model": model, "hardware": hardware, "framework": framework}
     fields |= {"code-url": code_url, "date": date}
     if not dawnbench and (misc or any(fields.values())):
@@ -103,7 +109,7 @@ def report(
     if plot:
         from fastimagenet.reports.plot import write_plot
 
-        write_plot(reports, goal, plot, in_detail)
+        write_plot(reports, goal, plot, in_detail, chart or ())
         log.info("Wrote %s.", plot)
     if csv:
         paper.write_csv(settings_of(reports), goal, csv)

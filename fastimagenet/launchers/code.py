@@ -20,13 +20,14 @@ from fastimagenet.recipe import Recipe, builtin_recipes
 log = logging.getLogger(__name__)
 
 ROOT = Path(__file__).parents[1]
-# tests/launchers/test_cluster_files.py compares this with pyproject.toml.
+# What training needs, which is all but the charts' large converter. A test compares this with pyproject.toml.
 REQUIRED = (
-    *("boto3", "filelock", "isal", "jinja2", "matplotlib", "mpmath", "numba", "numpy", "pillow", "psutil"),
+    *("boto3", "filelock", "isal", "jinja2", "mpmath", "numba", "numpy", "pillow", "psutil"),
     *("pydantic", "pyyaml", "rich", "safetensors", "simplejpeg", "tomli-w", "torch", "torchvision", "typer"),
 )
 # A Slurm script carries the files, and by default may have 4 MB.
 MAX_BYTES = 2 << 20
+_SUFFIXES = (".py", ".html", ".js", ".toml", ".txt")
 
 
 @functools.cache
@@ -89,7 +90,9 @@ def search_path(folders: Iterable[str]) -> str:
 
 
 def _sources() -> dict[str, Path]:
-    return {str(path.relative_to(ROOT)): path for path in sorted(ROOT.rglob("*")) if path.suffix in (".py", ".html")}
+    """The built-in recipes are left out, since only a wheel has them inside the package."""
+    paths = (path for path in sorted(ROOT.rglob("*")) if path.suffix in _SUFFIXES)
+    return {str(path.relative_to(ROOT)): path for path in paths if not path.is_relative_to(ROOT / "recipe/builtin")}
 
 
 def _find(recipe: Recipe) -> dict[str, list[str]]:

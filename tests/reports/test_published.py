@@ -228,5 +228,5 @@ def test_a_comparison_and_its_plot_have_each_verdict_and_each_curve_once(cli, tm
     assert cells == ["published curve", "on track", "below", "too early", "-"]
     assert "bad: Not on track: below" in printed and printed.count("Andrew Shaw") == 1
     drawn = (tmp_path / "plot.svg").read_text()
-    assert drawn.count('id="published-band"') == drawn.count('id="published"') == 2
+    assert drawn.count("mark-area role-mark published_") == drawn.count("Best top-1 so far") == 2
     assert drawn.count("Bulatov") == drawn.count("MLCommons") == 1

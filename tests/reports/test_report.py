@@ -160,7 +160,7 @@ def test_a_name_cannot_command_the_terminal(cli, tmp_path):
 def test_light_commands_do_without_torch(arguments):
     imports = run(sys.executable, "-X", "importtime", "-m", "fastimagenet", *arguments).ok().err
     assert "fastimagenet.cli.app" in imports
-    for heavy in ("torch", "numba", "matplotlib", "jinja2", "tensorboardX"):
+    for heavy in ("torch", "numba", "vl_convert", "jinja2", "tensorboardX"):
         assert f" {heavy}" not in imports
 
 

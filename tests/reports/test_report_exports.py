@@ -3,11 +3,18 @@
 import datetime
 import html
 import json
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
 from xml.etree import ElementTree
 
+import pytest
+import vl_convert
 from hypothesis import given
 from hypothesis import strategies as st
+from made_curves import make_curves
 from made_runs import ODD_TERM, TABLE, event_points, made_records, make_run, with_added_metrics
 from PIL import Image
 from support import ROOT, files_of
@@ -17,11 +24,87 @@ from fastimagenet.utils.files import slug
 AUTHOR = ("--author", "Ada Lovelace", "--email", "ada@example.org")
 
 
+def texts_of(svg):
+    return [" ".join(each.itertext()) for each in ElementTree.parse(svg).findall(".//{*}text")]
+
+
+@pytest.fixture(autouse=True)
+def vega_has_no_complaint(monkeypatch):
+    """After an error in a transform Vega goes on, and only says so on the process's own stderr."""
+    convert = vl_convert.vegalite_to_svg
+
+    def checked(*arguments, **options):
+        with tempfile.TemporaryFile() as said, open(os.dup(2)) as stderr:
+            os.dup2(said.fileno(), 2)
+            try:
+                svg = convert(*arguments, **options)
+            finally:
+                os.dup2(stderr.fileno(), 2)
+            said.seek(0)
+            assert said.read() == b"" and "NaN" not in svg
+        return svg
+
+    monkeypatch.setattr(vl_convert, "vegalite_to_svg", checked)
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    out = tmp_path_factory.mktemp("sweep")
+    make_curves(out, "low", 60, {"lr": 0.01}, seeds=2)
+    make_curves(out, "good", 70, {"lr": 0.1}, seeds=2)
+    make_curves(out, "going", 50, {"lr": 1.0}, stop=517)
+    return make_curves(out, "wild", 20, {"lr": 10.0}, stop=900, diverges=True)
+
+
+def test_a_sweeps_plot_has_its_table_and_marks_what_did_not_finish(cli, sweep, tmp_path):
+    (tmp_path / "other.tsv").write_text(TABLE)
+    cli("report", sweep, tmp_path / "other.tsv", "--plot", tmp_path / "plot.svg").ok()
+    texts = texts_of(tmp_path / "plot.svg")
+    legend = ["lr=0.1, 2 seeds: 70.50 ± 0.71% top-1", "lr=1, seed 0 (unfinished)", "lr=10, seed 0 (diverged)"]
+    assert {*legend, "other: 76.00% top-1", "Final top-1 against lr"} <= set(texts)
+    assert not any("target" in text for text in texts)
+    groups = ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}g")
+    numbers = [sorted(each.itertext()) for each in groups if "role-mark numbers_" in each.get("class", "")]
+    assert ["".join(each) for each in numbers] == ["1234", "125", "12345", "12345"]  # by lr, time, hours and epochs
+
+
+def test_one_chart_as_a_papers_figure(cli, sweep, tmp_path):
+    if not shutil.which("pdftotext"):
+        pytest.skip("needs poppler")
+    cli("report", sweep, "--plot", tmp_path / "loss.pdf", "--chart", "loss").ok()
+
+    def poppler(*command, after=()):
+        return subprocess.check_output([*command, tmp_path / "loss.pdf", *after], text=True)
+
+    page = ElementTree.fromstring(poppler("pdftotext", "-bbox", after="-")).find(".//{*}page")
+    words = {word.text: float(word.get("yMax")) - float(word.get("yMin")) for word in page}
+    assert {"Training", "(diverged)", "2.5", "5.5"} <= set(words)  # the axis is that of the sound runs
+    assert "Validation" not in words and not any("e+" in word for word in words)
+    assert 3 < float(page.get("width")) / 72 < 3.6 and min(words["Training"], words["(diverged)"]) > 7.5
+    assert poppler("pdfimages", "-list").splitlines()[2:] == []
+    fonts = poppler("pdffonts").splitlines()[2:]
+    assert fonts and all("Type 3" not in font and "yes yes yes" in font for font in fonts)
+
+
+def test_a_chart_that_is_not_there_is_refused(cli, sweep, tmp_path, monkeypatch):
+    cli("report", sweep, "--chart", "loss").refused("--plot")
+    cli("report", sweep, "--plot", tmp_path / "x.pdf", "--chart", "los").refused("'los'", "sweep, ", "top1-epochs")
+    monkeypatch.setitem(sys.modules, "vl_convert", None)
+    cli("report", sweep, "--plot", tmp_path / "x.pdf").refused("pip install vl-convert-python")
+    assert not files_of(tmp_path)
+
+
+def test_a_letter_that_no_font_has_is_named(cli, tmp_path):
+    (tmp_path / "é\U000187f7.tsv").write_text(TABLE)  # a Tangut letter
+    warned = cli("report", *tmp_path.iterdir(), "--plot", tmp_path / "plot.png", "--chart", "top1-hours").ok().err
+    assert "font has \U000187f7, so" in warned
+
+
 def test_names_in_a_plot_stay_text(cli, tmp_path):
-    name = r"_$\oops$ <b>&"
+    name = r"_$\oops$ <b>&'+datum.x+\" 猫"
     cli("report", make_run(tmp_path / name, flip_averaged=True), "--plot", tmp_path / "new/plot.SVG").ok()
-    texts = [each.text for each in ElementTree.parse(tmp_path / "new/plot.SVG").findall(".//{*}text")]
-    assert f"{name} (flip-averaged), phases shaded" in texts
+    texts = texts_of(tmp_path / "new/plot.SVG")
+    assert f"{name} (flip-averaged): 76.50% top-1" in texts
     assert {"target 93%", "128-192 px", "Learning rate", "Training loss", "Where the time went"} <= set(texts)
 
 
@@ -35,7 +118,7 @@ def test_a_bad_request_writes_nothing(cli, tmp_path, monkeypatch):
     folder = make_run(tmp_path / "run")
     before, page = files_of(tmp_path), ("--html", tmp_path / "page.html")
     cli("report", "--html", folder / "log.tsv", folder).refused(".html")
-    cli("report", folder, *page, "--plot", tmp_path / "plot.jpg").refused(".png or .svg")
+    cli("report", folder, *page, "--plot", tmp_path / "plot.jpg").refused(".png", ".svg", ".pdf")
     cli("report", folder, *page, "--tensorboard", folder / "log.tsv").refused("is a file")
     cli("report", folder, *page, *AUTHOR).refused("--dawnbench")
     entry = (*page, "--dawnbench", tmp_path / "entry")
@@ -117,8 +200,8 @@ def test_a_users_terms_are_charted_and_stay_text(cli, tmp_path):
     folder = make_run(tmp_path / "run", with_added_metrics(made_records()))
     outputs = ("--plot", tmp_path / "plot.svg", "--html", tmp_path / "page.html", "--tensorboard", tmp_path / "events")
     cli("report", folder, *outputs).ok()
-    texts = {each.text for each in ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}text")}
-    assert {f"Training: {ODD_TERM}", "Each epoch: ece", "Validation loss", "Gradient norm", "-4"} <= texts
+    texts = set(texts_of(tmp_path / "plot.svg"))
+    assert {f"Training: {ODD_TERM}", "Each epoch: ece", "Validation loss", "Gradient norm", "\N{MINUS SIGN}4"} <= texts
     page = (tmp_path / "page.html").read_text()
     assert "<b>" not in page and f"Training: {html.escape(ODD_TERM)}" in page
     assert event_points(tmp_path / "events/run")["val/loss"] == [(4000, 4), (8000, 2), (10_000, 1)]

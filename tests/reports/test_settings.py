@@ -98,7 +98,7 @@ def test_many_keys_are_listed_under_the_table_and_drawn(cli, tmp_path):
     printed = cli("report", out, "--plot", tmp_path / "plot.svg").ok().out
     assert "\n2: teacher=$\\oops$\\x1b\n3: the usual values\nThe usual values: " in printed
     drawn = (tmp_path / "plot.svg").read_text()
-    assert "best-trade-offs" in drawn and "teacher=$\\oops$" in drawn and "Learning rate" not in drawn
+    assert "top-1 against time" in drawn and "teacher=$\\oops$" in drawn and "Learning rate" not in drawn
 
 
 def test_accuracies_on_different_images_are_not_compared(cli, tmp_path):
