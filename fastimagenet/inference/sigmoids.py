@@ -24,7 +24,7 @@ def require_same_kind(trained: Trained, weights: str | Path, store: Store, addre
     if trained.is_multi_label:
         raise UserError(
             f"{weights} is multi-label, and {address} has one label for each image. Pack the images into a new store "
-            "with --multi-label, and evaluate on that."
+            "with --labels FILE and --multi-label, and evaluate on that."
         )
     if _is_surely_single_label(trained):
         raise UserError(

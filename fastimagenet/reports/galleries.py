@@ -52,13 +52,13 @@ def within(room: int, items: Iterable[tuple[Key, Any]]) -> Iterator[tuple[Key, A
         yield key, value
 
 
-def thumbnail(images: StoredImages, index: int) -> str:
+def thumbnail(images: StoredImages, index: int, long_side: int = PICTURE_SIDE) -> str:
     """Return the whole image, small, as WebP in base64. A crop could hide the thing that its label names."""
     images.check(np.array([index]))
     records = images.column.index.take([index])
     crops = np.zeros(1, CROP)
     crops["height"], crops["width"] = sides = int(records["height"][0]), int(records["width"][0])
-    height, width = (max(round(side * min(PICTURE_SIDE / max(sides), 1)), 1) for side in sides)
+    height, width = (max(round(side * min(long_side / max(sides), 1)), 1) for side in sides)
     rows = np.empty((1, height, 3 * width), np.uint8)
     if render_crops(images.column.data, records, images.layout, crops, None, rows) >= 0:
         raise images.damaged(index)
