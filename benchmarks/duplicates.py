@@ -35,6 +35,13 @@ SCALES = {"small": (0.5, 2.0), "large": (0.2, 1.5)}
 FILTERS = ("NEAREST", "BOX", "BILINEAR", "BICUBIC", "LANCZOS")
 FORMATS = ("jpg", "jpg", "jpg", "webp", "avif", "png", "gif")
 QUALITIES = (30, 95)
+ROUNDS = 3
+MEASURE = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print([used.ru_utime + used.ru_stime, used.ru_maxrss / 1000])
+"""
 
 
 def jpegs_in(folders: list[Path]) -> list[Path]:
@@ -106,22 +113,24 @@ def planted(given: argparse.Namespace) -> None:
 
 
 def growth(given: argparse.Namespace) -> None:
-    """The whole command, on one thread. Peak memory includes the pages of the store that it has mapped."""
+    """The whole command, on one thread, at its quickest. Peak memory includes the mapped pages of the store."""
     paths = jpegs_in(given.photographs)
     random.Random(0).shuffle(paths)
     rows = []
     for count in (10, len(paths) // 10, len(paths) // 10 * 10):
         source = link(paths[:count], given.out / f"source{count}/train/photograph").parents[1]
         store = fastimagenet.pack(source, given.out / f"data{count}", 128)
-        command = [sys.executable, "-m", "fastimagenet", "prep", "duplicates", store.root, "--json", "--workers=1"]
-        # A child's peak begins at its parent's, so a small process stands between.
-        report = "import os, subprocess as s, sys; r = os.wait4(s.Popen(sys.argv[1:], stdout=s.DEVNULL).pid, 0)"
-        report += "; assert not r[1]; print([r[2].ru_utime + r[2].ru_stime, r[2].ru_maxrss / 1000])"
-        rows.append((count, *json.loads(subprocess.check_output([sys.executable, "-c", report, *command]))))
+        rows.append((count, *min(cost_of_the_command(store.root) for _ in range(ROUNDS))))
     print_growth(rows)
     start, tenth, whole = np.array(rows)[:, 1:]
     seconds, memory = (whole - start) / (tenth - start)
     print(f"Beyond the first row, that is {seconds:.1f} times the time and {memory:.1f} times the memory.")
+
+
+def cost_of_the_command(data: Path) -> list[float]:
+    """Return CPU seconds and peak MB. A child's peak begins at its parent's, so a small process stands between."""
+    command = [sys.executable, "-m", "fastimagenet", "prep", "duplicates", data, "--json", "--workers=1"]
+    return json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *command]))
 
 
 def search(given: argparse.Namespace) -> None:
