@@ -24,7 +24,7 @@ from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.limits import available_cpus
 
 # With the images of each class that make one pass take about a quarter of a minute on two cores.
-MODELS = {"hf:facebook/dinov2-small": 60, "timm:resnet18.a1_in1k": 200}
+MODELS = {"hf:facebook/dinov2-small": 40, "timm:resnet18.a1_in1k": 140}
 VAL_SHARE = 0.25
 MOST_POINTS = 0.5
 MOST_TIME_SHARE = 0.2
