@@ -137,7 +137,6 @@ class Loader:
 
     Attributes:
         classes: The class names, in the order of their labels.
-        multi_label: Whether the store is multi-label.
         source: The stored size that is read.
         path: Where the pixels are made: `"cpu"`, `"device"`, `"resident"` or `"dali"`.
         num_images: The number of images, on all ranks together.
@@ -242,7 +241,6 @@ class Loader:
         store = subset(Store(user_path(data)), classes, fraction)
         images = StoredImages(store, split, _choose_source(store, split, framing, source, augment))
         self.classes = store.classes
-        self.multi_label = store.multi_label
         self.source = images.size
         self.num_images = len(images)
         self.batch_size = batch

@@ -19,7 +19,7 @@ def tagged(tmp_path_factory):
 def test_each_image_comes_with_its_own_classes(tagged, device, renderer):
     data, truth = tagged
     with fi.Loader(data, size=16, batch=10, views=2, indices=True, device=device, loader=renderer) as loader:
-        assert (loader.multi_label, loader.path, len(loader)) == (True, renderer, 3)
+        assert (loader.path, len(loader)) == (renderer, 3)
         torch.testing.assert_close(loader.dataset.targets, truth)
         for _, labels, indices in loader:
             assert (labels.device.type, indices.dtype) == (device, torch.int64)
