@@ -72,7 +72,7 @@ def test_repeated_and_unfinished_runs_are_not_counted(cli, sweep):
     (sweep / "failed").mkdir()
     (sweep / "failed/console.log").write_text("Error: no")
     found, printed = settings_in(cli, sweep), cli("report", sweep).ok()
-    assert (found["alone"]["seeds"], found["plain"]["seeds"], found["failed"]) == ([0], [0, 1], None)
+    assert (found["alone"]["seeds"], found["plain"]["seeds"], found["failed"]["seeds"]) == ([0], [0, 1], [])
     assert "repeat a recipe and a seed" in printed.out and "failed before it began" in printed.err
 
 
@@ -98,7 +98,7 @@ def test_many_keys_are_listed_under_the_table_and_drawn(cli, tmp_path):
     printed = cli("report", out, "--plot", tmp_path / "plot.svg").ok().out
     assert "\n2: teacher=$\\oops$\\x1b\n3: the usual values\nThe usual values: " in printed
     drawn = (tmp_path / "plot.svg").read_text()
-    assert "best-trade-offs" in drawn and "teacher=$\\oops$" in drawn and "Learning rate" not in drawn
+    assert "top-1 against time" in drawn and "teacher=$\\oops$" in drawn and "Learning rate" not in drawn
 
 
 def test_accuracies_on_different_images_are_not_compared(cli, tmp_path):
