@@ -14,7 +14,6 @@ from fastimagenet.recipe import Recipe, dump_recipe, parse_recipe
 from fastimagenet.recipe.continuing import only_lengthens
 from fastimagenet.runs import LongerRunError
 from fastimagenet.runs.metrics import AnyRow, best_row
-from fastimagenet.runs.run_folder import CHECKPOINTS_NAME
 from fastimagenet.storage import location_of
 from fastimagenet.user_code import source_files
 
@@ -82,7 +81,7 @@ class Inputs(BaseModel):
             seed = self.seed if self.continued_from else 0
         stored = parse_recipe(self.recipe, f"{folder}/run.json")
         same_data = data_fingerprint in (None, self.data_fingerprint)
-        if same_data and only_lengthens(stored, recipe) and location_of(folder).exists(CHECKPOINTS_NAME):
+        if same_data and only_lengthens(stored, recipe) and location_of(folder).exists("checkpoints"):
             location = location_of(folder)
             stem = location.absolute if location.address.endswith(".") else location.address
             words = [f"--out={stem}-{recipe.epochs}-epochs", f"--continue-from={location.address}"]

@@ -343,7 +343,10 @@ def _parent_of(out: str, options: Options, world: World) -> Parent | None:
     if not (options.continue_from or options.cool_down):
         return None
     begun = world.from_each(lambda: find_run_info(out) if local_rank() == 0 else None)
-    return world.from_each(lambda: find_parent(options, begun) if world.is_main else None)[0]
+    parent = world.from_each(lambda: find_parent(options, begun) if world.is_main else None)[0]
+    if parent and any(each and each.continued_from != parent.address for each in begun):
+        return Parent(parent.address, None)  # so that the folder is refused first, and not the recipe
+    return parent
 
 
 def settle_device(options: Options) -> Options:
