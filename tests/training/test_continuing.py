@@ -116,6 +116,7 @@ def test_a_dynamic_loss_scale_goes_on_in_a_cool_down_and_starts_afresh_under_ano
     assert train("lower", {"epochs": 3, "lr": 0.01}, continue_from=tmp_path / "long")["scale.value"] == 16
 
 
+@pytest.mark.lengthy
 def test_a_cool_down_resumes_without_its_checkpoint_and_outlasts_patience(store, steady, parent, tmp_path):
     def train(out, **more):
         return fi.train(store, steady, tmp_path / out, overrides={"patience": 1, "lr": 1e-12}, device="cpu", **more)
@@ -222,6 +223,7 @@ def test_what_cannot_be_continued_is_refused(cli, command, parent, store, tmp_pa
     assert not (tmp_path / "new/run.json").exists()
 
 
+@pytest.mark.lengthy
 def test_a_run_that_was_shortened_with_a_rate_by_epochs_resumes_with_it(cli, command, steady, tmp_path):
     steady_by_epoch = tmp_path / "by-epoch.toml"
     steady_by_epoch.write_text(f'lr_at = "epoch-start"\n{STEADY}')
