@@ -1,5 +1,6 @@
 """The `fastimagenet` command."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -66,5 +67,6 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     spell_out_unknown_characters()
     show_messages(is_first_rank())
-    with reporting_failures(owns_process=arguments is None):
+    typed = sys.argv[1:] if arguments is None else arguments
+    with reporting_failures(owns_process=arguments is None), train.completing_advice(typed):
         app(arguments, prog_name="fastimagenet")

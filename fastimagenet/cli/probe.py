@@ -6,7 +6,7 @@ import typer
 
 from fastimagenet.cli.arguments import DataAnywhere, taking_options
 from fastimagenet.cli.output import print_json
-from fastimagenet.cli.train import _loading_libraries as loading_libraries
+from fastimagenet.cli.train import loading_libraries
 from fastimagenet.distributed.ranks import is_first_rank
 from fastimagenet.inference.options import InferenceOptions
 

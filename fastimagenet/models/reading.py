@@ -22,7 +22,14 @@ from fastimagenet.models.foreign import Wanted, is_torch_file, read_torch_file, 
 from fastimagenet.models.layers import HEAD, TRAINING_ONLY, Tensors
 from fastimagenet.models.preprocessing import Parts
 from fastimagenet.models.settings import Settings, settings_beside, settings_within
-from fastimagenet.models.weight_files import Description, read_run_weights, read_tensors, validated_weights
+from fastimagenet.models.weight_files import (
+    Description,
+    Position,
+    read_run_weights,
+    read_tensors,
+    require_trained_average,
+    validated_weights,
+)
 from fastimagenet.runs.locate import local_copy, split_key
 from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.storage import location_of
@@ -70,7 +77,10 @@ def read_weights(weights: str | Path) -> Weights:
             description = None
         else:
             tensors, description, metadata = read_tensors(path)
-            content = validated_weights(tensors) if description and "position" in metadata and not key else tensors
+            content = tensors
+            if description and "position" in metadata and not key:
+                require_trained_average(tensors, Position.model_validate_json(metadata["position"]), file)
+                content = validated_weights(tensors)
     if not (state_dicts := state_dicts_in(content)):
         raise UserError(f"{file} holds no weights. Save them with torch.save(model.state_dict(), FILE).")
     if description:
