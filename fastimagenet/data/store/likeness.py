@@ -111,8 +111,9 @@ def _tolerance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """
     sides = first["short_side"], second["short_side"]
     shrunk = np.minimum(TOLERANCE * ENOUGH_PIXELS / np.minimum(*sides).astype(float), MAX_TOLERANCE)
-    detail = np.minimum(first["detailed_tiles"], second["detailed_tiles"]) / ENOUGH_DETAILED_TILES
-    return np.where(sides[0] == sides[1], TOLERANCE, shrunk) * np.minimum(detail, 1)
+    tiles = np.minimum(first["detailed_tiles"], second["detailed_tiles"])
+    share = np.clip((tiles - (MIN_DETAILED_TILES - 1.0)) / (ENOUGH_DETAILED_TILES - MIN_DETAILED_TILES + 1), 0, 1)
+    return np.where(sides[0] == sides[1], TOLERANCE, shrunk) * share
 
 
 def _count_detailed_tiles(grey: np.ndarray) -> np.ndarray:
