@@ -206,7 +206,7 @@ class TarredFolders(Source):
     def images(self) -> Iterator[SourceImage]:
         has_parts = len({split_mentioned(tar.name) for tar in self._layouts}) < len(self._layouts)
         part_of: dict[str, File] = {}
-        classes = defaultdict(set)
+        classes: dict[str, set[str]] = defaultdict(set)
         for tar in self._layouts:
             for image in self._read(tar):
                 if has_parts and (other := part_of.setdefault(image.name, tar)) is not tar:

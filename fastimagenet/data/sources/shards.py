@@ -191,7 +191,7 @@ class _ParquetShards(Archives):
         if has_lists and not multi_label:
             raise UserError(f"{file.location} has lists in its column {asked[0]}. {TO_READ_TAGS}")
         usual = (*_LABEL_COLUMNS, "tags") if multi_label else _LABEL_COLUMNS
-        positions = (label_column(file.location, names, each, usual) for each in asked or [None])
+        positions = (label_column(file.location, names, each, usual) for each in asked or [""])
         columns = [names[position] for position in positions if position is not None]
         marks = [field.name for field in fields if str(field.type) == "bool"]
         if multi_label and not columns and len(marks) > 1:

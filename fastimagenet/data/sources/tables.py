@@ -216,7 +216,9 @@ def label_column(location: str, headings: Sequence[str], asked: str | None, usua
 
 def _separator(head: list[str]) -> str:
     """Return the mark that follows the images' names in the first lines, or else the one that most of them have."""
-    if after := Counter(match[1][-1] for line in head if (match := _AFTER_NAME.match(line))):
+    going_on = [line for line in head if not is_image(line)]
+    after = Counter(match[1][-1] for line in going_on if (match := _AFTER_NAME.match(line)))
+    if 2 * after.total() >= len(going_on) > 0:
         return after.most_common(1)[0][0]
     lines_with = {mark: sum(mark in line for line in head) for mark in "\t;,|"}
     best = max(lines_with, key=lines_with.__getitem__)

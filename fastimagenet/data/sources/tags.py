@@ -203,12 +203,17 @@ def _find_separator(cells: list[str], location: str, has_several: bool) -> str:
 
 
 def _joined_by_commas(cells: list[str]) -> str | None:
-    """Return an example, if most parts between commas recur. Those of names, as in `tench, Tinca tinca`, do not."""
+    """Return an example, if most parts between commas recur, or if there is `cat,sofa` beside `cat`.
+
+    The parts of names, as in `tench, Tinca tinca`, seldom recur.
+    """
     parts = {cell: set(_split(cell, ",")) for cell in cells}
     cells_with = Counter(part for each in parts.values() for part in each)
     joined = [cell for cell, each in parts.items() if len(each) > 1]
     recur = [cells_with[part] > 1 or part.isdecimal() for cell in joined for part in parts[cell]]
-    return joined[0] if 2 * sum(recur) > len(recur) else None
+    if 2 * sum(recur) > len(recur):
+        return joined[0]
+    return next((cell for cell in joined if ", " not in cell and parts.keys() & parts[cell]), None)
 
 
 def _joined_by_spaces(cells: list[str]) -> str | None:

@@ -124,6 +124,7 @@ def test_links(tmp_path):
         "\ufeffFileName;LABEL\r\n\r\na 1.jpg;big cat\r\n;\r\né.jpg ; dog\r\n",
         "My labels\n\nClass\tnote\tImage ID\nbig cat\tx, y\ta 1\ndog\t\te\u0301\n",
         "a 1.jpg big cat\né.jpg  dog",
+        "id,note,label\na 1,like 2.jpg here,big cat\né,,dog\n",
         '"big cat","photos\\a 1.jpg"\n"dog","photos\\é.jpg"\n',
         "photo,kind\n./a 1.jpg,big cat\n./é.jpg,dog\n",
     ],

@@ -89,6 +89,7 @@ def test_each_form_is_read_with_the_option_and_names_it_without(read, text):
         ["cat;sofa", "dog"],
         ["cat, sofa", "dog, sofa", "cat"],
         ["['cat', 'sofa']", "['dog']"],
+        ["cat,sofa", "cat", "dog"],
         ["16 0", "5"],
         ["scab rust", "scab", "rust"],
         ["clear primary", "clear primary water", "clear primary road", "haze primary", "clear primary road water"],
