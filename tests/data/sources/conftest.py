@@ -1,7 +1,7 @@
 import itertools
-import os
 
 import pytest
+from noise_pictures import noise
 
 from benchmarks.forms import write_files, write_tar, write_zip
 from fastimagenet.data.store.reader import Store
@@ -15,7 +15,7 @@ class Packer:
 
     def source(self, names, at="src", distinct=False):
         write = {"tar": write_tar, "gz": write_tar, "zip": write_zip}.get(at.rpartition(".")[2], write_files)
-        return write([(name, self.picture + os.fsencode(name) * distinct) for name in names], self._folder / at)
+        return write([(name, noise(name, "jpg") if distinct else self.picture) for name in names], self._folder / at)
 
     def text(self, name, text):
         return write_files([(name, text.encode())], self._folder) / name
