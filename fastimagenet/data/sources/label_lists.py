@@ -12,7 +12,7 @@ from fastimagenet.data.sources.containers import File, read_text
 from fastimagenet.data.sources.imagenet import first_validation_classes
 from fastimagenet.data.sources.names import is_under_letter, path_parts, plain, split_of_list
 from fastimagenet.data.sources.parquet import as_json_lines, is_parquet
-from fastimagenet.data.sources.tables import LabelRow, TextTable, label_rows
+from fastimagenet.data.sources.tables import LabelRow, label_rows
 from fastimagenet.data.sources.tags import (
     ONE_LABEL,
     TO_READ_TAGS,
@@ -22,6 +22,7 @@ from fastimagenet.data.sources.tags import (
     read_tags,
     refuse_tags,
 )
+from fastimagenet.data.sources.text_table import TextTable
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.utils.class_lists import composed, is_class_name
 

@@ -1,32 +1,26 @@
-"""A label list's text as rows of (image, class, split): CSV and its kin, `name label` lines, or JSON lines."""
+"""Finding the names, classes and splits among the columns of a label list."""
 
-import csv
-import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from fastimagenet.data.sources.imagenet import IMAGES, WNID, validation_name
-from fastimagenet.data.sources.names import IMAGE_SUFFIXES, ONE_HOT_FILE, SPLIT_WORDS, is_image, plain, whole_number
+from fastimagenet.data.sources.names import ONE_HOT_FILE, SPLIT_WORDS, is_image, plain, whole_number
 from fastimagenet.data.sources.tags import (
-    ONE_LABEL,
     TO_READ_TAGS,
     ClassColumns,
     Label,
-    TagOptions,
     columns_named,
     is_mark,
     several_classes,
 )
+from fastimagenet.data.sources.text_table import HEAD_ROWS, TextTable
 from fastimagenet.errors import UserError, some_of
 from fastimagenet.utils.class_lists import is_class_name
 
 NO_COLUMN = "none"
-_HEAD_ROWS = 30
 # Best first. Headings are compared in lower case, without spaces or punctuation.
 _NAME_HEADINGS = (
     *("filepath", "imagepath", "path", "filename", "file", "imagename", "imagefile", "image", "img", "fname"),
@@ -37,13 +31,6 @@ _TAG_HEADINGS = ("labels", "tags", "classes", "categories", *_LABEL_HEADINGS, "t
 _INDEX_HEADINGS = ("", "unnamed0")  # pandas writes its index without a heading, and reads that as "Unnamed: 0"
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _SPLIT_HEADING = re.compile(r"split|partition|subset|set|dataset|is(val|valid|validation|train|training)")
-_SUFFIX = f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
-_NAME_THEN_LABEL = re.compile(rf"(.*?{_SUFFIX})\s+(.*)", re.IGNORECASE)
-_AFTER_NAME = re.compile(rf".*{_SUFFIX}( *[\t;,|]| )", re.IGNORECASE)
-_BY_NAME = re.compile(rf'\s*\{{\s*"[^"]*{_SUFFIX}"\s*:', re.IGNORECASE)
-_PATH = re.compile(r'[^\t;|"/\\]*[/\\][^\t;|"]*')
-# What follows an image's name, where that is several columns and not one class with spaces.
-_MORE_COLUMNS = re.compile(r"-?\d+(\s+-?\d+)+|\S+\s+(train|val|valid|validation|test)")
 
 log = logging.getLogger(__name__)
 
@@ -52,80 +39,6 @@ class LabelRow(NamedTuple):
     name: str
     label: Label  # may be "" for a test image, and in a list that only gives splits
     split: str | None = None
-
-
-class TextTable:
-    """Iterating gives each row's line number and cells, without blank rows. It parses anew, to save memory."""
-
-    def __init__(self, text: str, location: str, tags: TagOptions = ONE_LABEL) -> None:
-        self.location = location
-        self.tags = tags
-        start = re.match(r'\s*(\[\s*)?\{\s*"', text)
-        self._lines = text.split("\n")
-        if start and start[1]:  # an array, whose records then count as its lines
-            with suppress(ValueError, RecursionError):  # reading its first line reports that
-                self._lines = list(map(json.dumps, json.loads(text)))
-        elif _BY_NAME.match(text):
-            with suppress(ValueError, RecursionError):
-                self._lines = [json.dumps({"file": name, "label": each}) for name, each in json.loads(text).items()]
-        head = islice(filter(str.strip, self._lines), _HEAD_ROWS)
-        self._head = [re.sub(r'"[^"]*"', "", line.strip()) for line in head]
-        self.separator = _separator(self._head)
-        # JSON below a comment is still JSON, so that the comment is what gets named.
-        self._is_json = bool(start) or any(re.match(r"\{\s*:|[{\[]$", line) for line in self._head)
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        for number, row in self._records() if self._is_json else self._split_lines():
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield number, cells
-
-    def paths(self) -> list[str]:
-        """Return the lines if each is only a path with a folder, and otherwise nothing."""
-        lines = [line for line in map(str.strip, self._lines) if line]
-        if self._is_json or not all(map(_PATH.fullmatch, lines)):
-            return []
-        # A space or a comma may be part of a name, unless it could as well set a label apart in every line.
-        divided = [line for line in lines if re.search(r"[ ,]", line)]
-        return [] if len(divided) == len(lines) or any(map(_NAME_THEN_LABEL.fullmatch, divided)) else lines
-
-    def fault(self, number: int, problem: str, remedy: str = "Mend or remove that line.") -> UserError:
-        return UserError(f"Line {number} of {self.location} {problem}: {self._lines[number - 1][:80]!r}. {remedy}")
-
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Yield the first record's keys as a header, and then each record's values."""
-        keys = None
-        for number, line in enumerate(self._lines, 1):
-            if not line.strip():
-                continue
-            try:
-                record = {**json.loads(line)}
-            except (ValueError, TypeError, RecursionError):
-                raise self.fault(number, "is not a JSON object", "Give one whole object on each line.") from None
-            if keys is None:
-                yield 0, (keys := list(record))
-            yield number, [_cell(record.get(key), self.tags.multi_label) for key in keys]
-
-    def _split_lines(self) -> Iterator[tuple[int, list[str]]]:
-        if self.separator == " ":
-            labels = [match[2] for line in self._head if (match := _NAME_THEN_LABEL.fullmatch(line))]
-            has_columns = labels and all(map(_MORE_COLUMNS.fullmatch, labels))
-            for number, line in enumerate(self._lines, 1):
-                if self.tags.multi_label and labels and is_image(line.strip()):
-                    yield number, [line]
-                else:
-                    yield number, line.split() if has_columns else _name_and_label(line)
-            return
-        rows = csv.reader((f"{line}\n" for line in self._lines), delimiter=self.separator, skipinitialspace=True)
-        number = 1
-        try:
-            for row in rows:
-                yield number, row
-                number = rows.line_num + 1  # a quoted cell may span lines
-        except csv.Error as error:
-            raise UserError(f"{self.location} is not a table ({error}). Check its quotes.") from None
 
 
 def label_rows(
@@ -140,7 +53,7 @@ def label_rows(
 
     A list that lies `beside_classes` may give only splits. It has no rows if it gives neither, as a list of captions.
     """
-    head = list(islice(table, _HEAD_ROWS))
+    head = list(islice(table, HEAD_ROWS))
     if not head:
         raise UserError(f"{table.location} has no rows. Give a row for each image, with its name and class.")
     if all(len(cells) == 1 for _, cells in head):
@@ -212,17 +125,6 @@ def label_column(location: str, headings: Sequence[str], asked: str | None, usua
             *(headings[best], location, some_of(rivals)),
         )
     return best
-
-
-def _separator(head: list[str]) -> str:
-    """Return the mark that follows the images' names in the first lines, or else the one that most of them have."""
-    going_on = [line for line in head if not is_image(line)]
-    after = Counter(match[1][-1] for line in going_on if (match := _AFTER_NAME.match(line)))
-    if 2 * after.total() >= len(going_on) > 0:
-        return after.most_common(1)[0][0]
-    lines_with = {mark: sum(mark in line for line in head) for mark in "\t;,|"}
-    best = max(lines_with, key=lines_with.__getitem__)
-    return best if 2 * lines_with[best] > len(head) else " "
 
 
 def _header(table: TextTable, head: list[tuple[int, list[str]]], column: str | None) -> tuple[int, list[str], int]:
@@ -389,16 +291,3 @@ def _position(location: str, headings: Sequence[str], asked: str, option: str) -
 
 def _word(cell: str) -> str:
     return whole_number(cell).lower()
-
-
-def _name_and_label(line: str) -> list[str]:
-    return list(match.groups()) if (match := _NAME_THEN_LABEL.fullmatch(line)) else line.rsplit(None, 1)
-
-
-def _cell(value: object, keeps_lists: bool) -> str:
-    """Return a JSON value as text. Where one class is wanted, a list of several values reads as an empty cell."""
-    if keeps_lists and isinstance(value, list | dict):
-        return json.dumps(value if isinstance(value, list) else [value])
-    if isinstance(value, list) and len(value) == 1:
-        value = value[0]
-    return str(value) if isinstance(value, str | int | float) else ""

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.fuzz.labels import READERS
-from fastimagenet.data.sources.tables import TextTable, label_rows
+from fastimagenet.data.sources.tables import label_rows
+from fastimagenet.data.sources.text_table import TextTable
 from fastimagenet.utils.class_lists import ClassList
 
 WORDS = st.from_regex(r"[a-zé猫]{1,6}( [a-z']{1,6}){0,2}", fullmatch=True)

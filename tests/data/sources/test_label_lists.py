@@ -9,7 +9,8 @@ import pytest
 
 import fastimagenet
 from fastimagenet import UserError
-from fastimagenet.data.sources.tables import TextTable, label_rows
+from fastimagenet.data.sources.tables import label_rows
+from fastimagenet.data.sources.text_table import TextTable
 from fastimagenet.utils.checksums import checked
 
 SOURCES = pytest.mark.parametrize("at", ["src", "src.tar", "src.zip"])

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from noise_pictures import noise
 
 from benchmarks.forms import write_files, write_tar, write_zip
 
@@ -18,14 +19,14 @@ def labelled(*numbers, prefix=""):
     return {f"{prefix}{dish}/{n}.jpg": label for label, dish in enumerate(DISHES) for n in numbers}
 
 
-def members(packer, texts, images="images/"):
-    pictures = [(f"set/{images}{path}", packer.picture + path.encode()) for path in PATHS]
+def members(texts, images="images/"):
+    pictures = [(f"set/{images}{path}", noise(path, "jpg")) for path in PATHS]
     return pictures + [(f"set/{name}", text.encode()) for name, text in texts.items()]
 
 
 @pytest.fixture
-def root(packer, tmp_path):
-    return lambda texts, images="images/": write_files(members(packer, texts, images), tmp_path / "src") / "set"
+def root(tmp_path):
+    return lambda texts, images="images/": write_files(members(texts, images), tmp_path / "src") / "set"
 
 
 FOOD = {
@@ -59,9 +60,9 @@ def test_a_root_keeps_its_published_split(packer, root, name):
 
 
 def test_a_root_in_a_zip_is_read_and_one_in_a_tar_is_refused(packer, tmp_path):
-    packer(write_zip(members(packer, FOOD), tmp_path / "set.zip")).ok()
+    packer(write_zip(members(FOOD), tmp_path / "set.zip")).ok()
     assert packer.packed("val") == labelled(3)
-    packer(tar := write_tar(members(packer, FOOD), tmp_path / "set.tar")).refused("set/meta/test.", "Unpack")
+    packer(tar := write_tar(members(FOOD), tmp_path / "set.tar")).refused("set/meta/test.", "Unpack")
     packer(tar, "--split-column", "none").ok()
     packer(tar, "--sizes", "16", again=True).ok()
     assert packer.packed("train") == labelled(1, 2, 3)
