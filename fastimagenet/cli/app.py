@@ -1,5 +1,6 @@
 """The `fastimagenet` command."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from fastimagenet.cli import (
     launch,
     legacy,
     prep,
+    probe,
     report,
     schedule,
     sweep,
@@ -37,6 +39,7 @@ app.command()(sweep.sweep)
 app.add_typer(launch.app, name="launch")
 app.command()(inference.evaluate)
 app.command()(inference.predict)
+app.command()(probe.probe)
 app.command()(export.export)
 app.command(context_settings=legacy.PASS_ON)(legacy.legacy)
 app.command()(report.report)
@@ -64,5 +67,6 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     spell_out_unknown_characters()
     show_messages(is_first_rank())
-    with reporting_failures(owns_process=arguments is None):
+    typed = sys.argv[1:] if arguments is None else arguments
+    with reporting_failures(owns_process=arguments is None), train.completing_advice(typed):
         app(arguments, prog_name="fastimagenet")
