@@ -107,7 +107,9 @@ def time_charts(lines: Sequence[Line]) -> list[Chart]:
         seconds = {part: sum(each.get(part, 0) for each in runs) / len(runs) for part in PART_NAMES}
         for order, (part, share) in enumerate(shares(seconds).items()):
             tip = f"{name}: {PART_NAMES[part]} {share:.1%}, {duration(seconds[part])}"
-            values.append(dict(bar=listed(place, name), part=PART_NAMES[part], share=share, order=order, tip=tip))
+            values.append(
+                {"bar": listed(place, name), "part": PART_NAMES[part], "share": share, "order": order, "tip": tip}
+            )
     scale = {"domain": list(PART_NAMES.values()), "range": [_PART_COLOURS[part] for part in PART_NAMES]}
     legend = {"title": None, "orient": "bottom", "columns": 3, "offset": 8}
     spec = {
@@ -118,7 +120,9 @@ def time_charts(lines: Sequence[Line]) -> list[Chart]:
         "encoding": {
             "x": category("bar", title=None, labelAngle=0, labelOverlap=True, labelSeparation=4),
             "y": {
-                "field": "share", "type": "quantitative", "scale": {"domain": [0, 1]},
+                "field": "share",
+                "type": "quantitative",
+                "scale": {"domain": [0, 1]},
                 "axis": {"title": "share of the time", "format": "%", "tickCount": 5, "domain": False},
             },
             "color": {"field": "part", "type": "nominal", "scale": scale, "legend": legend},
@@ -237,9 +241,11 @@ def _phases(lines: Sequence[Line], x_axis: str) -> list[Spec]:
         sizes = [span(phase.first_size, phase.last_size) for phase in line.runs[0].phases]
         spans = phase_spans(line, x_axis)
         for count, (start, end) in enumerate(spans):
-            rows.append(dict(line=line.index, start=start, end=end, tint=count % 2 == 1, label=""))
+            rows.append({"line": line.index, "start": start, "end": end, "tint": count % 2 == 1, "label": ""})
         for size, group in itertools.groupby(zip(sizes, spans, strict=False), lambda each: each[0]):
             same = [ends for _, ends in group]
             if size != "-":
-                rows.append(dict(line=line.index, start=same[0][0], end=same[-1][1], tint=False, label=f"{size} px"))
+                rows.append(
+                    {"line": line.index, "start": same[0][0], "end": same[-1][1], "tint": False, "label": f"{size} px"}
+                )
     return rows

@@ -39,7 +39,9 @@ def write_plot(
     if in_detail or names or not (charts and scores):
         charts += [*scores, *training_charts(lines), *time_charts(lines)]
     else:
-        wanted = {*(run.measures.main.key for run in reports), target and target.metric, "published"}
+        # A table may have only the second measure.
+        own = (next((key for key, *_ in run.measures if run.best(key) is not None), None) for run in reports)
+        wanted = {*own, target and target.metric, "published"}
         charts += [chart for chart in scores if chart.name.partition("-")[0] in wanted]
     if names:
         by_name = {chart.name: chart for chart in charts}

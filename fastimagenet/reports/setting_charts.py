@@ -131,7 +131,7 @@ def _sweep_charts(marks: _Marks, settings: Sequence[Setting], suffix: str, score
         name = "sweep" + f"-{key.name}" * (len(keys) > 1) + suffix
         title = f"{score} against {key.name}"
         if key.numbers:
-            yield _line_chart(marks, key.numbers, name, title, (_key_axis(key.name, key.numbers), up))
+            yield _line_chart(marks, key.numbers, name, title, (_key_axis(key.name, key.numbers), up), len(keys) == 1)
         else:
             yield Chart(name, title, _dot_plot(marks, key, up))
 
@@ -171,17 +171,17 @@ def _key_axis(name: str, numbers: dict[Setting, float]) -> Axis:
     return Axis(name, ticks=ticks)
 
 
-def _line_chart(marks: _Marks, numbers: dict[Setting, float], name: str, title: str, axes: tuple[Axis, Axis]) -> Chart:
-    # The settings are in the order of their rank, so the first at each value is the best there.
-    best = {numbers[each]: each for each in reversed(numbers) if each.sound}
+def _line_chart(
+    marks: _Marks, numbers: dict[Setting, float], name: str, title: str, axes: tuple[Axis, Axis], is_alone: bool
+) -> Chart:
+    """Unless the key `is_alone` in its sweep, a line joins the best at each value, but none joins a random search's."""
     is_shared = len(set(numbers.values())) < len(numbers)
-    is_whole_sweep = name == "sweep" or (not is_shared and bool(axes[0].ticks))
+    # The settings are in the order of their rank.
+    best = {numbers[each]: each for each in reversed(numbers) if each.sound and (is_alone or is_shared)}
     traces = [
         trace
         for each, x in reversed(numbers.items())
-        for trace in marks.traces(
-            each, x, [x] * len(each.counted), best.get(x) is each and (is_shared or is_whole_sweep)
-        )
+        for trace in marks.traces(each, x, [x] * len(each.counted), best.get(x) is each)
     ]
     return _point_chart(name, title, axes, traces, "The line joins the best at each value." * is_shared)
 

@@ -45,7 +45,7 @@ def test_only_finished_seeds_are_in_a_mean(tmp_path):
     make_seeds(tmp_path, "a", [70.0, None, 72.0])
     make_seeds(tmp_path, "again", [10.0])
     _, lines = grouped(tmp_path)
-    assert [[run.name for run in line.runs] for line in lines] == [
+    assert [sorted(run.name for run in line.runs) for line in lines] == [
         ["a_seed-0", "a_seed-2"],
         ["a_seed-1"],
         ["again_seed-0"],

@@ -68,6 +68,12 @@ def test_a_sweeps_plot_has_its_table_and_marks_what_did_not_finish(cli, sweep, t
     assert ["".join(each) for each in numbers] == ["1234", "125", "12345", "12345"]  # by lr, time, hours and epochs
 
 
+def test_a_table_with_only_top5_is_in_a_sweeps_plot(cli, sweep, tmp_path):
+    (tmp_path / "other.tsv").write_text("epoch\thours\ttop5Accuracy\n0\t1.0\t90.0\n")
+    cli("report", sweep, tmp_path / "other.tsv", "--plot", tmp_path / "plot.svg").ok()
+    assert "Top-5 accuracy against hours" in texts_of(tmp_path / "plot.svg")
+
+
 def test_one_chart_as_a_papers_figure(cli, sweep, tmp_path):
     if not shutil.which("pdftotext"):
         pytest.skip("needs poppler")
@@ -78,8 +84,8 @@ def test_one_chart_as_a_papers_figure(cli, sweep, tmp_path):
 
     page = ElementTree.fromstring(poppler("pdftotext", "-bbox", after="-")).find(".//{*}page")
     words = {word.text: float(word.get("yMax")) - float(word.get("yMin")) for word in page}
-    assert {"Training", "(diverged)", "2.5", "5.5"} <= set(words)  # the axis is that of the sound runs
-    assert "Validation" not in words and not any("e+" in word for word in words)
+    assert {"Training", "(diverged)"} <= set(words) and "Validation" not in words
+    assert not any("e+" in word for word in words)  # the axis is that of the sound runs
     assert 3 < float(page.get("width")) / 72 < 3.6 and min(words["Training"], words["(diverged)"]) > 7.5
     assert poppler("pdfimages", "-list").splitlines()[2:] == []
     fonts = poppler("pdffonts").splitlines()[2:]

@@ -216,7 +216,7 @@ def test_a_sweeps_settings(visit, sweep, width):
     colours = {badge.inner_text(): colour_of(badge) for badge in page.locator("#settings .badge").all()}
     assert len({*colours.values()}) == 7
     shown = page.locator(".badge, [class*='role-mark numbers_'] > text").evaluate_all(
-        "all => all.map(each => [each.textContent, getComputedStyle(each)[each.ownerSVGElement ? 'fill' : 'backgroundColor']])"
+        "all => all.map(each => [each.textContent, each.style.backgroundColor || getComputedStyle(each).fill])"
     )
     assert len(shown) > 80 and all(colours[text] == "#" + bytes(map(int, numbers_in(rgb))).hex() for text, rgb in shown)
 
@@ -327,7 +327,16 @@ def test_two_keys_make_a_grid_and_the_verdict_is_in_sight(visit, tmp_path, width
     assert cells["diverged"]["y"] < cells["65.50 ±"]["y"] == cells["70.50 ±"]["y"]
     assert cells["65.50 ±"]["x"] + cells["65.50 ±"]["width"] < cells["70.50 ±"]["x"]
     grid.locator("text", has_text="65.50 ±").click()
-    assert page.locator("#comparison :target .name").first.inner_text() == "lr-0.03_1_seed-0"
+    assert page.locator("#comparison :target .name").first.inner_text() == "lr-0.03_1_seed-0 (held-out)"
+
+
+@pytest.mark.lengthy
+def test_runs_that_have_no_rank_yet_are_in_the_order_of_their_values(visit, tmp_path):
+    for rate in (0.1, 0.03):
+        make_curves(tmp_path / "sweep", f"lr-{rate}", 60, {"lr": rate}, stop=17)
+    page = visit(page_of(tmp_path, tmp_path / "sweep"))
+    assert page.locator("#settings td[data-name=lr]").all_inner_texts() == ["0.03", "0.1"]
+    assert page.locator("#comparison .name").all_inner_texts() == ["lr-0.03_seed-0", "lr-0.1_seed-0"]
 
 
 @pytest.mark.lengthy
