@@ -57,12 +57,24 @@ def main(settings: int, seeds: int, epochs: int, rounds: int) -> None:
             page.wait_for_selector(done, timeout=300_000)
             print(f"Opening the page, until {what}: {page.evaluate('performance.now()') / 1000:.1f} s")
         page.locator(CHART).evaluate("figure => figure.scrollIntoView({block: 'center'})")
-        print("\n| click | charts in sight, ms | lowest to highest | all charts, ms |\n|---|---|---|---|")
+        tools = page.context.new_cdp_session(page)
+        tools.send("Performance.enable")
+
+        def cpu_seconds() -> float:
+            metrics = tools.send("Performance.getMetrics")["metrics"]
+            return next(each["value"] for each in metrics if each["name"] == "ThreadTime")
+
+        print("\n| click | charts in sight, ms | lowest to highest | all charts, ms | the page's CPU time, ms |")
+        print("|---|---|---|---|---|")
         for name, selector in CLICKS.items():
             if page.locator(selector).count():
+                before = cpu_seconds()
                 seen, whole = zip(*(page.evaluate(TIMED_CLICK, selector) for _ in range(2 * rounds)), strict=True)
                 spread = f"{min(seen):.0f} to {max(seen):.0f}"
-                print(f"| {name} | {statistics.median(seen):.0f} | {spread} | {statistics.median(whole):.0f} |")
+                cpu = 1000 * (cpu_seconds() - before) / len(seen)
+                print(
+                    f"| {name} | {statistics.median(seen):.0f} | {spread} | {statistics.median(whole):.0f} | {cpu:.0f} |"
+                )
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from fastimagenet.reports.published import PublishedCurve
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.scalars import added_terms
 from fastimagenet.reports.vega import (
+    CROWD,
     FAINT,
     HEIGHT,
     WIDTH,
@@ -138,6 +139,8 @@ def notes_on(lines: Sequence[Line]) -> Iterator[str]:
     runs = [run for line in lines for run in line.runs]
     if any(len(line.runs) > 1 for line in lines):
         yield "A line of several seeds is their mean, and its band or bar one standard deviation."
+        if len(lines) > CROWD:
+            yield f"Bands are left out where there are more than {CROWD} lines."
     if any(line.state == "diverged" for line in lines):
         yield "A run that diverged ends in a cross, and may leave the chart."
     if any(line.state not in ("", "diverged") for line in lines):

@@ -127,5 +127,5 @@ def downsampled(points: Sequence[Point], most: int) -> Sequence[Point]:
 
 
 def _mean(values: Sequence[float]) -> float:
-    """Unlike fmean, this cannot overflow on a diverging loss."""
-    return sum(value / len(values) for value in values)
+    """Unlike fmean, this raises no error when a diverging loss overflows."""
+    return sum(values) / len(values)

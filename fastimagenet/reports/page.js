@@ -1,7 +1,8 @@
 // Hands each chart's spec to Vega, with the lines that are ticked. vega.py describes the data and the parameters.
 "use strict";
 
-const POINTS_A_CHART = 6000; // more would be slow to draw; zooming in brings the rest
+const POINTS_A_CHART = 2400; // more would be slow to draw; zooming in brings the rest
+const CROWD = 20; // as in vega.py
 const NEAR = 30; // pixels from a point, within which its value is shown
 const DRAG = 8; // pixels, from which a press is a drag
 
@@ -128,7 +129,8 @@ class Chart {
     }
     const counted = tame.length && this.shown.length > 1 ? tame : every;
     const y = this.zoom[1] ?? rangeOf(counted, this.log[1], this.axes[1].from_zero);
-    const most = Math.max(POINTS_A_CHART / this.shown.length, 30);
+    const bands = this.shown.filter(trace => trace.sd.length).length;
+    const most = Math.max(POINTS_A_CHART / (this.shown.length + (this.shown.length > CROWD ? 0 : bands)), 24);
     const shaded = this.phases.find(isShown)?.line;
     const phases = this.phases.filter(phase => phase.line === shaded).map(phase => ({ ...phase }));
     const { key } = this;
@@ -147,7 +149,7 @@ class Chart {
       // Fixed margins keep the charts in line with each other, and spare Vega a second layout at each change.
       const padding = { left: 62, right: this.hasTarget ? 48 : 16, top: 18, bottom: 42 };
       Object.assign(spec, { datasets, padding, autosize: "none", width: width - padding.left - padding.right });
-      for (const parameter of spec.params) parameter.value = values[parameter.name];
+      spec.params = Object.entries(values).map(([name, value]) => ({ name, value }));
       for (const { encoding } of spec.layer) {
         ["x", "y"].forEach((name, axis) => {
           const scale = encoding[name]?.scale;

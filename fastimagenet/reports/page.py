@@ -70,7 +70,7 @@ def _library() -> str:
 def _for_the_script(chart: Chart) -> Spec:
     return {
         "key": chart.key,
-        "spec": chart.spec | {"params": chart.at_first()[1]},
+        "spec": chart.spec,
         "axes": chart.axes and [axis._asdict() for axis in chart.axes],
         "traces": [vars(trace) for trace in chart.traces],
         "phases": chart.phases,

@@ -60,7 +60,7 @@ def write_plot(
         "resolve": {"scale": {"color": "independent"}},
     }
     for chart in charts:
-        datasets, parameters = chart.at_first()
+        datasets, parameters = chart.for_a_picture()
         spec["datasets"] |= datasets
         spec["params"] += parameters
     if charts:
@@ -79,7 +79,7 @@ def write_schedule_plot(epochs: Sequence[Epoch], title: str, path: Path) -> None
         "global batch": held([epoch.global_batch for epoch in epochs]),
         "learning rate": _rates(epochs),
     }
-    across = {"field": "x", "type": "quantitative", "title": "epochs", "scale": {"nice": False}}
+    across = {"field": "x", "type": "quantitative", "title": "epochs", "scale": {"domain": [0, len(epochs)]}}
     panels = [
         {
             "width": 2 * WIDTH,

@@ -208,7 +208,7 @@ def _point_chart(name: str, title: str, axes: tuple[Axis, Axis], traces: list[Tr
     canvas = Canvas(name, *axes)
     if not all(trace.y for trace in traces):
         note = f"{note} A mark on the axis has no result.".strip()
-    spec = canvas.spec(*canvas.points(), *canvas.ends())
+    spec = canvas.spec(*canvas.points(), *canvas.ends(raised=7))
     return Chart(name, title, spec, note, axes, traces, is_of_settings=True)
 
 

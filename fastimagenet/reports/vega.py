@@ -49,6 +49,7 @@ CONFIG = {
     "title": {"anchor": "start", "frame": "group", "fontSize": 13, "color": INK, "subtitleColor": FAINT},
 }
 _MAX_DOTS = 24
+CROWD = 20  # lines, above which their bands and dots would only blur them
 _PADDING = 12  # pixels from the ends of a range to the chart's edges
 _LABEL_GAP = 12  # pixels from one line's number to the next
 _NUMBER_FORMAT = "abs(datum.value) >= 1e6 || datum.value && abs(datum.value) < 1e-4 ? '.3~e' : ',.8~f'"
@@ -106,8 +107,8 @@ class Chart:
         """What the names of its data and parameters begin with, since a picture holds several charts."""
         return _key(self.name)
 
-    def at_first(self) -> tuple[Spec, list[Spec]]:
-        """Return the datasets and the parameters of the chart as a picture has it, and as the page opens it."""
+    def for_a_picture(self) -> tuple[Spec, list[Spec]]:
+        """Return the datasets and the parameters that show the chart as the page does when it opens."""
         if not self.axes:
             return {}, []
         traces = [trace for trace in self.traces if trace.role != "seed"]
@@ -144,7 +145,7 @@ def _range(values: Sequence[float], axis: Axis) -> list[float]:
 
 def rounded(values: Sequence[float]) -> list[float]:
     """More digits would only make the page larger. The bound keeps sums and ranges finite."""
-    return [float(f"{math.copysign(min(abs(value), 1e100), value):.6g}") for value in values]
+    return [float(f"{value:.6g}") if abs(value) < 1e100 else math.copysign(1e100, value) for value in values]
 
 
 class Canvas:
@@ -161,21 +162,24 @@ class Canvas:
         return {"width": WIDTH, "height": HEIGHT, "data": {"name": f"{self._key}_traces"}, "layer": list(layers)}
 
     def lines(self) -> list[Spec]:
-        each: list[Spec] = [{"window": [{"op": "row_number", "as": "trace"}]}]
+        each: list[Spec] = [
+            {"window": [{"op": "row_number", "as": "trace"}]},
+            {"joinaggregate": [{"op": "count", "as": "traces"}]},
+        ]
         points = [{"flatten": ["x", "y"]}, self._drawable, self._near("y", "datum.y")]
         trace = {"detail": {"field": "trace", "type": "nominal"}}
         dashes = {"expr": f"datum.state ? {DASHES} : [1, 0]"}
         width = {"expr": "datum.role == 'seed' ? 1.1 : 1.8"}
-        band = [{"filter": "length(datum.sd)"}, *each, {"joinaggregate": [{"op": "count", "as": "bands"}]}]
+        band = [{"filter": "length(datum.sd)"}, *each, {"filter": f"datum.traces <= {CROWD}"}]
         band += [{"flatten": ["x", "y", "sd"]}, self._drawable, *self._spread()]
-        area = {"type": "area", "opacity": {"expr": "min(0.2, 1.2 / datum.bands)"}}
+        area = {"type": "area", "opacity": {"expr": "min(0.2, 1.2 / datum.traces)"}}
         line = {"type": "line", "order": False, "strokeJoin": "round", "strokeDash": dashes, "strokeWidth": width}
-        few = {"filter": f"length(datum.x) <= {_MAX_DOTS}"}
+        few = {"filter": f"length(datum.x) <= (datum.traces > {CROWD} ? 1 : {_MAX_DOTS})"}
         ring = [{"filter": "datum.ring"}, _calculate("x", "datum.ring[0]"), _calculate("y", "datum.ring[1]")]
         return [
             self._layer("bands", area, band, y2={"field": "high"}, **trace),
             self._layer("lines", line, [*each, *points], **trace),
-            self._layer("dots", {"type": "circle", "size": 16, "opacity": 1}, [few, *points]),
+            self._layer("dots", {"type": "circle", "size": 16, "opacity": 1}, [*each, few, *points]),
             self._layer(
                 "rings",
                 {"type": "point", "size": 60, "fill": "white", "opacity": 1},
@@ -201,7 +205,7 @@ class Canvas:
             ),
         ]
 
-    def ends(self) -> list[Spec]:
+    def ends(self, raised: int = 0) -> list[Spec]:
         """Each trace's number, and a mark if it diverged or is unfinished.
 
         One that is off the scale or has no result is put on the chart's very edge, where no value is.
@@ -222,7 +226,7 @@ class Canvas:
             self._layer("ends", mark | {"yOffset": {"expr": "datum.edge"}}, [{"filter": "datum.state"}, *place]),
             self._layer(
                 "numbers",
-                text | {"dy": {"expr": "datum.moved - datum.top"}},
+                text | {"dy": {"expr": f"datum.moved - datum.top - {raised}"}},
                 [{"filter": "datum.number"}, *place, *self._moved_apart()],
                 text={"field": "number"},
             ),
@@ -238,7 +242,7 @@ class Canvas:
             {"window": [{"op": "row_number", "as": "rank"}], **downwards},
             _calculate("slack", f"datum.top + datum.edge / 2 - {_LABEL_GAP} * datum.rank"),
             {"window": [{"op": "max", "field": "slack", "as": "most"}], **downwards},
-            {"filter": f"datum.most - datum.slack <= {4 * _LABEL_GAP}"},
+            {"filter": f"datum.most - datum.slack <= {3 * _LABEL_GAP}"},
             {"window": [{"op": "count", "as": "below"}], "frame": [0, None], **downwards},
             _calculate(
                 "moved",

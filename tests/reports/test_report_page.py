@@ -361,9 +361,11 @@ def test_a_hundred_runs_of_300_epochs(visit, tmp_path):
     assert path.stat().st_size < 10_000_000
     page = visit(path)
     chart = Chart(page, "top1-epochs")
-    assert len(chart.paths()) == len(chart.paths("bands")) == 50
+    assert len(chart.paths()) == 50
     page.get_by_role("button", name="first 5").click()
-    assert [len(points) for _, points in Chart(page, "top1-epochs").paths()] == [300] * 5
+    assert len(Chart(page, "top1-epochs").paths("bands")) == 5
+    page.get_by_role("checkbox").first.uncheck()
+    assert [len(points) for _, points in Chart(page, "top1-epochs").paths()] == [300] * 4
 
 
 @pytest.mark.parametrize("width", [1280, pytest.param(360, marks=pytest.mark.lengthy)])
