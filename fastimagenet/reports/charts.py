@@ -21,6 +21,7 @@ from fastimagenet.reports.published import PublishedCurve
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.scalars import added_terms
 from fastimagenet.reports.vega import (
+    CROWD,
     FAINT,
     HEIGHT,
     WIDTH,
@@ -107,7 +108,9 @@ def time_charts(lines: Sequence[Line]) -> list[Chart]:
         seconds = {part: sum(each.get(part, 0) for each in runs) / len(runs) for part in PART_NAMES}
         for order, (part, share) in enumerate(shares(seconds).items()):
             tip = f"{name}: {PART_NAMES[part]} {share:.1%}, {duration(seconds[part])}"
-            values.append(dict(bar=listed(place, name), part=PART_NAMES[part], share=share, order=order, tip=tip))
+            values.append(
+                {"bar": listed(place, name), "part": PART_NAMES[part], "share": share, "order": order, "tip": tip}
+            )
     scale = {"domain": list(PART_NAMES.values()), "range": [_PART_COLOURS[part] for part in PART_NAMES]}
     legend = {"title": None, "orient": "bottom", "columns": 3, "offset": 8}
     spec = {
@@ -118,7 +121,9 @@ def time_charts(lines: Sequence[Line]) -> list[Chart]:
         "encoding": {
             "x": category("bar", title=None, labelAngle=0, labelOverlap=True, labelSeparation=4),
             "y": {
-                "field": "share", "type": "quantitative", "scale": {"domain": [0, 1]},
+                "field": "share",
+                "type": "quantitative",
+                "scale": {"domain": [0, 1]},
                 "axis": {"title": "share of the time", "format": "%", "tickCount": 5, "domain": False},
             },
             "color": {"field": "part", "type": "nominal", "scale": scale, "legend": legend},
@@ -134,6 +139,8 @@ def notes_on(lines: Sequence[Line]) -> Iterator[str]:
     runs = [run for line in lines for run in line.runs]
     if any(len(line.runs) > 1 for line in lines):
         yield "A line of several seeds is their mean, and its band or bar one standard deviation."
+        if len(lines) > CROWD:
+            yield f"Bands are left out where there are more than {CROWD} lines."
     if any(line.state == "diverged" for line in lines):
         yield "A run that diverged ends in a cross, and may leave the chart."
     if any(line.state not in ("", "diverged") for line in lines):
@@ -237,9 +244,11 @@ def _phases(lines: Sequence[Line], x_axis: str) -> list[Spec]:
         sizes = [span(phase.first_size, phase.last_size) for phase in line.runs[0].phases]
         spans = phase_spans(line, x_axis)
         for count, (start, end) in enumerate(spans):
-            rows.append(dict(line=line.index, start=start, end=end, tint=count % 2 == 1, label=""))
+            rows.append({"line": line.index, "start": start, "end": end, "tint": count % 2 == 1, "label": ""})
         for size, group in itertools.groupby(zip(sizes, spans, strict=False), lambda each: each[0]):
             same = [ends for _, ends in group]
             if size != "-":
-                rows.append(dict(line=line.index, start=same[0][0], end=same[-1][1], tint=False, label=f"{size} px"))
+                rows.append(
+                    {"line": line.index, "start": same[0][0], "end": same[-1][1], "tint": False, "label": f"{size} px"}
+                )
     return rows

@@ -39,7 +39,9 @@ def write_plot(
     if in_detail or names or not (charts and scores):
         charts += [*scores, *training_charts(lines), *time_charts(lines)]
     else:
-        wanted = {*(run.measures.main.key for run in reports), target and target.metric, "published"}
+        # A table may have only the second measure.
+        own = (next((key for key, *_ in run.measures if run.best(key) is not None), None) for run in reports)
+        wanted = {*own, target and target.metric, "published"}
         charts += [chart for chart in scores if chart.name.partition("-")[0] in wanted]
     if names:
         by_name = {chart.name: chart for chart in charts}
@@ -58,7 +60,7 @@ def write_plot(
         "resolve": {"scale": {"color": "independent"}},
     }
     for chart in charts:
-        datasets, parameters = chart.at_first()
+        datasets, parameters = chart.for_a_picture()
         spec["datasets"] |= datasets
         spec["params"] += parameters
     if charts:
@@ -77,7 +79,7 @@ def write_schedule_plot(epochs: Sequence[Epoch], title: str, path: Path) -> None
         "global batch": held([epoch.global_batch for epoch in epochs]),
         "learning rate": _rates(epochs),
     }
-    across = {"field": "x", "type": "quantitative", "title": "epochs", "scale": {"nice": False}}
+    across = {"field": "x", "type": "quantitative", "title": "epochs", "scale": {"domain": [0, len(epochs)]}}
     panels = [
         {
             "width": 2 * WIDTH,
