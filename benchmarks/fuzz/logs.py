@@ -43,7 +43,8 @@ def check(content: bytes, path: Path) -> bool:
         formatting.epoch_table(result), formatting.target_sentence(result, Target())
         for row in result.rows:
             assert (row.hours is None) == result.untimed and result.epochs_done_at(row) >= 0, row
-            assert 0 <= (row.top1 or 0) <= (100 if row.top5 is None else row.top5) <= 100, row
+            assert all(0 <= (score or 0) <= 100 for score in row[2:]), row
+            assert (top5 := result.score(row, "top5")) is None or (row.top1 or 0) <= top5, row
         for row, later in itertools.pairwise(result.rows):
             assert row.epoch <= later.epoch and (row.hours or 0) <= (later.hours or 0), (row, later)
     return True
