@@ -72,9 +72,8 @@ def main(settings: int, seeds: int, epochs: int, rounds: int) -> None:
                 seen, whole = zip(*(page.evaluate(TIMED_CLICK, selector) for _ in range(2 * rounds)), strict=True)
                 spread = f"{min(seen):.0f} to {max(seen):.0f}"
                 cpu = 1000 * (cpu_seconds() - before) / len(seen)
-                print(
-                    f"| {name} | {statistics.median(seen):.0f} | {spread} | {statistics.median(whole):.0f} | {cpu:.0f} |"
-                )
+                seen_ms, whole_ms = map(statistics.median, (seen, whole))
+                print(f"| {name} | {seen_ms:.0f} | {spread} | {whole_ms:.0f} | {cpu:.0f} |")
 
 
 if __name__ == "__main__":

@@ -88,8 +88,8 @@ def validation_curve(run: RunReport, key: str) -> Curve:
 
 
 def training_curve(run: RunReport, key: str) -> Curve:
-    points = ((run.epochs_at(record), record.get(key)) for record in run.of_kind("steps") or run.of_kind("epoch"))
-    return {done: Point(done, value) for done, value in points if done is not None and is_number(value)}
+    records = [record for record in run.of_kind("steps") or run.of_kind("epoch") if is_number(record.get(key))]
+    return {done: Point(done, record[key]) for record in records if (done := run.epochs_at(record)) is not None}
 
 
 def phase_spans(line: Line, x_axis: str) -> list[tuple[float, float]]:

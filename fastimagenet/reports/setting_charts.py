@@ -214,7 +214,7 @@ def _point_chart(name: str, title: str, axes: tuple[Axis, Axis], traces: list[Tr
 
 def _dot_plot(marks: _Marks, key: _Key, across: Axis) -> Spec:
     """Return a row for each value of a key that is no number. Settings that share one lie below each other."""
-    rows = [
+    rows: list[Spec] = [
         marks.row(each) | {"value": key.category(text), "place": [*key.texts.values()][:place].count(text)}
         for place, (each, text) in enumerate(key.texts.items())
     ]
@@ -257,7 +257,7 @@ def _dot_plot(marks: _Marks, key: _Key, across: Axis) -> Spec:
 
 def _grid(marks: _Marks, settings: Sequence[Setting], across: _Key, down: _Key) -> Spec:
     width = 44 // len(across.values)
-    rows = [
+    rows: list[Spec] = [
         marks.row(each)
         | {"across": across.category(across.texts[each], width), "down": down.category(down.texts[each])}
         for each in settings

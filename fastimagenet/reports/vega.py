@@ -46,7 +46,7 @@ CONFIG = {
         "ticks": False,
     },
     "legend": {"labelFontSize": 12, "labelColor": INK, "titleColor": INK, "titleFontWeight": "normal"},
-    "title": {"anchor": "start", "frame": "group", "fontSize": 13, "color": INK, "subtitleColor": FAINT},
+    "title": {"aria": False, "anchor": "start", "frame": "group", "fontSize": 13, "color": INK, "subtitleColor": FAINT},
 }
 _MAX_DOTS = 24
 CROWD = 20  # lines, above which their bands and dots would only blur them
@@ -166,11 +166,11 @@ class Canvas:
             {"window": [{"op": "row_number", "as": "trace"}]},
             {"joinaggregate": [{"op": "count", "as": "traces"}]},
         ]
-        points = [{"flatten": ["x", "y"]}, self._drawable, self._near("y", "datum.y")]
+        points: list[Spec] = [{"flatten": ["x", "y"]}, self._drawable, self._near("y", "datum.y")]
         trace = {"detail": {"field": "trace", "type": "nominal"}}
         dashes = {"expr": f"datum.state ? {DASHES} : [1, 0]"}
         width = {"expr": "datum.role == 'seed' ? 1.1 : 1.8"}
-        band = [{"filter": "length(datum.sd)"}, *each, {"filter": f"datum.traces <= {CROWD}"}]
+        band: list[Spec] = [{"filter": "length(datum.sd)"}, *each, {"filter": f"datum.traces <= {CROWD}"}]
         band += [{"flatten": ["x", "y", "sd"]}, self._drawable, *self._spread()]
         area = {"type": "area", "opacity": {"expr": "min(0.2, 1.2 / datum.traces)"}}
         line = {"type": "line", "order": False, "strokeJoin": "round", "strokeDash": dashes, "strokeWidth": width}
@@ -188,10 +188,10 @@ class Canvas:
         ]
 
     def points(self) -> list[Spec]:
-        points = [{"flatten": ["x", "y", "sd"]}, {"filter": "isValid(datum.y)"}, self._drawable]
+        points: list[Spec] = [{"flatten": ["x", "y", "sd"]}, {"filter": "isValid(datum.y)"}, self._drawable]
         through = self._layer("joined", {"type": "line", "strokeWidth": 1.2}, [{"filter": "datum.joined"}, *points])
         through["encoding"]["color"] = {"value": FAINT}
-        bars = [{"filter": "length(datum.sd)"}, *points, *self._spread()]
+        bars: list[Spec] = [{"filter": "length(datum.sd)"}, *points, *self._spread()]
         return [
             through,
             self._layer(
@@ -332,7 +332,7 @@ def _calculate(name: str, expression: str) -> Spec:
 
 
 def _channel(name: str, parameter: str, axis: Axis) -> Spec:
-    scale = {"type": axis.scale, "domain": {"expr": parameter}, "nice": False, "padding": _PADDING}
+    scale: Spec = {"type": axis.scale, "domain": {"expr": parameter}, "nice": False, "padding": _PADDING}
     labels = f"datum.label && format(datum.value, {_NUMBER_FORMAT})"
     look = {"title": axis.title, "tickCount": 5, "labelOverlap": "greedy", "labelSeparation": 4, "labelFlush": False}
     look |= {"labelExpr": labels, "grid": name == "y", "domain": name == "x", "ticks": name == "x"}

@@ -151,7 +151,7 @@ def test_every_view_of_a_log_without_hours(cli, tmp_path):
     views = ("--html", tmp_path / "page.html", "--plot", tmp_path / "plot.svg", "--tensorboard", tmp_path / "events")
     for others in ([], [tmp_path / "timed.tsv"]):
         cli("report", path, *others, *views).ok()
-        plot = " ".join(each.text for each in ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}text"))
+        plot = " ".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
         for text in (plot, (tmp_path / "page.html").read_text()):
             assert "Top-5 accuracy against epochs" in text and ("accuracy against hours" in text) == bool(others)
     assert event_points(tmp_path / "events/log")["val/top1"][-1] == (3 * 1_281_167, 76.5)
