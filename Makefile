@@ -10,7 +10,8 @@ FOR_PYTHON ?= 3.12
 OLDEST_TESTS := tests/test_installation.py tests/recipe tests/reports/test_report_exports.py tests/trackers \
 	tests/data/sources/test_forms.py tests/storage tests/data/store/test_odd_images.py tests/data/store/test_appearance.py \
 	tests/data/pixels/test_jpeg.py tests/models/test_models.py tests/models/test_transformers.py \
-	tests/data/loader/test_renderers.py tests/inference/test_evaluate.py tests/training/optimizers/test_optimizers.py
+	tests/data/loader/test_renderers.py tests/inference/test_evaluate.py tests/training/optimizers/test_optimizers.py \
+	tests/reports/test_report_page.py::test_one_table
 TRITON_TESTS := tests/training/kernels/test_kernel_builds.py tests/training/kernels/test_fused.py \
 	tests/training/kernels/test_folded.py tests/data/loader/test_resize_kernel.py tests/data/loader/test_randaugment.py \
 	tests/data/loader/test_jitter_and_erasing.py tests/data/loader/test_auto_augment.py

@@ -124,7 +124,7 @@ def _sweep_charts(marks: _Marks, settings: Sequence[Setting], suffix: str, score
                 f"sweep{suffix}",
                 title,
                 _grid(marks, settings, across, down),
-                f"A cell has a setting's number and {up.title}.",
+                f"Cells: the setting, and its {up.title}",
             )
             return
     for key in keys[:_MAX_KEY_CHARTS]:

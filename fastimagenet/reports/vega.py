@@ -46,7 +46,7 @@ CONFIG = {
         "ticks": False,
     },
     "legend": {"labelFontSize": 12, "labelColor": INK, "titleColor": INK, "titleFontWeight": "normal"},
-    "title": {"aria": False, "anchor": "start", "frame": "group", "fontSize": 13, "color": INK, "subtitleColor": FAINT},
+    "title": {"anchor": "start", "frame": "group", "fontSize": 13, "color": INK, "subtitleColor": FAINT},
 }
 _MAX_DOTS = 24
 CROWD = 20  # lines, above which their bands and dots would only blur them

@@ -3,6 +3,7 @@
 import itertools
 import json
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 from made_runs import make_imagenet_run, make_run
@@ -228,5 +229,6 @@ def test_a_comparison_and_its_plot_have_each_verdict_and_each_curve_once(cli, tm
     assert cells == ["published curve", "on track", "below", "too early", "-"]
     assert "bad: Not on track: below" in printed and printed.count("Andrew Shaw") == 1
     drawn = (tmp_path / "plot.svg").read_text()
-    assert drawn.count("mark-area role-mark published_") == drawn.count("Best top-1 so far") == 2
-    assert drawn.count("Bulatov") == drawn.count("MLCommons") == 1
+    text = " ".join(ElementTree.fromstring(drawn).itertext())
+    assert drawn.count("mark-area role-mark published_") == text.count("Best top-1 so far") == 2
+    assert text.count("Bulatov") == text.count("MLCommons") == 1
