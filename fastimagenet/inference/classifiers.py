@@ -42,7 +42,10 @@ class Chunks:
         self._features = features
         self._device = device
         self._prepare = prepare
-        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else HELD_ON_CPU
+        room = HELD_ON_CPU
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # or what earlier chunks took would not count as free
+            room = torch.cuda.mem_get_info(device)[0] // 2
         self._rows_to_hold = room // features[0].nbytes
         self._held: dict[int, torch.Tensor] = {}
 

@@ -114,11 +114,11 @@ class FeatureCache:
         """The sample shows what no digest of ours covers, such as a library that now computes something else."""
         if not path.exists():
             return False
-        fresh = self.sample(images)[1].cpu()
+        fresh = self.sample(images)[1]
         if path.stat().st_size == 4 * (len(images) * fresh.shape[1] + 1):
             numbers = _mapped(path)
             is_whole = isal_zlib.crc32(numbers[:-1], _crc_of_name(path)) == numbers[-1:].view("<u4")[0]
-            kept = torch.tensor(numbers[: fresh.numel()]).view_as(fresh)
+            kept = torch.tensor(numbers[: fresh.numel()], device=fresh.device).view_as(fresh)
             if is_whole and agree(kept, fresh, self._setup.normalisation.dtype):
                 return True
         log.warning("%s is damaged or out of date, and is made again.", path)
@@ -154,7 +154,8 @@ class FeatureCache:
 
 def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
     """Whether they differ only as a network's rounding in `dtype` could make them. A GPU rounds fp32 to TF32."""
-    return bool((first - second).norm() <= (0.1 if dtype == torch.bfloat16 else 0.02) * second.norm())
+    share = {torch.bfloat16: 0.1, torch.float16: 0.02}.get(dtype, 0.01 if first.is_cuda else 1e-4)
+    return bool((first - second).norm() <= share * second.norm())
 
 
 def _require_finite(rows: np.ndarray, setup: InferenceSetup) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -165,7 +166,8 @@ def _digest_of(setup: InferenceSetup) -> str:
     """The tensors themselves count, since a file or a published name may come to hold others."""
     arch = setup.trained.arch
     code = user_code.file_digests(arch) if user_code.is_reference(arch) else {}
-    return short_digest([digest_of_tensors([*setup.network.parameters(), *setup.network.buffers()]), code])
+    layers = re.sub(r"0x\w+", "", str(setup.network))  # a layer may print a function's address
+    return short_digest([digest_of_tensors([*setup.network.parameters(), *setup.network.buffers()]), layers, code])
 
 
 def _classify(

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +17,14 @@ from fastimagenet.inference.classifiers import LinearProbe
 from fastimagenet.inference.features import agree
 from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import Score, eval_mode, logits_for
+from fastimagenet.models.counting import count_network
 from fastimagenet.models.fine_tuning import ALL_BUT_HEAD, head_layer, head_names
 from fastimagenet.models.layers import cast_network
 from fastimagenet.models.weight_files import write_tensors
 from fastimagenet.options import Options
 from fastimagenet.recipe import Recipe
-from fastimagenet.runs.metrics import TABLE_ROW, Row
+from fastimagenet.runs.metrics import TABLE_ROW, Record, Row
+from fastimagenet.runs.run_folder import RunFolder
 from fastimagenet.training.checkpoint import snapshot
 from fastimagenet.training.context import OpenRun
 from fastimagenet.training.provenance import describe_start
@@ -93,28 +96,35 @@ class ProbeRun:
         if isinstance(self._head(), nn.Conv2d):
             with self._setup.prefetching(validation.images, map(validation.plan, validation.batches)) as batches:
                 self._lift(batches.take().images for _ in validation.batches)
-        recipe = context.recipe
-        world = context.world
-        start = describe_start(
-            world, context.options, self._setup.normalisation.dtype, context.renderer, {"captured": False}
-        )
-        context.saved.info.starts = [world.from_rank(0, start) | {"epoch": 0}]
-        context.checkpointer.save_info(context.saved.info)
-        description = context.describe_weights(recipe.phases[0])
         weights = snapshot(self._network.state_dict())
+        description = context.describe_weights(context.recipe.phases[0])
+        context.saved.info.starts = [context.world.from_rank(0, self._describe_start())]
+        context.checkpointer.save_info(context.saved.info)
         if folder := context.checkpointer.folder:
-            seconds = time.monotonic() - context.started
-            row = Row(0, seconds / 3600, score.top1, score.top5)
-            images = context.store.split("train").images
-            record = {"kind": "epoch", "epoch": 0, "step": 1, "hours": row.hours, "seconds": {"compute": seconds}}
-            record |= {"phase": 1, "size": self._setup.trained.size, "images_seen": images}
-            record |= {"top1": score.top1, "top5": score.top5, "val_loss": score.loss}
-            record |= {"mean_per_class": score.mean_per_class, "linear_c": linear.c, TABLE_ROW: str(row)}
-            folder.write_metrics([record])
-            folder.write_table([row], recipe.flip_average)
+            self._write_results(folder, score, linear.c)
             write_tensors(folder.best_path, weights, description)
         context.checkpointer.save_final(description, weights)
         log.info("The classifier is in %s/model.safetensors.", context.out)
+
+    def _describe_start(self) -> dict[str, Any]:
+        context = self._context
+        setup = self._setup
+        path = {"captured": False}
+        start = describe_start(context.world, context.options, setup.normalisation.dtype, context.renderer, path)
+        return start | {
+            "epoch": 0,
+            "network": count_network(self._network, setup.trained.size, torch.float32, setup.device),
+        }
+
+    def _write_results(self, folder: RunFolder, score: Score, c: float) -> None:
+        seconds = time.monotonic() - self._context.started
+        row = Row(0, seconds / 3600, score.top1, score.top5)
+        record: Record = {"kind": "epoch", "epoch": 0, "step": 1, "hours": row.hours, "seconds": {"compute": seconds}}
+        record |= {"phase": 1, "size": self._setup.trained.size, "batch": self._setup.batch}
+        record |= {"images_seen": self._context.store.split("train").images, "linear_c": c}
+        record |= {"top1": score.top1, "top5": score.top5, "val_loss": score.loss}
+        folder.write_metrics([record | {"mean_per_class": score.mean_per_class, TABLE_ROW: str(row)}])
+        folder.write_table([row], self._setup.flip_average)
 
     def _head(self) -> nn.Module | None:
         return head_layer(self._network, len(self._context.classes))

@@ -78,6 +78,8 @@ def test_the_run_is_an_ordinary_one(cli, store, shapes, weights, recipe, tmp_pat
     assert cli("evaluate", store, "--weights", out, *WORDS, "--json").json()["top1"] == result["linear_top1"]
     assert rows_of(out)[0].top1 == pytest.approx(result["linear_top1"], abs=1e-3)
     report = cli("report", out, "--html", tmp_path / "page.html").ok()
+    cli("report", out, "--csv", tmp_path / "table.csv").ok()
+    assert str(sum(each.numel() for each in tiny.resnet(10).parameters())) in (tmp_path / "table.csv").read_text()
     assert "Warning" not in report.err and f"{result['linear_top1']:.1f}" in report.out
     assert len(cli("predict", shapes / "val", "--weights", out, *WORDS, "--json").json()) == 30
     cli("export", out, "--arch", "tiny:resnet", "--out", tmp_path / "export").ok()
@@ -100,6 +102,7 @@ def test_no_other_run_is_overwritten(cli, store, weights, quick_train, tmp_path)
     assert [files_of(tmp_path / name) for name in ("run", "probe")] == before
 
 
+@pytest.mark.lengthy
 def test_images_that_weights_trained_on_are_left_out(shapes, store, weights, tmp_path):
     fi.probe(store, weights, out=tmp_path / "first", **TINY)
     source = shutil.copytree(shapes, tmp_path / "source")
@@ -111,6 +114,7 @@ def test_images_that_weights_trained_on_are_left_out(shapes, store, weights, tmp
     assert_run_is_the_classifier(result, other, tmp_path / "second", **TINY)
 
 
+@pytest.mark.lengthy
 def test_validation_labels_have_no_say_in_the_classifier(shapes, store, weights, tmp_path):
     source = shutil.copytree(shapes, tmp_path / "source")
     folders = sorted(source.glob("val/*"))
@@ -122,6 +126,7 @@ def test_validation_labels_have_no_say_in_the_classifier(shapes, store, weights,
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"), rtol=0, atol=0)
 
 
+@pytest.mark.lengthy
 def test_features_are_reused_by_content_and_never_if_they_may_differ(cli, store, stores, weights, cache, tmp_path):
     def computed(*words, data=store, given=weights):
         return cli("probe", data, "--weights", given, *WORDS, *words).ok().err.count("Computing the features")
