@@ -386,7 +386,9 @@ def test_timms_config_beside_the_weights_is_read(timm, tmp_path, said):
         assert (*preparation(ours), ours.classes) == (overlay["mean"], overlay["std"], 32, list("cab"))
     assert start_from(tmp_path, "timm:test_vit", "cab").preprocessing.mean == overlay["mean"]
     assert "their own head" in said()
-    start_from(tmp_path, "timm:test_vit", "abc")
+    assert torch.equal(start_from(tmp_path, "timm:test_vit", "abc").network.head.weight, theirs.head.weight[[1, 2, 0]])
+    assert "rows for 3 of the 3 classes" in said()
+    start_from(tmp_path, "timm:test_vit", "xyz")
     assert "a new head" in said()
     args = argparse.Namespace(mean=[0.5], std=[0.5])
     assert fi.load_model(saved({"model": theirs.state_dict(), "args": args}, tmp_path / "a.pth")).std == overlay["std"]
