@@ -76,8 +76,8 @@ def python_api() -> Iterator[str]:
     names = [name for name in fastimagenet.__all__ if not name.startswith("_")]
     for name in sorted(names, key=lambda name: (name[0].isupper(), name)):
         yield from _described(package[name], "##")
-        if name == "Score":
-            yield from _described(package["inference.evaluate.Evaluation"], "##")
+        if name.endswith("Score"):
+            yield from _described(package[f"inference.evaluate.{name.replace('Score', 'Evaluation')}"], "##")
 
 
 def _described(item: griffe.Alias | griffe.Object, heading: str) -> Iterator[str]:

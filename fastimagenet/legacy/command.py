@@ -14,7 +14,7 @@ from fastimagenet.runs.run_folder import CHECKPOINTS_NAME, INFO_NAME, RunFolder
 from fastimagenet.storage import location_of
 
 if TYPE_CHECKING:
-    from fastimagenet.inference.evaluate import Evaluation
+    from fastimagenet.inference.evaluate import AnyEvaluation
 
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ LOGGED_RANKS = 8
 _TORCHRUN = "torchrun --nproc-per-node GPUS -m fastimagenet legacy ..."
 
 
-def run_command(line: Namespace) -> "Evaluation | None":
+def run_command(line: Namespace) -> "AnyEvaluation | None":
     """Do what the command line asks. Return the score if it evaluates."""
     if not line.data and not line.print_schedule:
         raise UserError("DATA is missing. Give the folder of images, or --print-schedule to see only the recipe.")
@@ -69,7 +69,7 @@ def _train(line: Namespace, recipe: Recipe) -> None:
         train(store, recipe, run, seed=line.seed, **keywords)
 
 
-def _evaluate(line: Namespace, recipe: Recipe) -> "Evaluation":
+def _evaluate(line: Namespace, recipe: Recipe) -> "AnyEvaluation":
     weights = _weights_to_evaluate(line)
     from fastimagenet.data.loader.framing import Framing
     from fastimagenet.inference.evaluate import evaluate

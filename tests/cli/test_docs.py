@@ -180,7 +180,7 @@ def test_help_and_report_import_nothing_heavy(prepared):
         listed = run(sys.executable, "-X", "importtime", "-m", "fastimagenet", *words).ok().err
         imported = {line.rpartition("|")[2].strip() for line in listed.splitlines()}
         assert "typer" in imported
-        assert not imported & {"torch", "numba", "numpy", "matplotlib", "boto3", "filelock", "rich.progress"}
+        assert not imported & {"torch", "numba", "numpy", "vl_convert", "boto3", "filelock", "rich.progress"}
 
 
 def test_links_lead_somewhere():

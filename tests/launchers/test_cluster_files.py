@@ -183,9 +183,12 @@ def test_a_slurm_task_refuses_the_job_of_another_version_for_good():
 def test_the_package_sent_to_new_machines_is_this_one_whole(tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     needed = project["dependencies"] + project["optional-dependencies"]["aws"]
-    assert set(code.REQUIRED) == {re.match(r"[\w-]+", each)[0] for each in needed} - {"unearth"}  # the launcher's
+    not_for_training = {"unearth", "vl-convert-python"}
+    assert set(code.REQUIRED) == {re.match(r"[\w-]+", each)[0] for each in needed} - not_for_training
     (tmp_path / "code.tgz").write_bytes(code.as_tarball())
     run("tar", "-xzf", "code.tgz", cwd=tmp_path).ok()
+    kept = [path.relative_to(ROOT) for path in (ROOT / "fastimagenet").rglob("*.*") if "__pycache__" not in path.parts]
+    assert [path.name for path in kept if not (tmp_path / path).exists()] == ["py.typed"]
     program = "from fastimagenet.launchers.code import *; print(ROOT, code_version())"
     assert shlex.split(run(sys.executable, "-c", program, cwd=tmp_path).ok().out) == [
         str(tmp_path / "fastimagenet"),
