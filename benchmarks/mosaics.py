@@ -52,7 +52,15 @@ def main() -> None:
         mosaics, data, run = (Path(scratch, name) for name in ("mosaics", "data", "run"))
         draw_mosaics(arguments.pictures, mosaics, {"train": arguments.images, "val": arguments.images // 5})
         for words in (
-            ["prep", "resize-imagenet", mosaics, data, "--multi-label", f"--sizes={SIDE}"],
+            [
+                "prep",
+                "resize-imagenet",
+                mosaics,
+                data,
+                f"--labels={mosaics}/labels.csv",
+                "--multi-label",
+                f"--sizes={SIDE}",
+            ],
             ["train", data, f"--schedule={arguments.schedule}", f"--out={run}", *options],
         ):
             subprocess.run([sys.executable, "-m", "fastimagenet", *words], check=True)
