@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import typer
 from support import ROOT, rows_of, run
+from tagged import draw_tagged
 
 import fastimagenet
 from fastimagenet.cli.app import app
@@ -34,7 +35,6 @@ PARSED_ONLY = (
     "launch stop",
     "timm:resnet50",
     "resnet50.pth",
-    "CHECKPOINT",
     "hf:",
 )
 
@@ -71,6 +71,12 @@ def prepared(shapes, tmp_path_factory):
     train(folder / "DATA", str(folder / "mine.toml"), folder / "RUN", device="cpu")
     shutil.copytree(folder / "RUN", folder / "runs/first")
     shutil.copytree(folder / "RUN", folder / "runs/mixup/earlier")
+    tags = draw_tagged(folder / "photos", train=100, val=0)
+    rows = (f"{Path(name).name},{'|'.join(names)}\n" for name, names in tags.items())
+    (folder / "labels.csv").write_text("filename,labels\n" + "".join(rows))
+    for picture in list(folder.glob("photos/train/*")):
+        picture.rename(folder / "photos" / picture.name)
+    (folder / "photos/train").rmdir()
     shutil.copytree(ROOT / "launch", folder / "launch")
     shutil.copy(ROOT / "launch/ssh.toml", folder / "CLUSTER.toml")
     shutil.copy(folder / "RUN/log.tsv", folder / "other.tsv")
