@@ -19,9 +19,7 @@ from fastimagenet import pack
 from fastimagenet.data.synthetic import draw_image_set
 
 ROOT = Path(__file__).parents[1]
-RECIPE = (
-    'arch = "tiny:resnet"\nranks = 1\nprecision = "fp32"\n[[phase]]\nepochs = 4\nsize = 32\nbatch = 32\nlr = 0.1\n'
-)
+RECIPE = 'arch = "tiny:resnet"\nranks = 1\nprecision = "fp32"\n[[phase]]\nepochs = 4\nsize = 32\nbatch = 32\nlr = 0.1\n'
 # It trains into each folder that it is sent, and answers with an empty line.
 WORKER = """
 import contextlib, io, sys
