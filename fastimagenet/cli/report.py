@@ -14,7 +14,7 @@ from fastimagenet.errors import UserError
 from fastimagenet.reports import formatting, paper
 from fastimagenet.reports.logs import Hints, Metric, Unit
 from fastimagenet.reports.report import RunReport, default_target, is_sweep, make_names_unique, read_results
-from fastimagenet.reports.settings import compared_settings, settings_of
+from fastimagenet.reports.settings import are_compared, settings_of
 from fastimagenet.runs.metrics import Target
 from fastimagenet.utils.files import checked_file, checked_folder, user_path
 
@@ -178,7 +178,7 @@ def _print_run(run: RunReport, goal: Target | None) -> None:
 
 
 def _print_comparison(reports: Sequence[RunReport], goal: Target | None, in_detail: bool) -> None:
-    settings = compared_settings(reports)
+    settings = settings_of(reports) if are_compared(reports) else []
     print_table(*formatting.comparison(reports, goal, settings), left=(0,))
     if credits := formatting.credit_lines(reports):
         verdicts = (f"{run.label}: {run.track.explanation}" for run in reports if run.track)

@@ -13,6 +13,7 @@ from fastimagenet.reports.curves import (
     mean_of,
     phase_spans,
     score_curve,
+    time_unit,
     training_curve,
     validation_curve,
 )
@@ -57,7 +58,8 @@ _WILD_RATIO = 20  # of a loss to the run's first, above which it may leave the c
 def score_charts(lines: Sequence[Line], target: Target | None) -> list[Chart]:
     """Return the charts of the measures that some run has, with the target's first."""
     measures = sorted(MEASURES.values(), key=lambda measure: not target or measure.key != target.metric)
-    charts = [_score_chart(lines, measure, x_axis, target) for measure in measures for x_axis in ("hours", "epochs")]
+    units = time_unit(lines), "epochs"
+    charts = [_score_chart(lines, measure, unit, target) for measure in measures for unit in units]
     return [*_published_charts(lines), *(chart for chart in charts if chart.traces)]
 
 
@@ -159,21 +161,21 @@ def are_far_apart(values: Sequence[float]) -> bool:
     return bool(values) and max(values) > _LOG_SCALE_RATIO * min(values) > 0
 
 
-def _score_chart(lines: Sequence[Line], measure: Measure, x_axis: str, target: Target | None) -> Chart:
-    traces = _traces(lines, partial(score_curve, key=measure.key, x_axis=x_axis))
+def _score_chart(lines: Sequence[Line], measure: Measure, unit: str, target: Target | None) -> Chart:
+    traces = _traces(lines, partial(score_curve, key=measure.key, unit=unit))
     percent = target.percent if target and target.metric == measure.key else None
     if percent is not None:
         for trace in traces:
             trace.ring = next((point for point in zip(trace.x, trace.y, strict=True) if point[1] >= percent), None)
     across = _EPOCHS
-    if x_axis == "hours":
+    if unit != "epochs":
         lengths = [trace.x[-1] for trace in traces if trace.x[-1] and not trace.state]
-        across = Axis("hours", "log" if are_far_apart(lengths) else "linear", from_zero=True)
+        across = Axis(unit, "log" if are_far_apart(lengths) else "linear", from_zero=True)
     marks = {run.marks for line in lines for run in line.runs}
     up = Axis(f"{measure.name}, %" + (marks.pop() if len(marks) == 1 else ""))
     what = f"{measure.name.capitalize()} accuracy" if measure.name.startswith("top") else measure.name
-    name = f"{measure.key}-{x_axis}"
-    return _curve_chart(name, f"{what} against {x_axis}", (across, up), traces, _phases(lines, x_axis), percent)
+    name = f"{measure.key}-{'epochs' if unit == 'epochs' else 'hours'}"
+    return _curve_chart(name, f"{what} against {unit}", (across, up), traces, _phases(lines, unit), percent)
 
 
 def _published_charts(lines: Sequence[Line]) -> Iterator[Chart]:
@@ -237,12 +239,12 @@ def _traces(lines: Sequence[Line], curve_of: CurveOf, most: int | None = None) -
     return traces
 
 
-def _phases(lines: Sequence[Line], x_axis: str) -> list[Spec]:
+def _phases(lines: Sequence[Line], unit: str) -> list[Spec]:
     """Return a row for each phase of each line. Neighbours of one image size share a label."""
     rows = []
     for line in lines:
         sizes = [span(phase.first_size, phase.last_size) for phase in line.runs[0].phases]
-        spans = phase_spans(line, x_axis)
+        spans = phase_spans(line, unit)
         for count, (start, end) in enumerate(spans):
             rows.append({"line": line.index, "start": start, "end": end, "tint": count % 2 == 1, "label": ""})
         for size, group in itertools.groupby(zip(sizes, spans, strict=False), lambda each: each[0]):

@@ -12,6 +12,7 @@ from fastimagenet.reports.history import is_number
 from fastimagenet.reports.report import RunReport, without_seed
 from fastimagenet.reports.settings import Setting
 
+PER_HOUR = {"hours": 1, "minutes": 60, "seconds": 3600}
 # The first eight suit the common kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#c98a00", "#3fa0d9", "#5d3a9b", "#444444")
 _GOLDEN_SHARE = 0.381966  # of a turn, which keeps each new hue far from the last few
@@ -31,7 +32,7 @@ class Line:
     """An entry of the legend: the finished seeds of a setting, or one run."""
 
     index: int
-    number: int  # its setting's, or its place in a report that compares no settings
+    number: int  # its setting's
     runs: list[RunReport]
     name: str
 
@@ -55,7 +56,7 @@ def colour(number: int) -> str:
     return "#" + bytes(round(255 * part) for part in parts).hex()
 
 
-def lines_of(reports: Sequence[RunReport], settings: Sequence[Setting]) -> list[Line]:
+def lines_of(settings: Sequence[Setting]) -> list[Line]:
     """A run that diverged, is unfinished or repeats a seed stays out of its setting's mean, and has its own line."""
     found: list[tuple[int, list[RunReport], str]] = []
     for setting, keys in descriptions(settings).items():
@@ -68,16 +69,21 @@ def lines_of(reports: Sequence[RunReport], settings: Sequence[Setting]) -> list[
             is_swept = setting.keys and without_seed(run.name) != run.name
             name = f"{keys}, seed {run.seed}{run.marks}" if is_swept else run.label
             found.append((setting.number, [run], name))
-    if not settings:
-        found = [(number, [run], run.label) for number, run in enumerate(reports, 1)]
     return [Line(index, *each) for index, each in enumerate(found)]
 
 
-def score_curve(run: RunReport, key: str, x_axis: str) -> Curve:
+def time_unit(lines: Sequence[Line]) -> str:
+    """Return the one of `PER_HOUR` that all of a report's charts use."""
+    longest = max(run.hours or 0 for line in lines for run in line.runs)
+    return "hours" if longest >= 1 else "minutes" if longest >= 0.05 else "seconds"
+
+
+def score_curve(run: RunReport, key: str, unit: str) -> Curve:
+    """`unit` is "epochs", or one of `PER_HOUR`."""
     curve = {}
     for row in run.rows:
         done = run.epochs_done_at(row)
-        x = row.hours if x_axis == "hours" else done
+        x = done if unit == "epochs" else row.hours and row.hours * PER_HOUR[unit]
         if x is not None and (score := run.score(row, key)) is not None:
             curve[done] = Point(x, score)
     return curve
@@ -92,12 +98,12 @@ def training_curve(run: RunReport, key: str) -> Curve:
     return {done: Point(done, record[key]) for record in records if (done := run.epochs_at(record)) is not None}
 
 
-def phase_spans(line: Line, x_axis: str) -> list[tuple[float, float]]:
+def phase_spans(line: Line, unit: str) -> list[tuple[float, float]]:
     """Return where each phase begins and ends, as the mean over the line's runs."""
     spans = []
     for seeds in zip(*(run.phases for run in line.runs), strict=False):
-        ends = [each.hours if x_axis == "hours" else each.epochs_done for each in seeds]
-        start, end = map(statistics.fmean, zip(*ends, strict=True))
+        ends = [each.epochs_done if unit == "epochs" else each.hours for each in seeds]
+        start, end = (statistics.fmean(each) * PER_HOUR.get(unit, 1) for each in zip(*ends, strict=True))
         spans.append((start, end))
     return spans
 

@@ -26,25 +26,36 @@ function isShown(trace) {
   return trace.role !== (eachSeed?.checked ? "mean" : "seed") && (boxes[trace.line]?.checked ?? true);
 }
 
-function extent(values) {
-  return values.length ? [values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b))] : [];
-}
-
 function formatted(value, digits) {
   const size = Math.abs(value);
   const notation = size >= 1e9 || (size > 0 && size < 1e-4) ? "scientific" : "standard";
   return value.toLocaleString("en", { maximumSignificantDigits: digits, notation });
 }
 
-// As fitted_ranges in vega.py.
-function rangeOf(values, isLog, fromZero) {
-  if (isLog) {
-    const [low = 1, high = 1] = extent(values.filter(value => value > 0));
-    return low < high ? [low, high] : [low / 2, low * 2];
+// The range of an axis, as fitted_ranges in vega.py finds it.
+class Extent {
+  constructor(isLog, fromZero) {
+    Object.assign(this, { isLog, fromZero, low: Infinity, high: -Infinity });
   }
-  const [low = 0, high = 0] = extent(fromZero ? [0].concat(values) : values);
-  const margin = low < high ? 0 : Math.abs(low) / 20 || 1;
-  return [fromZero ? low : low - margin, high + margin];
+
+  add(value) {
+    if (this.isLog && value <= 0) return;
+    if (value < this.low) this.low = value;
+    if (value > this.high) this.high = value;
+  }
+
+  get isEmpty() {
+    return this.low > this.high;
+  }
+
+  range() {
+    if (this.isEmpty) this.add(this.isLog ? 1 : 0);
+    if (this.fromZero) this.add(0);
+    const { low, high } = this;
+    if (low < high) return [low, high];
+    const margin = Math.abs(low) / 20 || 1;
+    return this.isLog ? [low / 2, low * 2] : [this.fromZero ? low : low - margin, high + margin];
+  }
 }
 
 // Keep the points from x0 to x1 and their neighbours. If those are too many, keep each stretch's lowest and highest.
@@ -115,20 +126,20 @@ class Chart {
 
   current() {
     this.shown = this.traces.filter(isShown);
-    const x = this.zoom[0] ?? rangeOf(this.shown.flatMap(trace => trace.x), this.log[0], this.axes[0].from_zero);
-    const every = [];
-    const tame = [];
+    const [across, every, tame] = [0, 1, 1].map(axis => new Extent(this.log[axis], this.axes[axis].from_zero));
+    for (const trace of this.shown) for (const value of trace.x) across.add(value);
+    const x = this.zoom[0] ?? across.range();
     for (const trace of this.shown) {
       trace.y.forEach((value, place) => {
         if (trace.x[place] < x[0] || trace.x[place] > x[1]) return;
-        const sd = trace.sd[place] ?? 0;
-        const reach = sd ? [value - sd, value + sd, value] : [value];
-        every.push(...reach);
-        if (Math.abs(value) <= trace.limit) tame.push(...reach);
+        const extent = Math.abs(value) <= trace.limit && this.shown.length > 1 ? tame : every;
+        const sd = trace.sd.length && trace.sd[place];
+        extent.add(value);
+        extent.add(value - sd);
+        extent.add(value + sd);
       });
     }
-    const counted = tame.length && this.shown.length > 1 ? tame : every;
-    const y = this.zoom[1] ?? rangeOf(counted, this.log[1], this.axes[1].from_zero);
+    const y = this.zoom[1] ?? (tame.isEmpty ? every : tame).range();
     const bands = this.shown.filter(trace => trace.sd.length).length;
     const most = Math.max(POINTS_A_CHART / (this.shown.length + (this.shown.length > CROWD ? 0 : bands)), 24);
     const shaded = this.phases.find(isShown)?.line;
@@ -229,7 +240,7 @@ class Chart {
   boxOf(start, event) {
     const sizes = [this.view.width(), this.view.height()];
     const [x, y] = this.placeOf(event).map((end, axis) =>
-      extent([start[axis], end].map(place => Math.min(Math.max(place, 0), sizes[axis]))));
+      [start[axis], end].map(place => Math.min(Math.max(place, 0), sizes[axis])).sort((one, two) => one - two));
     return x[1] - x[0] < DRAG ? null : [x, y[1] - y[0] < 2 * DRAG || event.pointerType === "touch" ? null : y];
   }
 

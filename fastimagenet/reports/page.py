@@ -17,7 +17,7 @@ from fastimagenet.reports.charts import notes_on, score_charts, time_charts, tra
 from fastimagenet.reports.curves import colour, lines_of
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.setting_charts import setting_charts
-from fastimagenet.reports.settings import compared_settings
+from fastimagenet.reports.settings import are_compared, settings_of
 from fastimagenet.reports.vega import CONFIG, HEIGHT, Chart, Spec, converter
 from fastimagenet.runs.metrics import Target
 from fastimagenet.utils.files import write_result
@@ -26,8 +26,8 @@ _HERE = Path(__file__).parent
 
 
 def write_page(reports: Sequence[RunReport], target: Target | None, path: Path) -> None:
-    settings = compared_settings(reports)
-    lines = lines_of(reports, settings)
+    settings = settings_of(reports)
+    lines = lines_of(settings)
     charts = [*setting_charts(settings, lines), *score_charts(lines, target), *training_charts(lines)]
     charts += time_charts(lines)
     # A setting's runs stay together, and in the order in which they were given.
@@ -43,7 +43,7 @@ def write_page(reports: Sequence[RunReport], target: Target | None, path: Path) 
         runs=runs,
         numbers=[numbers[id(run)] for run in runs],
         target=target,
-        settings=settings,
+        settings=settings if are_compared(reports) else [],
         lines=lines,
         charts=charts,
         chart_notes=list(notes_on(lines)),

@@ -13,7 +13,7 @@ from fastimagenet.reports.curves import Line, colour, lines_of
 from fastimagenet.reports.formatting import format_spread, usual_sentence
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.setting_charts import setting_charts
-from fastimagenet.reports.settings import Spread, compared_settings
+from fastimagenet.reports.settings import Spread, settings_of
 from fastimagenet.reports.vega import CONFIG, DASHES, FAINT, FONT, WIDTH, Chart, Spec, converter
 from fastimagenet.runs.metrics import Target
 from fastimagenet.utils.files import write_result
@@ -32,8 +32,8 @@ def write_plot(
     reports: Sequence[RunReport], target: Target | None, path: Path, in_detail: bool = True, names: Sequence[str] = ()
 ) -> None:
     """Draw the charts of these `names`, or else all. Without `in_detail`, as for a sweep, only the main score's."""
-    settings = compared_settings(reports)
-    lines = lines_of(reports, settings)
+    settings = settings_of(reports)
+    lines = lines_of(settings)
     scores = score_charts(lines, target)
     charts = setting_charts(settings, lines)
     if in_detail or names or not (charts and scores):

@@ -24,6 +24,7 @@ PLANNED_NAME = "planned.json"  # what a sweep asks of a run, which has no run.js
 _SEED_IN_NAME = re.compile(r"_seed-([0-9]{1,30})/*$")
 _NUMBER = re.compile(r"([0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?)")
 _IMAGENET_EPOCH = (1_250_000, 1_400_000)  # images, with room for a last batch that is dropped or filled
+_BEYOND_IMAGENET = {"top1": 92, "top5": 99.5}  # no published network scores as much
 _TABLE_FILES = (TABLE_NAME, *TRAINERS_FILES)
 _NO_HINTS = Hints()
 
@@ -70,13 +71,15 @@ class RunReport(Table, History):
 
     @property
     def on_imagenet(self) -> bool | None:
-        """Whether it trained on all of ImageNet and was scored on its validation split. A table does not say."""
+        """Whether it trained on all of ImageNet and was scored on its validation split. None if that is unknown."""
         if self.held_out or self.measures != SINGLE_LABEL:
             return False
         if self.setup and "on_imagenet" in self.setup.info:
             return bool(self.setup.info["on_imagenet"])
         low, high = _IMAGENET_EPOCH
-        return low < self.images_per_epoch < high if self.images_per_epoch else None
+        if self.images_per_epoch:
+            return low < self.images_per_epoch < high
+        return False if any((self.best(key) or 0) > most for key, most in _BEYOND_IMAGENET.items()) else None
 
     @property
     def images_seen(self) -> int | None:

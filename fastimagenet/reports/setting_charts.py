@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastimagenet.errors import one_line
 from fastimagenet.reports.charts import are_far_apart
-from fastimagenet.reports.curves import Line, colour
+from fastimagenet.reports.curves import PER_HOUR, Line, colour, time_unit
 from fastimagenet.reports.formatting import descriptions, format_spread, key_columns
 from fastimagenet.reports.history import is_number
 from fastimagenet.reports.report import natural_order
@@ -106,7 +106,7 @@ def setting_charts(settings: Sequence[Setting], lines: Sequence[Line]) -> list[C
         tables = [each for each in settings if each.is_table and each.measures == rivals[0].measures]
         timed = [each for each in (*rivals, *tables) if each.values("hours") and each.values(each.main_figure)]
         if sum(len(each.counted) for each in timed) > 1:
-            own.append(_trade_off_chart(marks, timed, f"trade-offs{suffix}", score, up))
+            own.append(_trade_off_chart(marks, timed, f"trade-offs{suffix}", score, up, time_unit(lines)))
         for chart in own:
             chart.title = chart.title[0].upper() + chart.title[1:]
         charts += own
@@ -186,9 +186,9 @@ def _line_chart(
     return _point_chart(name, title, axes, traces, "The line joins the best at each value." * is_shared)
 
 
-def _trade_off_chart(marks: _Marks, settings: Sequence[Setting], name: str, score: str, up: Axis) -> Chart:
+def _trade_off_chart(marks: _Marks, settings: Sequence[Setting], name: str, score: str, up: Axis, unit: str) -> Chart:
     hours = [value for each in settings for value in each.values("hours")]
-    unit, scale = ("hours", 1) if max(hours) > 2 else ("minutes", 60) if max(hours) > 0.05 else ("seconds", 3600)
+    scale = PER_HOUR[unit]
     traces = [
         trace
         for each in reversed(settings)

@@ -172,9 +172,9 @@ def settings_of(reports: Sequence[RunReport]) -> list[Setting]:
     return ranked
 
 
-def compared_settings(reports: Sequence[RunReport]) -> list[Setting]:
-    """Return no settings unless there are two run folders to compare."""
-    return settings_of(reports) if sum(not report.is_table for report in reports) > 1 else []
+def are_compared(reports: Sequence[RunReport]) -> bool:
+    """Whether there is a table of settings, which takes two run folders."""
+    return sum(not report.is_table for report in reports) > 1
 
 
 def rankings(settings: Sequence[Setting]) -> list[list[Setting]]:

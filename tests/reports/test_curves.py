@@ -7,18 +7,17 @@ import pytest
 from made_curves import make_curves
 from made_sweeps import make_seeds
 
-from fastimagenet.reports.charts import training_charts
+from fastimagenet.reports.charts import score_charts, training_charts
 from fastimagenet.reports.curves import Point, colour, downsampled, lines_of, mean_of
 from fastimagenet.reports.report import read_results
 from fastimagenet.reports.setting_charts import setting_charts
-from fastimagenet.reports.settings import compared_settings
+from fastimagenet.reports.settings import settings_of
 from fastimagenet.reports.vega import fitted_ranges
 
 
 def grouped(folder):
-    reports = read_results(folder)
-    settings = compared_settings(reports)
-    return settings, lines_of(reports, settings)
+    settings = settings_of(read_results(folder))
+    return settings, lines_of(settings)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -51,6 +50,15 @@ def test_only_finished_seeds_are_in_a_mean(tmp_path):
         ["again_seed-0"],
     ]
     assert [line.state for line in lines] == ["", "diverged", ""] and {line.number for line in lines} == {1}
+
+
+@pytest.mark.parametrize(("hours", "unit", "end"), [(0.0025, "seconds", 9), (0.5, "minutes", 30), (3, "hours", 3)])
+def test_all_charts_of_time_have_one_unit(tmp_path, hours, unit, end):
+    settings, lines = grouped(make_curves(tmp_path, "run", 70, seeds=2, hours=hours))
+    finals, curves = setting_charts(settings, lines)[0], score_charts(lines, None)[0]
+    assert (finals.axes[0].title, curves.axes[0].title, curves.name) == (unit, unit, "top1-hours")
+    ends = finals.traces[-1].x[-1], curves.traces[0].x[-1], curves.phases[-1]["end"]
+    assert ends == pytest.approx([end] * 3)
 
 
 def test_a_loss_that_explodes_unnoticed_does_not_flatten_the_others(tmp_path):

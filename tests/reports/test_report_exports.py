@@ -74,6 +74,17 @@ def test_a_table_with_only_top5_is_in_a_sweeps_plot(cli, sweep, tmp_path):
     assert "Top-5 accuracy against hours" in texts_of(tmp_path / "plot.svg")
 
 
+def test_a_plot_numbers_one_run_and_tables_as_the_papers_tables_do(cli, tmp_path):
+    (tmp_path / "other.tsv").write_text(TABLE)
+    outputs = "--plot", tmp_path / "plot.svg", "--chart", "top1-epochs", "--csv", tmp_path / "table.csv"
+    cli("report", tmp_path / "other.tsv", make_run(tmp_path / "ours"), *outputs).ok()
+    assert [line.split(",")[:2] for line in (tmp_path / "table.csv").read_text().split()[1:]] == [
+        ["1", "ours"],
+        ["2", "other"],
+    ]
+    assert texts_of(tmp_path / "plot.svg")[-4:] == ["1", "2", "ours: 76.50% top-1", "other: 76.00% top-1"]
+
+
 def test_one_chart_as_a_papers_figure(cli, sweep, tmp_path):
     if not shutil.which("pdftotext"):
         pytest.skip("needs poppler")

@@ -25,7 +25,8 @@ def words(outcome):
 def test_there_is_a_default_target_only_where_the_data_may_be_imagenet(cli, tmp_path):
     other, imagenet = make_run(tmp_path / "other", on_imagenet=False), make_run(tmp_path / "imagenet")
     (table := tmp_path / "table.tsv").write_text(TABLE)
-    for runs in ([other], [other, table], [ROOT / "tests/format-1/run"]):
+    (easy := tmp_path / "easy.tsv").write_text("epoch\thours\ttop1Accuracy\ttop5Accuracy\n0\t0.1\t88.0\t99.7\n")
+    for runs in ([other], [other, table], [easy], [ROOT / "tests/format-1/run"]):
         assert "93% top-5" not in words(cli("report", *runs))
         assert {(each["target"], each["hours_to_target"]) for each in cli("report", *runs, "--json").json()} == {
             (None, None)
