@@ -10,7 +10,7 @@ from typing import Any
 
 from fastimagenet.errors import UserError
 from fastimagenet.reports.report import RunReport
-from fastimagenet.runs.metrics import TSV_HEADER, Target
+from fastimagenet.runs.metrics import SINGLE_LABEL, TSV_HEADER, Target
 from fastimagenet.utils.files import slug, write_result
 
 DAWNBENCH_TARGET = Target("top5", 93.0)
@@ -35,6 +35,8 @@ def write_entry(
         )
     if not run.rows:
         raise UserError(f"{run.source} has no validated epoch yet, and an entry needs one. Wait for the run.")
+    if run.measures != SINGLE_LABEL:
+        raise UserError(f"{run.source} is a multi-label run, and an entry needs top-1 and top-5. Give an ImageNet run.")
     if any(run.score(row, key) is None for row in run.rows for key in ("top1", "top5")):
         raise UserError(f"An ImageNet entry needs top-1 and top-5, and {run.source} lacks one. Give a full table.")
     if run.untimed:

@@ -98,6 +98,8 @@ def time_sentence(seconds: dict[str, float]) -> str:
 
 def target_sentence(run: RunReport, target: Target | None) -> str:
     """Say whether the run reached the target or, without one, what it scored."""
+    if not run.started:
+        return f"{run.label} has not begun to train."
     so_far = f" It is unfinished; epochs done: {_progress(run)}{_steps_beyond(run)}." * run.unfinished
     if run.diverged:
         so_far = f" It {printable(str(run.diverged))}."

@@ -112,11 +112,13 @@ class Chart {
 
   async draw() {
     const width = Math.max(this.plot.clientWidth, 200);
-    const form = `${width} ${this.log}`;
+    // A chart without `axes` has its rows in its spec, and is made anew when they change.
+    const rows = this.spec.data.values?.filter(isShown);
+    const form = `${width} ${this.log} ${rows?.map(row => row.line)}`;
     const { datasets, values } = this.axes ? this.current() : {};
     if (form !== this.form) {
       this.form = form;
-      await this.embed(width, datasets, values);
+      await this.embed(width, rows, datasets, values);
     } else if (this.axes) {
       for (const [name, rows] of Object.entries(datasets)) this.view.data(name, rows);
       for (const [name, value] of Object.entries(values)) this.view.signal(name, value);
@@ -154,8 +156,9 @@ class Chart {
     };
   }
 
-  async embed(width, datasets, values) {
+  async embed(width, rows, datasets, values) {
     const spec = { ...structuredClone(this.spec), config: this.config, width, autosize: "fit-x", padding: 4 };
+    if (rows) spec.data.values = structuredClone(rows);
     if (this.axes) {
       // Fixed margins keep the charts in line with each other, and spare Vega a second layout at each change.
       const padding = { left: 62, right: this.hasTarget ? 48 : 16, top: 18, bottom: 42 };
@@ -321,7 +324,7 @@ function openLinkedRun() {
 
 readData().then(data => {
   const charts = all("figure").map((figure, place) => new Chart(figure, data.charts[place], data.config));
-  const redrawLines = () => redraw(charts.filter(chart => chart.axes));
+  const redrawLines = () => redraw(charts);
   for (const box of [...boxes, eachSeed]) box?.addEventListener("change", redrawLines);
   for (const button of all("[data-tick]")) {
     button.addEventListener("click", () => {

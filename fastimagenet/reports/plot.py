@@ -14,7 +14,7 @@ from fastimagenet.reports.formatting import format_spread, usual_sentence
 from fastimagenet.reports.report import RunReport
 from fastimagenet.reports.setting_charts import setting_charts
 from fastimagenet.reports.settings import Spread, settings_of
-from fastimagenet.reports.vega import CONFIG, DASHES, FAINT, FONT, WIDTH, Chart, Spec, converter
+from fastimagenet.reports.vega import CONFIG, DASHES, FAINT, FONT, LISTED_TEXT, WIDTH, Chart, Spec, converter, listed
 from fastimagenet.runs.metrics import Target
 from fastimagenet.utils.files import write_result
 
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 _POINTS_A_PIXEL = 2 / 3
 _PNG_SCALE = 2
 _LETTERS_A_COLUMN = 54
-_LINE_HEIGHT = 16
 _RATE_POINTS = 2000
 
 
@@ -57,7 +56,7 @@ def write_plot(
         "spacing": 18,
         "datasets": {},
         "params": [],
-        "resolve": {"scale": {"color": "independent"}},
+        "resolve": {"scale": {"color": "independent", "strokeDash": "independent"}},
     }
     for chart in charts:
         datasets, parameters = chart.for_a_picture()
@@ -66,7 +65,10 @@ def write_plot(
     if charts:
         grid = {"concat": [*map(_titled, charts)], "columns": columns, "spacing": 22}
         spec["vconcat"].append(grid | {"resolve": {"scale": {"color": "independent", "fill": "independent"}}})
-    spec["vconcat"].append(_legend(lines, " ".join(filter(None, notes)), columns))
+    spec["vconcat"].append(_legend(lines, columns))
+    if text := textwrap.wrap(" ".join(filter(None, notes)), _LETTERS_A_COLUMN * columns + 6):
+        mark = {"type": "text", "text": text, "align": "left", "color": FAINT, "fontSize": 11}
+        spec["vconcat"].append({"width": 1, "height": 1, "data": {"values": [{}]}, "mark": mark})
     _write(spec, path)
 
 
@@ -110,42 +112,28 @@ def _titled(chart: Chart) -> Spec:
     return chart.spec | {"title": title | ({"subtitle": textwrap.wrap(chart.note, 56)} if chart.note else {})}
 
 
-def _legend(lines: Sequence[Line], notes: str, columns: int) -> Spec:
-    """Long names are wrapped, since Vega's own legend would cut them."""
+def _legend(lines: Sequence[Line], columns: int) -> Spec:
+    """Return a chart of nothing, for the sake of its legend."""
     labels = []
     for line in lines:
-        final = [score for run in line.runs if (score := run.final(run.measures.main.key)) is not None]
-        spread = Spread.of(final)
-        labels.append(line.label + (f": {format_spread(spread)}% {line.runs[0].measures.main.name}" if spread else ""))
-    abreast = columns if max(map(len, labels)) <= _LETTERS_A_COLUMN - 6 else 1
-    letters = _LETTERS_A_COLUMN * columns
-    depth = -(-len(lines) // abreast)
-    rows: list[Spec] = []
-    heights = [0] * abreast
-    for line, label in zip(lines, labels, strict=True):
-        column = line.index // depth
-        text = textwrap.wrap(label, letters - 6, break_on_hyphens=False)
-        row = {"x": column * (WIDTH + 70), "y": heights[column], "text": text, "colour": line.colour}
-        rows.append(row | {"number": line.number if len(lines) > 1 else "", "dashes": DASHES if line.state else [1, 0]})
-        heights[column] += _LINE_HEIGHT * len(text)
-
-    place = {axis: {"field": axis, "type": "quantitative", "scale": None} for axis in "xy"}
-    tinted = place | {"color": {"field": "colour", "type": "nominal", "scale": None}}
-    words = {"type": "text", "align": "left", "lineHeight": _LINE_HEIGHT, "text": {"expr": "datum.text"}}
-    swatch = {"type": "rule", "x2Offset": 20, "strokeWidth": 2, "strokeDash": {"expr": "datum.dashes"}}
-    number = words | {"dx": 26, "fontWeight": "bold", "text": {"expr": "datum.number"}}
-    indent = 26 + (6 + 7 * len(str(lines[-1].number))) * (len(lines) > 1)
-    remarks = [{"x": 0, "y": max(heights) + 4, "text": textwrap.wrap(notes, letters + 6)}] * bool(notes)
+        main = line.runs[0].measures.main
+        spread = Spread.of([score for run in line.runs if (score := run.final(main.key)) is not None])
+        result = f": {format_spread(spread)}% {main.name}" if spread else ""
+        labels.append(f"#{line.number} " * (len(lines) > 1) + line.label + result)
+    wrapped = (textwrap.fill(label, _LETTERS_A_COLUMN * columns - 6, break_on_hyphens=False) for label in labels)
+    legend = {"title": None, "orient": "bottom", "direction": "vertical", "offset": 0, "symbolSize": 400}
+    legend |= {"labelExpr": LISTED_TEXT, "labelLimit": 0, "symbolLimit": 0}
+    legend |= {"columns": columns if max(map(len, labels)) <= _LETTERS_A_COLUMN - 6 else 1, "columnPadding": 40}
+    entry = {"field": "entry", "type": "nominal", "legend": legend}
     return {
-        "width": WIDTH,
-        "height": max(heights),
-        "data": {"values": rows},
-        "layer": [
-            {"mark": swatch, "encoding": tinted | {"x2": {"field": "x"}}},
-            {"mark": number, "encoding": tinted},
-            {"mark": words | {"dx": indent}, "encoding": place},
-            {"mark": words | {"color": FAINT, "fontSize": 11}, "encoding": place, "data": {"values": remarks}},
-        ],
+        "width": 1,
+        "height": 1,
+        "data": {"values": [{"entry": listed(*each)} for each in enumerate(wrapped)]},
+        "mark": "line",
+        "encoding": {
+            "color": entry | {"scale": {"range": [line.colour for line in lines]}},
+            "strokeDash": entry | {"scale": {"range": [DASHES if line.state else [1, 0] for line in lines]}},
+        },
     }
 
 

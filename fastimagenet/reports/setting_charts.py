@@ -59,11 +59,11 @@ class _Marks:
 
     def __init__(self, settings: Sequence[Setting], lines: Sequence[Line]) -> None:
         self._described = descriptions(settings)
-        self._lines = {line.number: line.index for line in reversed(lines)}
+        self.lines = {line.number: line.index for line in reversed(lines)}
 
     def traces(self, setting: Setting, x: float, seeds_x: Sequence[float], joined: bool) -> Iterator[Trace]:
         spread = setting.spread(setting.main_figure)
-        shared: dict[str, Any] = {"line": self._lines[setting.number], "colour": colour(setting.number)}
+        shared: dict[str, Any] = {"line": self.lines[setting.number], "colour": colour(setting.number)}
         if spread and spread.sd is not None:
             seeds = rounded(setting.values(setting.main_figure))
             yield Trace(**shared, label="", role="dot", x=rounded(seeds_x), y=seeds)
@@ -183,7 +183,8 @@ def _line_chart(
         for each, x in reversed(numbers.items())
         for trace in marks.traces(each, x, [x] * len(each.counted), best.get(x) is each)
     ]
-    return _point_chart(name, title, axes, traces, "The line joins the best at each value." * is_shared)
+    note = "The line joins the best at each value." * (is_shared and len(best) > 1)
+    return _point_chart(name, title, axes, traces, note)
 
 
 def _trade_off_chart(marks: _Marks, settings: Sequence[Setting], name: str, score: str, up: Axis, unit: str) -> Chart:
@@ -215,7 +216,9 @@ def _point_chart(name: str, title: str, axes: tuple[Axis, Axis], traces: list[Tr
 def _dot_plot(marks: _Marks, key: _Key, across: Axis) -> Spec:
     """Return a row for each value of a key that is no number. Settings that share one lie below each other."""
     rows: list[Spec] = [
-        marks.row(each) | {"value": key.category(text), "place": [*key.texts.values()][:place].count(text)}
+        marks.row(each)
+        | {"line": marks.lines[each.number], "value": key.category(text)}
+        | {"place": [*key.texts.values()][:place].count(text)}
         for place, (each, text) in enumerate(key.texts.items())
     ]
     lines = max(max(row["place"] + 1, row["value"].count("\n") + 1) for row in rows)

@@ -24,6 +24,7 @@ WIDTH = 300  # in a picture; the page sets its own
 HEIGHT = 220
 DASHES = [5, 3]
 CROSS = "M-1,-1L1,1M-1,1L1,-1"
+LISTED_TEXT = "split(slice(datum.value, 5), '\\n')"  # the label of a category from `listed`
 CONFIG = {
     "font": FONT,
     "background": "white",
@@ -345,7 +346,7 @@ def _channel(name: str, parameter: str, axis: Axis) -> Spec:
 
 def category(field: str, **axis: Any) -> Spec:
     """Return the channel of a field whose values come from `listed`."""
-    look = {"labelExpr": "split(slice(datum.value, 5), '\\n')", "domain": False, **axis}
+    look = {"labelExpr": LISTED_TEXT, "domain": False, **axis}
     return {"field": field, "type": "ordinal", "axis": look}
 
 

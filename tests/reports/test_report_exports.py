@@ -16,9 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_curves import make_curves
 from made_runs import ODD_TERM, TABLE, event_points, made_records, make_run, with_added_metrics
+from made_sweeps import make_failed
 from PIL import Image
 from support import ROOT, files_of
 
+from fastimagenet.runs.metrics import MULTI_LABEL
 from fastimagenet.utils.files import slug
 
 AUTHOR = ("--author", "Ada Lovelace", "--email", "ada@example.org")
@@ -60,8 +62,8 @@ def test_a_sweeps_plot_has_its_table_and_marks_what_did_not_finish(cli, sweep, t
     (tmp_path / "other.tsv").write_text(TABLE)
     cli("report", sweep, tmp_path / "other.tsv", "--plot", tmp_path / "plot.svg").ok()
     texts = texts_of(tmp_path / "plot.svg")
-    legend = ["lr=0.1, 2 seeds: 70.50 ± 0.71% top-1", "lr=1, seed 0 (unfinished)", "lr=10, seed 0 (diverged)"]
-    assert {*legend, "other: 76.00% top-1", "Final top-1 against lr"} <= set(texts)
+    legend = ["#1 lr=0.1, 2 seeds: 70.50 ± 0.71% top-1", "#3 lr=1, seed 0 (unfinished)", "#4 lr=10, seed 0 (diverged)"]
+    assert {*legend, "#5 other: 76.00% top-1", "Final top-1 against lr"} <= set(texts)
     assert not any("target" in text for text in texts)
     groups = ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}g")
     numbers = [sorted(each.itertext()) for each in groups if "role-mark numbers_" in each.get("class", "")]
@@ -78,11 +80,11 @@ def test_a_plot_numbers_one_run_and_tables_as_the_papers_tables_do(cli, tmp_path
     (tmp_path / "other.tsv").write_text(TABLE)
     outputs = "--plot", tmp_path / "plot.svg", "--chart", "top1-epochs", "--csv", tmp_path / "table.csv"
     cli("report", tmp_path / "other.tsv", make_run(tmp_path / "ours"), *outputs).ok()
-    assert [line.split(",")[:2] for line in (tmp_path / "table.csv").read_text().split()[1:]] == [
+    assert [line.split(",")[:2] for line in (tmp_path / "table.csv").read_text().splitlines()[1:]] == [
         ["1", "ours"],
         ["2", "other"],
     ]
-    assert texts_of(tmp_path / "plot.svg")[-4:] == ["1", "2", "ours: 76.50% top-1", "other: 76.00% top-1"]
+    assert {"#1 ours: 76.50% top-1", "#2 other: 76.00% top-1"} <= set(texts_of(tmp_path / "plot.svg"))
 
 
 def test_one_chart_as_a_papers_figure(cli, sweep, tmp_path):
@@ -193,6 +195,15 @@ def test_an_entry_from_a_table(cli, tmp_path):
     assert json.loads((tmp_path / "ada-lovelace_res-net_1-k80_tf.json").read_text())["timestamp"] == "2018-09-07"
     table.write_text("epoch hours top1\n1 0.5 76\n")
     cli(*command).refused("top-1 and top-5")
+
+
+def test_a_multi_label_run_makes_no_entry(cli, tmp_path):
+    make_curves(tmp_path / "runs", "tags", 60, measures=MULTI_LABEL)
+    cli("report", tmp_path / "runs", "--dawnbench", tmp_path / "entry", *AUTHOR).refused("multi-label")
+
+
+def test_a_run_that_failed_at_its_start_says_so(cli, tmp_path):
+    assert cli("report", make_failed(tmp_path, "a")).ok().out == "a_seed-0 has not begun to train.\n"
 
 
 @given(st.text())

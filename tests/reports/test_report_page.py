@@ -356,6 +356,16 @@ def test_three_keys_and_multi_label_runs(visit, tmp_path):
 
 
 @pytest.mark.lengthy
+def test_the_axis_of_a_key_that_is_no_number_fits_the_ticked_settings(visit, tmp_path):
+    for teacher, final in (("poor", 10), ("fair", 70), ("good", 72)):
+        make_curves(tmp_path / "sweep", teacher, final, {"teacher": teacher})
+    page = visit(page_of(tmp_path, tmp_path / "sweep"))
+    assert min(Chart(page, "sweep").ticks("x")) <= 20
+    page.get_by_label("teacher=poor").uncheck()
+    assert min(Chart(page, "sweep").ticks("x")) > 69
+
+
+@pytest.mark.lengthy
 def test_a_hundred_runs_of_300_epochs(visit, tmp_path):
     path = page_of(tmp_path, make_large_sweep(tmp_path / "sweep"))
     assert path.stat().st_size < 10_000_000
