@@ -105,9 +105,9 @@ class Chart {
     if (this.axes) this.listen();
   }
 
-  get isInSight() {
+  get distanceFromMiddle() {
     const { top, bottom } = this.figure.getBoundingClientRect();
-    return bottom > 0 && top < innerHeight;
+    return Math.abs(top + bottom - innerHeight) / 2;
   }
 
   async draw() {
@@ -172,6 +172,7 @@ class Chart {
       }
     }
     this.view?.finalize();
+    if (rows?.length === 0) return this.plot.firstElementChild.replaceChildren();
     const tooltip = (handler, event, item, value) => (value ? showTip(event, value) : hideTip());
     const options = { mode: "vega-lite", renderer: "svg", actions: false, defaultStyle: false, tooltip };
     const { view } = await vegaEmbed(this.plot.firstElementChild, spec, options);
@@ -286,7 +287,7 @@ class Chart {
   }
 }
 
-// One chart is drawn at a time, and those in sight first, so that the page never stops answering.
+// One chart is drawn at a time, from the middle of the window outwards, so that the page never stops answering.
 const stale = new Set();
 let isDrawing = false;
 
@@ -298,8 +299,7 @@ async function redraw(charts) {
   if (isDrawing) return;
   isDrawing = true;
   while (stale.size) {
-    const inSight = [...stale].find(each => each.isInSight);
-    const chart = inSight ?? [...stale][0];
+    const chart = [...stale].reduce((one, two) => (two.distanceFromMiddle < one.distanceFromMiddle ? two : one));
     stale.delete(chart);
     await chart.draw().catch(reportError);
     chart.figure.ariaBusy = stale.has(chart);

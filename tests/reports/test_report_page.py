@@ -363,6 +363,11 @@ def test_the_axis_of_a_key_that_is_no_number_fits_the_ticked_settings(visit, tmp
     assert min(Chart(page, "sweep").ticks("x")) <= 20
     page.get_by_label("teacher=poor").uncheck()
     assert min(Chart(page, "sweep").ticks("x")) > 69
+    for teacher in ("fair", "good"):
+        page.get_by_label(f"teacher={teacher}").uncheck()
+    assert Chart(page, "sweep").figure.locator("svg").count() == 0
+    page.get_by_label("teacher=poor").check()
+    assert "poor" in Chart(page, "sweep").figure.inner_text()
 
 
 @pytest.mark.lengthy
