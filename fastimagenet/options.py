@@ -149,10 +149,6 @@ class Options(BaseOptions):
         """Those of `keep_epochs`."""
         return [int(each) for each in re.findall("[0-9]+", str(self.keep_epochs or ""))]
 
-    def keeps(self, epochs: int) -> bool:
-        """Whether to keep the checkpoint after that many epochs."""
-        return epochs in self.listed_epochs or bool(self.keep_every and epochs % self.keep_every == 0)
-
     @staticmethod
     def _advice_on_unknown(name: str, value: object) -> str:
         return f" A recipe's key goes in overrides={{{name!r}: {value!r}}}."

@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
@@ -68,15 +68,12 @@ class Checkpointer:
     checkpoint is written while training goes on, and a failed write is raised by the next call.
     """
 
-    def __init__(
-        self, out: str | Path, world: World, minutes: float = 0, keeps: Callable[[int], bool] = lambda _: False
-    ) -> None:
-        """`keeps` says whether the checkpoint after that many epochs stays for good."""
+    def __init__(self, out: str | Path, world: World, minutes: float = 0) -> None:
         self.folder: RunFolder | None = None
+        self.kept_epochs: Collection[int] = ()  # after which the checkpoint stays for good
         self._out = out
         self._world = world
         self._minutes = minutes
-        self._keeps = keeps
         self._last_saved = time.monotonic()
         self._publish: Callable[[], None] = lambda: None  # brings a remote folder up to date
         self._thread = ThreadPoolExecutor(1, "fastimagenet-checkpoint")
@@ -154,7 +151,7 @@ class Checkpointer:
         if folder := self.folder:
             self.wait()
             copies = self._buffers.begin(live)
-            is_kept = not position.step and self._keeps(position.epoch)
+            is_kept = not position.step and position.epoch in self.kept_epochs
 
             def write() -> None:
                 _write(folder, Checkpoint(description, position, copies() | (on_host or {})), best, is_kept)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -184,11 +185,12 @@ class OpenRun(RunContext):
         parent = _parent_of(out, options, world)
         recipe = fit_to_world(recipe_from(parent, recipe, options), world, options.rescale, store.multi_label)
 
-        self.checkpointer = held.enter_context(Checkpointer(out, world, options.checkpoint_minutes, options.keeps))
+        self.checkpointer = held.enter_context(Checkpointer(out, world, options.checkpoint_minutes))
         self.saved = saved = self.checkpointer.restore(
             lambda folder: info_for(folder, recipe, store, seed, parent.address if parent else None, schedule_arguments)
         )
         self._beginning = describe_beginning(saved, world)
+        self.checkpointer.kept_epochs = self._kept = _epochs_to_keep(options, recipe, saved.info.starts)
         recording = recording_code(recipe, len(store.classes), absolute(out), saved.has_work, world)
         code, weights_in_code = held.enter_context(recording)
         unseen, self._record = record_inputs(saved, recipe, store, code, weights_in_code, world)
@@ -255,6 +257,8 @@ class OpenRun(RunContext):
             self.prefetcher.prepare(groups, room, world.first_error)
         start = describe_start(world, self.options, self.step.dtype, self.renderer, path.describe())
         start |= {"epoch": self.saved.position.epoch, "loaders": announce_loaders(self.renderer, groups)}
+        if self._kept:
+            start["keep_epochs"] = self._kept
         self.saved.info.starts.append(start | describe_work(self.step, self.epochs) | self._beginning)
         # Only now, so that a recipe that cannot run leaves the folder free for a mended one.
         self.checkpointer.save_info(self.saved.info)
@@ -317,7 +321,8 @@ class OpenRun(RunContext):
         world = self.world
         processes = f"{world.size} {world.device.type} process{'es' * (world.size > 1)}"
         log.info("Training %s for %d epochs on %s.", recipe.arch, recipe.epochs, processes)
-        self._announce_kept()
+        if ahead := [epochs for epochs in self._kept if epochs > self.saved.position.epoch]:
+            log.info("Keeping the checkpoints after %s epochs in %s/kept.", some_of(ahead), self.out)
         if self.saved.checkpoint and not self.saved.has_work:
             take_over(self.saved, step, self.epochs, self.store.split("train").images)
         elif checkpoint := self.saved.checkpoint:
@@ -326,16 +331,20 @@ class OpenRun(RunContext):
         _ = self.prefetcher  # a loader that cannot run here fails before the minutes that compiling may take
         self.held.push(self._remember_training)
 
-    def _announce_kept(self) -> None:
-        ahead = [epoch.number + 1 for epoch in self.remaining]
-        if kept := [*filter(self.options.keeps, ahead)]:
-            log.info("Keeping the checkpoints after %s epochs in %s/kept.", some_of(kept), self.out)
-        if late := [epochs for epochs in self.options.listed_epochs if epochs > self.recipe.epochs]:
-            log.warning("--keep-epochs has %s, and the run ends at %d.", some_of(late), self.recipe.epochs)
-
     def _remember_training(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure in (None, StoppedError):  # or the device may be unusable
             remember_shared_layers(self.step.network, self.recipe, self.out, self._record)
+
+
+def _epochs_to_keep(options: Options, recipe: Recipe, starts: Sequence[dict[str, Any]]) -> list[int]:
+    """A start that does not say keeps those that the one before it would have."""
+    if options.keep_epochs is None and options.keep_every is None:
+        return starts[-1].get("keep_epochs", []) if starts else []
+    listed = set(options.listed_epochs)
+    if late := sorted(epochs for epochs in listed if epochs > recipe.epochs):
+        log.warning("--keep-epochs has %s, and the run ends at %d.", some_of(late), recipe.epochs)
+    every = options.keep_every
+    return [epochs for epochs in range(1, recipe.epochs + 1) if epochs in listed or (every and epochs % every == 0)]
 
 
 def _parent_of(out: str, options: Options, world: World) -> Parent | None:

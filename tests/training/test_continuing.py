@@ -130,7 +130,7 @@ def test_a_cool_down_resumes_without_its_checkpoint_and_outlasts_patience(store,
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
 
-def test_kept_checkpoints_outlive_pruning_and_a_start_without_the_option(store, steady, tmp_path):
+def test_kept_checkpoints_outlive_pruning_and_a_resumed_run_goes_on_keeping(store, steady, tmp_path):
     def train(**more):
         fi.train(store, steady, tmp_path, overrides={"epochs": 7}, device="cpu", checkpoint_minutes=0, **more)
 
@@ -138,8 +138,12 @@ def test_kept_checkpoints_outlive_pruning_and_a_start_without_the_option(store, 
         train(keep_epochs="1", keep_every=2, callbacks=[Interrupt(10)])
     before = files_of(tmp_path / "kept")
     assert kept_in(tmp_path) == [1, 2, 4]
-    train()
-    assert files_of(tmp_path / "kept") == before
+    with pytest.raises(KeyboardInterrupt):
+        train(callbacks=[Interrupt(13)])
+    assert kept_in(tmp_path) == [1, 2, 4, 6]
+    train(keep_epochs=[7])
+    assert kept_in(tmp_path) == [1, 2, 4, 6, 7]
+    assert files_of(tmp_path / "kept").items() > before.items()
     assert len(checkpoints_in(tmp_path)) == 2
     assert read_checkpoint(tmp_path / SECOND).position.model_dump(include={"epoch", "step"}) == {"epoch": 2, "step": 0}
     assert fi.evaluate(store, tmp_path / SECOND, arch="tiny:resnet", device="cpu").top1 == pytest.approx(
