@@ -83,7 +83,8 @@ def model_for_run(
     brought = {} if resumed else _initialise(network, recipe, len(classes), build, frequencies)
     preprocessing = start.preprocessing if start else Preprocessing().replace(**brought)
     if found and recipe.pretrained:
-        _load_pretrained(network, found, recipe, classes, size)
+        is_softmax = recipe.loss == "cross-entropy" and frequencies is None
+        _load_pretrained(network, found, recipe, classes, size, is_softmax)
     if recipe.blurpool and not add_blurpool(network, recipe.blurpool):
         log.info("blurpool has no effect: %s has no strided convolution or max pool to blur.", recipe.arch)
     if is_transformers:
@@ -161,7 +162,9 @@ def _from_file(recipe: Recipe, file: str, classes: list[str], size: int, given: 
     return _Pretrained(tensors, settings.classes, options, preprocessing)
 
 
-def _load_pretrained(network: nn.Module, found: _Pretrained, recipe: Recipe, classes: list[str], size: int) -> None:
+def _load_pretrained(
+    network: nn.Module, found: _Pretrained, recipe: Recipe, classes: list[str], size: int, is_softmax: bool
+) -> None:
     """Give `network` the pretrained tensors. Its head starts afresh for the classes that theirs does not know."""
     expected = network.state_dict()
     options = found.variant | recipe.arch_options
@@ -199,6 +202,8 @@ def _load_pretrained(network: nn.Module, found: _Pretrained, recipe: Recipe, cla
     if known and head and all(_has_row_for_each(name, offered, len(names), expected, len(classes)) for name in head):
         how = f"their head's rows for {len(known)} of the {len(classes)} classes"
         for name in head:
+            if is_softmax:  # what all their rows share is arbitrary, and must not set the new ones apart
+                expected[name] += offered[name].mean(0)
             expected[name][list(known)] = offered[name][list(known.values())].to(expected[name].dtype)
     log.info("Starting from pretrained weights, with %s.", how)
     load_fitting(network, {name: each for name, each in offered.items() if name not in head})

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -17,6 +18,9 @@ from fastimagenet.models import from_timm, from_torchvision
 from fastimagenet.models.trained import Trained
 from fastimagenet.models.weight_files import Description
 from fastimagenet.utils.files import user_path
+
+# Such a name means something else in each data set.
+_JUST_A_NUMBER = re.compile(r"(?i)(c|class|label|category)?[ _-]?\d+")
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +68,8 @@ def shared_outputs(names: list[str], classes: list[str]) -> dict[int, int]:
         with suppress(UserError):  # timm, which has the list, is not installed
             names = names[: -imagenet.CLASSES] + from_timm.imagenet_classes()
     named = _outputs_by_name(names)
+    if named.keys() != set(classes):
+        named = {name: output for name, output in named.items() if not _JUST_A_NUMBER.fullmatch(name)}
     return {label: named[name] for label, name in enumerate(classes) if name in named}
 
 

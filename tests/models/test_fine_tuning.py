@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import pickle
 
 import pytest
@@ -97,14 +98,37 @@ def test_a_built_network_takes_pretrained_weights_for_other_classes(tmp_path):
         start_of(given, drop_path=0.1)
 
 
-def test_the_heads_rows_are_kept_for_the_classes_that_the_weights_know(tmp_path):
+def network_from(tensors, their_classes, classes, folder, **keys):
+    description = Description(arch="tiny:resnet", classes=their_classes, val_size=32, val_source=32, rect_val=False)
+    write_tensors(folder / "theirs.safetensors", tensors, description)
+    recipe = SHORT.replace(arch="tiny:resnet", pretrained=str(folder / "theirs.safetensors"), **keys)
+    return model_for_run(recipe, classes, 0, World(torch.device("cpu"))).network.eval()
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy", "bce"])
+def test_the_heads_rows_are_kept_for_the_classes_that_the_weights_know(tmp_path, loss):
     theirs = trained_weights(4)
-    description = Description(arch="tiny:resnet", classes=list("jxab"), val_size=32, val_source=32, rect_val=False)
-    write_tensors(tmp_path / "four.safetensors", theirs, description)
-    fresh = start_of(tiny.resnet, init_bn0=False).network.state_dict()
-    state = start_of(tiny.resnet, pretrained=tmp_path / "four.safetensors").network.state_dict()
+    state = network_from(theirs, list("jxab"), list("abcj"), tmp_path, loss=loss).state_dict()
     for name in ("7.weight", "7.bias"):
-        assert torch.equal(state[name], torch.cat([theirs[name][2:], fresh[name][2:9], theirs[name][:1]]))
+        assert torch.equal(state[name][[0, 1, 3]], theirs[name][[2, 3, 0]])
+    if loss == "bce":
+        assert state["7.bias"][2].item() == pytest.approx(-math.log(4))
+
+
+def test_what_all_rows_share_gives_a_new_class_no_advantage(tmp_path):
+    theirs = trained_weights(4)
+    shifted = theirs | {name: theirs[name] - 7 for name in ("7.weight", "7.bias")}  # the same softmax
+    images = torch.randn(3, 3, 32, 32)
+    found = [network_from(each, list("jxab"), list("abc"), tmp_path)(images).softmax(1) for each in (theirs, shifted)]
+    torch.testing.assert_close(*found, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["{}", "class_{}", "LABEL_{}"])
+def test_numbers_name_the_same_class_only_among_the_same_classes(tmp_path, name):
+    theirs = trained_weights(4)
+    names = [name.format(number) for number in range(4)]
+    assert not torch.isin(network_from(theirs, names, names[:3], tmp_path)[7].weight, theirs["7.weight"]).any()
+    assert torch.equal(network_from(theirs, names, names[::-1], tmp_path)[7].weight, theirs["7.weight"].flip(0))
 
 
 def test_rows_that_imagenets_words_name_are_kept_for_its_wnids(monkeypatch):
