@@ -1,6 +1,7 @@
 """`probe` against scikit-learn on the same features, and its time against ten epochs with freeze=all-but-head.
 
-Both are timed as whole commands, at the same size and precision, and the probe starts without kept features.
+Both are timed as whole commands, at the same size and otherwise with their defaults. The probe starts without kept
+features.
 
 Usage: python -m benchmarks.probe PICTURES
 """
@@ -65,7 +66,7 @@ def measure(model: str, scratch: Path, arguments: argparse.Namespace) -> bool:
     """Print a model's figures, and return whether they are within the limits."""
     store = small_store(arguments.pictures, scratch, arguments.classes, round(MODELS[model] * arguments.scale))
     data = os.fspath(store)
-    options = [f"--size={arguments.size}", f"--precision={arguments.precision}", f"--cache={scratch / 'features'}"]
+    options = [f"--size={arguments.size}", f"--cache={scratch / 'features'}"]
     seconds, printed = timed("probe", data, f"--weights={model}", f"--out={scratch / 'probe'}", *options)
     ours = json.loads(printed)
     theirs = scikit_learns(store, scratch / "features", ours["linear_c"])
@@ -76,8 +77,8 @@ def measure(model: str, scratch: Path, arguments: argparse.Namespace) -> bool:
     if arguments.accuracy_only:
         print(f"  probe: {seconds:.1f} s")
         return is_within
-    keys = [f"arch={model}", "freeze=all-but-head", f"size={arguments.size}", f"precision={arguments.precision}"]
-    command = ["train", data, "--schedule=fine-tune", "--epochs=10", "--half-on-cpu", f"--out={scratch / 'frozen'}"]
+    keys = [f"arch={model}", "freeze=all-but-head", f"size={arguments.size}"]
+    command = ["train", data, "--schedule=fine-tune", "--epochs=10", f"--out={scratch / 'frozen'}"]
     frozen_seconds, table = timed(*command, *(f"--set={key}" for key in keys))
     top1 = float(table.splitlines()[-1].split()[2])
     print(f"  probe: {seconds:.1f} s; ten frozen epochs: {frozen_seconds:.1f} s, to a top-1 of {top1:.2f}")
@@ -92,11 +93,10 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=20)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the images; a GPU needs many more")
     parser.add_argument("--size", type=int, default=112)
-    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     parser.add_argument("--accuracy-only", action="store_true", help="leave out the ten epochs")
     arguments = parser.parse_args()
     show_messages(False)
-    print(f"{arguments.classes} classes at {arguments.size} pixels in {arguments.precision}, {available_cpus()} cores")
+    print(f"{arguments.classes} classes at {arguments.size} pixels, {available_cpus()} cores")
     missed = []
     for model in arguments.models:
         with tempfile.TemporaryDirectory() as scratch:

@@ -8,10 +8,10 @@ from fastimagenet.cli.arguments import DataAnywhere, taking_options
 from fastimagenet.cli.output import print_json
 from fastimagenet.cli.train import loading_libraries
 from fastimagenet.distributed.ranks import is_first_rank
-from fastimagenet.inference.options import InferenceOptions
+from fastimagenet.inference.options import ProbeOptions
 
 
-@taking_options(InferenceOptions.model_fields, InferenceOptions)
+@taking_options(ProbeOptions.model_fields, ProbeOptions)
 def probe(
     data: DataAnywhere,
     weights: Annotated[str, typer.Option(metavar="RUN|FILE|timm:NAME|hf:NAME", help="The network to keep frozen.")],
@@ -27,7 +27,7 @@ def probe(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False,  # as other commands take it
     *,
-    options: InferenceOptions,
+    options: ProbeOptions,
 ) -> None:
     """Score a frozen network's features with k-NN and a linear classifier.
 

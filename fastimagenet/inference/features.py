@@ -26,13 +26,15 @@ from fastimagenet.distributed.world import World
 from fastimagenet.errors import UserError
 from fastimagenet.inference.setup import FeatureReader, InferenceSetup
 from fastimagenet.inference.validation import evaluating, tuning_if
+from fastimagenet.models.layers import PRECISIONS
 from fastimagenet.runs.inputs import short_digest
 from fastimagenet.utils.files import writing_atomically
 
 CACHE_BYTES = 20 * 10**9  # beside the features that are in use
 RECENT_SECONDS = 3600  # another process may still need such a file
 BATCHES_A_ROUND = 32  # between waits for the device and for the other ranks
-SAMPLE = 4  # images whose features are computed again, to check a file
+SAMPLE = 8  # images whose features check a file, or half precision
+MOST_ERROR = 0.1  # of a sample's features, as a share of how much they differ from image to image
 _OUR_FILES = re.compile(r"(train|val)-[0-9a-f]{16}\.features(\.partial|\.lock)?")
 
 log = logging.getLogger(__name__)
@@ -50,9 +52,22 @@ class FeatureCache:
     def __init__(self, folder: Path, setup: InferenceSetup, network_digest: str, world: World) -> None:
         self._folder = folder
         self._setup = setup
+        self._network_digest = network_digest
         self._world = world
         self._reader = FeatureReader(setup)
-        self._settings = [network_digest, repr(setup.preprocessing), str(setup.normalisation.dtype), setup.flip_average]
+        self.dtype = setup.normalisation.dtype
+        self._settings = [network_digest, repr(setup.preprocessing), str(self.dtype), setup.flip_average]
+
+    def in_half_if_close(self, dtype: torch.dtype, pixels: torch.Tensor, features: torch.Tensor) -> "FeatureCache":
+        """Return a cache that computes in `dtype` if that gives nearly a sample's `features`, or else this one."""
+        try:
+            half = FeatureCache(self._folder, self._setup.cast(dtype), self._network_digest, self._world)
+            with tuning_if(False):
+                is_close = _are_close(half._reader.read(pixels.to(dtype))[1], features)
+        except Exception as error:  # a layer may have no such kernel, or not let itself be copied
+            log.debug("The network fails in %s: %s", dtype, error)
+            is_close = False
+        return half if all(self._world.from_each(lambda: is_close)) else self
 
     def planner(self, images: StoredImages, rank: int = 0, ranks: int = 1) -> ValidationPlanner:
         setup = self._setup
@@ -91,7 +106,8 @@ class FeatureCache:
             if world.from_each(lambda: world.is_main and is_there())[0]:
                 log.info("Reusing the features in %s.", path)
             else:
-                log.info("Computing the features of %s images, into %s.", f"{len(images):,}", path)
+                precision = PRECISIONS[self.dtype]
+                log.info("Computing the features of %s images in %s, into %s.", f"{len(images):,}", precision, path)
                 with ExitStack() as writing:
                     file = writing.enter_context(writing_atomically(path)) if world.is_main else None
                     self._compute(planner, file, _crc_of_name(path))
@@ -119,7 +135,7 @@ class FeatureCache:
             numbers = _mapped(path)
             is_whole = isal_zlib.crc32(numbers[:-1], _crc_of_name(path)) == numbers[-1:].view("<u4")[0]
             kept = torch.tensor(numbers[: fresh.numel()], device=fresh.device).view_as(fresh)
-            if is_whole and agree(kept, fresh, self._setup.normalisation.dtype):
+            if is_whole and (agree if self.dtype == torch.float32 else _are_close)(kept, fresh):
                 return True
         log.warning("%s is damaged or out of date, and is made again.", path)
         return False
@@ -152,10 +168,15 @@ class FeatureCache:
             file.write(crc.to_bytes(4, "little"))
 
 
-def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype) -> bool:
+def agree(first: torch.Tensor, second: torch.Tensor, dtype: torch.dtype = torch.float32) -> bool:
     """Whether they differ only as a network's rounding in `dtype` could make them. A GPU rounds fp32 to TF32."""
     share = {torch.bfloat16: 0.1, torch.float16: 0.02}.get(dtype, 0.01 if first.is_cuda else 1e-4)
     return bool((first - second).norm() <= share * second.norm())
+
+
+def _are_close(features: torch.Tensor, reference: torch.Tensor) -> bool:
+    """What all images share tells no classes apart, and may be most of the features."""
+    return bool((features - reference).norm() <= MOST_ERROR * (reference - reference.mean(0)).norm())
 
 
 def _require_finite(rows: np.ndarray, setup: InferenceSetup) -> None:

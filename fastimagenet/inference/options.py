@@ -62,3 +62,9 @@ class InferenceOptions(BaseOptions):
     @property
     def makes_squares(self) -> bool:
         return self.resize_mode in ("squash", "pad")
+
+
+class ProbeOptions(InferenceOptions):
+    precision: Literal["auto", "fp32", "fp16", "bf16"] = Field(  # type: ignore[assignment]
+        default="auto", description="The network's format. auto runs the training images in half precision if it can."
+    )

@@ -1,8 +1,10 @@
 """Getting trained weights ready to run, and bringing them a store's images."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Self
 
 import torch
 from pydantic import ValidationError
@@ -57,6 +59,13 @@ class InferenceSetup:
         self._given_source = options.source
         self._own_source = parse_size(str(ours.val_source)) if ours and ours.size == trained.size else "full"
 
+    def cast(self, dtype: torch.dtype) -> Self:
+        """Return a set-up with a copy of the network in `dtype`."""
+        other = copy.copy(self)
+        other.network = cast_network(copy.deepcopy(self.network), self.device, dtype)
+        other.normalisation = self.preprocessing.normalisation(dtype)
+        return other
+
     @property
     def source(self) -> Size:
         """The size to which a picture is shrunk before it is cropped, as prep would have stored it."""
@@ -103,17 +112,18 @@ class FeatureReader:
     def __init__(self, setup: InferenceSetup) -> None:
         self._setup = setup
         self._head_inputs = list[torch.Tensor]()
+        self._head = None
         if classes := setup.trained.outputs:
-            head = head_layer(setup.network, 1 if setup.trained.is_binary else classes)
-            if head is None:
+            self._head = head_layer(setup.network, 1 if setup.trained.is_binary else classes)
+            if self._head is None:
                 raise UserError(f"The network has no layer with {classes} outputs to be its head. {_FOR_FEATURES}")
-            head.register_forward_pre_hook(self._keep_head_input)
 
     @torch.no_grad()
     def read(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the network's outputs and the features, in fp32."""
         self._head_inputs.clear()
-        outputs = logits_for(self._setup.network, images, self._setup.flip_average)
+        with nullcontext() if self._head is None else self._head.register_forward_pre_hook(self._keep_head_input):
+            outputs = logits_for(self._setup.network, images, self._setup.flip_average)
         if not self._setup.trained.outputs:
             self._head_inputs.append(outputs.mean((2, 3)) if outputs.ndim == 4 else outputs)
         if not self._head_inputs or any(each.shape[:-1] != (len(images),) for each in self._head_inputs):

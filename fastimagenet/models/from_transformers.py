@@ -247,6 +247,8 @@ def _pooled_width(model: Any, size: int) -> int:
     """Return the length of the model's pooled output, or 0 if it has none or needs more than a picture."""
     if model.main_input_name != "pixel_values" or hasattr(model.config, "vision_config"):
         return 0
+    if model.config.model_type.startswith("dinov2"):  # it takes any size, and its own of 518 pixels takes seconds
+        size = 2 * model.config.patch_size
     was_training = model.training
     pooled = model.eval()(torch.zeros(1, 3, size, size)).get("pooler_output")
     model.train(was_training)

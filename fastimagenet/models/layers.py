@@ -12,6 +12,7 @@ from fastimagenet.errors import UserError
 Tensors = dict[str, torch.Tensor]
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 # The parts of a training setup that take the network's outputs, or lie beside it, and do not lead to its class scores.
 TRAINING_ONLY = re.compile(
     r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|prototypes|queue\w*"

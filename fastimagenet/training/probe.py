@@ -24,7 +24,7 @@ from fastimagenet.distributed.world import World, join_world
 from fastimagenet.errors import UserError
 from fastimagenet.inference.classifiers import NEIGHBOURS, LinearProbe, fit_linear, knn_choices
 from fastimagenet.inference.features import FeatureCache, Features
-from fastimagenet.inference.options import InferenceOptions
+from fastimagenet.inference.options import ProbeOptions
 from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import Score, validate, warn_if_lossy
 from fastimagenet.models import from_transformers
@@ -33,7 +33,7 @@ from fastimagenet.runs.inputs import short_digest
 from fastimagenet.runs.locate import find_store, keeping_downloads, staged
 from fastimagenet.runs.origin import read_origin, without_seen
 from fastimagenet.training.code_record import digest_of_tensors
-from fastimagenet.training.cpu_tuning import keeping_freed_memory
+from fastimagenet.training.cpu_tuning import has_native_bf16, keeping_freed_memory
 from fastimagenet.training.probe_run import ProbeRun, recipe_for_probe
 from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.files import cache_folder, checked_folder
@@ -64,7 +64,7 @@ class ProbeResult(NamedTuple):
     left_out: int
 
 
-@InferenceOptions.listed_in
+@ProbeOptions.listed_in
 @keeping_downloads()
 def probe(
     data: str | os.PathLike[str],
@@ -87,7 +87,8 @@ def probe(
         neighbours: How many of the nearest training images vote.
         cache: The folder that keeps the features. By default it is `~/.cache/fastimagenet/features`.
         **options: `size`, `source`, `rect`, `flip_average`, `arch`, `crop_pct`, `interpolation`, `resize_mode`, `mean`,
-            `std`, `batch`, `precision`, `device` and `workers`, which `evaluate` explains.
+            `std`, `batch`, `precision`, `device` and `workers`, which `evaluate` explains. Without `precision`, the
+            validation images run in fp32, and the training images in half precision where a sample agrees with fp32.
 
     Returns:
         The accuracies, which are the same on every rank.
@@ -97,7 +98,9 @@ def probe(
     """
     started = time.monotonic()
     show_messages(is_first_rank(), unless_configured=True)
-    checked = InferenceOptions.checked(options)
+    checked = ProbeOptions.checked(options)
+    if tries_half := checked.precision == "auto":
+        checked = checked.model_copy(update={"precision": "fp32"})
     if not isinstance(neighbours, int) or neighbours < 1:
         raise UserError(f"neighbours cannot be {neighbours!r}. Make it a whole number from 1.")
     folder = checked_folder("--cache", cache_folder() / "features" if cache is None else cache)
@@ -114,13 +117,17 @@ def probe(
             from_transformers.remove_pooler_layer(setup.network)
         train, val, left_out = _images(address, store, setup, str(weights))
         kept = FeatureCache(folder, setup, _digest_of(setup), world)
+        sample = kept.sample(train)
+        for_training = kept
+        if tries_half and (half := _fast_dtype(world)):
+            for_training = kept.in_half_if_close(half, *sample)
         run = None
         if out is not None:
-            recipe = recipe_for_probe(str(weights), setup, checked.precision, train.size, val.size, world.size)
+            recipe = recipe_for_probe(str(weights), setup, for_training.dtype, train.size, val.size, world.size)
             run = ProbeRun(address, recipe, os.fspath(out), setup, started, held)
-            world.from_each(lambda: run.try_head(*kept.sample(val)))
+            world.from_each(lambda: run.try_head(*sample))
         log.info("Probing %s, from the stored sizes %s and %s.", setup.in_words(), train, val)
-        known = kept.features(train)
+        known = for_training.features(train)
         scored = kept.features(val)
 
         def classify() -> tuple[float, LinearProbe, Score] | None:
@@ -160,6 +167,12 @@ def _images(address: str, store: Store, setup: InferenceSetup, weights: str) -> 
     if left_out:
         log.warning("Leaving out %s validation images that the weights have trained on.", f"{left_out:,}")
     return StoredImages(whole, "train", train_source), val, left_out
+
+
+def _fast_dtype(world: World) -> torch.dtype | None:
+    if world.device.type == "cuda":
+        return torch.float16
+    return torch.bfloat16 if all(world.from_each(has_native_bf16)) else None
 
 
 def _digest_of(setup: InferenceSetup) -> str:

@@ -19,7 +19,7 @@ from fastimagenet.inference.setup import InferenceSetup
 from fastimagenet.inference.validation import Score, eval_mode, logits_for
 from fastimagenet.models.counting import count_network
 from fastimagenet.models.fine_tuning import ALL_BUT_HEAD, head_layer, head_names
-from fastimagenet.models.layers import cast_network
+from fastimagenet.models.layers import PRECISIONS, cast_network
 from fastimagenet.models.weight_files import write_tensors
 from fastimagenet.options import Options
 from fastimagenet.recipe import Recipe
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def recipe_for_probe(
-    weights: str, setup: InferenceSetup, precision: str, source: Size, val_source: Size, ranks: int
+    weights: str, setup: InferenceSetup, dtype: torch.dtype, source: Size, val_source: Size, ranks: int
 ) -> Recipe:
     """Return the nearest that a recipe comes to a probe: one epoch, in which L-BFGS trains only the head."""
     trained = setup.trained
@@ -45,7 +45,7 @@ def recipe_for_probe(
         freeze=ALL_BUT_HEAD,
         optimizer="torch:LBFGS",
         ranks=ranks,
-        precision=precision,
+        precision=PRECISIONS[dtype],
         flip="none",
         flip_average=setup.flip_average,
         phases=[phase | {"epochs": 1, "batch": setup.batch, "lr": 1.0, "min_scale": 1.0}],

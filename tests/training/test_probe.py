@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -66,10 +67,44 @@ def assert_run_is_the_classifier(result, store, out, **options):
 
 @pytest.mark.parametrize("more", [{}, {"flip_average": True, "source": 32, "crop_pct": 1.0, "batch": 7}])
 def test_the_scores_are_scikit_learns_and_the_runs(store, weights, tmp_path, device, more, exact_convolutions):
-    options = TINY | more | {"device": device}
+    options = TINY | more | {"device": device, "precision": "fp32"}
     result = fi.probe(store, weights, out=tmp_path / "run", **options)
     assert [result.knn_top1, result.linear_top1] == scikit_learns(store, weights, tmp_path, result.linear_c, **options)
     assert_run_is_the_classifier(result, store, tmp_path / "run", arch="tiny:resnet", device=device)
+
+
+class WithoutHalf(nn.Module):
+    def forward(self, values):
+        return torch.fft.ifft(torch.fft.fft(values)).real
+
+
+def without_half(num_classes):
+    network = tiny.resnet(num_classes)
+    network[6] = WithoutHalf()
+    return network
+
+
+@pytest.mark.parametrize(
+    ("arch", "shared", "is_native", "expected"),
+    [
+        (tiny.resnet, 0, True, "bf16"),
+        (tiny.resnet, 0, False, "fp32"),
+        (tiny.resnet, 100, True, "fp32"),
+        (without_half, 0, True, "fp32"),
+    ],
+)
+def test_only_training_images_run_in_half_precision_and_only_where_it_is_close(
+    store, tmp_path, monkeypatch, caplog, arch, shared, is_native, expected
+):
+    monkeypatch.setattr("fastimagenet.training.probe.has_native_bf16", lambda: is_native)
+    torch.manual_seed(0)
+    network = arch(7)
+    network[3].bn2.bias.data += shared  # the images then differ by less than bf16 resolves
+    options = TINY | {"arch": arch}
+    with caplog.at_level("INFO", "fastimagenet"):
+        result = fi.probe(store, saved(network, tmp_path / "w.safetensors"), out=tmp_path / "run", **options)
+    assert re.findall(r"images in (\w+), into", caplog.text) == [expected, "fp32"]
+    assert fi.evaluate(store, tmp_path / "run", **options).top1 == result.linear_top1
 
 
 def test_the_run_is_an_ordinary_one(cli, store, shapes, weights, recipe, tmp_path):
@@ -129,7 +164,7 @@ def test_validation_labels_have_no_say_in_the_classifier(shapes, store, weights,
 @pytest.mark.lengthy
 def test_features_are_reused_by_content_and_never_if_they_may_differ(cli, store, stores, weights, cache, tmp_path):
     def computed(*words, data=store, given=weights):
-        return cli("probe", data, "--weights", given, *WORDS, *words).ok().err.count("Computing the features")
+        return cli("probe", data, "--weights", given, *WORDS, "--precision=fp32", *words).ok().err.count("Computing")
 
     assert computed() == 2
     copy = shutil.copytree(store, tmp_path / "copy")
@@ -154,7 +189,8 @@ def test_damaged_or_stale_features_are_made_again(cli, store, weights, cache, mo
         path.write_bytes(content)
         outcome = cli("probe", store, "--weights", weights, *WORDS)
         assert (outcome.json(), outcome.err.count("made again"), path.read_bytes()) == (expected, 1, sound)
-    monkeypatch.setattr(nn.SiLU, "forward", lambda _, values: values.tanh())  # as another version of a library might
+    # Another version of a library might compute something a little different.
+    monkeypatch.setattr(nn.SiLU, "forward", lambda _, values: values * (1.2 * values).sigmoid())
     assert cli("probe", store, "--weights", weights, *WORDS).ok().err.count("made again") == 2
 
 
@@ -247,6 +283,7 @@ def test_models_of_transformers(cli, store, tmp_path, kind):
     result = fi.probe(store, tmp_path / "saved", out=tmp_path / "run", device="cpu")
     assert_run_is_the_classifier(result, store, tmp_path / "run", device="cpu")
     if kind == "Dinov2Model":
+        result = fi.probe(store, tmp_path / "saved", device="cpu", precision="fp32")
         expected = scikit_learns(store, tmp_path / "saved", tmp_path, result.linear_c, device="cpu")
         assert [result.knn_top1, result.linear_top1] == expected
         cli("export", tmp_path / "run", "--out", tmp_path / "export").ok()
@@ -296,7 +333,7 @@ found = []
 for batch in (50, 5):
     join_alone()
     with null_gpu.small_values(), null_gpu.counting() as counts:
-        options = {"arch": "tiny:resnet", "size": 32, "precision": "fp16", "batch": batch}
+        options = {"arch": "tiny:resnet", "size": 32, "batch": batch}
         result = fi.probe(store, weights, out=f"{out}/{batch}", **options)
     found.append(vars(counts) | {"images": result.images})
 print(json.dumps(found))
