@@ -24,9 +24,9 @@ from fastimagenet.data.store.reader import Store
 from fastimagenet.utils.console import show_messages
 from fastimagenet.utils.limits import available_cpus
 
-# With the images of each class that make one pass take about a quarter of a minute on two cores.
-MODELS = {"hf:facebook/dinov2-small": 40, "timm:resnet18.a1_in1k": 140}
-VAL_SHARE = 0.25
+# With enough images of each class for the pass to outweigh a command's start.
+MODELS = {"hf:facebook/dinov2-small": 75, "timm:resnet18.a1_in1k": 180}
+VAL_SHARE = 0.2
 MOST_POINTS = 0.5
 MOST_TIME_SHARE = 0.2
 

@@ -104,11 +104,15 @@ class Recipe(RecipeKeys):
         else:
             counts = [f"{len(self.phases)} phases, now {len(other.phases)}"]
         return counts + [
-            f"{place}{key} was {value}, now {getattr(new, key)}"
+            f"{place}{key} was {_in_words(value)}, now {_in_words(getattr(new, key))}"
             for place, old, new in tables
             for key, value in old
             if key != "phases" and value != getattr(new, key)
         ]
+
+
+def _in_words(value: object) -> object:
+    return "none" if value == "" else value
 
 
 def load_recipe(schedule: str | Path | Recipe, overrides: Overrides = (), epochs: int | None = None) -> Recipe:

@@ -86,8 +86,9 @@ class Inputs(BaseModel):
             stem = location.absolute if location.address.endswith(".") else location.address
             words = [f"--out={stem}-{recipe.epochs}-epochs", f"--continue-from={location.address}"]
             raise LongerRunError(
-                f"{folder} holds a run with a different recipe, of {stored.epochs} epochs and not {recipe.epochs}. To "
-                f"go on from its newest checkpoint as a new run, {LongerRunError.ADD}{shlex.join(words)}"
+                f"{folder} holds a run with a different recipe, of {stored.epochs} epochs and not {recipe.epochs}. "
+                "Repeat its command to resume it. To go on from its newest checkpoint as a new run, "
+                f"{LongerRunError.ADD}{shlex.join(words)}"
             )
         if changes := stored.differences(recipe):
             other = f"a different recipe ({some_of(changes, 12)})"

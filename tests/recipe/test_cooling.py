@@ -142,3 +142,8 @@ def test_every_shortened_recipe_keeps_its_warm_up():
             assert not [each for each in recipe.warnings() if "lr_at" in each]
         assert recipe.lr_at == whole.lr_at == load_recipe(name, epochs=2 * whole.epochs).lr_at
         assert load_recipe(name, {"lr_at": whole.lr_at}, 10).lr_at == whole.lr_at
+
+
+def test_a_change_to_or_from_nothing_is_said_in_words():
+    plain = load_recipe("fine-tune")
+    assert plain.replace(stop_at="top1=80").differences(plain) == ["stop_at was top1=80, now none"]

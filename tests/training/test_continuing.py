@@ -173,7 +173,7 @@ def test_raising_epochs_gives_a_command_that_works_when_pasted(cli, command, tmp
     cli(*words).ok()
     before = files_of(tmp_path / "-my 'run'")
     refusal = cli(*words, "--epochs", 6)
-    refusal.refused("of 4 epochs and not 6")
+    refusal.refused("of 4 epochs and not 6", "Repeat its command to resume it")
     program, *pasted = shlex.split(refusal.err.splitlines()[-1])
     assert program == "fastimagenet"
     said = cli(*pasted).ok().err
