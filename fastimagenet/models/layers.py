@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import nn
@@ -39,7 +40,22 @@ def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if tensor.is_floating_point():
                     tensor.data = tensor.data.to(dtype)
+        if device.type == "cpu" and _is_strided_pointwise_stem(module):
+            vars(module)["_conv_forward"] = partial(_subsampling_first, module.stride)  # type: ignore[arg-type]
     return model
+
+
+def _is_strided_pointwise_stem(layer: nn.Module) -> bool:
+    """RepVGG and MobileOne have one. With channels_last, oneDNN's gradient of its weights overruns a buffer."""
+    if not isinstance(layer, nn.Conv2d) or layer.in_channels > 4 or layer.stride == (1, 1):
+        return False
+    return (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1)
+
+
+def _subsampling_first(
+    stride: tuple[int, int], images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    return torch.conv2d(images[..., :: stride[0], :: stride[1]], weight, bias)
 
 
 def logits_of(output: object) -> torch.Tensor:
