@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from fastimagenet.errors import UserError
 Tensors = dict[str, torch.Tensor]
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 # The parts of a training setup that take the network's outputs, or lie beside it, and do not lead to its class scores.
 TRAINING_ONLY = re.compile(
     r"(?i)(^|\.)(aux\w*|\w*decoder\w*|mask_token|project(or|ion)\w*|proj_head|prototypes|queue\w*"
@@ -38,7 +40,22 @@ def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if tensor.is_floating_point():
                     tensor.data = tensor.data.to(dtype)
+        if device.type == "cpu" and _is_strided_pointwise_stem(module):
+            vars(module)["_conv_forward"] = partial(_subsampling_first, module.stride)  # type: ignore[arg-type]
     return model
+
+
+def _is_strided_pointwise_stem(layer: nn.Module) -> bool:
+    """RepVGG and MobileOne have one. With channels_last, oneDNN's gradient of its weights overruns a buffer."""
+    if not isinstance(layer, nn.Conv2d) or layer.in_channels > 4 or layer.stride == (1, 1):
+        return False
+    return (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1)
+
+
+def _subsampling_first(
+    stride: tuple[int, int], images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    return torch.conv2d(images[..., :: stride[0], :: stride[1]], weight, bias)
 
 
 def logits_of(output: object) -> torch.Tensor:
