@@ -19,7 +19,7 @@ from fastimagenet.data.sources.containers import (
 )
 from fastimagenet.data.sources.names import is_image, is_tar, split_mentioned, split_named
 from fastimagenet.data.sources.parquet import image_columns, is_parquet, label_names, opened
-from fastimagenet.data.sources.tables import label_column
+from fastimagenet.data.sources.tables import TAG_HEADINGS, label_column
 from fastimagenet.data.sources.tags import (
     TO_READ_TAGS,
     ClassColumns,
@@ -190,7 +190,7 @@ class _ParquetShards(Archives):
         has_lists = any(each.name in asked and "list" in str(each.type) for each in fields)
         if has_lists and not multi_label:
             raise UserError(f"{file.location} has lists in its column {asked[0]}. {TO_READ_TAGS}")
-        usual = (*_LABEL_COLUMNS, "tags") if multi_label else _LABEL_COLUMNS
+        usual = TAG_HEADINGS if multi_label else _LABEL_COLUMNS
         positions = (label_column(file.location, names, each, usual) for each in asked or [""])
         columns = [names[position] for position in positions if position is not None]
         marks = [field.name for field in fields if str(field.type) == "bool"]

@@ -27,7 +27,7 @@ _NAME_HEADINGS = (
     *("imageid", "name", "id"),
 )
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "wnid", "predictionstring")
-_TAG_HEADINGS = ("labels", "tags", "classes", "categories", *_LABEL_HEADINGS, "tag")
+TAG_HEADINGS = ("labels", "tags", "classes", "categories", *_LABEL_HEADINGS, "tag")
 _INDEX_HEADINGS = ("", "unnamed0")  # pandas writes its index without a heading, and reads that as "Unnamed: 0"
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _SPLIT_HEADING = re.compile(r"split|partition|subset|set|dataset|is(val|valid|validation|train|training)")
@@ -119,6 +119,11 @@ def label_column(location: str, headings: Sequence[str], asked: str | None, usua
         return _position(location, headings, asked, "--label-column")
     best = _best(headings, usual)
     rivals = [each for n, each in enumerate(headings) if n != best and _may_head_labels(each, usual)]
+    if best is not None and rivals and usual is TAG_HEADINGS:  # the others may hold more of the image's classes
+        raise UserError(
+            f"{location} has the columns {some_of([headings[best], *rivals])}, which could each hold classes. Give "
+            "--label-column one that has all of an image's classes."
+        )
     if best is not None and rivals:
         log.warning(
             "The classes are taken from the column %s of %s. For %s, give --label-column.",
@@ -133,7 +138,7 @@ def _header(table: TextTable, head: list[tuple[int, list[str]]], column: str | N
     header = None
     above = None
     name_at = 0
-    usual = _TAG_HEADINGS if table.tags.multi_label else _LABEL_HEADINGS
+    usual = TAG_HEADINGS if table.tags.multi_label else _LABEL_HEADINGS
     for line, cells in head:
         if any(map(is_image, cells)):
             name_at = list(map(is_image, cells)).index(True)
@@ -238,7 +243,7 @@ def _tag_reader(
     if named := columns_named(column, headings):
         headed = [_position(table.location, headings, each, "--label-column") for each in named]
     elif column or not (are_marks or table.location.endswith(ONE_HOT_FILE)):
-        position = label_column(table.location, headings, column, _TAG_HEADINGS)
+        position = label_column(table.location, headings, column, TAG_HEADINGS)
         if position is None and len(headed) == 1 and by_user:
             position = headed[0]
     confidence_at = _best(headings, ["confidence"])

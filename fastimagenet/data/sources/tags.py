@@ -28,6 +28,9 @@ _MISSING = ("nan", "NaN", "NA", "<NA>", "N/A", "n/a", "#N/A", "None", "null", "N
 _NOT_A_POSITION = re.compile(r"-\d+|-?\d*\.\d+")
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\[\\'"nrtxuU])*'|"(?:[^"\\\n]|\\[\\'"nrtxuU])*")"""
 _QUOTED_ITEMS = re.compile(rf"(?:{_QUOTED}[,\s]*)+")  # numpy prints no commas
+_NUMPY_SCALAR = re.compile(r"\bnp\.\w+\(([^()]*)\)")  # as NumPy 2 prints one within a list
+_RANGE = re.compile(r"\(\d+, ?\d+\)")  # of ages, say
+_TIGHT_COMMA = re.compile(r"[^\W_],[^\W_]")  # in a name, a space or an underscore follows it
 _CELLS_TO_COMPARE = 1000
 _MOST_WORDS = 30
 
@@ -50,11 +53,19 @@ def refuse_tags(labels: Iterable[Label], options: TagOptions, location: str) -> 
     """Stop if the labels of what is to be a single-label store seem to hold several classes each."""
     if options.separator == NO_SEPARATOR:
         return
-    cells = [label for label in dict.fromkeys(labels) if isinstance(label, str)]
-    lists = (cell for cell in cells if len(_items_of(cell) or ()) > 1 or cell == "[]")
-    joined = (cell for cell in cells if "|" in cell or ";" in cell)
-    if cell := next(lists, None) or next(joined, None) or _joined_by_commas(cells) or _joined_by_spaces(cells):
+    images_of = Counter(label for label in labels if isinstance(label, str))
+    cells = list(images_of)
+    marked = next(filter(_looks_like_several, cells), None)
+    if cell := marked or _joined_by_commas(cells) or _built_of_others(cells) or _mixed_from_few_words(images_of):
         raise several_classes(cell, location)
+
+
+def _looks_like_several(cell: str) -> bool:
+    if _RANGE.fullmatch(cell):
+        return False
+    if (items := _items_of(cell)) is not None:
+        return len(items) != 1 or cell.endswith(",)")
+    return "|" in cell or ";" in cell or bool(_TIGHT_COMMA.search(cell))
 
 
 def several_classes(cell: str, location: str) -> UserError:
@@ -144,16 +155,18 @@ def _items_of(cell: str) -> Sequence[str] | None:
             return label_from(value)
     except (ValueError, RecursionError):
         pass
-    inner = cell[1:-1].strip()
+    inner = _NUMPY_SCALAR.sub(r"\1", cell[1:-1]).strip()
     if _QUOTED_ITEMS.fullmatch(inner):
         try:
             return [ast.literal_eval(item) for item in re.findall(_QUOTED, inner)]
         except (ValueError, SyntaxError):
             return None
-    if inner and (cell[0] == "(" or re.search(r"""["'()\[\]{}|;]|\.\.\.""", inner)):  # (25, 32) may be a range of ages
+    if re.search(r"""["'()\[\]{}|;]|\.\.\.""", inner):
         return None
     if "," in inner:
         return _split(inner, ",")
+    if inner and cell[0] == "(":  # a tuple has a comma
+        return None
     words = [word.removesuffix(".") for word in inner.split()]  # numpy prints 1.0 as 1.
     is_clear = len(words) < 2 or all(word.isdecimal() or is_mark(word) for word in words)
     return words if is_clear else None
@@ -182,7 +195,7 @@ def _find_separator(cells: list[str], location: str, has_several: bool) -> str:
             is_clear = not has_several and bool(_joined_by_commas(cells) or not any(", " in cell for cell in cells))
         elif not is_clear:
             example = next((cell for cell in cells if sum(mark in cell for mark in present) > 1), example)
-    elif spaced and (not has_several or _joined_by_spaces(cells)):
+    elif spaced and (not has_several or _built_of_others(cells)):
         separator = "space"
         example = spaced
         is_clear = not (has_several or rare) and _words_are_free(cells)
@@ -203,32 +216,40 @@ def _find_separator(cells: list[str], location: str, has_several: bool) -> str:
 
 
 def _joined_by_commas(cells: list[str]) -> str | None:
-    """Return an example, if most parts between commas recur, or if there is `cat,sofa` beside `cat`.
-
-    The parts of names, as in `tench, Tinca tinca`, seldom recur.
-    """
+    """Return an example, if most parts between commas recur. Those of names, as in `tench, Tinca tinca`, seldom do."""
     parts = {cell: set(_split(cell, ",")) for cell in cells}
     cells_with = Counter(part for each in parts.values() for part in each)
     joined = [cell for cell, each in parts.items() if len(each) > 1]
     recur = [cells_with[part] > 1 or part.isdecimal() for cell in joined for part in parts[cell]]
-    if 2 * sum(recur) > len(recur):
-        return joined[0]
-    return next((cell for cell in joined if ", " not in cell and parts.keys() & parts[cell]), None)
+    return joined[0] if 2 * sum(recur) > len(recur) else None
 
 
-def _joined_by_spaces(cells: list[str]) -> str | None:
+def _built_of_others(cells: list[str]) -> str | None:
     """Return an example, if most labels of several words are built from other labels. `red car` is not."""
-    known = {frozenset(cell.split()) for cell in cells}
+    words_of = {cell: _words_in(cell) for cell in cells}
+    known = set(map(frozenset, words_of.values()))
 
     def is_built(cell: str) -> bool:
-        words = frozenset(cell.split())
+        words = frozenset(words_of[cell])
+        if _RARE_SEPARATORS.search(cell):  # 3+4 is a grade, and a path is not built of the folder above it
+            return all(word in words_of for word in words)
         if all(word.isdecimal() or frozenset([word]) in known for word in words):
             return True
         return 2 < len(words) <= _MOST_WORDS and any(words - {word} in known for word in words)
 
-    joined = list(islice((cell for cell in cells if len(cell.split()) > 1), _CELLS_TO_COMPARE))
+    joined = list(islice((cell for cell in cells if len(words_of[cell]) > 1), _CELLS_TO_COMPARE))
     built = list(filter(is_built, joined))
     return built[0] if 2 * len(built) > len(joined) else None
+
+
+def _mixed_from_few_words(images_of: Counter[str]) -> str | None:
+    """Return an example, if most images have a label of their own, and there are far fewer words than labels."""
+    words = {word for cell in images_of for word in _words_in(cell)}
+    return max(images_of, key=len) if len(images_of) > max(2 * len(words), images_of.total() / 2) else None
+
+
+def _words_in(cell: str) -> list[str]:
+    return _RARE_SEPARATORS.sub(" ", cell).split()
 
 
 def _words_are_free(cells: list[str]) -> bool:
@@ -244,12 +265,15 @@ def _are_vectors(lists: Collection[list[str]], location: str) -> bool:
     """Return whether the lists have a 0 or 1 for each class, and not the numbers of their image's classes."""
     items = {item.lower() for each in lists for item in each}
     lengths = set(map(len, lists))
-    repeats = any(len(set(each)) < len(each) for each in lists)
-    if not items <= _VECTOR_ITEMS or max(lengths, default=0) < 2 or (len(lengths) > 1 and not repeats):
+    repeats = [len(set(each)) < len(each) for each in lists]
+    if items <= _VECTOR_ITEMS:
+        if max(lengths, default=0) < 2 or (len(lengths) > 1 and not any(repeats)):
+            return False
+        if len(lengths) == 1 and not items >= {"0", "-1"}:
+            return any(repeats) or len(set(map(tuple, lists))) > 1
+    elif len(lengths) > 1 or len(lists) < 2 or not all(repeats):
         return False
-    if len(lengths) > 1 or items >= {"0", "-1"}:
-        raise UserError(
-            f"{location} has lists of marks that differ in length, or that have both 0 and -1. Give each image a 0 or "
-            "1 for every class, or the numbers of its classes, each once."
-        )
-    return repeats or len(set(map(tuple, lists))) > 1
+    raise UserError(
+        f"{location} has lists of marks that differ in length, or that have other marks than 0 and 1. Give each image "
+        "a 0 or 1 for every class, or else its classes, each once."
+    )

@@ -9,17 +9,13 @@ from contextlib import suppress
 from itertools import islice
 
 from fastimagenet.data.sources.names import IMAGE_SUFFIXES, is_image
-from fastimagenet.data.sources.tags import (
-    ONE_LABEL,
-    TagOptions,
-)
-from fastimagenet.errors import UserError
+from fastimagenet.data.sources.tags import ONE_LABEL, TagOptions
+from fastimagenet.errors import UserError, some_of
 
 HEAD_ROWS = 30
 _SUFFIX = f"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 _NAME_THEN_LABEL = re.compile(rf"(.*?{_SUFFIX})\s+(.*)", re.IGNORECASE)
 _AFTER_NAME = re.compile(rf".*{_SUFFIX}( *[\t;,|]| )", re.IGNORECASE)
-_BY_NAME = re.compile(rf'\s*\{{\s*"[^"]*{_SUFFIX}"\s*:', re.IGNORECASE)
 _PATH = re.compile(r'[^\t;|"/\\]*[/\\][^\t;|"]*')
 # What follows an image's name, where that is several columns and not one class with spaces.
 _MORE_COLUMNS = re.compile(r"-?\d+(\s+-?\d+)+|\S+\s+(train|val|valid|validation|test)")
@@ -33,12 +29,9 @@ class TextTable:
         self.tags = tags
         start = re.match(r'\s*(\[\s*)?\{\s*"', text)
         self._lines = text.split("\n")
-        if start and start[1]:  # an array, whose records then count as its lines
-            with suppress(ValueError, RecursionError):  # reading its first line reports that
-                self._lines = list(map(json.dumps, json.loads(text)))
-        elif _BY_NAME.match(text):
-            with suppress(ValueError, RecursionError):
-                self._lines = [json.dumps({"file": name, "label": each}) for name, each in json.loads(text).items()]
+        if start:
+            with suppress(ValueError, RecursionError):  # it has a record on each line, or else reading it says why not
+                self._lines = list(map(json.dumps, _records_in(json.loads(text), location)))
         head = islice(filter(str.strip, self._lines), HEAD_ROWS)
         self._head = [re.sub(r'"[^"]*"', "", line.strip()) for line in head]
         self.separator = _separator(self._head)
@@ -97,6 +90,20 @@ class TextTable:
                 number = rows.line_num + 1  # a quoted cell may span lines
         except csv.Error as error:
             raise UserError(f"{self.location} is not a table ({error}). Check its quotes.") from None
+
+
+def _records_in(whole: list[object] | dict[str, object], location: str) -> list[object]:
+    """Return the records of a JSON document, which then count as its lines."""
+    if isinstance(whole, list):
+        return whole
+    if is_image(next(iter(whole))):
+        return [{"file": name} | (each if isinstance(each, dict) else {"label": each}) for name, each in whole.items()]
+    if all(isinstance(each, list | dict) for each in whole.values()):
+        raise UserError(
+            f"{location} is one JSON object with the keys {some_of(whole, 4)}, and not a record for each image. Save "
+            """it as pandas' to_json(orient="records") does, or as in {"a.jpg": "cat"}, with the images' suffixes."""
+        )
+    return [whole]
 
 
 def _separator(head: list[str]) -> str:

@@ -41,12 +41,17 @@ NAMED = [
     "".join(json.dumps({"file_name": f"{name}.jpg", "labels": tags or None}) + "\n" for name, tags in TAGS.items()),
     json.dumps([{"image": f"{name}.jpg", "tags": tags, "size": [4, 3]} for name, tags in TAGS.items()], indent=1),
     json.dumps({f"{name}.jpg": tags for name, tags in TAGS.items()}, indent=1),
+    json.dumps({f"{name}.jpg": {"labels": tags} for name, tags in TAGS.items()}),
+    json.dumps({f"{name}.jpg": {each: each in tags for each in CLASSES} for name, tags in TAGS.items()}),
+    """file,labels\na.jpg,"[np.str_('cat'), np.str_('sofa')]"\nb.jpg,[]\nc.jpg,[np.str_('dog')]\nd.jpg,"[cat,dog]"\n""",
 ]
 NUMBERED = [
     "Id,Target\na,2 0\nb,\nc,1.0\nd,0 1\n",
     "a.jpg 0 2\nb.jpg\nc.jpg 1\nd.jpg 0 1\n",
     "a.jpg 1 0 1\nb.jpg 0 0 0\nc.jpg 0 1 0\nd.jpg 1 1 0\n",
     "file,labels\na.jpg,[1. 0. 1.]\nb.jpg,[0. 0. 0.]\nc.jpg,[0. 1. 0.]\nd.jpg,[1. 1. 0.]\n",
+    'file,labels\na.jpg,"(0, 2)"\nb.jpg,()\nc.jpg,"(1,)"\nd.jpg,"(0, 1)"\n',
+    'file,labels\na.jpg,"[np.int64(0), np.int64(2)]"\nb.jpg,[]\nc.jpg,[np.int64(1)]\nd.jpg,"[0, 1]"\n',
     '{"a.jpg": [0, 2], "b.jpg": [], "c.jpg": 1, "d.jpg": [1, 0]}',
     '{"a.jpg": [true, false, true], "b.jpg": null, "c.jpg": [0.0, 1.0, 0.0], "d.jpg": [1, 1, 0]}',
 ]
@@ -90,6 +95,11 @@ def test_each_form_is_read_with_the_option_and_names_it_without(read, text):
         ["cat, sofa", "dog, sofa", "cat"],
         ["['cat', 'sofa']", "['dog']"],
         ["cat,sofa", "cat", "dog"],
+        ["cat,sofa", "dog"],
+        ["hot dog,fries", "pizza"],
+        ["cat+sofa", "cat", "sofa"],
+        ["cat / sofa", "cat", "sofa", "dog"],
+        ["(0, 2)", "(1,)"],
         ["16 0", "5"],
         ["scab rust", "scab", "rust"],
         ["clear primary", "clear primary water", "clear primary road", "haze primary", "clear primary road water"],
@@ -99,6 +109,14 @@ def test_cells_of_tags_never_become_classes_unless_that_is_asked_for(read, cells
     with pytest.raises(UserError, match=r"--multi-label.*--label-separator none"):
         read(*listed(*cells), multi_label=False)
     assert list(read(*listed(*cells), multi_label=False, separator="none").values()) == cells
+
+
+def test_many_tags_for_each_image_are_noticed_though_none_stands_alone():
+    chance = random.Random(0)
+    with pytest.raises(UserError, match="--multi-label"):
+        refuse_tags((" ".join(f"t{n}" for n in chance.sample(range(40), 9)) for _ in range(200)), TagOptions(), "list")
+    cars = [f"make{make} model{model} {year}" for make in range(5) for model in range(5) for year in range(2000, 2010)]
+    refuse_tags(3 * cars, TagOptions(), "list")
 
 
 def test_a_column_called_tags_has_tags(read):
@@ -116,6 +134,8 @@ def test_a_column_called_tags_has_tags(read):
         ["apple", "rotten apple", "banana", "rotten banana"],
         ["baseball", "bat", "baseball bat", "hot dog", "dog", "palm tree"],
         ["(0, 2)", "(25, 32)", "[other]"],
+        ["3+3", "3+4", "4+3", "0"],
+        ["a/apartment", "a/apartment/outdoor", "T-shirt/top", "top"],
     ],
 )
 def test_ordinary_names_with_commas_and_spaces_are_one_class(read, cells):
@@ -169,7 +189,11 @@ def test_columns_are_chosen_by_name_and_may_be_named_like_headings(read):
         ("file,labels\na.jpg,cat|sofa\nb.jpg,NA\n", "'NA', which may stand for a missing"),
         ("file,labels\na.jpg,cat|sofa\n", "no label for b.jpg"),
         ("file,labels\na.jpg,1.2\nb.jpg,1\n", "label 1.2"),
-        ("file,labels\na.jpg,[np.str_('cat')]\nb.jpg,[]\n", "not a list of classes"),
+        ("file,labels\na.jpg,[tensor(3)]\nb.jpg,[]\n", "not a list of classes"),
+        ("file,label,label_2\na.jpg,cat,sofa\nb.jpg,dog,\n", "columns label, label_2.*--label-column"),
+        ('{"a.jpg": [0, 2, 1, 0], "b.jpg": [1, 1, 0, 0]}', "other marks than 0 and 1"),
+        ('{"a.jpg": ["no", "yes", "no"], "b.jpg": ["yes", "yes", "no"]}', "other marks than 0 and 1"),
+        ('{"file": {"0": "a.jpg", "1": "b.jpg"}, "labels": {"0": ["cat"], "1": []}}', 'orient="records"'),
         ("file,labels\na.jpg,[0 1 ... 0]\nb.jpg,[]\n", "not a list of classes"),
         ('{"a.jpg": [0, 1, 1], "b.jpg": [0, 1]}', "differ in length"),
         ('{"a.jpg": [0.1, 0.9], "b.jpg": [0, 1]}', "label 0.1"),
@@ -256,6 +280,7 @@ MARKS = {name: [name in each for each in TAGS.values()] for name in CLASSES}
     [
         ({"labels": list(map(list, TAGS.values()))}, None, TAGS),
         ({"kinds": INDICES}, "kinds", NUMBERS),
+        ({"classes": INDICES}, None, NUMBERS),
         ({"label": ["|".join(each) or None for each in TAGS.values()]}, None, TAGS),
         ({"labels": np.transpose([*MARKS.values()]).astype(float).tolist()}, None, NUMBERS),
         (MARKS | {"age": [1, 2, 3, 4]}, None, TAGS),
@@ -267,6 +292,13 @@ def test_parquet_shards(tmp_path, columns, column, expected):
     assert found_in(src, column=column) == expected
     with pytest.raises(UserError, match="--multi-label"):
         found_in(src, multi_label=False, column=column)
+
+
+def test_a_main_label_beside_the_list_is_not_taken_in_its_place(tmp_path):
+    src = write_parquet(tmp_path / "train.parquet", IMAGES | {"label": [0, 0, 1, 1], "labels": INDICES})
+    with pytest.raises(UserError, match=r"labels, label.*--label-column"):
+        found_in(src)
+    assert found_in(src, column="labels") == NUMBERS
 
 
 CLASS_LABEL = {"names": ["sofa", "dog", "cat", "unused"], "_type": "ClassLabel"}
