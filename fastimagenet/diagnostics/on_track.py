@@ -14,11 +14,7 @@ class OnTrack(Callback):
     """It is silent for a run that has no curve."""
 
     def __init__(self, context: OpenRun) -> None:
-        self._curve = (
-            curve_for(context.saved.info.model_dump())
-            if context.world.is_main and not context.store.multi_label
-            else None
-        )
+        self._curve = curve_for(context.saved.info.model_dump()) if context.world.is_main else None
         self._said: Verdict | None = None
 
     def on_start(self, run: Run) -> None:

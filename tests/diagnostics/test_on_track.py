@@ -15,14 +15,12 @@ from fastimagenet.training.provenance import is_imagenet
 NUMBERS = [str(number) for number in range(1000)]
 
 
-def store_without_pictures(classes=NUMBERS, train=1_281_167, val=50_000, val_fraction=0.0):
+def store_without_pictures(classes=NUMBERS, train=1_281_167, val=50_000, **reading):
     splits = {
         name: SplitInfo(images=images, fingerprint="", labels_crc=0, columns={})
         for name, images in {"train": train, "val": val}.items()
     }
-    return Store(
-        "DATA", Manifest(source="", classes=classes, splits=splits, reading=Reading(val_fraction=val_fraction))
-    )
+    return Store("DATA", Manifest(source="", classes=classes, splits=splits, reading=Reading(**reading)))
 
 
 @pytest.mark.parametrize(
@@ -34,6 +32,7 @@ def store_without_pictures(classes=NUMBERS, train=1_281_167, val=50_000, val_fra
         ({"classes": NUMBERS[:100]}, False),
         ({"classes": [f"n{number:08}" for number in range(1000)]}, False),
         ({"val_fraction": 0.0376}, False),
+        ({"multi_label": True}, False),
     ],
 )
 def test_only_all_of_imagenet_counts(changes, expected):
