@@ -21,7 +21,7 @@ from fastimagenet.models.for_run import model_for_run
 from fastimagenet.models.preprocessing import Preprocessing
 from fastimagenet.recipe import Recipe, plan_epochs
 from fastimagenet.training.data import plan_of_shard, shards_of, training_planner, validation_planner
-from fastimagenet.training.objective import BatchAugmentation
+from fastimagenet.training.objective import BatchAugmentation, class_frequencies
 from fastimagenet.training.optimizers.base import seed_generators
 
 DEFAULT_SIZE = 224
@@ -66,9 +66,8 @@ class Preview:
         source = phase.source if split == "train" else phase.val_source
         self.images = StoredImages(store, split, store.size_at_least(split, source))
         # Pretrained weights and the user's own network can bring a crop and a filter.
-        self._preprocessing = (
-            model_for_run(recipe, store.classes, seed, CPU).preprocessing if recipe else Preprocessing()
-        )
+        model = recipe and model_for_run(recipe, store.classes, seed, CPU, frequencies=class_frequencies(store))
+        self._preprocessing = model.preprocessing if model else Preprocessing()
 
     def tiles(self, count: int) -> list[Tile]:
         """Return the first training images as an objective gets them, or a seeded choice of validation crops."""

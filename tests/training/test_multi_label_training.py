@@ -8,6 +8,7 @@ import tarfile
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from ranks import on_ranks
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -76,7 +77,7 @@ class Watch(fi.Callback):
 
 
 def plain_loop(data, network, loss_of, mixing=None):
-    loader = fi.Loader(data, size=16, source=32, batch=25, min_scale=0.7)
+    loader = fi.Loader(data, size=16, source=32, batch=25, min_scale=0.7, resize_mode="squash")
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
     for step, (images, targets) in enumerate([*loader, *loader]):
         if mixing:
@@ -99,7 +100,7 @@ def test_updates_are_a_plain_loops_and_measures_are_torchmetrics(train, data, tm
     expected = plain_loop(data, watch.first_network, bce)
     torch.testing.assert_close(load_file(tmp_path / "run/model.safetensors"), expected)
 
-    ((images, truth),) = fi.Loader(data, "val", size=16, source=32)
+    ((images, truth),) = fi.Loader(data, "val", size=16, source=32, resize_mode="squash")
     arguments = (fi.load_model(result.out, ARCH)(images).detach().sigmoid(), truth.long(), truth.shape[1])
     assert result.mean_ap == watch.score.mean_ap == pytest.approx(100 * multilabel_average_precision(*arguments).item())
     assert result.f1 == pytest.approx(100 * multilabel_f1_score(*arguments, average="micro").item())
@@ -225,6 +226,14 @@ def test_what_cannot_apply_is_refused(train, tmp_path, keys, message):
     with pytest.raises(fi.UserError, match=message):
         train(keys)
     assert not (tmp_path / "run/run.json").exists()
+
+
+@pytest.mark.parametrize(("keys", "sees_edges"), [({}, True), ({"resize_mode": "crop"}, False)])
+def test_an_object_at_a_pictures_edge_is_seen_unless_the_recipe_crops(train, keys, sees_edges):
+    picture = Image.new("RGB", (64, 48))
+    picture.paste("white", (0, 0, 6, 48))
+    pixels = fi.load_model(train(keys, epochs=1).out, ARCH).preprocess(picture)
+    assert (pixels.max() > 0) == sees_edges
 
 
 def test_the_two_kinds_of_run_do_not_mix(train, store):
