@@ -82,6 +82,8 @@ def model_for_run(
         )
     brought = {} if resumed else _initialise(network, recipe, len(classes), build, frequencies)
     preprocessing = start.preprocessing if start else Preprocessing().replace(**brought)
+    if frequencies is not None and not resumed and preprocessing.resize_mode == "crop":
+        given.setdefault("resize_mode", "squash")  # a centre crop would cut off objects whose labels the picture has
     if found and recipe.pretrained:
         _load_pretrained(network, found, recipe, classes, size)
     if recipe.blurpool and not add_blurpool(network, recipe.blurpool):

@@ -128,7 +128,7 @@ class RecipeKeys(_Table):
     one."""
     resize_mode: ResizeMode | None = Field(None, description='"crop", "squash" or "pad"')
     """How a picture becomes a square. Without pretrained weights it is cropped. `"squash"` and `"pad"` keep the whole
-    of a long picture."""
+    of a long picture. On a multi-label store, `"squash"` is the default in place of `"crop"`."""
     mean: tuple[float, float, float] | None = Field(None, description="three numbers, such as [0.5, 0.5, 0.5]")
     """Subtracted from pixels that run from 0 to 1. Without pretrained weights it is ImageNet's."""
     std: tuple[Positive, Positive, Positive] | None = Field(
