@@ -15,10 +15,10 @@ import json
 import random
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ from PIL import Image
 import fastimagenet
 from fastimagenet.data.store import likeness
 from fastimagenet.data.store.duplicates import Group, find_duplicates
+from fastimagenet.data.store.thumbnails import THUMBNAIL, describe, shrink
 from fastimagenet.reports.duplicates import write_duplicates_page
 from fastimagenet.utils.limits import available_cpus
 
@@ -134,45 +135,37 @@ def cost_of_the_command(data: Path) -> list[float]:
 
 
 def search(given: argparse.Namespace) -> None:
-    """The search without the decoding, on more pictures than there are photographs: each turned, mirrored and rolled.
+    """What prep does after the packing, on more pictures than there are photographs: each turned, mirrored and rolled.
 
     The last hundredth are copies of the first, at half the size and JPEG quality 50. Memory is what numpy allocates.
     """
     paths = jpegs_in(given.photographs)
 
-    def thumbnails_of(pictures: Iterator[Image.Image]) -> np.ndarray:
-        return np.concatenate(
-            [
-                likeness.thumbnails_of(
-                    likeness.shrink(np.array(each).reshape(each.height, -1), each.height, each.width)[None],
-                    np.array([min(each.size)]),
-                )
-                for each in pictures
-            ]
-        )
+    def square_of(picture: Image.Image) -> tuple[np.ndarray, int]:
+        rows = np.array(picture).reshape(picture.height, -1)
+        return shrink(rows, float(picture.height), float(picture.width)), min(picture.size)
 
     def halved(path: Path) -> Image.Image:
         Image.open(path).convert("RGB").reduce(2).save(file := io.BytesIO(), "JPEG", quality=50)
         return Image.open(file)
 
-    originals = thumbnails_of(Image.open(path).convert("RGB") for path in paths)
-    copies = thumbnails_of(map(halved, paths[: given.images // 100]))
+    originals = [square_of(Image.open(path).convert("RGB")) for path in paths]
+    copies = [describe(*square_of(halved(path))) for path in paths[: given.images // 100]]
     rows = []
     for count in (given.images // 10, given.images):
         first_copy = count - count // 100
-
-        def thumbnails(positions: np.ndarray, first_copy: int = first_copy) -> np.ndarray:
-            variants, numbers = np.divmod(positions[positions < first_copy], len(originals))
-            made = originals[numbers]
-            for variant in np.unique(variants):
-                for field in ("grey", "tint"):
-                    made[field][variants == variant] = varied(made[field][variants == variant], variant)
-            return np.concatenate([made, copies[positions[positions >= first_copy] - first_copy]])
-
+        with tempfile.TemporaryFile() as file:
+            for position in range(first_copy):
+                variant, number = divmod(position, len(originals))
+                square, short_side = originals[number]
+                file.write(describe(varied(square, variant), short_side))
+            file.writelines(copies[: count - first_copy])
+            file.flush()
+            thumbnails = np.memmap(file, THUMBNAIL, "r")
         keys = np.arange(count, dtype=np.uint64)
         tracemalloc.start()
         started = time.process_time()
-        groups = likeness.find_near_copies(keys, np.ones_like(keys), thumbnails, 1)
+        groups = likeness.find_near_copies(keys, np.ones_like(keys), thumbnails.__getitem__, 1)
         rows.append((count, time.process_time() - started, tracemalloc.get_traced_memory()[1] / 1e6))
         tracemalloc.stop()
         found = sum(key - first_copy in group for group in groups for key in group)
@@ -180,10 +173,11 @@ def search(given: argparse.Namespace) -> None:
     print_growth(rows)
 
 
-def varied(pictures: np.ndarray, variant: int) -> np.ndarray:
-    rolls, way = divmod(int(variant), 8)
-    turned = np.rot90(pictures[..., ::-1] if way >= 4 else pictures, way, (-2, -1))
-    return np.roll(turned, np.multiply(divmod(rolls, 4), pictures.shape[-1] // 4), (-2, -1))
+def varied(square: np.ndarray, variant: int) -> np.ndarray:
+    rolls, way = divmod(variant, 8)
+    pixels = square.reshape(len(square), -1, 3)
+    turned = np.rot90(pixels[:, ::-1] if way >= 4 else pixels, way)
+    return np.roll(turned, np.multiply(divmod(rolls, 4), len(square) // 4), (0, 1)).reshape(square.shape).copy()
 
 
 def print_growth(rows: list[tuple[int, float, float]]) -> None:

@@ -19,7 +19,7 @@ import psutil
 from benchmarks.forms import WRITERS, Item
 from benchmarks.harness import link_photographs
 from fastimagenet.data.sources.detect import open_source
-from fastimagenet.data.store.decoding import render_sizes
+from fastimagenet.data.store.decoding import decode, render_sizes
 from fastimagenet.data.store.format import Codec
 from fastimagenet.data.store.pack import pack
 from fastimagenet.utils.limits import available_cpus
@@ -71,7 +71,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         items = items_in(link_photographs(arguments.photographs, Path(scratch), arguments.images))
         # Loading kernels and libraries is paid once, and would weigh in a run of seconds as it does in no real one.
-        render_sizes(items[0].path.read_bytes(), {SIZES[0]: Codec(quality=90)})
+        content = items[0].path.read_bytes()
+        render_sizes(content, {SIZES[0]: Codec(quality=90)}, decode(content, "ignore"))
         for library in ("lmdb", "pyarrow.parquet"):
             importlib.import_module(library)
         home, out = (arguments.keep or Path(scratch)) / str(arguments.images), Path(scratch) / "out"

@@ -1,6 +1,7 @@
 """Any image file to the RGB picture that it shows, and that picture to its stored forms."""
 
 import io
+import math
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,12 +17,14 @@ from fastimagenet.data.pixels.resize import resize
 from fastimagenet.data.sources.containers import UnreadableImageError
 from fastimagenet.data.store.appearance import Brightness, as_rgb, brightness_of, is_deep
 from fastimagenet.data.store.format import PLAIN, Appearance, Codec, Exif, Size
+from fastimagenet.data.store.thumbnails import SIDE, describe, shrink, thumbnail_of
 from fastimagenet.errors import UserError, first_line, require
 
 MAX_PIXELS = 70_000_000
 MAX_JPEG_SIDE = 65_500
 # Not all that Pillow opens: some of its other plugins start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_REDUCED_SIDE = 2 * SIDE  # the least that a JPEG is decoded at, for its thumbnail
 _SMALL_PIXELS = 4_000_000
 _PLAIN_JPEG_PIXEL_BYTES = 5
 _PIXEL_BYTES = 16  # Pillow holds several copies on the way to numpy, and a progressive JPEG all its coefficients
@@ -58,9 +61,10 @@ class StoredImage(NamedTuple):
 
 
 def render_sizes(
-    content: bytes, codecs: Mapping[Size, Codec], exif: Exif = "ignore", appearance: Appearance = PLAIN
+    content: bytes, codecs: Mapping[Size, Codec], decoded: tuple[np.ndarray, bool]
 ) -> dict[Size, StoredImage]:
-    pixels, ordinary = decode(content, exif, appearance)
+    """`decoded` is what `decode` made of the `content`."""
+    pixels, ordinary = decoded
     height = len(pixels)
     width = pixels.shape[1] // 3
     stored = {}
@@ -106,11 +110,32 @@ def decode(content: bytes, exif: Exif, appearance: Appearance = PLAIN) -> tuple[
     elif exif == "apply" and _EXIF_START in content:
         orientation = _jpeg_orientation(content)
     if exif == "apply" and orientation in _TURNS:
-        swap, down, across = _TURNS[orientation]
-        pixels = pixels.reshape(len(pixels), -1, 3)
-        pixels = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
-        ordinary = False
+        return _turned(pixels, orientation), False
     return pixels.reshape(len(pixels), -1), ordinary
+
+
+def decode_thumbnail(content: bytes, exif: Exif, appearance: Appearance) -> bytes:
+    """As `thumbnail_of` the decoded image, but a JPEG is decoded at as little as an eighth of its size."""
+    with suppress(ValueError, KeyError):  # any other file, or an odd JPEG
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(content)
+        _check_pixels(width, height)
+        factors = [factor for factor in (2, 4, 8) if min(height, width) >= factor * _REDUCED_SIDE]
+        if factors and colours in ("YCbCr", "Gray"):
+            down = height / factors[-1]
+            across = width / factors[-1]
+            pixels = simplejpeg.decode_jpeg(content, min_height=math.ceil(down), min_width=math.ceil(across))
+            square = shrink(pixels.reshape(len(pixels), -1), down, across)
+            if exif == "apply" and _EXIF_START in content and (orientation := _jpeg_orientation(content)) in _TURNS:
+                square = _turned(square, orientation)
+            return describe(square, min(height, width))
+    return thumbnail_of(decode(content, exif, appearance)[0])
+
+
+def _turned(rows: np.ndarray, orientation: int) -> np.ndarray:
+    swap, down, across = _TURNS[orientation]
+    pixels = rows.reshape(len(rows), -1, 3)
+    pixels = np.ascontiguousarray((pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across])
+    return pixels.reshape(len(pixels), -1)
 
 
 def traits_of(content: bytes) -> Traits:

@@ -1,5 +1,6 @@
 """The copies among a store's images: equal files, and resized or re-encoded ones. Nothing here writes to a store."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,12 +12,15 @@ from fastimagenet.data.pixels.jpeg import decode_region
 from fastimagenet.data.pixels.pages import check_items
 from fastimagenet.data.store.format import Size, size_rank
 from fastimagenet.data.store.image_keys import catalog_numbers, joined_keys, keys_from, written_groups
-from fastimagenet.data.store.likeness import ENOUGH_PIXELS, SIDE, find_near_copies, shrink, thumbnails_of
+from fastimagenet.data.store.likeness import find_near_copies
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.thumbnails import ENOUGH_PIXELS, SIDE, THUMBNAIL, thumbnail_of
 from fastimagenet.data.store.workers import SHARED_BYTES
 from fastimagenet.errors import UserError
 
 _SAME_FILE_LEVELS = 12  # the most by which two encodings of one file differ, on average
+
+log = logging.getLogger(__name__)
 
 
 class Copy(NamedTuple):
@@ -54,7 +58,7 @@ class Group(NamedTuple):
 def find_duplicates(store: Store, workers: int) -> list[Group]:
     """Return the groups of copies: first those in both splits, then those with different classes, larger ones first."""
     images = _Images(store, sorted(store.manifest.splits))
-    keys = joined_keys(images.keys, images.near_copies(workers))
+    keys = images.pictures(workers)
     _, picture_of, counts = np.unique(keys, return_inverse=True, return_counts=True)
     is_copy = counts[picture_of] > 1
     members = defaultdict(list)
@@ -82,11 +86,6 @@ def count_exactly_leaked(store: Store) -> int | None:
     return int((np.searchsorted(train, val, "right") > np.searchsorted(train, val)).sum())
 
 
-def near_copies_in_training(store: Store, workers: int) -> list[str]:
-    """Return the groups for the manifest of a new store."""
-    return _Images(store, ["train"]).near_copies(workers)
-
-
 def size_to_compare(store: Store, split: str) -> Size:
     """Return the stored size that is quickest to read among those that are large enough, or else the largest."""
     sizes = store.split(split).sizes
@@ -107,10 +106,14 @@ class _Images:
         keys = keys_from(self._nbytes, crc, digest)
         self.keys = self._told_apart(keys.by_crc) if store.manifest.reading.split_by == "position" else keys.best
 
-    def near_copies(self, workers: int) -> list[str]:
+    def pictures(self, workers: int) -> np.ndarray:
+        """Return keys that near copies share. Prep found some in the source, which has more detail than the store."""
         self._open()
         threads = min(workers, max(SHARED_BYTES // max(each.largest_bytes for each in self._columns.values()), 1))
-        return written_groups(find_near_copies(self.keys, self._nbytes, self._thumbnails, threads))
+        if (size := min(size_rank(each.size) for each in self._columns.values())) < 2 * SIDE:
+            log.warning("Size %s hides some copies. If the pictures are larger, run prep again with --sizes 128.", size)
+        keys = joined_keys(self.keys, self._store.manifest.near_copies)
+        return joined_keys(keys, written_groups(find_near_copies(keys, self._nbytes, self._thumbnails, threads)))
 
     def _open(self) -> None:
         self._columns = {split: _Pixels(self._store, split) for split, _, _ in self.ranges}
@@ -131,13 +134,13 @@ class _Images:
 
 
 class _Pixels:
-    """One split's images. The loader's kernel could read them, but a first prep would wait for it to compile."""
+    """One split's images. The loader's kernel could read them, but a first use would wait for it to compile."""
 
     def __init__(self, store: Store, split: str) -> None:
         self._store = store
         self._split = split
-        self._size = size_to_compare(store, split)
-        self._column = store.column(split, self._size)
+        self.size = size_to_compare(store, split)
+        self._column = store.column(split, self.size)
         self._sound = np.zeros(len(self._column), bool)
         self.largest_bytes = 3 * int((self._column.index["height"] * self._column.index["width"]).max())
 
@@ -146,7 +149,7 @@ class _Pixels:
         if (failed := check_items(column.data, column.index, positions, self._sound)) >= 0:
             raise self._damaged(positions[failed])
         records = column.index[positions]
-        shrunk = np.empty((len(positions), SIDE, 3 * SIDE), np.uint8)
+        made = bytearray()
         for row, (offset, length, height, width, _) in enumerate(records.tolist()):
             content = column.data[offset : offset + length]
             if column.encoding == "raw":
@@ -157,13 +160,13 @@ class _Pixels:
                 rows, start = decode_region(content, height, width, 0, height, 0, width)
                 if start < 0:
                     raise self._damaged(positions[row])
-            shrunk[row] = shrink(rows, height, width)
+            made += thumbnail_of(rows[:height, : 3 * width])  # blocks are unpacked whole
         if not column.file.is_whole():
             raise self._damaged(positions[-1])
-        return thumbnails_of(shrunk, np.minimum(records["height"], records["width"]))
+        return np.frombuffer(made, THUMBNAIL)
 
     def _damaged(self, position: int) -> UserError:
         return UserError(
             f"{self._column.path} is damaged: {self._store.describe(self._split, position)} cannot be read. "
-            + self._store.repair_advice(self._split, self._size)
+            + self._store.repair_advice(self._split, self.size)
         )

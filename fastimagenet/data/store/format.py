@@ -20,6 +20,7 @@ MANIFEST_NAME = "store.json"  # written last: only what it lists is whole
 JOURNAL_NAME = "unfinished.json"
 LABELS_NAME = "labels.bin"
 CATALOG = "catalog"
+THUMBNAILS = "thumbnails"  # a column that only an unfinished store has
 COPY_OR_PACK_AGAIN = "Copy the store again, or pack it into a new folder."
 
 INDEX_RECORD = np.dtype([("offset", "<u8"), ("length", "<u4"), ("height", "<u4"), ("width", "<u4"), ("crc", "<u4")])

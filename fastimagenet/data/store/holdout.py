@@ -13,11 +13,12 @@ import numpy as np
 
 from fastimagenet.data.sources.base import Source, SourceImage, SplitSurvey, Survey
 from fastimagenet.data.sources.containers import UnreadableImageError
-from fastimagenet.data.store.decoding import decode
+from fastimagenet.data.store.decoding import decode_thumbnail
 from fastimagenet.data.store.format import Reading
-from fastimagenet.data.store.image_keys import joined_keys, keys_from, numbers_of, set_aside, written_groups
-from fastimagenet.data.store.likeness import THUMBNAIL, find_near_copies, shrink, thumbnails_of
+from fastimagenet.data.store.image_keys import joined_keys, keys_from, numbers_of, set_aside
+from fastimagenet.data.store.likeness import groups_for_splits
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.thumbnails import THUMBNAIL, compile_kernels
 from fastimagenet.data.store.workers import read_all
 from fastimagenet.errors import UserError
 
@@ -65,7 +66,7 @@ class HeldOut(Source):
         row_labels = array("i")
         label_of: dict[str, int] = {}
         examine = partial(_examine, self._reading if self._is_new else None)
-        shrink(np.zeros((1, 3), np.uint8), 1, 1)  # the workers inherit the compiled kernel
+        compile_kernels()
         with tempfile.TemporaryFile() as file:  # an archive cannot be read again out of order
             examined = read_all(self._all_images(), workers, examine, "choosing the validation images")
             for position, (image, (found, thumbnail)) in enumerate(examined):
@@ -76,14 +77,18 @@ class HeldOut(Source):
                     row_labels.append(label_of.setdefault(name, len(label_of)))
             nbytes, crc, digest = np.reshape(numbers, (-1, 3)).T
             keys = keys_from(nbytes, crc, digest).best
+            labels = np.array(row_labels)
             if self._is_new:
+                file.flush()
                 thumbnails = np.memmap(file, THUMBNAIL, "r")
-                self.near_copies = written_groups(find_near_copies(keys, nbytes, thumbnails.__getitem__, workers))
+                self.near_copies = groups_for_splits(keys, nbytes, thumbnails, (np.array(row_images), labels), workers)
         keys = joined_keys(keys, self.near_copies)
-        labels = np.array(row_labels)
         is_val = set_aside(keys[row_images], labels, self._fraction, f"val_fraction {self._reading.seed}")
         if not is_val.any():
-            raise UserError("Every class has one picture, so none can be held out. Add images, or omit --val-fraction.")
+            raise UserError(
+                "Every class has one picture, or copies of one, so none can be held out. "
+                "Add images, or omit --val-fraction."
+            )
         self._is_val = np.zeros(len(keys), bool)
         self._is_val[row_images] = is_val
         log.info("Holding out %s of the %s images for validation.", f"{self._is_val.sum():,}", f"{len(keys):,}")
@@ -129,11 +134,8 @@ def _examine(reading: Reading | None, content: bytes) -> tuple[tuple[int, int, i
     """Return an image's numbers, and with a `reading`, its thumbnail."""
     if reading is None:
         return numbers_of(content), b""
-    thumbnail = np.zeros(1, THUMBNAIL)
+    thumbnail = bytes(THUMBNAIL.itemsize)
     with suppress(UnreadableImageError):  # it is reported when its turn comes to be packed
         # The set's white level is not known before the packing, and a prep that continues must choose as it did.
-        rows, _ = decode(content, reading.exif, reading.appearance.model_copy(update={"white_level": None}))
-        height = len(rows)
-        width = rows.shape[1] // 3
-        thumbnail = thumbnails_of(shrink(rows, height, width)[None], np.array([min(height, width)]))
-    return numbers_of(content), thumbnail.tobytes()
+        thumbnail = decode_thumbnail(content, reading.exif, reading.appearance.model_copy(update={"white_level": None}))
+    return numbers_of(content), thumbnail

@@ -69,8 +69,11 @@ def joined_keys(keys: np.ndarray, near_copies: Sequence[str]) -> np.ndarray:
     """Give each image in one of these groups the group's first key, so that they count as one picture."""
     if not near_copies:
         return keys
-    groups = [[int(word, 16) for word in group.split()] for group in near_copies]
-    members, firsts = np.array(sorted((key, group[0]) for group in groups for key in group), np.uint64).T
+    members = np.frombuffer(bytes.fromhex(" ".join(near_copies)), ">u8").astype(np.uint64)
+    sizes = np.array([group.count(" ") + 1 for group in near_copies])
+    order = np.argsort(members)
+    firsts = np.repeat(members[np.cumsum(sizes) - sizes], sizes)[order]
+    members = members[order]
     places = np.searchsorted(members, keys) % len(members)
     return np.where(members[places] == keys, firsts[places], keys)
 

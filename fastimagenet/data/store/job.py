@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 
+import numpy as np
 from rich.filesize import decimal
 
 from fastimagenet.data.sources.base import Source, Survey
 from fastimagenet.data.sources.classes import LabelOrder
-from fastimagenet.data.store.duplicates import near_copies_in_training
 from fastimagenet.data.store.forecast import SAFETY_FACTOR, cost_of_an_image
 from fastimagenet.data.store.format import (
     CATALOG,
     JOURNAL_NAME,
     MANIFEST_NAME,
+    THUMBNAILS,
     CatalogEntry,
     Codec,
     Journal,
@@ -25,8 +26,11 @@ from fastimagenet.data.store.format import (
     column_paths,
     write_document,
 )
+from fastimagenet.data.store.image_keys import catalog_numbers, keys_from
+from fastimagenet.data.store.likeness import groups_for_splits
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.split_writer import SplitWriter, different_source
+from fastimagenet.data.store.thumbnails import THUMBNAIL, compile_kernels
 from fastimagenet.data.store.white_level import UnmeasuredError
 from fastimagenet.data.store.workers import Rendered, Task, Unreadable, Workers, render
 from fastimagenet.errors import UserError, some_of
@@ -57,12 +61,17 @@ class PackJob:
         self._skip_bad = skip_bad
         self.classes_found: dict[str, set[str]] = {}
         self._finds_white_level = journal.finds_white_level
+        # For a recipe's holdout. --val-fraction has already looked for them in the source.
+        is_new = "train" in codecs and "train" not in manifest.splits and manifest.reading.split_by == "content"
+        self._finds_copies = is_new and not manifest.reading.val_fraction
         self._drop_abandoned(journal)
         self._unlist_damaged()
         # The journal marks the folder as ours before any other file appears in it.
         write_document(root / JOURNAL_NAME, journal)
         self._writers = {
-            split: SplitWriter(root / split, manifest.splits.get(split), sizes, journal, files)
+            split: SplitWriter(
+                root / split, manifest.splits.get(split), sizes, self._has_thumbnails(split), journal, files
+            )
             for split, sizes in codecs.items()
         }
         self._commit()
@@ -73,9 +82,13 @@ class PackJob:
         total, done = self._announce(survey)
         counted = all(split.exact for split in survey.values())
         progress = CountingProgress("packed", total, done) if counted else _GuessedProgress(total, done)
+        if self._finds_copies:
+            compile_kernels()
         try:
             with Workers(workers) as pool, progress:
-                work = partial(render, exif=reading.exif, appearance=reading.appearance)
+                work = partial(
+                    render, exif=reading.exif, appearance=reading.appearance, finds_copies=self._finds_copies
+                )
                 for task, result in pool.in_order(work, self._tasks()):
                     if isinstance(result, Unreadable):
                         self._skip(task, result)
@@ -96,9 +109,6 @@ class PackJob:
         self._require_unmoved()
         if not self._writers.keys() & self.classes_found.keys():
             raise no_size_asked(self._source)
-        # For a recipe's holdout. --val-fraction has already looked for them in the source.
-        reading = self._manifest.reading
-        finds_copies = reading.split_by == "content" and not (reading.val_fraction or "train" in self._manifest.splits)
         for split, writer in self._writers.items():
             if split in self.classes_found:
                 self._manifest.splits[split] = writer.finish(order.label_of, self._manifest.reading)
@@ -107,11 +117,23 @@ class PackJob:
             else:  # a tar turned out not to have it
                 shutil.rmtree(self._root / split)
         self._manifest.classes = order.classes
-        if finds_copies and "train" in self._manifest.splits:
-            self._manifest.near_copies = near_copies_in_training(Store(self._root, self._manifest), workers)
+        if self._finds_copies and "train" in self._manifest.splits:
+            self._manifest.near_copies = self._near_copies(workers)
             self._require_unmoved()
         write_document(self._root / MANIFEST_NAME, self._manifest)
+        self._delete_columns("train", {THUMBNAILS})
         (self._root / JOURNAL_NAME).unlink()
+
+    def _has_thumbnails(self, split: str) -> bool:
+        return self._finds_copies and split == "train"
+
+    def _near_copies(self, workers: int) -> list[str]:
+        """The thumbnails are of the source's pictures, so the stored sizes and encodings do not change a holdout."""
+        store = Store(self._root, self._manifest)
+        nbytes, crc, digest = catalog_numbers(store, "train")
+        thumbnails = np.memmap(column_paths(self._root / "train", THUMBNAILS)[0], THUMBNAIL, "r")
+        classes = store.class_sets("train").pairs()
+        return groups_for_splits(keys_from(nbytes, crc, digest).best, nbytes, thumbnails, classes, workers)
 
     def _keep(self, task: Task, result: Rendered) -> None:
         image = task.image
@@ -119,7 +141,7 @@ class PackJob:
             raise different_source(self._root, f"{image.name} has changed")
         is_new = task.expected_crc is None
         entry = CatalogEntry(image.name, image.class_name, image.nbytes, result.crc) if is_new else None
-        self._writers[image.split].append(entry, result.digest, result.stored, result.traits.transparent)
+        self._writers[image.split].append(entry, result)
 
     def _skip(self, task: Task, result: Unreadable) -> None:
         image = task.image
@@ -148,6 +170,7 @@ class PackJob:
                 written = {size: self._writers[split].columns[str(size)].images for size in codecs}
                 left = {size: max(survey[split].images - count, 0) for size, count in written.items()}
                 estimate += cost_of_an_image(survey[split].samples, codecs).bytes_for(left)
+                estimate += self._has_thumbnails(split) * max(left.values()) * THUMBNAIL.itemsize
                 total += survey[split].images
                 done += min(written.values())
                 sizes = some_of((size if size == "full" else f"{size} ({each})" for size, each in codecs.items()), 20)
@@ -199,6 +222,8 @@ class PackJob:
         for split, columns in journal.splits.items():
             finished = self._manifest.splits[split].columns if split in self._manifest.splits else {}
             needed = {CATALOG, *map(str, self._codecs[split])} if split in self._codecs else set()
+            if self._has_thumbnails(split):
+                needed.add(THUMBNAILS)
             for name in columns.keys() - needed - finished.keys():
                 log.info("Dropping the half-made %s/%s, which is no longer asked for.", split, name)
                 self._delete_columns(split, {name})

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from fastimagenet.data.sources.base import SourceImage
-from fastimagenet.data.store.decoding import StoredImage
 from fastimagenet.data.store.format import (
     CATALOG,
     INDEX_RECORD,
     LABEL,
     LABELS_NAME,
     PLAIN,
+    THUMBNAILS,
     CatalogEntry,
     Codec,
     ColumnInfo,
@@ -29,6 +29,7 @@ from fastimagenet.data.store.format import (
     UnfinishedColumn,
     column_paths,
 )
+from fastimagenet.data.store.workers import Rendered
 from fastimagenet.errors import UserError
 from fastimagenet.utils.files import write_atomically
 
@@ -44,20 +45,22 @@ class SplitWriter:
         folder: Path,
         finished: SplitInfo | None,
         codecs: dict[Size, Codec],
+        keeps_thumbnails: bool,
         journal: Journal,
         files: ExitStack,
     ) -> None:
         self._folder = folder
         self._finished = finished
         self._codecs = codecs
-        to_write: dict[str, Codec | None] = {} if finished else {CATALOG: None}
+        lists = [] if finished else [CATALOG, THUMBNAILS] if keeps_thumbnails else [CATALOG]
+        to_write: dict[str, Codec | None] = dict.fromkeys(lists)
         to_write.update({str(size): codec for size, codec in codecs.items()})
         self._first_transparent = journal.first_transparent.get(folder.name)
         begun = journal.splits.get(folder.name, {})
         self.columns = {
             name: _ColumnWriter(folder, name, codec, begun.get(name), files) for name, codec in to_write.items()
         }
-        self._catalogued = finished.images if finished else self.columns[CATALOG].images
+        self._catalogued = finished.images if finished else min(self.columns[name].images for name in lists)
         self._cut_to(self._catalogued)
         self._earlier = read_catalog(folder, self._catalogued)
         # Those after the last packed image are simply tried again.
@@ -85,15 +88,15 @@ class SplitWriter:
             self._source_changed(position, f"{image.name} is new")
         return self._codecs, None
 
-    def append(
-        self, new: CatalogEntry | None, digest: int, stored: Mapping[Size, StoredImage], transparent: bool
-    ) -> None:
+    def append(self, new: CatalogEntry | None, image: Rendered) -> None:
         if new:
-            if transparent and self._first_transparent is None:
+            if image.traits.transparent and self._first_transparent is None:
                 self._first_transparent = self.columns[CATALOG].images
-            self.columns[CATALOG].append(new.encode(), *divmod(digest, 2**32))  # in place of height and width
-        for size, image in stored.items():
-            self.columns[str(size)].append(*image)
+            self.columns[CATALOG].append(new.encode(), *divmod(image.digest, 2**32))  # in place of height and width
+            if image.thumbnail:
+                self.columns[THUMBNAILS].append(image.thumbnail)
+        for size, stored in image.stored.items():
+            self.columns[str(size)].append(*stored)
 
     def skip(self, image: SourceImage, reason: str) -> None:
         position = self.columns[CATALOG].images
@@ -115,7 +118,7 @@ class SplitWriter:
 
     def finish(self, label_of: Mapping[str, int], reading: Reading) -> SplitInfo:
         """Write the labels and describe the split, after the last `commit`."""
-        columns = {name: column.info() for name, column in self.columns.items()}
+        columns = {name: column.info() for name, column in self.columns.items() if name != THUMBNAILS}
         if self._finished:
             return self._finished.model_copy(update={"columns": self._finished.columns | columns})
         if not (images := self.columns[CATALOG].images):

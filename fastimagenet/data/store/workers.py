@@ -19,12 +19,14 @@ from fastimagenet.data.store.decoding import (
     MissingDecoderError,
     StoredImage,
     Traits,
+    decode,
     memory_needed,
     render_sizes,
     traits_of,
 )
 from fastimagenet.data.store.format import Appearance, Codec, Exif, Size
 from fastimagenet.data.store.image_keys import digest_of
+from fastimagenet.data.store.thumbnails import thumbnail_of
 from fastimagenet.errors import UserError
 from fastimagenet.storage.s3 import CONNECTIONS
 from fastimagenet.utils.console import Progress
@@ -54,6 +56,7 @@ class Rendered(NamedTuple):
     digest: int
     stored: dict[Size, StoredImage]
     traits: Traits
+    thumbnail: bytes  # or empty
 
 
 class Unreadable(NamedTuple):
@@ -61,12 +64,16 @@ class Unreadable(NamedTuple):
     may_skip: bool
 
 
-def render(image: SourceImage, codecs: dict[Size, Codec], exif: Exif, appearance: Appearance) -> Rendered | Unreadable:
+def render(
+    image: SourceImage, codecs: dict[Size, Codec], exif: Exif, appearance: Appearance, finds_copies: bool = False
+) -> Rendered | Unreadable:
     try:
         content = image.read()
         with _room_for(content):
-            stored = render_sizes(content, codecs, exif, appearance)
-            return Rendered(zlib.crc32(content), digest_of(content), stored, traits_of(content))
+            decoded = decode(content, exif, appearance)
+            stored = render_sizes(content, codecs, decoded)
+            thumbnail = thumbnail_of(decoded[0]) if finds_copies and image.split == "train" else b""
+            return Rendered(zlib.crc32(content), digest_of(content), stored, traits_of(content), thumbnail)
     except UnreadableImageError as error:
         return Unreadable(str(error), may_skip=not isinstance(error, MissingDecoderError))
 

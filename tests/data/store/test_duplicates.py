@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,11 +17,21 @@ from support import files_of, run
 from tagged import pack_with_tags
 
 import fastimagenet as fi
-from fastimagenet.data.store import likeness
-from fastimagenet.data.store.format import MANIFEST_NAME, write_document
+from fastimagenet.data.store import job, likeness
+from fastimagenet.data.store.decoding import decode, decode_thumbnail
+from fastimagenet.data.store.format import (
+    JOURNAL_NAME,
+    MANIFEST_NAME,
+    PLAIN,
+    THUMBNAILS,
+    Journal,
+    read_document,
+    write_document,
+)
 from fastimagenet.data.store.image_keys import image_keys
 from fastimagenet.data.store.reader import Store
 from fastimagenet.data.store.subset import subset
+from fastimagenet.data.store.thumbnails import THUMBNAIL, thumbnail_of
 from fastimagenet.errors import UserError
 
 PLANTED = [
@@ -55,12 +66,11 @@ def doubled(tmp_path_factory):
 
 def groups_of(pictures):
     """Search pictures that have been through JPEG, and return groups of their numbers."""
-    shrunk = []
+    made = bytearray()
     for picture in pictures:
         picture.save(file := io.BytesIO(), "JPEG", quality=85)
-        rows = np.array(Image.open(file).convert("RGB")).reshape(picture.height, -1)
-        shrunk.append(likeness.shrink(rows, picture.height, picture.width))
-    thumbnails = likeness.thumbnails_of(np.array(shrunk), np.array([min(each.size) for each in pictures]))
+        made += decode_thumbnail(file.getvalue(), "ignore", PLAIN)
+    thumbnails = np.frombuffer(made, THUMBNAIL)
     numbers = np.arange(len(pictures), dtype=np.uint64)
     return likeness.find_near_copies(numbers, np.ones_like(numbers), thumbnails.__getitem__, 2)
 
@@ -219,16 +229,82 @@ def test_the_index_finds_close_hashes_and_only_those(seed):
     chance = np.random.default_rng(seed)
     bits = chance.random((3000, likeness.HASH_BITS), np.float32) < 0.5
     hashes = np.packbits(np.vstack([bits, bits ^ (chance.random(bits.shape, np.float32) < 0.03)]), axis=1)
-    assert likeness._candidates(hashes).tolist() == [[n, n + 3000] for n in range(3000)]
+    with ThreadPoolExecutor(2) as pool:
+        assert likeness._candidates(hashes, pool).tolist() == [[n, n + 3000] for n in range(3000)]
 
 
 def test_val_fraction_keeps_near_copies_on_one_side_and_more_sizes_keep_the_split(doubled, tmp_path, monkeypatch):
     store = fi.pack(doubled, tmp_path / "data", 64, val_fraction=0.4, workers=1)
     assert not parted(store)
     assert not parted(subset(store, holdout=0.4))
-    monkeypatch.setattr(likeness, "TOLERANCE", 0)  # as if another release judged otherwise
+    monkeypatch.setattr(likeness, "MAX_DIFFERENT_BITS", -1)  # as if another release judged otherwise
     assert fi.pack(doubled, store, 32, workers=1).fingerprint == store.fingerprint
     assert not parted(subset(Store(store), holdout=0.4))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_that_is_decoded_small_gives_the_thumbnail_of_the_whole(orientation):
+    chance = random.Random(orientation)
+    picture = scene(orientation, (chance.randint(130, 1100), chance.randint(130, 1100)))
+    (exif := Image.Exif())[0x112] = orientation
+    picture.convert(chance.choice(["RGB", "RGB", "L", "CMYK"])).save(file := io.BytesIO(), "JPEG", exif=exif)
+    small = np.frombuffer(decode_thumbnail(file.getvalue(), "apply", PLAIN), THUMBNAIL)
+    whole = np.frombuffer(thumbnail_of(decode(file.getvalue(), "apply")[0]), THUMBNAIL)
+    assert abs(small["grey"].astype(int) - whole["grey"]).mean() < 0.7
+    assert small["short_side"] == whole["short_side"]
+
+
+@pytest.mark.parametrize("val_fraction", [0, 0.4])
+def test_sizes_encodings_and_workers_do_not_change_a_split(cli, doubled, tmp_path, val_fraction):
+    coarse = fi.pack(doubled, tmp_path / "coarse", 8, quality=10, val_fraction=val_fraction, workers=1)
+    fine = fi.pack(doubled, tmp_path / "fine", 96, encoding="raw", val_fraction=val_fraction, workers=2)
+    assert len(coarse.manifest.near_copies) == 24
+    assert coarse.fingerprint == fine.fingerprint
+    assert names_in(subset(coarse, holdout=0.4), "val") == names_in(subset(fine, holdout=0.4), "val")
+    result = cli("prep", "duplicates", coarse.root, "--json")
+    assert len(result.json()) == 24
+    assert "Size 8 hides some copies" in result.err
+
+
+@pytest.mark.parametrize("lost", [False, True])
+def test_a_stopped_prep_finds_the_same_copies(doubled, tmp_path, monkeypatch, lost):
+    """A prep that an earlier release began has no thumbnails."""
+    whole = fi.pack(doubled, tmp_path / "whole", 16, workers=1)
+    keep = job.PackJob._keep
+
+    def stopping(self, task, result):
+        if task.image.class_name == "b":
+            raise UserError("Stop.")
+        keep(self, task, result)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Stop"):
+        patch.setattr(job.PackJob, "_keep", stopping)
+        fi.pack(doubled, tmp_path / "data", 16, workers=1)
+    journal = read_document(tmp_path / "data" / JOURNAL_NAME, Journal)
+    assert journal.splits["train"][THUMBNAILS].images == 24
+    if lost:
+        del journal.splits["train"][THUMBNAILS]
+        write_document(tmp_path / "data" / JOURNAL_NAME, journal)
+    resumed = fi.pack(doubled, tmp_path / "data", 16, workers=1)
+    assert files_of(resumed.root) == files_of(whole.root)
+    assert not list(resumed.root.rglob(f"{THUMBNAILS}*"))
+
+
+@pytest.mark.parametrize("val_fraction", [0, 0.3])
+def test_a_class_whose_pictures_all_look_alike_is_still_shared_out(cli, doubled, tmp_path, val_fraction):
+    source = shutil.copytree(doubled, tmp_path / "set")
+    for number in range(40):
+        picture = scene("fixed camera")
+        ImageDraw.Draw(picture).point((20 + 2 * number, 50), "black")
+        save(picture, source / "camera" / f"{number}.jpg")
+    options = ("--sizes=16", "--workers=1", f"--val-fraction={val_fraction}")
+    assert (
+        "40 pictures look like much of their class"
+        in cli("prep", "resize-imagenet", source, tmp_path / "data", *options).err
+    )
+    store = Store(tmp_path / "data") if val_fraction else subset(Store(tmp_path / "data"), holdout=0.3)
+    assert 5 <= store.class_sets("val").counts()[store.classes.index("camera")] <= 20
+    assert not parted(store)
 
 
 def test_a_store_that_was_split_without_near_copies_keeps_its_split(doubled, tmp_path, monkeypatch):

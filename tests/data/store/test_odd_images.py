@@ -20,7 +20,7 @@ from fastimagenet.data.sources.base import SourceImage
 from fastimagenet.data.sources.containers import UnreadableImageError
 from fastimagenet.data.store import decoding, workers
 from fastimagenet.data.store.codecs import FULL_CODEC
-from fastimagenet.data.store.decoding import render_sizes
+from fastimagenet.data.store.decoding import decode, render_sizes
 from fastimagenet.data.store.format import PLAIN, Codec
 from fastimagenet.data.store.reader import Store
 
@@ -43,7 +43,7 @@ def oriented(orientation):
 
 
 def as_loaded(content, exif="apply"):
-    stored = render_sizes(content, {"full": FULL_CODEC}, exif)["full"]
+    stored = render_sizes(content, {"full": FULL_CODEC}, decode(content, exif))["full"]
     height, width = stored.height, stored.width
     rows, start = decode_region(np.frombuffer(stored.content, np.uint8), height, width, 0, height, 0, width)
     assert start == 0
@@ -96,7 +96,7 @@ def test_real_odd_images_whatever_their_suffix(cli, shared, tmp_path):
 
 def test_the_largest_image_of_imagenet():
     content = saved(Image.fromarray(PICTURE).resize((6000, 6400), Image.Resampling.NEAREST), "JPEG")
-    stored = render_sizes(content, {"full": FULL_CODEC, 60: Codec(encoding="raw")})
+    stored = render_sizes(content, {"full": FULL_CODEC, 60: Codec(encoding="raw")}, decode(content, "ignore"))
     assert stored["full"] == (content, 6400, 6000)
     small = np.frombuffer(stored[60].content, np.uint8).reshape(64, 60, 3)
     assert difference(small, Image.fromarray(PICTURE).resize((60, 64), Image.Resampling.BILINEAR)).mean() < 1.5
@@ -177,7 +177,7 @@ def test_huge_images_take_turns(monkeypatch, kind, side, most):
             inside.value -= 1
         raise UnreadableImageError("which must give its share back")
 
-    monkeypatch.setattr(workers, "render_sizes", decoding)
+    monkeypatch.setattr(workers, "decode", decoding)
     image = SourceImage("val", "huge", "a", workers.CHUNK_BYTES, claiming(kind, side))
     render = partial(workers.render, exif="ignore", appearance=PLAIN)
     with workers.Workers(4) as pool:

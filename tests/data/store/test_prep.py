@@ -15,9 +15,11 @@ from PIL import Image
 from support import FASTIMAGENET, difference, files_of, run, start, stored_pixels, wait_until
 
 from fastimagenet import UserError
+from fastimagenet.data.sources.base import SourceImage
 from fastimagenet.data.store import decoding
 from fastimagenet.data.store.decoding import stored_shape
 from fastimagenet.data.store.reader import Store
+from fastimagenet.data.store.workers import render
 from fastimagenet.data.synthetic import CLASSES
 from fastimagenet.utils.files import sole_writer
 
@@ -93,7 +95,10 @@ def test_each_image_is_decoded_once_for_all_sizes(shapes, monkeypatch):
     calls, decode = [], decoding.decode_region
     monkeypatch.setattr(decoding, "decode_region", lambda *given: calls.append(1) or decode(*given))
     codecs = dict.fromkeys([8, 16, 32], decoding.Codec(quality=90))
-    assert len(decoding.render_sizes(next(shapes.rglob("*.jpg")).read_bytes(), codecs)) == 3
+    content = next(shapes.rglob("*.jpg")).read_bytes()
+    image = SourceImage("train", "picture", "a", len(content), content)
+    rendered = render(image, codecs, "ignore", decoding.PLAIN, finds_copies=True)
+    assert len(rendered.stored) == 3 and rendered.thumbnail
     assert len(calls) == 1
 
 
