@@ -40,14 +40,14 @@ def cast_network(model: nn.Module, device: torch.device, dtype: torch.dtype) -> 
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if tensor.is_floating_point():
                     tensor.data = tensor.data.to(dtype)
-        if device.type == "cpu" and _is_strided_pointwise_stem(module):
+        if device.type == "cpu" and _is_narrow_strided_pointwise(module):
             vars(module)["_conv_forward"] = partial(_subsampling_first, module.stride)  # type: ignore[arg-type]
     return model
 
 
-def _is_strided_pointwise_stem(layer: nn.Module) -> bool:
-    """RepVGG and MobileOne have one. With channels_last, oneDNN's gradient of its weights overruns a buffer."""
-    if not isinstance(layer, nn.Conv2d) or layer.in_channels > 4 or layer.stride == (1, 1):
+def _is_narrow_strided_pointwise(layer: nn.Module) -> bool:
+    """As in RepVGG's and MobileOne's stems. With channels_last, oneDNN's gradient of its weights overruns a buffer."""
+    if not isinstance(layer, nn.Conv2d) or layer.in_channels >= 16 or layer.stride == (1, 1):
         return False
     return (layer.kernel_size, layer.padding, layer.groups) == ((1, 1), (0, 0), 1)
 

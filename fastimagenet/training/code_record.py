@@ -40,7 +40,8 @@ from fastimagenet.user_code import (
 _CODE_OF = "the code of"
 _PLAIN = (type(None), int, float, complex, str, bytes, range, slice, Enum, PurePath, np.generic, torch.dtype)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules", *_HOOKS}
+# `cast_network` may replace `_conv_forward` with an equivalent.
+_TORCHS_OWN = {*vars(nn.Module()), "_conv_forward"} - {"_parameters", "_buffers", "_modules", *_HOOKS}
 _MAX_DEPTH = 40
 _MANY = 1000  # items, from which a container is worth trying in one piece
 # A script's settings often hold these beside its objective's. They count only if the code mentions them.

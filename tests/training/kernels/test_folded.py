@@ -60,7 +60,7 @@ def make_tail(device, dtype, shape, wide, stride, followed):
     torch.manual_seed(0)
     images, narrow, height, width = shape
     tail = Tail(narrow, wide, stride, followed)
-    tail = tail.double() if dtype == torch.float64 else cast_network(tail, device, dtype)
+    tail = tail.double() if dtype == torch.float64 else cast_network(tail, torch.device(device), dtype)
     side = (images, 2 * narrow, (height - 1) * stride + 1, width * stride) if stride else (images, wide, height, width)
     inputs = [(torch.randn(each) + torch.randn(each[0], 1, *each[2:]) + 1).relu() for each in (shape, side)]
     return tail, copy.deepcopy(tail).double(), [x.to(device, dtype, memory_format=torch.channels_last) for x in inputs]
@@ -127,7 +127,7 @@ def check_muon(device, precision, nesterov):
 def check_that_a_planted_error_is_found(device, dtype):
     """Noise of 3% in one gradient, which rounding would hide in a comparison of whole steps."""
     torch.manual_seed(0)
-    network = cast_network(tiny.bottlenecks(10), device, dtype)
+    network = cast_network(tiny.bottlenecks(10), torch.device(device), dtype)
     images = torch.randn(3, 30, 22, 3, device=device).to(dtype).movedim(3, 1)
     assert layer_fault(network, images, folded=True) is None
     kernels = kernels_for(images.device)

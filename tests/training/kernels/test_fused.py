@@ -81,7 +81,7 @@ def check_network(device, block, blurpool, folded=False):
     network.fc = nn.Linear(128 * block.expansion, 5)
     if blurpool:
         add_blurpool(network, True)
-    exact = copy.deepcopy(cast_network(network, device, torch.float32)).double()
+    exact = copy.deepcopy(cast_network(network, torch.device(device), torch.float32)).double()
     width = 12 if blurpool else 13  # the first convolution has another form for even sizes
     images = torch.randn(2, 18, width, 3, device=device).permute(0, 3, 1, 2)
     assert can_fuse(network)
