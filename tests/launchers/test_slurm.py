@@ -19,6 +19,8 @@ from support import FASTIMAGENET, assert_same_run, checkpoints_in, run, start, s
 from fastimagenet.launchers import slurm as queue
 from fastimagenet.launchers.job import job_name
 
+pytestmark = pytest.mark.lengthy
+
 CONFIG = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
@@ -70,7 +72,6 @@ def slurm(tmp_path, monkeypatch):
             daemon.wait()
 
 
-@pytest.mark.lengthy
 def test_a_job_trains_in_a_container_with_the_users_code_as_it_was_submitted(
     slurm, store, long_recipe, unbroken, tmp_path, monkeypatch
 ):
@@ -97,7 +98,6 @@ def test_a_job_trains_in_a_container_with_the_users_code_as_it_was_submitted(
     assert "completed" in run(*FASTIMAGENET, "launch", "status", "slurm.toml", "run", cwd=tmp_path).ok().out
 
 
-@pytest.mark.lengthy
 def test_a_signal_a_requeue_and_a_stop_leave_the_result_of_two_local_processes(
     slurm, store, long_recipe, unbroken, tmp_path
 ):
