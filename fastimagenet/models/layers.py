@@ -55,7 +55,8 @@ def _is_narrow_strided_pointwise(layer: nn.Module) -> bool:
 def _subsampling_first(
     stride: tuple[int, int], images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    return torch.conv2d(images[..., :: stride[0], :: stride[1]], weight, bias)
+    # Unlike a slice's, this gradient stays channels_last.
+    return torch.conv2d(nn.functional.avg_pool2d(images, 1, stride), weight, bias)
 
 
 def logits_of(output: object) -> torch.Tensor:
