@@ -26,17 +26,20 @@ CLICKS = {
     "each seed, or the means": "#each-seed",
     "a log scale": f"{CHART} [data-axis='1']",
 }
-# Milliseconds until the charts in sight have been painted anew, and until all have.
+# Milliseconds until the first chart has been painted anew, until those in sight have, and until all have.
 TIMED_CLICK = """async selector => {
   const frame = () => new Promise(done => requestAnimationFrame(() => setTimeout(done)));
   const busy = () => [...document.querySelectorAll("figure[aria-busy=true]")];
   const inSight = each => each.getBoundingClientRect().bottom > 0 && each.getBoundingClientRect().top < innerHeight;
   const start = performance.now();
   document.querySelector(selector).click();
+  const stale = busy().length;
+  do await frame(); while (stale && busy().length === stale);
+  const first = performance.now() - start;
   while (busy().some(inSight)) await frame();
   const seen = performance.now() - start;
   while (busy().length) await frame();
-  return [seen, performance.now() - start];
+  return [first, seen, performance.now() - start];
 }"""
 
 
@@ -64,16 +67,17 @@ def main(settings: int, seeds: int, epochs: int, rounds: int) -> None:
             metrics = tools.send("Performance.getMetrics")["metrics"]
             return next(each["value"] for each in metrics if each["name"] == "ThreadTime")
 
-        print("\n| click | charts in sight, ms | lowest to highest | all charts, ms | the page's CPU time, ms |")
-        print("|---|---|---|---|---|")
+        print("\n| click | first chart, ms | those in sight | lowest to highest | all | the page's CPU time |")
+        print("|---|---|---|---|---|---|")
         for name, selector in CLICKS.items():
             if page.locator(selector).count():
                 before = cpu_seconds()
-                seen, whole = zip(*(page.evaluate(TIMED_CLICK, selector) for _ in range(2 * rounds)), strict=True)
+                clicks = [page.evaluate(TIMED_CLICK, selector) for _ in range(2 * rounds)]
+                first, seen, whole = zip(*clicks, strict=True)
                 spread = f"{min(seen):.0f} to {max(seen):.0f}"
                 cpu = 1000 * (cpu_seconds() - before) / len(seen)
-                seen_ms, whole_ms = map(statistics.median, (seen, whole))
-                print(f"| {name} | {seen_ms:.0f} | {spread} | {whole_ms:.0f} | {cpu:.0f} |")
+                first_ms, seen_ms, whole_ms = map(statistics.median, (first, seen, whole))
+                print(f"| {name} | {first_ms:.0f} | {seen_ms:.0f} | {spread} | {whole_ms:.0f} | {cpu:.0f} |")
 
 
 if __name__ == "__main__":

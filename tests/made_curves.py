@@ -60,6 +60,6 @@ def make_curves(
 
 def make_large_sweep(out, settings=50, seeds=2, epochs=300, logs=2):
     for number in range(settings):
-        keys = {"weight_decay": 1e-5 * 2 ** (number // 5), "mixup": number % 5 / 10}
+        keys = {"weight_decay": 1e-5 * 2 ** (number // 5 * 50 / settings), "mixup": number % 5 / 10}
         make_curves(out, f"n-{number}", 60 + number * 7 % 50 / 4, keys, seeds, epochs, logs, hours=5 + number % 7)
     return out
