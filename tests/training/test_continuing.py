@@ -159,7 +159,7 @@ def test_a_run_on_s3_keeps_its_checkpoints_and_is_continued_from_there(cli, comm
     with pytest.raises(KeyboardInterrupt):
         fi.train(store, steady, "s3://mine/long", device="cpu", keep_every=1, callbacks=[Interrupt(5)])
     cli(*command("s3://mine/long")).ok()
-    assert {name for name in names() if "kept" in name} == {"kept/epoch-00001.safetensors", SECOND}
+    assert {name for name in names() if "kept" in name} == {f"kept/epoch-0000{each}.safetensors" for each in "1234"}
     said = cli(*command("s3://mine/long", "--epochs=5")).err
     assert "epoch-00004-step-0000000.safetensors, after 4 of" in cli(*shlex.split(said.splitlines()[-1])[1:]).ok().err
     assert bucket.Object("long-5-epochs/model.safetensors").content_length
