@@ -67,6 +67,7 @@ class SelfCheck:
         # The optimizer's state follows the gradients most closely, but for a schedule-free one's steps.
         part = "optimizer." if any(name.startswith("optimizer.") for name in self._expected) else "model."
         followers = [name for name in self._expected if name.startswith(part) and _kind(name)[1] != "lead"]
+        self._judged_by_gradient = {name.split(".", 2)[-1] for name in followers if part == "optimizer."}
         self._too_noisy = step.world.greatest(self._typical_rounding(followers)) > MOST_ROUNDING
         short: dict[tuple[str, ...], list[str]] = {}
         for name, change in self._expected.items():
@@ -111,6 +112,8 @@ class SelfCheck:
         return ordered[int(SHARP_SHARE * (len(ordered) - 1))] if ordered else 0.0
 
     def _agrees(self, name: str, change: torch.Tensor) -> bool:
+        if name.partition(".")[2] in self._judged_by_gradient:
+            change = _without_one_reversal(change, self._expected[name])
         size = self._size(name)
         rounding = self._rounding[name]
         least = LEAST_TOLERANCE * size
@@ -178,6 +181,12 @@ class SelfCheck:
         # A GPU's fp32 convolutions round as fp16 does.
         rounding = torch.finfo(torch.float16 if images.is_cuda and images.itemsize == 4 else images.dtype).eps
         return batch._replace(images=images + rounding * images.flip(0) if disturbed else images)
+
+
+def _without_one_reversal(change: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Adam takes a full step even where a gradient is nearly zero, so rounding alone can reverse a weight's change."""
+    worst, place = (change - expected).abs().max(0, keepdim=True)
+    return change.index_put((place,), expected[place]) if worst <= 2 * expected.abs().max() else change
 
 
 def _carrying(values: torch.Tensor) -> float:

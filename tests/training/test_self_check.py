@@ -146,6 +146,23 @@ def test_weight_decay_and_old_momentum_hide_no_error():
     assert "disagreed with the plain step on optimizer.momentum.3.conv2.weight" in check.fault()
 
 
+def test_adam_may_reverse_one_weight_whose_gradient_is_nearly_zero():
+    def objective(network, batch):
+        return nn.functional.cross_entropy(network(batch.images), batch.labels) + (network.extra * slopes).sum()
+
+    network = nn.Sequential(nn.Conv2d(3, 10, 4, 4), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    network.extra = nn.Parameter(torch.ones(64))
+    slopes = torch.tensor([1e-4] * 8 + [0.1] * 56)
+    check = check_of(make_step("cpu", "optimizer=adamw", "lr=0.1", "ema=0.5", network=network, objective=objective))
+    slopes[0] *= -1
+    assert check.fault() is None
+    slopes[:8] = -1e-4
+    assert "disagreed with the plain step on model.extra" in check.fault()
+    slopes[:8] = 1e-4
+    slopes[8] *= -1
+    assert "disagreed with the plain step on optimizer.average.extra" in check.fault()
+
+
 def test_a_chaotic_network_is_checked_sharply_or_not_at_all(monkeypatch):
     torch.manual_seed(0)
     layers = [each for _ in range(24) for each in (nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU())]
