@@ -11,7 +11,7 @@ OLDEST_TESTS := tests/test_installation.py tests/recipe tests/reports/test_repor
 	tests/data/sources/test_forms.py tests/storage tests/data/store/test_odd_images.py tests/data/store/test_appearance.py \
 	tests/data/pixels/test_jpeg.py tests/models/test_models.py tests/models/test_transformers.py \
 	tests/data/loader/test_renderers.py tests/inference/test_evaluate.py tests/training/optimizers/test_optimizers.py \
-	tests/reports/test_report_page.py::test_one_table
+	tests/reports/test_report_page.py::test_one_table tests/data/loader/test_auto_augment.py
 TRITON_TESTS := tests/training/kernels/test_kernel_builds.py tests/training/kernels/test_fused.py \
 	tests/training/kernels/test_folded.py tests/data/loader/test_resize_kernel.py tests/data/loader/test_randaugment.py \
 	tests/data/loader/test_jitter_and_erasing.py tests/data/loader/test_auto_augment.py

@@ -73,12 +73,13 @@ def drawn_case(seed, side, layout, bicubic):
     if confined:
         extent = chance.integers(1, source + 1)
         origin = chance.integers(0, source - extent + 1)
-        image = image.crop((*origin[::-1], *(origin + extent)[::-1])).resize(shape[::-1].tolist(), method)
+        image = image.crop(np.r_[origin[::-1], (origin + extent)[::-1]].tolist()).resize(shape[::-1].tolist(), method)
     else:
         resized = chance.integers(-(-source // 12), 2 * shape + source // 10 + 1)
         corner = chance.integers(-shape, resized + 1)
         origin, extent = corner * source / resized, shape * source / resized
-        image = image.resize(resized[::-1].tolist(), method).crop((*corner[::-1], *(corner + shape)[::-1]))
+        window = np.r_[corner[::-1], (corner + shape)[::-1]].tolist()
+        image = image.resize(resized[::-1].tolist(), method).crop(window)
     records = np.array([(0, len(content), *source, 0)], INDEX_RECORD)
     crops = np.array([(*origin, *extent, flip, confined, bicubic)], CROP)
     plan = Plan(None, np.arange(1), records, crops, tuple(shape.tolist()))

@@ -127,6 +127,19 @@ def pictures(photographs):
     return [ImageOps.fit(Image.open(path).convert("RGB"), (SIZE, SIZE)) for path in paths] * 12
 
 
+@pytest.fixture
+def truncated_blends(monkeypatch):
+    """Pillow rounds a blend from 13.1 on. `make test-oldest` runs these tests on one that truncates, as we do."""
+
+    def blend(first, second, share):
+        start, end = (np.asarray(each, np.float32) for each in (first, second))
+        return Image.fromarray((start + np.float32(share) * (end - start)).clip(0, 255).astype(np.uint8))
+
+    if Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).getpixel((0, 0)):
+        monkeypatch.setattr(Image, "blend", blend)
+
+
+@pytest.mark.usefixtures("truncated_blends")
 @pytest.mark.parametrize(("policy", "interpolation"), POLICIES)
 def test_photographs_become_what_the_source_makes_of_them(device, pictures, policy, interpolation):
     results, operations = by_source(policy, interpolation, pictures)
@@ -134,6 +147,7 @@ def test_photographs_become_what_the_source_makes_of_them(device, pictures, poli
     assert_nearly_all_equal(ours, np.stack(results), 1 if operations.shape[1] == 1 else None)
 
 
+@pytest.mark.usefixtures("truncated_blends")
 @pytest.mark.parametrize("draw", [noise, nearly_flat])
 @pytest.mark.parametrize("policy", ["rand-m9-mstd101-n1-p1", "rand-inc1-n1-p1"])
 def test_every_operation_is_timms_on_hard_images(device, draw, policy):
@@ -141,6 +155,13 @@ def test_every_operation_is_timms_on_hard_images(device, draw, policy):
     results, operations = by_source(policy, "random", [Image.fromarray(each) for each in pixels])
     assert len(np.unique(operations[..., 0])) == 11
     assert_nearly_all_equal(operated(device, pixels, operations), np.stack(results))
+
+
+def test_every_operation_is_within_a_level_of_the_installed_pillows(device):
+    pixels = noise(150, SIZE, SIZE).numpy()
+    results, operations = by_source("rand-m9-mstd101-n1-p1", "random", [Image.fromarray(each) for each in pixels])
+    assert len(np.unique(operations[..., 0])) == 11
+    assert np.abs(operated(device, pixels, operations).astype(int) - np.stack(results)).max() <= 1
 
 
 def comparable(operations):
@@ -171,6 +192,7 @@ def radius_of(box):
     return float(3 * 2 * (near + 4 * far)) ** 0.5
 
 
+@pytest.mark.usefixtures("truncated_blends")
 def test_three_augment_is_deits_with_its_colour_jitter(device, pictures):
     positions = np.arange(len(pictures))
     operations = draw_operations(0, positions, "3a", SIZE, "bicubic", MEAN)

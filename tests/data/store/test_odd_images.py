@@ -61,7 +61,7 @@ MADE = {
     "CMYK": (saved(Image.fromarray(PICTURE).convert("CMYK"), "JPEG", quality=98), PICTURE),
     "YCCK": (ycck(), PICTURE),
     "grey": (saved(GREY[..., 0], "JPEG", quality=98), GREY),
-    "palette": (saved(Image.fromarray(GREY).quantize(), "PNG"), GREY),
+    "palette": (saved(Image.fromarray(GREY).quantize(method=Image.Quantize.MEDIANCUT), "PNG"), GREY),
     "alpha": (saved(np.dstack([PICTURE, GREY[..., 0]]), "PNG"), PICTURE),
     "alpha alone": (saved(np.dstack([0 * PICTURE, GREY[..., 0]]), "PNG"), 255 - GREY),
     "16-bit": (saved(GREY[..., 0].astype(np.uint16) * 257, "PNG"), GREY),
