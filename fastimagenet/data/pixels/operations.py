@@ -89,7 +89,7 @@ def _grey(row: np.ndarray, x: int) -> Any:
 
 @exact_kernel
 def _blend(level: Any, other: Any, factor: Any) -> Any:
-    """Truncates, as torchvision does and as Pillow did when the recipes were published. Pillow 13.1 rounds."""
+    """Truncates, as torchvision does on tensors and Pillow did when the recipes came out. Pillow 13.1 rounds."""
     value = float32(other) + factor * (float32(level) - float32(other))
     return int32(value if 0 < value < 255 else float32(255) if value > 0 else float32(0))
 
