@@ -67,7 +67,6 @@ class SelfCheck:
         # The optimizer's state follows the gradients most closely, but for a schedule-free one's steps.
         part = "optimizer." if any(name.startswith("optimizer.") for name in self._expected) else "model."
         followers = [name for name in self._expected if name.startswith(part) and _kind(name)[1] != "lead"]
-        self._judged_by_gradient = {name.split(".", 2)[-1] for name in followers if part == "optimizer."}
         self._too_noisy = step.world.greatest(self._typical_rounding(followers)) > MOST_ROUNDING
         short: dict[tuple[str, ...], list[str]] = {}
         for name, change in self._expected.items():
@@ -112,7 +111,8 @@ class SelfCheck:
         return ordered[int(SHARP_SHARE * (len(ordered) - 1))] if ordered else 0.0
 
     def _agrees(self, name: str, change: torch.Tensor) -> bool:
-        if name.partition(".")[2] in self._judged_by_gradient:
+        part, _, key = name.partition(".")
+        if part in ("model", "ema") and f"optimizer.average.{key}" in self._expected:  # only Adam keeps this average
             change = _without_one_reversal(change, self._expected[name])
         size = self._size(name)
         rounding = self._rounding[name]

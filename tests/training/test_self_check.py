@@ -163,6 +163,29 @@ def test_adam_may_reverse_one_weight_whose_gradient_is_nearly_zero():
     assert "disagreed with the plain step on optimizer.average.extra" in check.fault()
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "factor"), [("sgd", 0), ("lars", 0), ("muon", 0), ("schedule-free-adamw", 0), ("adamw", -3)]
+)
+def test_any_other_wrong_update_of_one_weight_is_found(optimizer, factor, monkeypatch):
+    torch.manual_seed(0)
+    head = (nn.SiLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 10))
+    network = nn.Sequential(nn.Conv2d(3, 4, 4, 4, bias=False), nn.BatchNorm2d(4), *head)
+    step = make_step("cpu", "size=16", "precision=fp32", f"optimizer={optimizer}", "lr=0.1", network=network)
+    check = check_of(step)
+    assert check.fault() is None
+    # The one that moves most, since 2% of a tensor's change is always tolerated.
+    weight = step.weights.master_of[network[5].weight].view(-1)[int(check._expected["model.5.weight"].abs().argmax())]
+    sound = step.optimizer._step
+
+    def faulty(*arguments):
+        before = weight.clone()
+        sound(*arguments)
+        weight.copy_(before.lerp(weight, factor))
+
+    monkeypatch.setattr(step.optimizer, "_step", faulty)
+    assert "disagreed with the plain step on model.5.weight" in check.fault()
+
+
 def test_a_chaotic_network_is_checked_sharply_or_not_at_all(monkeypatch):
     torch.manual_seed(0)
     layers = [each for _ in range(24) for each in (nn.Conv2d(16, 16, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU())]
